@@ -1,0 +1,58 @@
+// pylatent.kernels._cpu. It trusts its addresses: pylatent.kernels checks them first.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <array>
+#include <string_view>
+
+#include "cpu/draws.h"
+#include "cpu/preprocess.h"
+
+namespace py = pybind11;
+
+namespace pylatent::cpu {
+namespace {
+
+template <class T>
+T* at(uintptr_t address) {
+  return reinterpret_cast<T*>(address);
+}
+
+void preprocess_at(uintptr_t images, std::array<int64_t, 4> shape, std::array<int64_t, 4> strides,
+                   std::string_view constants, uintptr_t boxes, uintptr_t shifts, uintptr_t flips,
+                   uintptr_t out, int dtype, bool channels_last, int instruction_set, int threads) {
+  const Job job{at<uint8_t>(images),
+                shape[0],
+                shape[1],
+                shape[2],
+                shape[3],
+                strides[0],
+                strides[1],
+                strides[2],
+                strides[3],
+                reinterpret_cast<const float*>(constants.data()),
+                at<int64_t>(boxes),
+                at<int64_t>(shifts),
+                at<uint8_t>(flips),
+                at<void>(out),
+                static_cast<DType>(dtype),
+                channels_last};
+  preprocess(job, instruction_set, threads, Stores::by_size);
+}
+
+void draw_at(uintptr_t ids, int64_t count, uint64_t seed, uint64_t epoch, int64_t height,
+             int64_t width, int64_t cutout, double probability, bool inside, int64_t crop_padding,
+             uintptr_t boxes, uintptr_t shifts, uintptr_t flips) {
+  draw({height, width, cutout, probability, inside, crop_padding}, seed, epoch, at<int64_t>(ids),
+       count, at<int64_t>(boxes), at<int64_t>(shifts), at<uint8_t>(flips));
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_cpu, module) {
+  module.def("instruction_sets", instruction_sets);
+  module.def("preprocess", preprocess_at, py::call_guard<py::gil_scoped_release>());
+  module.def("draw", draw_at);
+}
+
+}  // namespace pylatent::cpu

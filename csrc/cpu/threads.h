@@ -1,0 +1,10 @@
+#pragma once
+
+#include <functional>
+
+namespace pylatent::cpu {
+
+// Runs task(0) to task(parts - 1) side by side and waits for them. The task must not throw.
+void run_parts(int parts, const std::function<void(int)>& task);
+
+}  // namespace pylatent::cpu

@@ -1,0 +1,11 @@
+"""The error for bad files and folders."""
+
+
+class PylatentError(ValueError):
+    """A problem that the user can mend. Each line names a file, the cause and the remedy."""
+
+
+def cause(error: BaseException) -> str:
+    """Another library's error, short enough to quote inside one line."""
+    text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
+    return " ".join(text.split())[:200] or type(error).__name__

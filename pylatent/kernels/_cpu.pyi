@@ -1,0 +1,34 @@
+from collections.abc import Sequence
+
+def instruction_sets() -> list[str]: ...
+def preprocess(
+    images: int,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    constants: bytes,
+    boxes: int,
+    shifts: int,
+    flips: int,
+    out: int,
+    dtype: int,
+    channels_last: bool,
+    instruction_set: int,
+    threads: int,
+    /,
+) -> None: ...
+def draw(
+    ids: int,
+    count: int,
+    seed: int,
+    epoch: int,
+    height: int,
+    width: int,
+    cutout: int,
+    probability: float,
+    inside: bool,
+    crop_padding: int,
+    boxes: int,
+    shifts: int,
+    flips: int,
+    /,
+) -> None: ...

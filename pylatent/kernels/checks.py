@@ -1,0 +1,96 @@
+"""Argument checks. The kernels take raw addresses, so nothing unchecked may reach them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from .job import OUTPUT_DTYPES, Images, PerImage, as_tensor, memory_layout
+from .memory import result_layout
+
+# The kernels count rows, and positions in a row, in 32 bits.
+MAX_EXTENT = 2**30
+
+
+def check_images(images: Images, caller: str = "preprocess") -> None:
+    if isinstance(images, torch.Tensor):
+        is_bytes = images.dtype is torch.uint8
+        if images.layout is not torch.strided or images.is_nested:
+            raise TypeError(f"{caller}: images must be a dense tensor, not a sparse or nested one")
+    elif isinstance(images, np.ndarray):
+        is_bytes = images.dtype == np.uint8
+    else:
+        raise TypeError(
+            f"{caller}: images must be a torch tensor or a NumPy array, got {type(images).__name__}"
+        )
+    if not is_bytes:
+        raise TypeError(f"{caller}: images must be uint8 (unscaled pixels), got {images.dtype}")
+    shape = images.shape
+    if len(shape) not in (3, 4) or shape[-1] == 0:
+        raise ValueError(
+            f"{caller}: images must have shape (N, H, W, C) or (H, W, C), got {tuple(shape)}"
+        )
+    if shape[-3] > MAX_EXTENT or shape[-2] * shape[-1] > MAX_EXTENT:
+        raise ValueError(f"{caller}: H and W * C may be at most 2**30, got shape {tuple(shape)}")
+
+
+def check_output_format(
+    dtype: torch.dtype, memory_format: torch.memory_format = torch.contiguous_format
+) -> None:
+    if dtype not in OUTPUT_DTYPES:
+        raise TypeError(f"preprocess: dtype must be one of {OUTPUT_DTYPES}, got {dtype!r}")
+    if memory_format not in (torch.contiguous_format, torch.channels_last):
+        raise ValueError(
+            "preprocess: memory_format must be torch.contiguous_format or torch.channels_last, "
+            f"got {memory_format!r}"
+        )
+
+
+def per_image(
+    name: str, values: PerImage, images: Images, width: Sequence[int], device: torch.device
+) -> torch.Tensor:
+    """Integer rows of shape `width`, one an image, as int64; with no width, flags as bool."""
+    tensor = as_tensor(values)
+    if (tensor.is_floating_point() or tensor.is_complex()) and tensor.numel():
+        raise TypeError(f"preprocess: {name} must be integers or booleans, got {tensor.dtype}")
+    single = images.ndim == 3
+    wanted = (1 if single else images.shape[0], *width)
+    if tensor.shape != wanted and not (single and tensor.shape == width):
+        raise ValueError(
+            f"preprocess: {name} must have shape {wanted} for images of shape "
+            f"{tuple(images.shape)}, got {tuple(tensor.shape)}"
+        )
+    dtype = torch.int64 if width else torch.bool
+    if tensor.dtype is not dtype or tensor.device != device:
+        tensor = tensor.to(device, dtype)
+    return tensor.contiguous()
+
+
+def check_out(
+    out: torch.Tensor, images: Images, dtype: torch.dtype, device: torch.device, channels_last: bool
+) -> None:
+    if not isinstance(out, torch.Tensor) or out.layout is not torch.strided:
+        raise TypeError(f"preprocess: out must be a dense torch tensor, got {type(out).__name__}")
+    if out.dtype is not dtype:
+        raise TypeError(f"preprocess: out is {out.dtype}, but dtype is {dtype}; make them agree")
+    shape, _ = result_layout(images, channels_last)
+    if out.shape != shape:
+        raise ValueError(f"preprocess: out must have shape {shape}, got {tuple(out.shape)}")
+    if out.device != device:
+        raise ValueError(f"preprocess: out is on {out.device}, but the images are on {device}")
+    if not (out.movedim(-3, -1) if channels_last else out).is_contiguous():
+        raise ValueError(
+            f"preprocess: out has strides {out.stride()}, but memory_format asks for "
+            f"{'channels_last' if channels_last else 'contiguous'} memory; make them agree"
+        )
+    if out.requires_grad:
+        raise ValueError("preprocess: out must not require grad")
+
+
+def check_disjoint(out: torch.Tensor, images: Images) -> None:
+    address, shape, strides = memory_layout(images)
+    reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+    first = address + sum(reach for reach in reaches if reach < 0)
+    last = address + sum(reach for reach in reaches if reach > 0)
+    if out.nbytes and out.data_ptr() <= last and first < out.data_ptr() + out.nbytes:
+        raise ValueError("preprocess: out shares memory with the images; give it its own")

@@ -1,0 +1,135 @@
+"""Random boxes, shifts and flips, as a pure function of (seed, epoch, sample id)."""
+
+import multiprocessing
+import os
+from collections.abc import Iterable
+from operator import index
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+
+from . import _cpu
+from .checks import MAX_EXTENT
+from .job import as_tensor
+
+Ids = Iterable[int] | Iterable[str]
+Draws = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # boxes, shifts, flips
+
+
+class Augmentation(NamedTuple):
+    cutout: int
+    cutout_prob: float
+    cutout_inside: bool
+    crop_padding: int
+
+    def check(self) -> None:
+        for name, size in ("cutout size", self.cutout), ("crop_padding", self.crop_padding):
+            if not isinstance(size, int | np.integer) or not 0 <= size <= MAX_EXTENT:
+                raise ValueError(f"{name} must be a whole number of pixels from 0 on, got {size!r}")
+        if not 0 <= self.cutout_prob <= 1:
+            raise ValueError(f"cutout probability must be in [0, 1], got {self.cutout_prob!r}")
+
+
+def cutout_boxes(
+    ids: Ids,
+    height: int,
+    width: int,
+    epoch: int,
+    size: int = 16,
+    prob: float = 1.0,
+    inside: bool = False,
+    seed: int = 0,
+) -> torch.Tensor:
+    """A square for each id, as int64 (N, 4) rows of top, left, bottom, right, clipped to the image.
+
+    A box depends only on its id (an integer or a string), `epoch` and `seed`. Its centre is uniform
+    over the image, or with `inside` over the places where it fits whole. With probability
+    1 - `prob` it is empty.
+    """
+    if epoch is None:
+        raise TypeError("cutout_boxes: epoch must be an integer, got None")
+    return draw(id_numbers(ids), height, width, epoch, seed, Augmentation(size, prob, inside, 0))[0]
+
+
+def id_numbers(ids: Any) -> torch.Tensor:
+    """Ids as an integer tensor. Strings are hashed, the same way in every process."""
+    if isinstance(ids, (np.ndarray, np.generic)):
+        ids = ids.tolist() if ids.dtype.kind in "OTU" else np.asarray(ids)
+    if isinstance(ids, (str, int)):
+        ids = [ids]
+    if not isinstance(ids, (torch.Tensor, np.ndarray)):
+        ids = [_hash(one) if isinstance(one, str) else one for one in ids]
+    return as_tensor(ids)
+
+
+def draw(
+    ids: torch.Tensor,
+    height: int,
+    width: int,
+    epoch: int | None,
+    seed: int,
+    augmentation: Augmentation,
+) -> Draws:
+    """With no epoch, the draws differ between ranks and between workers."""
+    run = _operator if torch.compiler.is_compiling() else _draw
+    return run(ids, height, width, epoch, seed, *augmentation)
+
+
+def _draw(
+    ids: torch.Tensor,
+    height: int,
+    width: int,
+    epoch: int | None,
+    seed: int,
+    cutout: int,
+    prob: float,
+    inside: bool,
+    crop_padding: int,
+) -> Draws:
+    Augmentation(cutout, prob, inside, crop_padding).check()
+    if ids.ndim > 1 or (ids.numel() and (ids.is_floating_point() or ids.is_complex())):
+        raise TypeError(
+            f"ids must be a flat list of integers or strings, got {ids.dtype} {tuple(ids.shape)}"
+        )
+    if not (0 < height <= MAX_EXTENT and 0 < width <= MAX_EXTENT):
+        raise ValueError(f"height and width must be from 1 to 2**30, got {height} and {width}")
+    if inside and cutout > min(height, width):
+        raise ValueError(f"a cutout of {cutout} does not fit inside a {height}x{width} image")
+    if epoch is None:
+        epoch = _hash(_process_name())
+
+    ids = ids.to("cpu", torch.int64).contiguous()
+    boxes, shifts, flips = _empty_draws(ids)
+    _cpu.draw(
+        ids.data_ptr(), ids.numel(), index(seed) % 2**64, index(epoch) % 2**64, height, width,
+        cutout, prob, inside, crop_padding, boxes.data_ptr(), shifts.data_ptr(), flips.data_ptr(),
+    )  # fmt: skip
+    return boxes, shifts, flips
+
+
+def _empty_draws(ids: torch.Tensor, *_settings: Any) -> Draws:
+    count = ids.numel()
+    return (
+        torch.empty((count, 4), dtype=torch.int64, device="cpu"),
+        torch.empty((count, 2), dtype=torch.int64, device="cpu"),
+        torch.empty(count, dtype=torch.bool, device="cpu"),
+    )
+
+
+_operator = torch.library.custom_op("pylatent::draw", _draw, mutates_args=())
+_operator.register_fake(_empty_draws)
+
+
+def _hash(text: str) -> int:
+    return xxhash.xxh3_64_intdigest(text.encode(errors="surrogatepass")) >> 1
+
+
+def _process_name() -> str:
+    """Differs between processes that may share a torch seed, and is the same in the next run."""
+    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    rank = torch.distributed.get_rank() if distributed else os.environ.get("RANK", 0)
+    worker = torch.utils.data.get_worker_info()
+    # Process names count up over a program's life, so a loader's workers go by their number.
+    return f"{rank} {worker.id if worker else multiprocessing.current_process().name}"

@@ -1,0 +1,64 @@
+"""Memory for results.
+
+The system hands over new memory a zeroed page at a time, which costs several times more than the
+kernel's own work. So the memory of a large result is kept once its last user is gone, for the next.
+"""
+
+import math
+import weakref
+from collections import deque
+from contextlib import suppress
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from .job import Images
+
+_RECYCLED_BYTES = range(4 << 20, 512 << 20)
+_CACHE_LINE = 64
+
+_idle_blocks: deque[npt.NDArray[np.uint8]] = deque(maxlen=2)
+
+
+def result_layout(images: Images, channels_last: bool) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The shape and strides of the result."""
+    shape = images.shape
+    height, width, channels = shape[-3], shape[-2], shape[-1]
+    strides = (1, width * channels, channels) if channels_last else (height * width, width, 1)
+    if len(shape) == 3:
+        return (channels, height, width), strides
+    return (shape[0], channels, height, width), (channels * height * width, *strides)
+
+
+def new_result(
+    images: Images, dtype: torch.dtype, device: torch.device, channels_last: bool
+) -> torch.Tensor:
+    shape, strides = result_layout(images, channels_last)
+    size = math.prod(shape) * dtype.itemsize
+    if size < _RECYCLED_BYTES.start or device.type != "cpu":
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    storage = torch.from_numpy(_lease(size)).untyped_storage()
+    return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
+
+
+def _lease(size: int) -> npt.NDArray[np.uint8]:
+    block = _take_idle_block(size + _CACHE_LINE)
+    if block is None:
+        block = np.empty(size + _CACHE_LINE, np.uint8)  # NumPy asks for huge pages; torch does not
+    start = -block.ctypes.data % _CACHE_LINE
+    lease = block[start : start + size]
+    if size in _RECYCLED_BYTES:
+        # The tensor's storage holds the lease, so this waits for every view of it too.
+        weakref.finalize(lease, _idle_blocks.append, block)
+    return lease
+
+
+def _take_idle_block(size: int) -> npt.NDArray[np.uint8] | None:
+    with suppress(IndexError):  # another thread took the last one
+        for _ in range(len(_idle_blocks)):
+            block = _idle_blocks.pop()
+            if size <= len(block) <= 2 * size:
+                return block
+            _idle_blocks.appendleft(block)
+    return None

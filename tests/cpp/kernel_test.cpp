@@ -1,0 +1,164 @@
+// Random jobs on every instruction set that this CPU runs, against the formula an element at a
+// time. Buffers have exactly the size needed, so that a sanitizer sees any stray access.
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <limits>
+#include <memory>
+#include <random>
+
+#include "cpu/preprocess.h"
+
+using namespace pylatent;
+
+namespace {
+
+std::mt19937_64 random_bits(2);
+
+int64_t between(int64_t low, int64_t high) { return low + random_bits() % (high - low + 1); }
+
+template <class T>
+T one_of(std::initializer_list<T> choices) {
+  return choices.begin()[random_bits() % choices.size()];
+}
+
+int64_t coordinate(int64_t low, int64_t high) {
+  using Limits = std::numeric_limits<int64_t>;
+  return between(0, 30) ? between(low, high) : one_of({Limits::min(), Limits::max()});
+}
+
+struct Case {
+  Job job{};
+  std::vector<uint8_t> memory, flips;
+  std::vector<int64_t> boxes, shifts;
+  std::vector<float> constants;
+};
+
+void lay_out_images(Case& made) {
+  Job& job = made.job;
+  const int64_t shape[] = {job.count, job.height, job.width, job.channels};
+  int64_t* strides[] = {&job.image_stride, &job.row_stride, &job.pixel_stride, &job.channel_stride};
+  auto innermost_first = one_of<std::array<int, 4>>({{3, 2, 1, 0}, {3, 2, 1, 0}, {2, 1, 3, 0}});
+  if (between(0, 7) == 0) std::shuffle(innermost_first.begin(), innermost_first.end(), random_bits);
+  const bool irregular = between(0, 2) == 0;
+
+  int64_t step = 1, size = 1, first = 0;
+  for (const int axis : innermost_first) {
+    if (irregular && between(0, 3) == 0) step += between(1, 3);
+    const int64_t sign = irregular ? one_of({1, 1, 1, 1, -1, -1, 0}) : 1;
+    *strides[axis] = sign * step;
+    size += std::abs(sign) * step * (shape[axis] - 1);
+    if (sign < 0) first += step * (shape[axis] - 1);
+    step *= shape[axis];
+  }
+  made.memory.resize(size);
+  for (uint8_t& byte : made.memory) byte = static_cast<uint8_t>(random_bits());
+  job.images = made.memory.data() + first;
+}
+
+Case random_case(bool large) {
+  Case made;
+  Job& job = made.job;
+  job.count = large ? 2 : between(1, 3);
+  job.height = large ? between(130, 200) : between(1, 9);
+  job.width = large ? 256 : between(0, 1) ? between(1, 70) : one_of({16, 32, 64});
+  job.channels = one_of({1, 2, 3, 3, 3, 4, 4, 9});
+  job.dtype = one_of({DType::float32, DType::float16, DType::bfloat16});
+  job.channels_last = between(0, 1);
+  lay_out_images(made);
+
+  // The extreme gains reach subnormal and infinite results.
+  const float gain = one_of({1.f / 255, 1.f / 58, -0.3f, 1e-7f, 400.f, 1e-40f});
+  made.constants.resize(3 * job.channels);
+  for (int64_t c = 0; c < job.channels; ++c) {
+    made.constants[c] = between(0, 2550) / 10.f;
+    made.constants[job.channels + c] = gain * between(10, 20) / 10;
+    made.constants[2 * job.channels + c] = between(0, 510) / 2.f;
+  }
+  for (int64_t n = 0; n < job.count; ++n) {
+    for (int corner = 0; corner < 2; ++corner) {
+      made.boxes.push_back(coordinate(corner - 3, job.height + 2));
+      made.boxes.push_back(coordinate(corner - 3, job.width + 2));
+    }
+    const int64_t reach = one_of<int64_t>({1, 4, job.width + 1});
+    made.shifts.push_back(coordinate(-3, 3));
+    made.shifts.push_back(coordinate(-reach, reach));
+    made.flips.push_back(between(0, 1));
+  }
+  job.constants = made.constants.data();
+  if (between(0, 1)) job.boxes = made.boxes.data();
+  if (between(0, 1)) job.shifts = made.shifts.data();
+  if (between(0, 1)) job.flips = made.flips.data();
+  return made;
+}
+
+float formula(const Job& job, int64_t n, int64_t c, int64_t y, int64_t x) {
+  __int128 row = y, column = job.flips && job.flips[n] ? job.width - 1 - x : x;
+  if (job.shifts) row += job.shifts[2 * n], column += job.shifts[2 * n + 1];
+  bool filled = row < 0 || row >= job.height || column < 0 || column >= job.width;
+  if (job.boxes) {
+    const int64_t* box = job.boxes + 4 * n;
+    filled |= y >= box[0] && x >= box[1] && y < box[2] && x < box[3];
+  }
+  const float value = filled ? job.constants[2 * job.channels + c]
+                             : job.images[n * job.image_stride + row * job.row_stride +
+                                          column * job.pixel_stride + c * job.channel_stride];
+  return (value - job.constants[c]) * job.constants[job.channels + c];
+}
+
+// By floating-point arithmetic, where the kernels use instructions or bit tricks.
+uint32_t bits_of(float value, DType dtype) {
+  uint32_t bits;
+  std::memcpy(&bits, &value, sizeof bits);
+  if (dtype == DType::float32) return bits;
+  const int fraction = dtype == DType::float16 ? 10 : 7, bias = (1 << (14 - fraction)) - 1;
+  const int exponent = std::max(std::ilogb(value), 1 - bias);
+  const double steps = std::nearbyint(std::ldexp(std::fabs(double{value}), fraction - exponent));
+  const uint32_t magnitude = ((exponent + bias - 1) << fraction) + static_cast<uint32_t>(steps);
+  return (bits >> 16 & 0x8000) | std::min<uint32_t>(magnitude, (2 * bias + 1) << fraction);
+}
+
+std::vector<uint8_t> expected_bytes(const Job& job) {
+  const int width = job.dtype == DType::float32 ? 4 : 2;
+  const int64_t plane = job.height * job.width, count = job.count * job.channels * plane;
+  std::vector<uint8_t> bytes(count * width);
+  for (int64_t at = 0; at < count; ++at) {
+    const int64_t c = (job.channels_last ? at : at / plane) % job.channels;
+    const int64_t pixel = (job.channels_last ? at / job.channels : at) % plane;
+    const float value =
+        formula(job, at / plane / job.channels, c, pixel / job.width, pixel % job.width);
+    const uint32_t bits = bits_of(value, job.dtype);
+    std::memcpy(&bytes[at * width], &bits, width);
+  }
+  return bytes;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  const int cases = argc > 1 ? std::atoi(argv[1]) : 1000;
+  const std::vector<std::string> sets = cpu::instruction_sets();
+  for (int number = 0; number < cases; ++number) {
+    Case made = random_case(number % 100 == 99);
+    const std::vector<uint8_t> expected = expected_bytes(made.job);
+    const size_t misalignment = one_of({0, 0, 4});
+    for (size_t set = 0; set < sets.size(); ++set) {
+      for (const cpu::Stores stores : {cpu::Stores::cached, cpu::Stores::streamed}) {
+        void* block = nullptr;
+        if (posix_memalign(&block, 64, misalignment + expected.size())) return 2;
+        const std::unique_ptr<void, void (*)(void*)> owner(block, std::free);
+        made.job.out =
+            std::memset(static_cast<uint8_t*>(block) + misalignment, 0xab, expected.size());
+        cpu::preprocess(made.job, set, 3, stores);
+        if (std::memcmp(made.job.out, expected.data(), expected.size())) {
+          std::printf("case %d is wrong on %s\n", number, sets[set].c_str());
+          return 1;
+        }
+      }
+    }
+  }
+  for (const std::string& name : sets) std::printf("%s\n", name.c_str());
+}
