@@ -1,0 +1,60 @@
+"""From a checkpoint file to a flat dict of tensors."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+import safetensors.torch
+import torch
+
+from ..errors import PylatentError, cause
+from .hardmaru import read_vae_json
+from .torch_file import ZIP_MAGIC, read_torch_file
+
+# Where training scripts put the weights, in order of preference.
+_STATE_MEMBERS = ("state_dict", "model", "model_state_dict")
+# DataParallel's and torch.compile's.
+_WRAPPER_PREFIX = re.compile(r"^(module\.|_orig_mod\.)+")
+
+
+def read_state(path: Path) -> dict[str, torch.Tensor]:
+    reader = _reader_for(path)
+    try:
+        saved = reader(path)
+    except Exception as error:  # A damaged pickle can raise anything.
+        raise PylatentError(
+            f"{path}: cannot be read as a checkpoint ({cause(error)}). "
+            "Copy it again, or name the file that holds the model's state_dict."
+        ) from error
+    candidates = [*map(saved.get, _STATE_MEMBERS), saved] if isinstance(saved, dict) else []
+    for candidate in candidates:
+        if isinstance(candidate, dict):
+            state = {
+                _WRAPPER_PREFIX.sub("", key): value
+                for key, value in candidate.items()
+                if isinstance(key, str) and isinstance(value, torch.Tensor)
+            }
+            if state:
+                return state
+    raise PylatentError(
+        f"{path}: holds no weights, bare or under {', '.join(_STATE_MEMBERS)}. "
+        "Save them with torch.save(model.state_dict(), path)."
+    )
+
+
+def _reader_for(path: Path) -> Callable[[Path], object]:
+    """By content: ctallec's best.tar, for one, is no tar archive."""
+    with path.open("rb") as file:
+        head = file.read(64)
+    if head[8:10] == b'{"':
+        return safetensors.torch.load_file
+    if head.startswith((ZIP_MAGIC, b"\x80")):
+        return read_torch_file
+    if path.suffix.lower() == ".json" or head.lstrip().startswith(b"["):
+        return read_vae_json
+    if head.startswith(b"version https://git-lfs"):
+        raise PylatentError(f"{path}: is a Git LFS pointer, not the weights. Run `git lfs pull`.")
+    raise PylatentError(
+        f"{path}: is not a checkpoint. Name a torch or safetensors file, a vae.json, "
+        "or a folder with a model.pt."
+    )
