@@ -1,0 +1,112 @@
+"""Rollouts: an .npz file an episode, in any of the layouts of `pylatent.layouts`."""
+
+import logging
+import math
+import zipfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from ..layouts import LAYOUTS
+from . import npz
+from .base import Dataset, Frames, Input, ReadFrames
+
+MAX_FRAME_BYTES = 256 << 20
+MAX_SIDE_BYTES = 1 << 30
+
+_log = logging.getLogger("pylatent")
+
+
+def open_rollouts(source: Path, files: dict[str, Path]) -> Dataset | None:
+    episodes = [
+        Rollout(file, path) for path, file in files.items() if path.lower().endswith(".npz")
+    ]
+    return Dataset(source, "rollouts", episodes) if episodes else None
+
+
+class _Header(NamedTuple):
+    layout: str
+    shape: tuple[int, ...]
+    side_bytes: int
+
+
+class Rollout(Input):
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._header.shape
+
+    @property
+    def layout(self) -> str:
+        return self._header.layout
+
+    @property
+    def side_bytes(self) -> int:
+        return self._header.side_bytes
+
+    @contextmanager
+    def open(self) -> Iterator[ReadFrames]:
+        with ExitStack() as stack:
+            with self.naming_the_file():
+                archive = stack.enter_context(zipfile.ZipFile(self.file))
+                member = npz.describe(archive, LAYOUTS[self.layout].frames)
+                if member.shape[0] != self.shape[0]:
+                    raise self.refusal("changed since it was opened. Open the source again.")
+                read_rows = stack.enter_context(npz.row_reader(archive, member))
+
+            def read(start: int, stop: int) -> Frames:
+                with self.naming_the_file():
+                    return read_rows(start, stop).reshape(stop - start, *self.shape[1:])
+
+            yield read
+
+    def side_arrays(self) -> dict[str, npz.Array]:
+        arrays = {}
+        with self.naming_the_file(), zipfile.ZipFile(self.file) as archive:
+            for name in npz.array_names(archive):
+                if name == LAYOUTS[self.layout].frames:
+                    continue
+                member = npz.describe(archive, name)
+                if member.dtype.hasobject:
+                    _log.warning(
+                        "%s: %s is left out: it is a pickle, which is never loaded.",
+                        self.file,
+                        name,
+                    )
+                else:
+                    arrays[name] = npz.read_whole(archive, member)
+        return arrays
+
+    @cached_property
+    def _header(self) -> _Header:
+        if self.file.exists() and not self.file.is_file():  # opening a pipe would hang
+            raise self.refusal("is not a regular file. Move it out of the source.")
+        with self.naming_the_file(), zipfile.ZipFile(self.file) as archive:
+            layout = self._find_layout(npz.array_names(archive))
+            frames = npz.describe(archive, LAYOUTS[layout].frames)
+            side_bytes = sum(info.file_size for info in archive.infolist()) - frames.info.file_size
+        if side_bytes > MAX_SIDE_BYTES:
+            raise self.refusal("its side arrays are over the limit of 1 GiB. Split the episode.")
+        if frames.shape == (0,):  # saved from an empty list
+            return _Header(layout, (0, 0, 0, 0), side_bytes)
+        if frames.dtype != "uint8" or len(frames.shape) != 4:
+            raise self.refusal(
+                f"{LAYOUTS[layout].frames} is {frames.dtype} {frames.shape}. "
+                "Save frames as uint8 (T, H, W, C)."
+            )
+        if math.prod(frames.shape[1:]) > MAX_FRAME_BYTES:
+            raise self.refusal(
+                f"a frame of {frames.shape[1:]} is over the limit of 256 MiB. Save smaller frames."
+            )
+        return _Header(layout, frames.shape, side_bytes)
+
+    def _find_layout(self, names: list[str]) -> str:
+        found = [name for name, layout in LAYOUTS.items() if layout.frames in names]
+        if len(found) != 1:
+            raise self.refusal(
+                f"holds {', '.join(names[:8]) or 'no arrays'}, but a rollout has its frames in "
+                f"exactly one of {', '.join(layout.frames for layout in LAYOUTS.values())}. "
+                "Rename the array, or move the file out of the source."
+            )
+        return found[0]

@@ -1,0 +1,6 @@
+"""Stores of latents. docs/store.md gives the format."""
+
+from .exporting import export
+from .reader import Episode, Field, Store, open_store
+
+__all__ = ["Episode", "Field", "Store", "export", "open_store"]

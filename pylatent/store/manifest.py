@@ -1,0 +1,52 @@
+"""manifest.json: what a store holds, how it was made, and whether it is whole."""
+
+import json
+from pathlib import Path
+from typing import Any, TypedDict
+
+from ..errors import PylatentError, cause
+from .files import MANIFEST, publish
+
+FORMAT = "pylatent-store"
+FORMAT_VERSION = 1
+
+
+class Manifest(TypedDict):
+    format: str
+    format_version: int
+    complete: bool
+    rows: int
+    episodes: int
+    fields: dict[str, dict[str, Any]]  # each one's dtype and the shape of a row
+    source: dict[str, str]
+    recipe: dict[str, Any]  # all that decides the values; rows of two recipes are never mixed
+    failures: dict[str, str]  # by relative path
+    runs: list[dict[str, Any]]
+
+
+def read_manifest(folder: Path) -> Manifest:
+    file = folder / MANIFEST
+    try:
+        manifest: Manifest = json.loads(file.read_bytes())
+        if manifest["format"] != FORMAT:
+            raise ValueError(f"its format is not {FORMAT}")
+        newer = manifest["format_version"] > FORMAT_VERSION
+        if not newer and (missing := Manifest.__required_keys__ - manifest.keys()):
+            raise ValueError(f"it lacks {', '.join(sorted(missing))}")
+    except (ValueError, KeyError, TypeError) as error:
+        raise PylatentError(
+            f"{file}: is not the manifest of a pylatent store ({cause(error)}). "
+            "Restore it, or use another folder."
+        ) from error
+    if newer:
+        raise PylatentError(
+            f"{folder}: has format version {manifest['format_version']}, but this pylatent knows "
+            f"versions up to {FORMAT_VERSION}. Upgrade pylatent."
+        )
+    return manifest
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    text = json.dumps(manifest, indent=2, ensure_ascii=False) + "\n"
+    # A file name that is not UTF-8 holds lone surrogates; this writes them as JSON escapes.
+    publish(folder / MANIFEST, text.encode(errors="backslashreplace"))

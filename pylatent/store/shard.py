@@ -1,0 +1,114 @@
+"""A shard: the latents of some pieces of inputs, with all it takes to know whose they are."""
+
+import hashlib
+import io
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from .files import damaged, publish, shard_file
+from .tensors import Array, Arrays, MappedFile, serialize, text_arrays
+
+_SAFETENSORS_DTYPES = {np.dtype(f"<{code}") for code in "?bBhHiIqQefd"}
+
+
+class Piece(NamedTuple):
+    """Frames [start, stop) of one input, and what the input was like when they were read."""
+
+    path: str
+    layout: str
+    start: int
+    stop: int
+    input_rows: int
+    size: int
+    mtime_ns: int
+    content_hash: int
+
+    @property
+    def rows(self) -> int:
+        return self.stop - self.start
+
+
+_TEXT_COLUMNS, _NUMBER_COLUMNS = Piece._fields[:2], Piece._fields[2:]
+
+
+class Part(NamedTuple):
+    piece: Piece
+    latents: Arrays
+    side_arrays: Arrays  # only in an input's first piece
+
+
+def write_shard(folder: Path, recipe_hash: str, parts: Sequence[Part]) -> str:
+    """Publish a shard and return its name."""
+    arrays = {
+        field: np.concatenate([part.latents[field] for part in parts]) for field in parts[0].latents
+    }
+    for column in _TEXT_COLUMNS:
+        arrays |= text_arrays(f"pieces/{column}", (getattr(part.piece, column) for part in parts))
+    for column in _NUMBER_COLUMNS:
+        numbers = [getattr(part.piece, column) for part in parts]
+        arrays[f"pieces/{column}"] = np.array(numbers, np.int64)
+    for number, part in enumerate(parts):
+        for name, array in part.side_arrays.items():
+            if array.dtype in _SAFETENSORS_DTYPES:
+                arrays[f"side/{number}/{name}"] = array
+            else:
+                arrays[f"side_npy/{number}/{name}"] = _npy_bytes(array)
+    data = serialize(arrays, {"recipe": recipe_hash})
+    name = xxhash.xxh3_128_hexdigest(data)
+    publish(shard_file(folder, name), data)
+    return name
+
+
+def _npy_bytes(array: Array) -> Array:
+    buffer = io.BytesIO()
+    np.save(buffer, array, allow_pickle=False)
+    return np.frombuffer(buffer.getvalue(), np.uint8)
+
+
+class Shard(MappedFile):
+    def __init__(self, folder: Path, name: str) -> None:
+        super().__init__(shard_file(folder, name))
+
+    def check(self) -> None:
+        """Read the whole file, and raise unless it is what was written."""
+        with self._file.open("rb") as opened:
+            digest = hashlib.file_digest(opened, xxhash.xxh3_128)
+        if digest.hexdigest() != self._file.stem:
+            raise damaged(self._file, "it fails its checksum")
+
+    def pieces(self) -> list[Piece]:
+        texts = [self.texts(f"pieces/{column}") for column in _TEXT_COLUMNS]
+        numbers = [self[f"pieces/{column}"].tolist() for column in _NUMBER_COLUMNS]
+        return list(map(Piece._make, zip(*texts, *numbers, strict=True)))
+
+    def side_arrays(self, piece: int) -> Arrays:
+        arrays = {}
+        for key in self._side_keys.get(piece, ()):
+            kind, _, name = key.split("/", 2)
+            if kind == "side":
+                arrays[name] = self[key].copy()
+            else:
+                arrays[name] = np.lib.format.read_array(io.BytesIO(self[key].data))
+        return arrays
+
+    def parts(self) -> list[Part]:
+        fields = {name: self[name] for name in self.names() if "/" not in name}
+        parts, row = [], 0
+        for number, piece in enumerate(self.pieces()):
+            latents = {name: values[row : row + piece.rows] for name, values in fields.items()}
+            parts.append(Part(piece, latents, self.side_arrays(number)))
+            row += piece.rows
+        return parts
+
+    @cached_property
+    def _side_keys(self) -> dict[int, list[str]]:
+        keys: dict[int, list[str]] = {}
+        for key in self.names():
+            if key.startswith(("side/", "side_npy/")):
+                keys.setdefault(int(key.split("/")[1]), []).append(key)
+        return keys
