@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
+
+.PHONY: demo test lint format bench
+
+demo: .venv/built
+	$(BIN)/pylatent extract examples/rollouts --model examples/vae --out latents
+
+test: .venv/built-dev
+	$(BIN)/pytest
+
+lint: .venv/built-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+format: .venv/built-dev
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+bench: .venv/built-dev
+	$(BIN)/python -m benchmarks --out build/benchmarks.json
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/built: $(BUILD_INPUTS) | $(BIN)/pip
+	$(BIN)/pip install -e .
+	touch $@
+
+.venv/built-dev: $(BUILD_INPUTS) | $(BIN)/pip
+	$(BIN)/pip install -e '.[dev]'
+	touch $@ .venv/built

@@ -1,0 +1,72 @@
+import json
+import os
+import platform
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+
+import pylatent
+from pylatent.kernels.cpu import INSTRUCTION_SETS
+from pylatent.models.burgess import BurgessVAE
+from pylatent.models.world_models import WorldModelsVAE
+
+from . import extraction, preprocess, report
+
+ROOT = Path(__file__).parents[1]
+
+
+def main(
+    out: Annotated[Path | None, typer.Option(help="Write the results here, as JSON.")] = None,
+    rollouts: Annotated[Path, typer.Option(help="A flat folder in zhoubin's layout.")] = ROOT
+    / "examples/rollouts",
+    rounds: Annotated[int, typer.Option(min=2)] = 31,
+    batches_only: Annotated[bool, typer.Option(hidden=True)] = False,
+) -> None:
+    """Run the benchmarks and print their tables. Run nothing else meanwhile."""
+    torch.manual_seed(0)
+    batches = {
+        "x".join(map(str, shape)): preprocess.batch(shape, rounds) for shape in preprocess.SHAPES
+    }
+    if batches_only:
+        print(json.dumps(batches))
+        return
+    # torch reads this setting once, so it takes a process of its own.
+    huge_pages = subprocess.check_output(
+        [sys.executable, "-m", "benchmarks", "--batches-only", f"--rounds={rounds}"],
+        env=os.environ | {"THP_MEM_ALLOC_ENABLE": "1"},
+        cwd=ROOT,
+    )
+    results = {
+        "machine": _machine(),
+        "batches": batches,
+        "huge_pages": json.loads(huge_pages),
+        "one_frame": preprocess.one_frame(rounds),
+        "extraction_frames": len(pylatent.open_dataset(rollouts)),
+        "extraction": {
+            model.architecture: extraction.whole_extraction(rollouts, model, max(2, rounds // 6))
+            for model in (WorldModelsVAE(), BurgessVAE())
+        },
+    }
+    print(*report.tables(results), sep="\n")
+    if out:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        out.write_text(json.dumps(results, indent=1) + "\n")
+
+
+def _machine() -> dict[str, Any]:
+    return {
+        "cpu": torch.cpu.get_capabilities()["cpu_name"],
+        "threads": torch.get_num_threads(),
+        "instruction_set": INSTRUCTION_SETS[0],
+        "python": platform.python_version(),
+        **{package: version(package) for package in ("pylatent", "torch", "torchvision", "numpy")},
+        "commit": subprocess.getoutput("git describe --always --dirty"),
+    }
+
+
+typer.run(main)
