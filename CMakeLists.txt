@@ -9,3 +9,5 @@ find_package(pybind11 CONFIG REQUIRED)
 pybind11_add_module(_cpu NO_EXTRAS csrc/cpu/module.cpp csrc/cpu/draws.cpp)
 target_link_libraries(_cpu PRIVATE cpu_kernel)
 install(TARGETS _cpu DESTINATION pylatent/kernels)
+
+include(csrc/cuda/library.cmake)

@@ -5,6 +5,12 @@
 
 namespace pylatent {
 
+#ifdef __CUDACC__
+#define PYLATENT_ANYWHERE __host__ __device__ __forceinline__
+#else
+#define PYLATENT_ANYWHERE inline
+#endif
+
 enum class DType { float32, float16, bfloat16 };
 
 // out[n, c, y, x] = (v - offset[c]) * gain[c], where v is fill[c] inside the image's box or off
@@ -22,4 +28,34 @@ struct Job {
   bool channels_last;
 };
 
+// Unnamed, so that the linker never swaps in a copy built for another instruction set.
+namespace {
+
+// Long enough to hide a row's set-up, short enough for its constants to stay in L1.
+constexpr int64_t kJoinedRowLength = 512;
+
+PYLATENT_ANYWHERE int64_t clamp(int64_t value, int64_t low, int64_t high) {
+  return value < low ? low : value > high ? high : value;
+}
+
+inline int64_t element_bytes(const Job& job) { return job.dtype == DType::float32 ? 4 : 2; }
+inline int64_t row_length(const Job& job) {
+  return job.width * (job.channels_last ? job.channels : 1);
+}
+
+// The same work, which must not be empty, in the shape that runs fastest.
+inline Job simplified(Job job) {
+  if (job.channels == 1) job.channels_last = false;
+  // Without augmentation, adjoining rows can be joined. That also aligns widths such as 28 and 84.
+  if (!job.boxes && !job.shifts && !job.flips && job.row_stride == job.width * job.pixel_stride) {
+    while (job.height % 2 == 0 && row_length(job) < kJoinedRowLength) {
+      job.height /= 2;
+      job.width *= 2;
+      job.row_stride *= 2;
+    }
+  }
+  return job;
+}
+
+}  // namespace
 }  // namespace pylatent

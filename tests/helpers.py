@@ -125,3 +125,29 @@ def find_tool(name):
         absent = pytest.fail if os.environ.get("PYLATENT_TEST_REQUIRE_TOOLS") else pytest.skip
         absent(f"{name} is not installed")
     return path
+
+
+SANITIZERS = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+
+
+def build_cpp_test(name, folder, flags, *options):
+    cmake = find_tool("cmake")
+    output_of(
+        *(cmake, "-S", ROOT / "tests/cpp", "-B", folder, "-GNinja"),
+        *(f"-DCMAKE_MAKE_PROGRAM={find_tool('ninja')}", f"-DCMAKE_CXX_FLAGS={flags}", *options),
+    )
+    output_of(cmake, "--build", folder, "--target", name)
+    return folder / name
+
+
+def torch_settings():
+    backends = torch.backends
+    return {
+        ("cpu", "conv"): backends.mkldnn.conv.fp32_precision,
+        ("cpu", "matmul"): backends.mkldnn.matmul.fp32_precision,
+        ("cuda", "conv"): backends.cudnn.conv.fp32_precision,
+        ("cuda", "matmul"): backends.cuda.matmul.fp32_precision,
+        "benchmark": backends.cudnn.benchmark,
+        "threads": torch.get_num_threads(),
+        "grad": torch.is_grad_enabled(),
+    }

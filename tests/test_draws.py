@@ -1,4 +1,5 @@
 import multiprocessing
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -66,6 +67,11 @@ def test_a_box_depends_on_id_epoch_and_seed_alone(ids):
         assert (cutout_boxes(ids, 64, 64, **other) != boxes).any(1).sum() > 35
 
 
+def test_paths_count_as_their_text_and_large_ids_by_their_bits():
+    given = cutout_boxes([Path("a/b.png"), 2**64 - 5], 64, 64, epoch=0)
+    assert torch.equal(given, cutout_boxes(["a/b.png", -5], 64, 64, epoch=0))
+
+
 TRANSFORM = Preprocess(cutout=16, crop_padding=4, mirror=True)
 IMAGE = random_images(1, 32, 32, 3)
 
@@ -117,6 +123,8 @@ def test_eval_mode_only_normalises_and_half_does_not_round_the_mean():
         (lambda: cutout_boxes([1], 0, 8, 0), ValueError, "height and width"),
         (lambda: cutout_boxes([1], 8, 8, 0, size=9, inside=True), ValueError, "does not fit"),
         (lambda: cutout_boxes([1], 8, 8, 0, prob=2), ValueError, "probability"),
+        (lambda: Preprocess(cutout=True), ValueError, "cutout size"),
+        (lambda: Preprocess(0, 0), ValueError, "std must be non-zero"),
         (lambda: Preprocess(cutout=-1), ValueError, "cutout size"),
         (lambda: TRANSFORM(IMAGE, ids=[1]), TypeError, "both ids and epoch"),
         (lambda: TRANSFORM(IMAGE, ids=[1, 2], epoch=0), ValueError, "2 ids for 1 images"),

@@ -1,32 +1,23 @@
-"""tests/cpp/kernel_test.cpp, built for what Python cannot reach. It prints the sets that it ran."""
+"""tests/cpp/cpu_test.cpp, built for what Python cannot reach. It prints the sets that it ran."""
 
 import platform
 
 import pytest
-from helpers import ROOT, find_tool, output_of
+from helpers import SANITIZERS, build_cpp_test, find_tool, output_of
 
 from pylatent.kernels.cpu import INSTRUCTION_SETS
 
 pytestmark = pytest.mark.skipif(platform.system() != "Linux", reason="needs Linux toolchains")
 
 
-def build(folder, flags, *options):
-    cmake = find_tool("cmake")
-    output_of(
-        *(cmake, "-S", ROOT / "tests/cpp", "-B", folder, "-GNinja"),
-        *(f"-DCMAKE_MAKE_PROGRAM={find_tool('ninja')}", f"-DCMAKE_CXX_FLAGS={flags}", *options),
-    )
-    output_of(cmake, "--build", folder)
-    return folder / "kernel_test"
-
-
 def test_no_stray_access_or_undefined_behaviour(tmp_path):
-    program = build(tmp_path, "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all")
+    program = build_cpp_test("cpu_test", tmp_path, SANITIZERS)
     assert tuple(output_of(program, 5000).split()) == INSTRUCTION_SETS
 
 
 def test_neon_gives_the_formulas_bits(tmp_path):
-    program = build(
+    program = build_cpp_test(
+        "cpu_test",
         tmp_path,
         "-O3 -static -Wall -Wextra -Werror",
         "-DCMAKE_DISABLE_FIND_PACKAGE_OpenMP=ON",  # so the plain threads are tested too
@@ -39,6 +30,6 @@ def test_neon_gives_the_formulas_bits(tmp_path):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates older x86 CPUs")
 def test_one_build_runs_on_older_cpus(tmp_path):
-    qemu, program = find_tool("qemu-x86_64"), build(tmp_path, "-O3")
+    qemu, program = find_tool("qemu-x86_64"), build_cpp_test("cpu_test", tmp_path, "-O3")
     assert output_of(qemu, "-cpu", "Nehalem", program, 300).split() == ["portable"]
     assert output_of(qemu, "-cpu", "Haswell", program, 300).split() == ["avx2", "portable"]

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from cases import DTYPES, MEMORY_FORMATS, by_slicing, check_extremes, check_rounding, random_case
 from helpers import assert_same_bits, random_images
 from torchvision.transforms.v2 import functional as torchvision
 
@@ -8,7 +9,6 @@ from pylatent import preprocess
 from pylatent.kernels.backends import BACKENDS
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 @pytest.fixture(params=["reference", "cpu:avx512", "cpu:avx2", "cpu:neon", "cpu:portable"])
@@ -18,58 +18,7 @@ def backend(request):
     return request.param
 
 
-def by_slicing(images, mean, std, max_value, fill, boxes=None, shifts=None, flips=None):
-    """The documented result, an image at a time, with NumPy's slices."""
-    offset = (np.asarray(mean, np.float64) * max_value).astype(np.float32)
-    gain = (1 / (np.asarray(std, np.float64) * max_value)).astype(np.float32)
-    colour = offset if isinstance(fill, str) else np.asarray(fill, np.float32)
-    values = images.astype(np.float32)
-    _, height, width, channels = images.shape
-    for n, image in enumerate(values):
-        if shifts is not None:
-            pad = np.abs(shifts[n]).max()
-            padded = np.full((height + 2 * pad, width + 2 * pad, channels), colour, np.float32)
-            padded[pad : pad + height, pad : pad + width] = image
-            top, left = pad + shifts[n]
-            image[:] = padded[top : top + height, left : left + width]
-        if flips is not None and flips[n]:
-            image[:] = image[:, ::-1].copy()
-        if boxes is not None:
-            top, left, bottom, right = np.maximum(boxes[n], 0)
-            image[top:bottom, left:right] = colour
-    return torch.from_numpy((values - offset) * gain).permute(0, 3, 1, 2)
-
-
-def random_case(seed):
-    rng = np.random.default_rng(seed)
-    count, height = rng.integers(1, 4), rng.integers(1, 12)
-    width = rng.choice([1, 3, 7, 8, 9, 15, 16, 17, 28, 31, 32, 33, 64, 84])
-    channels = rng.choice([1, 2, 3, 3, 4, 9])
-    shape = (count, height, width, channels)
-    images = [
-        lambda: random_images(*shape, seed=seed),
-        lambda: random_images(count, channels, height, width, seed=seed).transpose(0, 2, 3, 1),
-        lambda: random_images(count, height + 2, width + 3, channels, seed=seed)[:, 1:-1, 2:-1],
-        lambda: random_images(count, height, width, channels + 1, seed=seed)[..., :-1],
-        lambda: np.flip(random_images(*shape, seed=seed), rng.integers(4)),
-        lambda: np.asfortranarray(random_images(*shape, seed=seed)),
-        lambda: np.broadcast_to(random_images(1, height, width, 1, seed=seed), shape),
-    ][rng.choice(7, p=[0.3, 0.2, 0.1, 0.1, 0.1, 0.1, 0.1])]()
-    options = {
-        "mean": rng.random(channels),
-        "std": rng.random(channels) + 0.1,
-        "max_value": rng.choice([1.0, 255.0, 256.0]),
-        "fill": [0, 127.5, "mean", rng.integers(0, 256, channels)][rng.integers(4)],
-    }
-    augmentations = {
-        "boxes": rng.integers(-3, np.array([height, width, height + 4, width + 4]), (count, 4)),
-        "shifts": rng.integers(-5, 6, (count, 2)),
-        "flips": rng.random(count) < 0.5,
-    }
-    return images, options | {k: v for k, v in augmentations.items() if rng.random() < 0.6}
-
-
-@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("memory_format", MEMORY_FORMATS)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_random_cases_give_the_documented_bits(backend, dtype, memory_format):
     for seed in range(250):
@@ -83,11 +32,7 @@ def test_random_cases_give_the_documented_bits(backend, dtype, memory_format):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_rounding_holds_from_subnormals_to_overflow(backend, dtype):
-    images = np.arange(256, dtype=np.uint8).reshape(1, 4, 64, 1)
-    for std in [*2.0 ** np.arange(-125, 134, 3), *np.geomspace(1e-4, 1e10, 100)]:
-        with np.errstate(over="ignore"):
-            expected = by_slicing(images, 100.25, std, 1.0, 0).to(dtype)
-        assert_same_bits(preprocess(images, 100.25, std, 1, dtype=dtype, backend=backend), expected)
+    check_rounding(backend, "cpu", dtype)
 
 
 def test_matches_torchvision():
@@ -105,7 +50,7 @@ def test_black_and_white_map_to_exactly_minus_one_and_one():
     assert preprocess(images, 0.5, 0.5).flatten().tolist() == [-1, 1] * 16
 
 
-@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("memory_format", MEMORY_FORMATS)
 def test_one_image_takes_unbatched_arguments(backend, memory_format):
     images = random_images(1, 9, 33, 3)
     options = {"boxes": np.array([[1, 2, 5, 20]]), "shifts": np.array([[1, -2]]), "flips": [True]}
@@ -127,12 +72,7 @@ def test_empty_images_give_an_empty_result(backend, shape):
 
 
 def test_extreme_boxes_and_shifts_are_clipped(backend):
-    low, high = -(2**63), 2**63 - 1
-    images = np.full((3, 4, 32, 3), 255, np.uint8)
-    boxes = [[low, low, high, high], [high, high, low, low], [0, 0, 0, 0]]
-    shifts = [[0, 0], [0, 0], [high, low]]
-    result = preprocess(images, boxes=boxes, shifts=shifts, backend=backend)
-    assert [image.unique().tolist() for image in result] == [[0], [1], [0]]
+    check_extremes(backend, "cpu")
 
 
 def test_a_read_only_memory_map_works_without_a_warning(backend, tmp_path):

@@ -4,9 +4,12 @@ import platform
 import sys
 import threading
 
+import numpy as np
 import pytest
 import torch
 from helpers import assert_same_bits, random_images, run_python
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from pylatent import Preprocess, cutout_boxes, preprocess
 from pylatent.kernels import _cpu
@@ -126,7 +129,7 @@ def test_the_operator_passes_opcheck(channels_last, single):
 
 
 def test_the_draw_operator_passes_opcheck():
-    arguments = (torch.arange(5), 32, 32, 3, 0, 16, 0.5, False, 4)
+    arguments = (torch.arange(5), 32, 32, torch.tensor(3), 0, 16, 0.5, False, 4)
     results = torch.library.opcheck(torch.ops.pylatent.draw.default, arguments)
     assert set(results.values()) == {"SUCCESS"}
 
@@ -152,6 +155,23 @@ def test_the_module_compiles_to_one_graph_and_still_draws_afresh():
     compiled, images, ids = torch.compile(transform, fullgraph=True), batch(), torch.arange(4)
     assert_same_bits(compiled(images, ids=ids, epoch=3), transform(images, ids=ids, epoch=3))
     assert not torch.equal(compiled(images), compiled(images))
+
+
+def test_the_compiled_module_takes_numpy_ids_and_epochs_and_any_seed():
+    transform, images = Preprocess(cutout=16, seed=2**64 - 1), batch()
+    torch.compiler.reset()
+    compiled = torch.compile(transform, fullgraph=True, backend="aot_eager")
+    for epoch in [*np.arange(12), *range(12)]:
+        ids = np.arange(4) + epoch
+        assert_same_bits(compiled(images, ids, epoch), transform(images, ids, epoch))
+
+
+def test_other_tracers_see_the_operators():
+    transform, ids = Preprocess(MEAN, STD, cutout=16), torch.arange(4)
+    graph = make_fx(lambda images, ids: transform(images, ids, 3))(batch() * 0, ids * 0)
+    assert_same_bits(graph(batch(), ids), transform(batch(), ids, 3))
+    with FakeTensorMode():
+        assert transform(torch.zeros(2, 8, 8, 3, dtype=torch.uint8)).shape == (2, 3, 8, 8)
 
 
 def test_an_exported_program_holds_the_operation_and_not_its_first_result():

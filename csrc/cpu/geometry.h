@@ -6,10 +6,6 @@
 namespace pylatent::cpu {
 namespace {
 
-constexpr int64_t clamp(int64_t value, int64_t low, int64_t high) {
-  return value < low ? low : value > high ? high : value;
-}
-
 // Rows, or positions in a row: [start, start + length).
 struct Span {
   uint32_t start = 0, length = 0;

@@ -7,6 +7,7 @@
 
 #include "cpu/draws.h"
 #include "cpu/preprocess.h"
+#include "cpu/threads.h"
 
 namespace py = pybind11;
 
@@ -52,6 +53,7 @@ void draw_at(uintptr_t ids, int64_t count, uint64_t seed, uint64_t epoch, int64_
 PYBIND11_MODULE(_cpu, module) {
   module.def("instruction_sets", instruction_sets);
   module.def("preprocess", preprocess_at, py::call_guard<py::gil_scoped_release>());
+  module.def("forked", is_forked);
   module.def("draw", draw_at);
 }
 

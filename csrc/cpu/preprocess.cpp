@@ -14,8 +14,6 @@ constexpr int64_t kCacheLine = 64, kPage = 4096;
 constexpr int64_t kPrefetchFrom = 16 << 20;
 // Less output than this is written sooner than a thread wakes.
 constexpr int64_t kBytesPerThread = 256 << 10;
-// Long enough to hide a row's set-up, short enough for its constants to stay in L1.
-constexpr int64_t kJoinedRowLength = 512;
 
 struct InstructionSet {
   const char* name;
@@ -39,23 +37,6 @@ const std::vector<InstructionSet>& supported() {
     return found;
   }();
   return sets;
-}
-
-int64_t element_bytes(const Job& job) { return job.dtype == DType::float32 ? 4 : 2; }
-int64_t row_length(const Job& job) { return job.width * (job.channels_last ? job.channels : 1); }
-
-// The same work in the shape that runs fastest.
-Job simplified(Job job) {
-  if (job.channels == 1) job.channels_last = false;
-  // Without augmentation, adjoining rows can be joined. That also aligns widths such as 28 and 84.
-  if (!job.boxes && !job.shifts && !job.flips && job.row_stride == job.width * job.pixel_stride) {
-    while (job.height % 2 == 0 && row_length(job) < kJoinedRowLength) {
-      job.height /= 2;
-      job.width *= 2;
-      job.row_stride *= 2;
-    }
-  }
-  return job;
 }
 
 // Hardware prefetch starts afresh at each page, and small planes are only a few pages long.

@@ -7,20 +7,11 @@
 #include <cstdint>
 #include <cstring>
 
+#include "rounding.h"
+
 // Unnamed, so that the linker never swaps in a copy built for another instruction set.
 namespace pylatent::cpu {
 namespace {
-
-enum class Half : uint16_t {};
-enum class BFloat : uint16_t {};
-
-template <class To, class From>
-To bit_cast(From from) {
-  static_assert(sizeof(To) == sizeof(From));
-  To to;
-  std::memcpy(&to, &from, sizeof to);
-  return to;
-}
 
 template <class Value>
 Value load(const void* from) {
@@ -35,12 +26,6 @@ void each_vector(int64_t length, Step step) {
   const int64_t last = length - V::lanes;
   for (int64_t x = 0; x < last; x += V::lanes) step(x);
   step(last);
-}
-
-// To nearest-even, in the low half of each lane. The formula never yields a NaN to take care of.
-template <class Words>
-Words round_to_bfloat(Words bits) {
-  return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
 struct Scalar {
@@ -73,15 +58,7 @@ struct Scalar {
     return static_cast<uint16_t>(round_to_bfloat(bit_cast<Words>(value)));
   }
 
-  static uint16_t to_half(Floats value) {
-    const Words sign = bit_cast<Words>(value) >> 16 & 0x8000;
-    const Words bits = bit_cast<Words>(value) & 0x7fffffff;
-    // Floats near 0.5 are 2^-24 apart, as subnormal halves are: the addition does the rounding.
-    const Words subnormal = bit_cast<Words>(bit_cast<float>(bits) + 0.5f) - bit_cast<Words>(0.5f);
-    const Words normal = (bits - ((127 - 15) << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
-    const Words finite = bits < bit_cast<Words>(0x1p-14f) ? subnormal : normal;
-    return static_cast<uint16_t>(sign | (bits < bit_cast<Words>(0x1p16f) ? finite : 0x7c00));
-  }
+  static uint16_t to_half(Floats value) { return round_to_half(value); }
 };
 
 }  // namespace

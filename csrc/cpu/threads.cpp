@@ -36,6 +36,8 @@ bool forked = [] {
 
 }  // namespace
 
+bool is_forked() { return forked; }
+
 void run_parts(int parts, const std::function<void(int)>& task) {
   if (parts == 1 || forked) {
     for (int part = 0; part < parts; ++part) task(part);
@@ -45,6 +47,8 @@ void run_parts(int parts, const std::function<void(int)>& task) {
   for (int part = 0; part < parts; ++part) task(part);
 }
 #else
+bool is_forked() { return false; }
+
 void run_parts(int parts, const std::function<void(int)>& task) {
   std::vector<std::future<void> > others;
   for (int part = 1; part < parts; ++part)

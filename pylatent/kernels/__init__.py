@@ -4,8 +4,8 @@ from pkgutil import extend_path
 
 __path__ = extend_path(__path__, __name__)  # see pylatent/__init__.py
 
-from .draws import cutout_boxes
+from .draws import cutout_boxes, id_numbers
 from .operation import preprocess
 from .transform import Preprocess
 
-__all__ = ["Preprocess", "cutout_boxes", "preprocess"]
+__all__ = ["Preprocess", "cutout_boxes", "id_numbers", "preprocess"]

@@ -1,6 +1,7 @@
 from collections.abc import Sequence
 
 def instruction_sets() -> list[str]: ...
+def forked() -> bool: ...
 def preprocess(
     images: int,
     shape: Sequence[int],

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from .job import OUTPUT_DTYPES, Images, PerImage, as_tensor, memory_layout
+from .job import OUTPUT_DTYPES, Images, Job, PerImage, as_tensor, memory_layout
 from .memory import result_layout
 
 # The kernels count rows, and positions in a row, in 32 bits.
@@ -46,7 +46,26 @@ def check_output_format(
         )
 
 
-def per_image(
+def checked_job(
+    images: Images,
+    constants: bytes,
+    boxes: PerImage | None,
+    shifts: PerImage | None,
+    flips: PerImage | None,
+    channels_last: bool,
+    device: torch.device,
+) -> Job:
+    return Job(
+        images,
+        constants,
+        None if boxes is None else _per_image("boxes", boxes, images, (4,), device),
+        None if shifts is None else _per_image("shifts", shifts, images, (2,), device),
+        None if flips is None else _per_image("flips", flips, images, (), device),
+        channels_last,
+    )
+
+
+def _per_image(
     name: str, values: PerImage, images: Images, width: Sequence[int], device: torch.device
 ) -> torch.Tensor:
     """Integer rows of shape `width`, one an image, as int64; with no width, flags as bool."""
@@ -61,9 +80,21 @@ def per_image(
             f"{tuple(images.shape)}, got {tuple(tensor.shape)}"
         )
     dtype = torch.int64 if width else torch.bool
+    if tensor.is_cpu and device.type == "cuda":
+        return _upload(name, tensor, dtype, device)
     if tensor.dtype is not dtype or tensor.device != device:
         tensor = tensor.to(device, dtype)
     return tensor.contiguous()
+
+
+def _upload(
+    name: str, tensor: torch.Tensor, dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    """Through pinned memory of our own: a copy from any other would make the host wait."""
+    if torch.cuda.is_current_stream_capturing():
+        raise ValueError(f"preprocess: inside a CUDA graph, {name} must already be on {device}")
+    pinned = torch.empty(tensor.shape, dtype=dtype, device="cpu", pin_memory=True)
+    return pinned.copy_(tensor).to(device, non_blocking=True)
 
 
 def check_out(

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 from collections.abc import Iterable
 from operator import index
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ import xxhash
 
 from . import _cpu
 from .checks import MAX_EXTENT
-from .job import as_tensor
+from .job import as_tensor, is_traced
 
 Ids = Iterable[int] | Iterable[str]
 Draws = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # boxes, shifts, flips
@@ -26,7 +27,11 @@ class Augmentation(NamedTuple):
 
     def check(self) -> None:
         for name, size in ("cutout size", self.cutout), ("crop_padding", self.crop_padding):
-            if not isinstance(size, int | np.integer) or not 0 <= size <= MAX_EXTENT:
+            if (
+                isinstance(size, bool)
+                or not isinstance(size, int | np.integer)
+                or not 0 <= size <= MAX_EXTENT
+            ):
                 raise ValueError(f"{name} must be a whole number of pixels from 0 on, got {size!r}")
         if not 0 <= self.cutout_prob <= 1:
             raise ValueError(f"cutout probability must be in [0, 1], got {self.cutout_prob!r}")
@@ -55,13 +60,22 @@ def cutout_boxes(
 
 def id_numbers(ids: Any) -> torch.Tensor:
     """Ids as an integer tensor. Strings are hashed, the same way in every process."""
+    if isinstance(ids, torch.Tensor) or (
+        isinstance(ids, np.ndarray) and torch.compiler.is_compiling()
+    ):
+        return as_tensor(ids)
     if isinstance(ids, (np.ndarray, np.generic)):
-        ids = ids.tolist() if ids.dtype.kind in "OTU" else np.asarray(ids)
-    if isinstance(ids, (str, int)):
+        ids = ids.tolist()
+    if isinstance(ids, (str, int, PurePath)):
         ids = [ids]
-    if not isinstance(ids, (torch.Tensor, np.ndarray)):
-        ids = [_hash(one) if isinstance(one, str) else one for one in ids]
-    return as_tensor(ids)
+    return torch.as_tensor(
+        [_hash(str(one)) if isinstance(one, (str, PurePath)) else _signed(one) for one in ids]
+    )
+
+
+def _signed(number: Any) -> Any:
+    """A Python integer as the int64 with the same low bits."""
+    return (number + 2**63) % 2**64 - 2**63 if isinstance(number, int) else number
 
 
 def draw(
@@ -73,15 +87,19 @@ def draw(
     augmentation: Augmentation,
 ) -> Draws:
     """With no epoch, the draws differ between ranks and between workers."""
-    run = _operator if torch.compiler.is_compiling() else _draw
-    return run(ids, height, width, epoch, seed, *augmentation)
+    if not is_traced():
+        return _draw(ids, height, width, epoch, seed, *augmentation)
+    # As a tensor, made by an addition: any other way compiles anew for each epoch.
+    epochs = None if epoch is None else torch.zeros((), dtype=torch.int64, device="cpu") + epoch
+    drawn: Draws = torch.ops.pylatent.draw(ids, height, width, epochs, _signed(seed), *augmentation)
+    return drawn
 
 
 def _draw(
     ids: torch.Tensor,
     height: int,
     width: int,
-    epoch: int | None,
+    epoch: torch.Tensor | int | None,
     seed: int,
     cutout: int,
     prob: float,
@@ -93,6 +111,7 @@ def _draw(
         raise TypeError(
             f"ids must be a flat list of integers or strings, got {ids.dtype} {tuple(ids.shape)}"
         )
+    height, width = index(height), index(width)
     if not (0 < height <= MAX_EXTENT and 0 < width <= MAX_EXTENT):
         raise ValueError(f"height and width must be from 1 to 2**30, got {height} and {width}")
     if inside and cutout > min(height, width):
@@ -101,6 +120,8 @@ def _draw(
         epoch = _hash(_process_name())
 
     ids = ids.to("cpu", torch.int64).contiguous()
+    if ids.numel() and not ids.data_ptr():
+        raise ValueError("ids must be a tensor that has storage")
     boxes, shifts, flips = _empty_draws(ids)
     _cpu.draw(
         ids.data_ptr(), ids.numel(), index(seed) % 2**64, index(epoch) % 2**64, height, width,
@@ -118,8 +139,13 @@ def _empty_draws(ids: torch.Tensor, *_settings: Any) -> Draws:
     )
 
 
-_operator = torch.library.custom_op("pylatent::draw", _draw, mutates_args=())
-_operator.register_fake(_empty_draws)
+torch.library.custom_op(
+    "pylatent::draw",
+    _draw,
+    mutates_args=(),
+    schema="(Tensor ids, SymInt height, SymInt width, Tensor? epoch, SymInt seed, SymInt cutout, "
+    "float prob, bool inside, SymInt crop_padding) -> (Tensor, Tensor, Tensor)",
+).register_fake(_empty_draws)
 
 
 def _hash(text: str) -> int:

@@ -40,6 +40,15 @@ def memory_layout(images: Images) -> tuple[int, tuple[int, ...], tuple[int, ...]
     return address, tuple(images.shape), strides
 
 
+def is_traced() -> bool:
+    """Whether something is recording torch operations, and would miss a direct call of a kernel."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+    )
+
+
 def as_tensor(values: Any) -> torch.Tensor:
     """Like torch.as_tensor, but also for read-only arrays and negative strides."""
     if isinstance(values, np.ndarray) and not torch.compiler.is_compiling():

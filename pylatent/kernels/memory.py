@@ -42,6 +42,10 @@ def new_result(
     return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
 
 
+def release_idle_blocks() -> None:
+    _idle_blocks.clear()
+
+
 def _lease(size: int) -> npt.NDArray[np.uint8]:
     block = _take_idle_block(size + _CACHE_LINE)
     if block is None:

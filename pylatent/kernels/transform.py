@@ -2,10 +2,11 @@
 
 from typing import Literal
 
+import numpy as np
 import torch
 
 from .checks import check_images, check_output_format
-from .constants import plain
+from .constants import channel_constants, plain
 from .draws import Augmentation, Ids, draw, id_numbers
 from .job import Images, PerChannel
 from .operation import preprocess
@@ -47,6 +48,8 @@ class Preprocess(torch.nn.Module):
         self.backend = backend
         self.augmentation.check()
         check_output_format(dtype, memory_format)
+        channels = max(np.size(values) for values in (self.mean, self.std, self.fill))
+        channel_constants(mean, std, max_value, fill, (1, 1, channels))
 
     def forward(
         self,

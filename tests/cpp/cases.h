@@ -1,16 +1,18 @@
-// Random jobs on every instruction set that this CPU runs, against the formula an element at a
-// time. Buffers have exactly the size needed, so that a sanitizer sees any stray access.
+// Random jobs, and their results by the formula an element at a time. Buffers have exactly the size
+// needed, so that a sanitizer sees any stray access.
+#pragma once
+
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <limits>
 #include <memory>
 #include <random>
+#include <vector>
 
-#include "cpu/preprocess.h"
+#include "job.h"
 
 using namespace pylatent;
 
@@ -136,29 +138,15 @@ std::vector<uint8_t> expected_bytes(const Job& job) {
   return bytes;
 }
 
-}  // namespace
-
-int main(int argc, char** argv) {
-  const int cases = argc > 1 ? std::atoi(argv[1]) : 1000;
-  const std::vector<std::string> sets = cpu::instruction_sets();
-  for (int number = 0; number < cases; ++number) {
-    Case made = random_case(number % 100 == 99);
-    const std::vector<uint8_t> expected = expected_bytes(made.job);
-    const size_t misalignment = one_of({0, 0, 4});
-    for (size_t set = 0; set < sets.size(); ++set) {
-      for (const cpu::Stores stores : {cpu::Stores::cached, cpu::Stores::streamed}) {
-        void* block = nullptr;
-        if (posix_memalign(&block, 64, misalignment + expected.size())) return 2;
-        const std::unique_ptr<void, void (*)(void*)> owner(block, std::free);
-        made.job.out =
-            std::memset(static_cast<uint8_t*>(block) + misalignment, 0xab, expected.size());
-        cpu::preprocess(made.job, set, 3, stores);
-        if (std::memcmp(made.job.out, expected.data(), expected.size())) {
-          std::printf("case %d is wrong on %s\n", number, sets[set].c_str());
-          return 1;
-        }
-      }
-    }
-  }
-  for (const std::string& name : sets) std::printf("%s\n", name.c_str());
+// Whether run(job) gives `expected`, into memory that starts `misalignment` past a cache line.
+template <class Run>
+bool gives(const std::vector<uint8_t>& expected, Job job, size_t misalignment, Run run) {
+  void* block = nullptr;
+  if (posix_memalign(&block, 64, misalignment + expected.size())) std::abort();
+  const std::unique_ptr<void, void (*)(void*)> owner(block, std::free);
+  job.out = std::memset(static_cast<uint8_t*>(block) + misalignment, 0xab, expected.size());
+  run(job);
+  return std::memcmp(job.out, expected.data(), expected.size()) == 0;
 }
+
+}  // namespace

@@ -1,0 +1,39 @@
+"""Checking a call and running it on a backend."""
+
+import torch
+
+from . import checks
+from .backends import BACKENDS, resolve_backend
+from .constants import channel_constants
+from .job import Images, PerChannel, PerImage
+from .memory import new_result
+
+_CPU = torch.device("cpu")
+
+
+def run_directly(
+    images: Images,
+    mean: PerChannel,
+    std: PerChannel,
+    max_value: float,
+    fill: PerChannel | str,
+    boxes: PerImage | None,
+    shifts: PerImage | None,
+    flips: PerImage | None,
+    dtype: torch.dtype,
+    channels_last: bool,
+    backend: str,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    checks.check_images(images)
+    device = images.device if isinstance(images, torch.Tensor) else _CPU
+    constants = channel_constants(mean, std, max_value, fill, images.shape)
+    job = checks.checked_job(images, constants, boxes, shifts, flips, channels_last, device)
+    if out is None:
+        out = new_result(images, dtype, device, channels_last)
+    else:
+        checks.check_out(out, images, dtype, device, channels_last)
+        checks.check_disjoint(out, images)
+        torch.autograd.graph.increment_version(out)
+    BACKENDS[resolve_backend(backend, device)](job, out)
+    return out
