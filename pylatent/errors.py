@@ -9,3 +9,11 @@ def cause(error: BaseException) -> str:
     """Another library's error, short enough to quote inside one line."""
     text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
     return " ".join(text.split())[:200] or type(error).__name__
+
+
+def failed(failures: dict[str, str], outcome: str = "") -> PylatentError:
+    """One error for several inputs' messages."""
+    lines = list(failures.values())[:10]
+    if len(failures) > len(lines):
+        lines.append(f"{len(failures) - len(lines):,} more inputs failed too.")
+    return PylatentError("\n".join(lines) + outcome)

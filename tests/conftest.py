@@ -26,3 +26,12 @@ def set_threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """`make gpu-check` must not pass by skipping."""
+    report = yield
+    if report.skipped and os.environ.get("PYLATENT_TEST_REQUIRE_GPU"):
+        report.outcome, report.longrepr = "failed", f"not run: {report.longrepr[2]}"
+    return report

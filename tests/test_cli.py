@@ -24,6 +24,7 @@ def test_extract_shows_progress_and_a_summary_and_export_follows(tmp_path):
     assert re.fullmatch(
         r"\[b\]é holds 256 frames of 2 episodes: mu \(256, 32\), logvar \(256, 32\)\n"
         r"Encoded 256 frames in .* s: .* frames/s\n"
+        r"On \S+ in fp32, within .* of the plain float32 model\n"
         r"Time by stage .*read .* s, encode .* s, write .* s\n",
         result.stdout,
     )
@@ -66,6 +67,10 @@ def test_a_damaged_file_gives_one_line_and_a_non_zero_status(tmp_path):
         ("extract rollouts --model vae --out vae", "vae: is not a store and holds other files"),
         ("extract rollouts --model vae --out vae/model.pt/out", "model.pt/out: Not a directory"),
         ("extract rollouts --model vae --out out --batch-size 0", "at least 1"),
+        ("extract rollouts --model vae --out out --precision int8", "Choose from: fp32, tf32"),
+        ("extract rollouts --model vae --out out --devices cpu --precision fp16", "needs a GPU"),
+        ("extract rollouts --model vae --out out --devices tpu", "is not one device"),
+        ("extract rollouts --model vae --out out --devices cuda:99", "--devices cuda:99: "),
         ("export nowhere --to npz --out out", "nowhere: no such folder"),
         ("export vae --to npz --out out", "vae: has no manifest.json"),
     ],

@@ -22,7 +22,7 @@ from PIL import Image
 from pylatent import PylatentError, extract, load_model, open_store
 from pylatent.datasets import base, npz
 from pylatent.datasets.rollouts import Rollout
-from pylatent.extraction import plan
+from pylatent.extraction import plan, reading
 from pylatent.store.writer import StoreWriter
 
 
@@ -65,8 +65,8 @@ def test_batches_run_across_episode_ends(tmp_path):
     model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
     for number in range(7):
         write_episode(tmp_path / f"in/{number}.npz", 5, number)
-    extract(tmp_path / "in", model, tmp_path / "out", batch_size=16)
-    assert sorted(size for size in sizes if size > 1) == [3, 16, 16]
+    extract(tmp_path / "in", model, tmp_path / "out", devices="cpu", batch_size=16)
+    assert sorted(size for size in sizes[-3:]) == [3, 16, 16]
 
 
 def test_reading_encoding_and_writing_run_at_the_same_time(tmp_path, monkeypatch):
@@ -87,7 +87,7 @@ def test_reading_encoding_and_writing_run_at_the_same_time(tmp_path, monkeypatch
     monkeypatch.setattr(
         Rollout, "side_arrays", lambda one: meet("read", one.path == "2.npz") or side_arrays(one)
     )
-    assert len(extract(tmp_path / "in", model, tmp_path / "out")) == 11
+    assert len(extract(tmp_path / "in", model, tmp_path / "out", devices="cpu")) == 11
     assert sorted(met) == ["encode", "read", "write"]
 
 
@@ -115,6 +115,7 @@ def test_memory_does_not_grow_with_the_length_of_a_compressed_episode(tmp_path):
     assert peak_megabytes(60_000) - peak_megabytes(10_000) < 100  # the frames grow by 586
 
 
+@pytest.mark.filterwarnings("ignore:Stored array in format 3.0")
 def test_side_arrays_keep_any_dtype_shape_and_name(tmp_path, vae):
     odd = {
         "mu": np.arange(3),
@@ -124,7 +125,7 @@ def test_side_arrays_keep_any_dtype_shape_and_name(tmp_path, vae):
         "big_endian": np.arange(3, dtype=">i4"),
         "a/b é": np.array(["left", "→"]),
         "when": np.array(["2020-01-02"], "datetime64[D]"),
-        "record": np.array([(1, 2.5)], [("a", "u1"), ("b", "f8")]),
+        "record": np.array([(1, 2.5)], [("名", "u1"), ("b", "f8")]),
         **{code: np.arange(3).astype(code) for code in "?bBhHiIlLefdD"},
     }
     episodes = {"a.npz": write_episode(tmp_path / "in/a.npz", 2, **odd)}
@@ -162,7 +163,7 @@ def test_names_survive_whatever_their_characters(tmp_path, vae):
 
 
 def test_the_manifest_records_the_recipe_and_each_run(tmp_path):
-    for batch_size in 5, 9:
+    for batch_size in np.int64(5), 9:
         extract(EXAMPLES / "rollouts", EXAMPLES / "vae", tmp_path, batch_size=batch_size)
     manifest = json.loads((tmp_path / "manifest.json").read_text())
     assert (manifest["format_version"], manifest["rows"], manifest["episodes"]) == (1, 256, 2)
@@ -171,7 +172,7 @@ def test_the_manifest_records_the_recipe_and_each_run(tmp_path):
     assert manifest["recipe"]["preprocessing"]["max_value"] == 255
     runs = [(run["settings"]["batch_size"], run["frames_encoded"]) for run in manifest["runs"]]
     assert runs == [(5, 256), (9, 0)]
-    assert list(manifest["runs"][0]["stage_seconds"]) == ["plan", "read", "encode", "write"]
+    assert list(manifest["runs"][0]["stage_seconds"]) == ["prepare", "read", "encode", "write"]
 
 
 @pytest.mark.parametrize("damage", ["cut short", "bad checksum at the end of a stream", "channels"])
@@ -235,13 +236,56 @@ def test_a_folder_of_other_files_is_never_touched(tmp_path, vae, name):
     assert snapshot(tmp_path) == before
 
 
-def test_a_trainable_model_gives_the_same_rows_and_torchs_threads_are_left_alone(tmp_path, vae):
-    threads = torch.get_num_threads()
+def test_a_trainable_model_gives_the_same_rows(tmp_path, vae):
     model = load_model(EXAMPLES / "vae", trainable=True)
     stores = [extract(EXAMPLES / "rollouts", m, tmp_path / str(id(m))) for m in (model, vae)]
     assert_same_array(stores[0]["mu"][:], stores[1]["mu"][:])
-    seen = [torch.get_num_threads()]
-    thread = threading.Thread(target=lambda: seen.append(torch.get_num_threads()))
-    thread.start()
-    thread.join()
-    assert seen == [threads, threads]
+    assert model.training
+
+
+def test_other_threads_keep_their_thread_count(tmp_path, set_threads, monkeypatch, vae):
+    set_threads(3)
+    seen, add = [], StoreWriter.add
+
+    def look_from_a_new_thread():
+        thread = threading.Thread(target=lambda: seen.append(torch.get_num_threads()))
+        thread.start()
+        thread.join()
+
+    monkeypatch.setattr(StoreWriter, "add", lambda *given: look_from_a_new_thread() or add(*given))
+    extract(EXAMPLES / "rollouts", vae, tmp_path, batch_size=128)
+    look_from_a_new_thread()
+    assert [*seen, torch.get_num_threads()] == [3, 3, 3]
+
+
+@pytest.mark.skipif(platform.system() != "Linux", reason="relies on fork")
+def test_a_forked_worker_can_load_encode_and_extract(tmp_path):
+    code = """
+        import multiprocessing, sys, torch, pylatent
+        torch.set_num_threads(2)
+        source, vae, out = sys.argv[1:]
+
+        def work(name):
+            pylatent.load_model(vae).reconstruct(pylatent.open_dataset(source)[:64])
+            return len(pylatent.extract(source, vae, f"{out}/{name}", devices="cpu"))
+
+        work("parent")
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            print(pool.apply_async(work, ["child"]).get(60))
+    """
+    assert run_python(code, EXAMPLES / "rollouts", EXAMPLES / "vae", tmp_path) == "256\n"
+
+
+@pytest.mark.parametrize("readers", [1, 5])
+def test_inputs_that_are_read_side_by_side_keep_their_order(
+    tmp_path, monkeypatch, set_threads, vae, readers
+):
+    set_threads(1 + 8 * (readers - 1))
+    monkeypatch.setattr(plan, "UNIT_ROWS", 16)
+    monkeypatch.setattr(base, "_BYTES_PER_READ", 40_000)
+    monkeypatch.setattr(reading, "_BYTES_AHEAD", 100_000)
+    lengths = [40, 1, 0, 2, 33, 1, 9, 3, 1, 20]
+    episodes = {
+        f"{n}.npz": write_episode(tmp_path / f"in/{n}.npz", t, n) for n, t in enumerate(lengths)
+    }
+    assert_store_holds(extract(tmp_path / "in", vae, tmp_path / "out", batch_size=7), episodes)

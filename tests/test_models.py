@@ -106,7 +106,7 @@ def test_disvaes_published_models_give_the_originals_numbers(real_data):
 
 def test_safetensors_and_a_models_own_state_dict_load(tmp_path):
     safetensors.torch.save_file(state_of("world_models_ctallec"), tmp_path / "a")
-    torch.save(load_model(tmp_path / "a").state_dict(), tmp_path / "b")
+    safetensors.torch.save_file(load_model(tmp_path / "a").state_dict(), tmp_path / "b")
     assert_matches_original(load_model(tmp_path / "b").encode(FRAMES), "world_models_ctallec")
 
 
@@ -192,7 +192,8 @@ def other_zip(file):
         (lambda file: cut_short(file, zipped=False), "cut short"),
         (bit_rotted, "CRC"),
         (other_zip, "torch.save did not write it"),
-        (lambda file: torch.save([1], file), "holds no weights"),
+        (lambda file: torch.save([1], file), "a pickled object.*no weights"),
+        (lambda file: torch.save({"vae": {}}, file), "the members vae, but no weights"),
         (lambda file: torch.save({"fc.bias": torch.ones(1)}, file), "unknown network.*burgess"),
     ],
 )

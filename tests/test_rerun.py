@@ -65,6 +65,31 @@ def test_only_what_is_new_or_edited_is_encoded_and_what_is_gone_is_dropped(job):
     assert job.run() == 4
     job.remove("2.npz")
     assert job.run() == 0
+    assert [run["inputs_dropped"] for run in open_store(job.out).manifest["runs"]] == [0, 0, 0, 1]
+
+
+@pytest.mark.parametrize("damage", [lambda f: os.truncate(f, 5000), lambda f: flip_byte(f, 5000)])
+def test_an_input_that_goes_bad_keeps_its_rows_until_skips_are_allowed(job, damage):
+    before = snapshot(job.out)
+    damage(job.source / "2.npz")
+    with pytest.raises(PylatentError, match=r"2\.npz: is damaged.*earlier rows are kept"):
+        job.run()
+    assert snapshot(job.out) == before
+    del job.episodes["2.npz"]
+    job.run(allow_skips=True)
+
+
+def test_a_linked_folder_that_is_out_of_reach_is_named_and_keeps_its_rows(job, tmp_path):
+    (job.source / "disk").symlink_to(tmp_path / "mounted")
+    with pytest.raises(PylatentError, match=r"in/disk: .*No such file"):
+        job.run()
+    job.episodes["disk/0.npz"] = write_episode(tmp_path / "mounted/0.npz", 2)
+    assert job.run() == 2
+    before = snapshot(job.out)
+    (tmp_path / "mounted").rename(tmp_path / "unmounted")
+    with pytest.raises(PylatentError, match="in/disk: is in the store but cannot be read now"):
+        job.run(allow_skips=True)
+    assert snapshot(job.out) == before
 
 
 def test_a_touched_or_moved_source_and_a_moved_store_are_not_redone(job, tmp_path):
@@ -163,6 +188,12 @@ def other_weights(job):
     job.model.encoder["lin1"].bias[0] += 1e-6
 
 
+def all_new_files(job):
+    for path in list(job.episodes):
+        job.remove(path)
+    job.write("new.npz", 37, seed=9)
+
+
 def other_source(job):
     job.source = shutil.copytree(job.source, job.source.with_name("other"))
     stamp = (job.source / "1.npz").stat().st_mtime_ns
@@ -171,7 +202,12 @@ def other_source(job):
 
 
 @pytest.mark.parametrize(
-    ("change", "message"), [(other_weights, "made with weights"), (other_source, "another source")]
+    ("change", "message"),
+    [
+        (other_weights, "made with weights"),
+        (other_source, "another source"),
+        (all_new_files, "another source"),
+    ],
 )
 def test_other_weights_or_another_source_need_overwrite(job, change, message):
     (job.out / "shards/notes.txt").write_text("mine")

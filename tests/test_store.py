@@ -128,7 +128,7 @@ def test_npz_export_is_zhoubins_layout(tmp_path, vae, episodes):
     assert {name: len(array) for name, array in initial.items()} == {"mus": 3, "logvars": 3}
     for number, (path, arrays, names) in enumerate(zip(FILES, episodes, sources, strict=True)):
         exported = dict(np.load(out / "episodes" / path))
-        assert list(exported) == ["mu", "logvar", *names]
+        assert set(exported) == {"mu", "logvar", *names}
         for name, source in names.items():
             assert_same_array(exported[name], arrays[source])
         for field, expected in example_latents(next(iter(arrays.values()))).items():
@@ -136,11 +136,28 @@ def test_npz_export_is_zhoubins_layout(tmp_path, vae, episodes):
             assert_same_array(initial[f"{field}s"][number], exported[field][0])
 
 
+def test_export_keeps_other_side_arrays_and_replaces_what_a_killed_export_left(tmp_path, vae):
+    saved = write_episode(
+        tmp_path / "in/a.npz", 2, 0, "hardmaru", reward=np.ones(2), mu=np.arange(2)
+    )
+    (tmp_path / "npz/pylatent-unfinished-export/episodes").mkdir(parents=True)
+    export(extract(tmp_path / "in", vae, tmp_path / "latents"), "npz", tmp_path / "npz")
+    assert sorted(entry.name for entry in (tmp_path / "npz").iterdir()) == [
+        "episodes",
+        "init_z.npz",
+    ]
+    exported = dict(np.load(tmp_path / "npz/episodes/a.npz"))
+    assert set(exported) == {"mu", "logvar", "actions", "reward", "side_mu"}
+    assert_same_array(exported["side_mu"], saved["mu"])
+
+
 def test_export_refuses_a_used_folder_and_a_damaged_store(store, tmp_path):
     before = snapshot(tmp_path / "in")
-    with pytest.raises(PylatentError, match="is in use"):
+    with pytest.raises(PylatentError, match="inside the store's source"):
         export(store, "npz", tmp_path / "in")
     assert snapshot(tmp_path / "in") == before
+    with pytest.raises(PylatentError, match="holds in"):
+        export(store, "npz", tmp_path)
     flip_byte(next((store.path / "shards").iterdir()), -200)
     with pytest.raises(PylatentError, match="fails its checksum"):
         export(store.path, "npz", tmp_path / "npz")

@@ -7,6 +7,7 @@ import typer
 from ..errors import PylatentError, cause
 from .export import export
 from .extract import extract
+from .info import info
 
 app = typer.Typer(
     help="Turn image collections into latents.",
@@ -16,6 +17,7 @@ app = typer.Typer(
 )
 app.command()(extract)
 app.command()(export)
+app.command()(info)
 
 
 def main() -> None:
@@ -24,4 +26,5 @@ def main() -> None:
     except PylatentError as error:
         sys.exit(f"error: {error}")
     except OSError as error:
-        sys.exit(f"error: {error.filename}: {cause(error)}. Mend that and run the command again.")
+        where = f"{error.filename}: " if error.filename else ""
+        sys.exit(f"error: {where}{cause(error)}. Mend that and run the command again.")

@@ -54,7 +54,7 @@ def describe(archive: zipfile.ZipFile, name: str) -> Member:
     return member
 
 
-def read_whole(archive: zipfile.ZipFile, member: Member) -> Array:
+def _read_whole(archive: zipfile.ZipFile, member: Member) -> Array:
     info = member.info
     if info.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         data: bytes | bytearray = _stored_bytes(archive, info)
@@ -83,7 +83,7 @@ def row_reader(archive: zipfile.ZipFile, member: Member) -> Iterator[Callable[[i
     if member.column_major and size > MAX_COLUMN_MAJOR_BYTES:
         raise ValueError("its frames are column-major and over 2 GiB: use np.ascontiguousarray")
     if size <= MAX_WHOLE_BYTES or member.column_major:
-        whole = read_whole(archive, member)
+        whole = _read_whole(archive, member)
         yield lambda start, stop: whole[start:stop]
     else:
         with archive.open(member.info) as stream:

@@ -9,6 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from ..layouts import LAYOUTS
 from . import npz
 from .base import Dataset, Frames, Input, ReadFrames
@@ -20,10 +22,12 @@ _log = logging.getLogger("pylatent")
 
 
 def open_rollouts(source: Path, files: dict[str, Path]) -> Dataset | None:
-    episodes = [
-        Rollout(file, path) for path, file in files.items() if path.lower().endswith(".npz")
+    episodes = {path for path in files if path.lower().endswith(".npz")}
+    # A broken link may stand for a whole folder of episodes, so it fails by name.
+    inputs = [
+        Rollout(file, path) for path, file in files.items() if path in episodes or not file.exists()
     ]
-    return Dataset(source, "rollouts", episodes) if episodes else None
+    return Dataset(source, "rollouts", inputs) if episodes else None
 
 
 class _Header(NamedTuple):
@@ -75,7 +79,8 @@ class Rollout(Input):
                         name,
                     )
                 else:
-                    arrays[name] = npz.read_whole(archive, member)
+                    with archive.open(member.info) as stream:
+                        arrays[name] = np.lib.format.read_array(stream)
         return arrays
 
     @cached_property

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ..datasets import Dataset, Input
-from ..errors import PylatentError
+from ..errors import PylatentError, failed
 from ..fingerprint import Stamp, stamp
 from ..models import InputSpec
 from ..store.shard import Piece
@@ -48,7 +48,13 @@ def plan_work(dataset: Dataset, spec: InputSpec, stored: Iterable[Piece] = ()) -
             tasks += _tasks(one, spec, pieces.get(one.path, []))
         except PylatentError as error:
             failures[one.path] = str(error)
-    return Plan(list(_pack(tasks)), failures)
+    plan = Plan(list(_pack(tasks)), failures)
+    if not plan.frames and not any(piece.rows for some in pieces.values() for piece in some):
+        nothing = PylatentError(
+            f"{dataset.source}: its episodes hold no frames. Name another source."
+        )
+        raise failed(failures) if failures else nothing
+    return plan
 
 
 def _tasks(one: Input, spec: InputSpec, stored: list[Piece]) -> list[Task]:

@@ -1,99 +1,112 @@
 """The read stage: a unit's frames as full batches that run across episode ends."""
 
-from collections.abc import Generator, Iterable, Iterator
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Executor
+from itertools import chain, groupby
+from typing import NamedTuple
 
 import numpy as np
 
-from ..datasets.base import Frames, Input, ReadFrames
+from ..datasets.base import Frames
 from ..errors import PylatentError
 from ..fingerprint import content_hash, stamp
 from ..models import InputSpec
 from ..store.shard import Piece
 from ..store.tensors import Arrays
 from .plan import Task, Unit
+from .stopwatch import Stopwatch
+from .threads import results_in_order
+
+# How much of an input is read before its turn. The rest of a longer one is streamed when it comes.
+_BYTES_AHEAD = 64 << 20
 
 
-@dataclass
-class Reading:
+class Reading(NamedTuple):
     """How a task went. Its `rows` frames are in the batches even if it then failed."""
 
     task: Task
-    rows: int = 0
-    piece: Piece | None = None
-    side_arrays: Arrays = field(default_factory=dict)
-    failure: str = ""
+    rows: int
+    outcome: Piece | str  # or why it failed
+    side_arrays: Arrays
 
 
-def read_units(
-    units: Iterable[Unit], spec: InputSpec, batch_size: int
-) -> Generator[Frames | list[Reading], None, None]:
-    """For each unit its batches, then its readings."""
-    with ExitStack() as open_file:
-        reader = _Reader(spec, open_file)
-        for unit in units:
-            readings = [Reading(task) for task in unit]
-            yield from _rebatch((run for one in readings for run in reader.frames(one)), batch_size)
-            yield readings
+class Batch(NamedTuple):
+    runs: list[Frames]
 
 
-class _Reader:
-    """Keeps its input open between tasks, so that a long compressed episode is inflated once."""
+def read_inputs(
+    units: Iterable[Unit], spec: InputSpec, pool: Executor, threads: int, timed: Stopwatch
+) -> Iterator[Frames | Reading]:
+    """Each task's frames, then its reading, in order. Inputs are read side by side."""
 
-    _read: ReadFrames
-    _content_hash: int
+    def read_ahead(tasks: list[Task]) -> tuple[list[Frames | Reading], Iterator[Frames | Reading]]:
+        items, ready, size = _read_input(tasks, spec), [], 0
+        with timed("read", shared_by=threads):
+            while size < _BYTES_AHEAD and (item := next(items, None)) is not None:
+                ready.append(item)
+                size += item.nbytes if isinstance(item, np.ndarray) else 0
+        return ready, items
 
-    def __init__(self, spec: InputSpec, open_file: ExitStack) -> None:
-        self._spec = spec
-        self._open_file = open_file
-        self._input: Input | None = None
-        self._failure = ""
+    by_input = groupby(chain.from_iterable(units), lambda task: task.input)
+    futures = (pool.submit(read_ahead, list(tasks)) for _, tasks in by_input)
+    for ready, rest in results_in_order(futures, threads):
+        while ready:
+            yield ready.pop(0)
+        while True:
+            with timed("read"):
+                item = next(rest, None)
+            if item is None:
+                break
+            yield item
 
-    def frames(self, reading: Reading) -> Iterator[Frames]:
-        one, _, start, stop = reading.task
-        try:
-            if one is not self._input:
-                self._switch_to(one)
-            if not self._failure:
-                for first in range(start, stop, one.frames_per_read):
-                    frames = self._read(first, min(first + one.frames_per_read, stop))
-                    reading.rows += len(frames)
-                    yield self._spec.fit(frames)
-                self._conclude(reading)
-        except PylatentError as error:
-            self._failure = str(error)
-        reading.failure = self._failure
 
-    def _switch_to(self, one: Input) -> None:
-        self._open_file.close()
-        self._input, self._failure = one, ""
+def _read_input(tasks: list[Task], spec: InputSpec) -> Iterator[Frames | Reading]:
+    """The input stays open between its tasks, so a long compressed episode is inflated once."""
+    one = tasks[0].input
+    finished = rows = 0
+    try:
         with one.naming_the_file():
-            self._content_hash = content_hash(one.file)
-        self._read = self._open_file.enter_context(one.open())
+            hashed = content_hash(one.file)
+        with one.open() as read:
+            for task in tasks:
+                for first in range(task.start, task.stop, one.frames_per_read):
+                    frames = read(first, min(first + one.frames_per_read, task.stop))
+                    rows += len(frames)
+                    yield spec.fit(frames)
+                side_arrays = one.side_arrays() if task.start == 0 else {}
+                with one.naming_the_file():
+                    if stamp(one.file) != task.stamp:
+                        raise one.refusal("changed during the run. Run the command again.")
+                piece = Piece(
+                    one.path, one.layout, task.start, task.stop, one.shape[0], *task.stamp, hashed
+                )
+                yield Reading(task, rows, piece, side_arrays)
+                finished, rows = finished + 1, 0
+    except PylatentError as error:
+        for task in tasks[finished:]:
+            yield Reading(task, rows, str(error), {})
+            rows = 0
 
-    def _conclude(self, reading: Reading) -> None:
-        one, taken, start, stop = reading.task
-        if start == 0:
-            reading.side_arrays = one.side_arrays()
-        with one.naming_the_file():
-            if stamp(one.file) != taken:
-                raise one.refusal("changed during the run. Run the command again.")
-        reading.piece = Piece(
-            one.path, one.layout, start, stop, one.shape[0], *taken, self._content_hash
-        )
 
-
-def _rebatch(runs: Iterable[Frames], size: int) -> Iterator[Frames]:
-    """Only a batch that spans two runs is copied."""
-    pending: list[Frames] = []
-    room = size
-    for run in runs:
-        while len(run):
-            pending.append(run[:room])
-            run, room = run[room:], room - len(pending[-1])
-            if room == 0:
-                yield pending[0] if len(pending) == 1 else np.concatenate(pending)
-                pending, room = [], size
-    if pending:
-        yield np.concatenate(pending)
+def batch_units(
+    units: Iterable[Unit], items: Iterator[Frames | Reading], size: int
+) -> Iterator[Batch | list[Reading]]:
+    """For each unit its batches, then its readings. No pixel is copied."""
+    for unit in units:
+        readings: list[Reading] = []
+        runs: list[Frames] = []
+        room = size
+        while len(readings) < len(unit):
+            item = next(items)
+            if isinstance(item, Reading):
+                readings.append(item)
+                continue
+            while len(item):
+                runs.append(item[:room])
+                item, room = item[room:], room - len(runs[-1])
+                if room == 0:
+                    yield Batch(runs)
+                    runs, room = [], size
+        if runs:
+            yield Batch(runs)
+        yield readings

@@ -1,15 +1,16 @@
 """Which rows of an existing store still stand."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
-from pathlib import Path
+from pathlib import PurePosixPath
 from typing import Any
 
-from ..datasets import Dataset
+from ..datasets import Dataset, Input
 from ..errors import PylatentError, cause
 from ..fingerprint import content_hash, stamp
 from ..store.manifest import Manifest
 from ..store.shard import Piece
+from ..store.writer import StoreWriter
 
 _REMEDY = "Use another --out, or --overwrite to start it afresh."
 
@@ -17,21 +18,42 @@ _REMEDY = "Use another --out, or --overwrite to start it afresh."
 Standing = dict[tuple[str, Piece], Piece]
 
 
-def check_recipe(folder: Path, previous: Manifest, manifest: Manifest) -> None:
+def survey(
+    writer: StoreWriter, previous: Manifest | None, dataset: Dataset, allow_skips: bool
+) -> tuple[Standing, int]:
+    """What stands, and how many stored inputs are gone. Raises where a run would lose too much."""
+    folder, manifest = writer.folder, writer.manifest
+    if previous is None:
+        return {}, 0
     if found := list(_differences(previous["recipe"], manifest["recipe"])):
         raise PylatentError(f"{folder}: was made with {'; '.join(found)}. {_REMEDY}")
-
-
-def check_source(
-    folder: Path, previous: Manifest, shards: Mapping[str, Sequence[Piece]], standing: Standing
-) -> None:
-    """A source at another path is the same one, moved, only if it holds all that is stored."""
-    stored = {piece.path for pieces in shards.values() for piece in pieces}
-    if lost := stored - {piece.path for piece in standing.values()}:
+    moved = previous["source"] != manifest["source"]
+    standing = _standing_pieces(dataset, writer.shards, trust_stamps=not moved)
+    stored = {piece.path for pieces in writer.shards.values() for piece in pieces}
+    lost = stored - {piece.path for piece in standing.values()}
+    gone = stored - {one.path for one in dataset.inputs}
+    # At another path, only a source that holds all that is stored is the same one, moved.
+    if lost and (moved or gone == stored):
         raise PylatentError(
             f"{folder}: was made from another source, {previous['source']['path']} "
             f"({min(lost)} is missing or different here). {_REMEDY}"
         )
+    if not allow_skips:
+        _check_readable(one for one in dataset.inputs if one.path in lost)
+    return standing, len(gone)
+
+
+def _check_readable(changed: Iterable[Input]) -> None:
+    """A file that changed by being damaged must not take its good rows with it."""
+    for one in changed:
+        try:
+            with one.open() as read:
+                read(one.shape[0], one.shape[0])
+            one.side_arrays()
+        except PylatentError as error:
+            raise PylatentError(
+                f"{error} Its earlier rows are kept; --allow-skips drops them."
+            ) from error
 
 
 def _differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> Iterator[str]:
@@ -43,7 +65,7 @@ def _differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> Iterat
             yield f"{key} {old}, not {new}"
 
 
-def standing_pieces(
+def _standing_pieces(
     dataset: Dataset, shards: Mapping[str, Sequence[Piece]], trust_stamps: bool
 ) -> Standing:
     """The pieces whose input is unchanged, with no frame in two of them."""
@@ -53,7 +75,10 @@ def standing_pieces(
     last: Piece | None = None
     stored = ((piece, shard) for shard, pieces in shards.items() for piece in pieces)
     for piece, shard in sorted(stored, key=lambda entry: (entry[0].path, entry[0].start)):
-        file = files.get(piece.path)
+        # A broken link to a folder is listed in the place of that folder's files.
+        file = files.get(piece.path) or next(
+            (files[str(up)] for up in PurePosixPath(piece.path).parents if str(up) in files), None
+        )
         # A kill in the middle of rewriting a shard leaves its pieces twice.
         repeated = last and last.path == piece.path and piece.start < max(last.stop, 1)
         if file is None or repeated:

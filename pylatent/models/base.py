@@ -1,6 +1,7 @@
 """What all models share: bytes in, named latents out."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import ClassVar, Self
 
 import numpy as np
@@ -11,7 +12,9 @@ import xxhash
 from ..kernels import preprocess
 from ..kernels.checks import check_images
 from ..kernels.job import Images, as_tensor
+from ..kernels.threads import serial_if_forked
 from .inputs import InputSpec
+from .precision import arithmetic
 
 State = Mapping[str, torch.Tensor]
 
@@ -21,8 +24,7 @@ class Model(torch.nn.Module):
 
     architecture: ClassVar[str]
     input: InputSpec
-    # Frames that `encode` runs at once: their activations should stay in the CPU's cache.
-    batch_size: int = 64
+    file: Path | None = None  # the checkpoint, if it came from one
     frozen: bool = False
 
     @classmethod
@@ -33,6 +35,10 @@ class Model(torch.nn.Module):
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
+
+    def batch_size_on(self, device: torch.device) -> int:
+        """Few enough frames for a CPU's cache to hold their activations; enough to fill a GPU."""
+        return 64 if device.type == "cpu" else 1024
 
     def freeze(self) -> Self:
         """No gradients, and eval mode even when a parent module is put in training mode."""
@@ -62,15 +68,15 @@ class Model(torch.nn.Module):
         if images.ndim == 3:
             latents = self.encode(images[None], max_value=max_value)
             return {name: values[0] for name, values in latents.items()}
-        step = self.batch_size if batch_size is None else batch_size
+        step = self.batch_size_on(self.device) if batch_size is None else batch_size
         if step < 1:
             raise ValueError(f"encode: batch_size must be at least 1, got {batch_size}")
-        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+        with serial_if_forked(), arithmetic(self.device):
             parts = [
                 self(self._scaled(images[start : start + step], max_value))
                 for start in range(0, max(len(images), 1), step)
             ]
-        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+            return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
     def _scaled(self, images: Images, max_value: float) -> torch.Tensor:
         weight = next(self.parameters())
@@ -89,6 +95,7 @@ class VAE(Model):
 
     latent_size: int
 
+    @serial_if_forked()
     def decode(self, z: torch.Tensor | npt.NDArray[np.floating]) -> torch.Tensor:
         """Images in [0, 1], (N, C, H, W) or (C, H, W), from (N, latent_size) or (latent_size,)."""
         z = as_tensor(z).to(next(self.parameters()))

@@ -36,8 +36,11 @@ def read_state(path: Path) -> dict[str, torch.Tensor]:
             }
             if state:
                 return state
+    found = "a pickled object, which is never loaded"
+    if isinstance(saved, dict):
+        found = f"the members {', '.join(map(str, list(saved)[:8]))}"
     raise PylatentError(
-        f"{path}: holds no weights, bare or under {', '.join(_STATE_MEMBERS)}. "
+        f"{path}: holds {found}, but no weights bare or under {', '.join(_STATE_MEMBERS)}. "
         "Save them with torch.save(model.state_dict(), path)."
     )
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from ..errors import PylatentError, cause
+from ..kernels.threads import serial_if_forked
 from .base import Model, State
 from .burgess import BurgessVAE
 from .checkpoint import read_state
@@ -19,6 +20,7 @@ ARCHITECTURES: tuple[type[Model], ...] = (WorldModelsVAE, CtallecVAE, BurgessVAE
 _LANCZOS_DATASETS = ("celeba", "chairs")
 
 
+@serial_if_forked()
 def load_model(
     path: str | os.PathLike[str], device: str | torch.device = "cpu", trainable: bool = False
 ) -> Model:
@@ -38,12 +40,8 @@ def load_model(
     state = read_state(file)
     model = _empty_model(file, state)
     _check_state(file, model, state)
-    weights = {
-        key: state[key].to(device, like.dtype, copy=True)
-        for key, like in model.state_dict().items()
-    }
-    model.load_state_dict(weights, assign=True)
-    model.to(memory_format=torch.channels_last)
+    model.float().to_empty(device=device).load_state_dict(state)
+    model.file = file.resolve()
     if isinstance(model, BurgessVAE) and _trained_on(file) in _LANCZOS_DATASETS:
         model.input = dataclasses.replace(model.input, resize="lanczos")
     return model if trainable else model.freeze()

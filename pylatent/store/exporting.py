@@ -1,14 +1,19 @@
 """`export`: a store in the layouts that other tools read."""
 
 import os
-import tempfile
+import shutil
+import zipfile
 from pathlib import Path
 
 import numpy as np
 
 from ..errors import PylatentError, cause
+from ..layouts import LAYOUTS
+from .files import LITTER
 from .reader import Store, open_store
 from .tensors import Arrays
+
+_STAGING = "pylatent-unfinished-export"
 
 
 def export(store: Store | str | os.PathLike[str], to: str, out: str | os.PathLike[str]) -> None:
@@ -17,16 +22,25 @@ def export(store: Store | str | os.PathLike[str], to: str, out: str | os.PathLik
         raise PylatentError(f"cannot export to {to!r}. Choose from: {', '.join(FORMATS)}.")
     store = store if isinstance(store, Store) else open_store(store)
     folder = Path(out).expanduser()
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise PylatentError(f"{folder}: is in use. Give --out a new or empty folder.")
+    staging = folder / _STAGING
+    if folder.resolve().is_relative_to(store.manifest["source"]["path"]):
+        raise PylatentError(
+            f"{folder}: is inside the store's source, where its files would pass for inputs. "
+            "Give --out a folder elsewhere."
+        )
+    if folder.is_file():
+        raise PylatentError(f"{folder}: is a file. Give --out a new or empty folder.")
+    if others := {entry.name for entry in folder.glob("*")} - {_STAGING, *LITTER}:
+        raise PylatentError(f"{folder}: holds {min(others)}. Give --out a new or empty folder.")
     store.check()
     try:
-        folder.mkdir(parents=True, exist_ok=True)
         # Moved into place at the end, so that half an export never passes for a whole one.
-        with tempfile.TemporaryDirectory(prefix="unfinished-export-", dir=folder) as staging:
-            FORMATS[to](store, Path(staging))
-            for entry in sorted(Path(staging).iterdir()):
-                entry.rename(folder / entry.name)
+        shutil.rmtree(staging, ignore_errors=True)
+        staging.mkdir(parents=True)
+        FORMATS[to](store, staging)
+        for entry in sorted(staging.iterdir()):
+            entry.rename(folder / entry.name)
+        staging.rmdir()
     except OSError as error:
         raise PylatentError(
             f"{folder}: cannot be written ({cause(error)}). Mend that and export again."
@@ -42,8 +56,14 @@ def _write_npz(store: Store, folder: Path) -> None:
             raise PylatentError(
                 f"{store.path}: the episode path {relative} leads out of the folder. Extract again."
             )
-        names = (*store.fields, "actions", "rewards", "dones")
-        _save(folder / "episodes" / relative, {n: episode[n] for n in names if n in episode})
+        common = {own: name for name, own in LAYOUTS[episode.layout].side_arrays.items()}
+        arrays = dict(episode.latents)
+        for own in sorted(episode.side_arrays, key=lambda name: name not in common):
+            name = common.get(own, own)
+            while name in arrays:
+                name = f"side_{name}"
+            arrays[name] = episode.side_arrays[own]
+        _save(folder / "episodes" / relative, arrays)
     starts = store.episode_starts
     firsts = starts[:-1][np.diff(starts) > 0]
     _save(folder / "init_z.npz", {f"{field}s": store[field][firsts] for field in store.fields})
@@ -51,8 +71,11 @@ def _write_npz(store: Store, folder: Path) -> None:
 
 def _save(file: Path, arrays: Arrays) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
-    with file.open("xb") as opened:  # given a name, NumPy would add .npz to .NPZ
-        np.savez_compressed(opened, **arrays)  # type: ignore[arg-type]
+    # Not np.savez, which adds .npz to .NPZ and takes an array named "file" for its own argument.
+    with zipfile.ZipFile(file, "x", zipfile.ZIP_DEFLATED) as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
 
 
 FORMATS = {"npz": _write_npz}

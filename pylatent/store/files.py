@@ -11,6 +11,7 @@ INDEX = "index.safetensors"
 SHARDS = "shards"
 LOCK = ".lock"
 PARTIAL_SUFFIX = ".partial"
+LITTER = frozenset({".DS_Store", "lost+found"})  # a folder with only these counts as empty
 # A shard is named by its checksum. Nothing that is named otherwise is ever deleted.
 SHARD_FILE = re.compile(rf"[0-9a-f]{{32}}\.safetensors({re.escape(PARTIAL_SUFFIX)})?")
 

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -54,10 +54,10 @@ class Store:
     def ids(self) -> RowIds:
         return RowIds(self._index.input_path, self._index.input_starts)
 
-    @property
-    def episodes(self) -> Sequence[str]:
+    @functools.cached_property
+    def episodes(self) -> list[str]:
         """Each episode's path, relative to the source."""
-        return self._index.input_path
+        return list(self._index.input_path)
 
     @property
     def episode_starts(self) -> Array:
@@ -69,9 +69,12 @@ class Store:
             raise KeyError(f"{self.path} has no field {field!r}; it has {', '.join(self.fields)}")
         return Field(self, field)
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.fields)
+
     def episode(self, number: int) -> "Episode":
         index = self._index
-        number = int(row_numbers(number, len(self.episodes)))
+        number = int(row_numbers(number, len(index.input_path)))
         rows = slice(*index.input_starts[number : number + 2])
         first = index.input_pieces[number]
         shard = self._shard(int(index.piece_shard[first]))

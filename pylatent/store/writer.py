@@ -9,13 +9,13 @@ import filelock
 import xxhash
 
 from ..errors import PylatentError
-from .files import LOCK, MANIFEST, PARTIAL_SUFFIX, SHARD_FILE, SHARDS, shard_file
+from .files import LITTER, LOCK, MANIFEST, PARTIAL_SUFFIX, SHARD_FILE, SHARDS, shard_file
 from .index import write_index
 from .manifest import Manifest, read_manifest, write_manifest
 from .shard import Part, Piece, Shard, write_shard
 
-# What a new store's folder may hold already: a run killed at its start, or the system's litter.
-_HARMLESS = {LOCK, MANIFEST + PARTIAL_SUFFIX, ".DS_Store", "lost+found"}
+# A run that is killed at its start leaves these.
+_HARMLESS = {LOCK, MANIFEST + PARTIAL_SUFFIX, *LITTER}
 
 
 def existing_manifest(folder: Path) -> Manifest | None:

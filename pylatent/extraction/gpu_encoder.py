@@ -1,0 +1,143 @@
+"""The encode stage on a GPU.
+
+Each worker takes a slot from a ring, and uploads and downloads on that slot's stream. All of them
+share one compute stream, where the encoder is replayed as a CUDA graph. So while one batch is
+computed, others are being copied to pinned memory, uploaded or downloaded.
+"""
+
+import threading
+from collections.abc import Sequence
+from queue import SimpleQueue
+from typing import Self
+
+import numpy as np
+import torch
+
+from ..datasets.base import Frames
+from ..errors import PylatentError
+from ..models import Model
+from ..models.inference import fast_copy
+from ..models.precision import arithmetic
+from ..store.tensors import Arrays
+from .encoder import Encoder
+from .settings import Settings
+
+_SLOTS = 4
+_MAX_READERS = 16
+# cuDNN and cuBLAS choose algorithms and allocate on first use, which a capture does not allow.
+_WARM_UP_RUNS = 3
+
+
+class _Slot:
+    """One batch's buffers, on both sides of the bus."""
+
+    def __init__(self, frames: torch.Tensor, latents: dict[str, torch.Tensor]) -> None:
+        self.frames = torch.zeros_like(frames)
+        self.host_frames = _pinned_like(frames)
+        self.latents = {
+            name: torch.empty(x.shape, dtype=torch.float32, device=x.device)
+            for name, x in latents.items()
+        }
+        self.host_latents = {name: _pinned_like(values) for name, values in self.latents.items()}
+        self.stream = torch.cuda.Stream(frames.device)
+        self.done = torch.cuda.Event(blocking=True)  # sleeps, and leaves the core to the readers
+
+
+def _pinned_like(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+
+
+class _Captured:
+    """The network as a graph for one batch size, with its ring. Running it allocates nothing."""
+
+    def __init__(
+        self, encoder: Encoder, network: torch.nn.Module, stream: torch.cuda.Stream
+    ) -> None:
+        shape = (encoder.batch_size, *encoder.model.input.shape)
+        frames = torch.zeros(shape, dtype=torch.uint8, device=stream.device)
+        self.scaled = encoder.scale(frames)
+        for _ in range(_WARM_UP_RUNS):
+            network(self.scaled)
+        self.graph = torch.cuda.CUDAGraph()
+        # thread_local: the program's other threads may go on using the GPU.
+        with torch.cuda.graph(self.graph, stream=stream, capture_error_mode="thread_local"):
+            self.latents: dict[str, torch.Tensor] = network(self.scaled)
+        self.ring: SimpleQueue[_Slot] = SimpleQueue()
+        for _ in range(_SLOTS):
+            self.ring.put(_Slot(frames, self.latents))
+
+
+class GpuEncoder(Encoder):
+    workers = _SLOTS
+
+    def __init__(self, model: Model, settings: Settings, max_value: float) -> None:
+        super().__init__(model, settings, max_value)
+        self.readers = min(max(settings.threads - 2, 2), _MAX_READERS)
+        self._compute = torch.cuda.Stream(self.device)
+        self._turn = threading.Lock()
+
+    def __enter__(self) -> Self:
+        benchmark = torch.backends.cudnn.benchmark
+        try:
+            torch.backends.cudnn.benchmark = True
+            with (
+                torch.inference_mode(False),  # or the workers could not write to the buffers
+                arithmetic(self.device, self.precision.float32_as),
+                torch.cuda.device(self.device),
+                torch.cuda.stream(self._compute),
+            ):
+                while not self._try_capture():
+                    if self.batch_size == 1:
+                        raise PylatentError(
+                            f"{self.device}: is out of memory even for one frame. "
+                            "Free some, or use --devices cpu."
+                        )
+                    self.batch_size //= 2
+                    torch.cuda.empty_cache()
+        finally:
+            torch.backends.cudnn.benchmark = benchmark
+        # The slots' streams must not run ahead of the set-up, nor outlast the buffers.
+        torch.cuda.synchronize(self.device)
+        self.callback(torch.cuda.synchronize, self.device)
+        return self
+
+    def _try_capture(self) -> bool:
+        """False if memory ran out. Returning frees what the attempt held."""
+        try:
+            network = fast_copy(self.model, self.device, self.precision.dtype)
+            self._captured = _Captured(self, network, self._compute)
+        except RuntimeError as error:  # cuDNN, cuBLAS and pinning do not raise OutOfMemoryError
+            if "out of memory" in str(error) or "ALLOC_FAILED" in str(error):
+                return False
+            raise
+        self._network = network  # the graph reads its weights
+        return True
+
+    def encode(self, runs: Sequence[Frames]) -> Arrays:
+        count = sum(map(len, runs))
+        slot = self._captured.ring.get()
+        try:
+            np.concatenate(runs, out=slot.host_frames.numpy()[:count])
+            with self._turn, torch.cuda.device(self.device):
+                self._enqueue(slot, count)
+            slot.done.synchronize()
+            return {name: x.numpy()[:count].copy() for name, x in slot.host_latents.items()}
+        finally:
+            self._captured.ring.put(slot)
+
+    def _enqueue(self, slot: _Slot, count: int) -> None:
+        """A short batch runs at full size. Its spare rows hold earlier frames, and are dropped."""
+        captured = self._captured
+        with torch.cuda.stream(slot.stream):
+            slot.frames[:count].copy_(slot.host_frames[:count], non_blocking=True)
+        self._compute.wait_stream(slot.stream)
+        with torch.cuda.stream(self._compute):
+            self.scale(slot.frames, out=captured.scaled)
+            captured.graph.replay()
+            for name, values in captured.latents.items():
+                slot.latents[name].copy_(values)
+        slot.stream.wait_stream(self._compute)
+        with torch.cuda.stream(slot.stream):
+            for name, values in slot.latents.items():
+                slot.host_latents[name].copy_(values, non_blocking=True)
+        slot.done.record(slot.stream)
