@@ -1,9 +1,10 @@
 PYTHON ?= python3
+RESULTS ?= benchmarks/results/gpu.json
 BIN := .venv/bin
-CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
+CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 
-.PHONY: demo test lint format bench
+.PHONY: demo test lint format bench gpu-check
 
 demo: .venv/built
 	$(BIN)/pylatent extract examples/rollouts --model examples/vae --out latents
@@ -24,6 +25,10 @@ format: .venv/built-dev
 
 bench: .venv/built-dev
 	$(BIN)/python -m benchmarks --out build/benchmarks.json
+
+# Uses $(PYTHON) as it is, and no network. WHEELS is a folder of whatever packages that lacks.
+gpu-check:
+	PYTHON='$(PYTHON)' WHEELS='$(WHEELS)' RESULTS='$(RESULTS)' .ci/gpu-check
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

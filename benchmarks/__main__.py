@@ -1,21 +1,19 @@
 import json
 import os
-import platform
 import subprocess
 import sys
-from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import torch
 import typer
 
 import pylatent
-from pylatent.kernels.cpu import INSTRUCTION_SETS
 from pylatent.models.burgess import BurgessVAE
 from pylatent.models.world_models import WorldModelsVAE
 
 from . import extraction, preprocess, report
+from .machine import describe_machine
 
 ROOT = Path(__file__).parents[1]
 
@@ -42,7 +40,7 @@ def main(
         cwd=ROOT,
     )
     results = {
-        "machine": _machine(),
+        "machine": describe_machine("torchvision"),
         "batches": batches,
         "huge_pages": json.loads(huge_pages),
         "one_frame": preprocess.one_frame(rounds),
@@ -56,17 +54,6 @@ def main(
     if out:
         out.parent.mkdir(parents=True, exist_ok=True)
         out.write_text(json.dumps(results, indent=1) + "\n")
-
-
-def _machine() -> dict[str, Any]:
-    return {
-        "cpu": torch.cpu.get_capabilities()["cpu_name"],
-        "threads": torch.get_num_threads(),
-        "instruction_set": INSTRUCTION_SETS[0],
-        "python": platform.python_version(),
-        **{package: version(package) for package in ("pylatent", "torch", "torchvision", "numpy")},
-        "commit": subprocess.getoutput("git describe --always --dirty"),
-    }
 
 
 typer.run(main)

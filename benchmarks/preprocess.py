@@ -10,6 +10,7 @@ import torch
 from torchvision.transforms.v2 import functional as torchvision
 
 import pylatent
+from pylatent.kernels import memory
 
 from .timing import Timing, race
 
@@ -21,14 +22,21 @@ GAIN = 1 / (torch.tensor(STD).view(3, 1, 1) * 255)
 Contenders = dict[str, Callable[[], torch.Tensor]]
 
 
-def expression(images: torch.Tensor, boxes: torch.Tensor, bytes_first: bool) -> torch.Tensor:
+def expression(
+    images: torch.Tensor,
+    boxes: torch.Tensor,
+    offset: torch.Tensor,
+    gain: torch.Tensor,
+    bytes_first: bool,
+) -> torch.Tensor:
     top, left, bottom, right = boxes.T[..., None, None, None]
-    rows, columns = torch.arange(images.shape[1])[:, None], torch.arange(images.shape[2])
+    rows, columns = (torch.arange(size, device=images.device) for size in images.shape[1:3])
+    rows = rows[:, None]
     covered = (rows >= top) & (rows < bottom) & (columns >= left) & (columns < right)
     planes = images.permute(0, 3, 1, 2)
     if bytes_first:
         planes = planes.contiguous()
-    return ((torch.where(covered, 0.0, planes.float()) - OFFSET) * GAIN).contiguous()
+    return ((torch.where(covered, 0.0, planes.float()) - offset) * gain).contiguous()
 
 
 def with_torchvision(images: torch.Tensor, boxes: list[list[int]], in_place: bool) -> torch.Tensor:
@@ -41,6 +49,12 @@ def with_torchvision(images: torch.Tensor, boxes: list[list[int]], in_place: boo
     return result
 
 
+def _into_new_memory(call: Callable[[], torch.Tensor]) -> torch.Tensor:
+    """As in a program that keeps every result, and so leaves no memory to reuse."""
+    memory.release_idle_blocks()
+    return call()
+
+
 def batch(shape: tuple[int, int, int, int], rounds: int) -> dict[str, Timing]:
     count, height, width, channels = shape
     images = torch.randint(256, shape, dtype=torch.uint8)
@@ -51,13 +65,14 @@ def batch(shape: tuple[int, int, int, int], rounds: int) -> dict[str, Timing]:
     ours = partial(pylatent.preprocess, images, MEAN, STD, boxes=boxes)
     contenders: Contenders = {
         "pylatent": ours,
+        "pylatent, new memory": partial(_into_new_memory, ours),
         "pylatent, out=": partial(ours, out=out),
-        "torch.compile: permute last": partial(compiled, images, boxes, False),
-        "torch.compile: permute first": partial(compiled, images, boxes, True),
+        "torch.compile: permute last": partial(compiled, images, boxes, OFFSET, GAIN, False),
+        "torch.compile: permute first": partial(compiled, images, boxes, OFFSET, GAIN, True),
         "torchvision v2: defaults": partial(with_torchvision, images, boxes.tolist(), False),
         "torchvision v2: in place": partial(with_torchvision, images, boxes.tolist(), True),
     }
-    _check_agreement(contenders)
+    check_agreement(contenders)
     return race(contenders | {"out.fill_": partial(out.fill_, 1.5)}, rounds)
 
 
@@ -71,11 +86,11 @@ def one_frame(rounds: int) -> dict[str, Timing]:
             frame.permute(2, 0, 1).to(torch.float32, memory_format=dense).sub_(OFFSET).mul_(GAIN)
         ),
     }
-    _check_agreement(contenders)
+    check_agreement(contenders)
     return race(contenders, rounds)
 
 
-def _check_agreement(contenders: Contenders) -> None:
-    expected = contenders["pylatent"]()
+def check_agreement(contenders: Contenders) -> None:
+    expected = next(iter(contenders.values()))()
     for call in contenders.values():
         torch.testing.assert_close(call(), expected, atol=1e-5, rtol=0, check_stride=True)

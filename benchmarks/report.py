@@ -9,18 +9,21 @@ Race = dict[str, Timing]
 
 
 def tables(results: dict[str, Any]) -> list[str]:
+    peers = "torch.compile", "torchvision v2"
     found = [
         _table(
-            ["Batch", "pylatent", "torch.compile", "torchvision v2"],
-            (
-                [shape, *_against(race, "torch.compile", "torchvision v2")]
-                for shape, race in results[key].items()
-            ),
+            ["Batch", "pylatent", *peers],
+            ([shape, *_against(race, *peers, ours=ours)] for shape, race in results[key].items()),
             title,
         )
-        for key, title in (
-            ("batches", "A fresh tensor"),
-            ("huge_pages", "A fresh tensor, with huge pages for torch"),
+        for key, ours, title in (
+            ("batches", "pylatent", "A fresh tensor, earlier ones dropped"),
+            ("batches", "pylatent, new memory", "A fresh tensor, with no memory to reuse"),
+            (
+                "huge_pages",
+                "pylatent",
+                "A fresh tensor, earlier ones dropped, huge pages for torch",
+            ),
         )
     ]
     rows = []
@@ -43,12 +46,16 @@ def tables(results: dict[str, Any]) -> list[str]:
     return [*found, _table(header, rows, f"Extracting {frames:,} frames")]
 
 
-def _against(race: Race, *peers: str) -> list[str]:
-    cells = [_time(race["pylatent"])]
+def best_of(race: Race, peer: str) -> Timing:
+    ways = [timing for name, timing in race.items() if name.partition(":")[0] == peer]
+    return min(ways, key=lambda timing: timing["median"])
+
+
+def _against(race: Race, *peers: str, ours: str = "pylatent") -> list[str]:
+    cells = [_time(race[ours])]
     for peer in peers:
-        ways = [timing for name, timing in race.items() if name.partition(":")[0] == peer]
-        best = min(ways, key=lambda timing: timing["median"])
-        cells.append(f"{_time(best)}, **{best['median'] / race['pylatent']['median']:.1f}x**")
+        best = best_of(race, peer)
+        cells.append(f"{_time(best)}, **{best['median'] / race[ours]['median']:.1f}x**")
     return cells
 
 
