@@ -61,11 +61,11 @@ def whole_extraction(
         }
         first = ours().episode(0)
         # On a GPU the peers keep torch's default, which is TF32 convolutions.
-        tolerance = 1e-4 if model.device.type == "cpu" else 1e-2
+        tolerance = 1e-5 if model.device.type == "cpu" else 5e-4
         for peer in peers.values():
             peer()
             np.testing.assert_allclose(
                 np.load(out / first.path)["arr_0"], first["mu"], atol=tolerance
             )
         lower = {f"pylatent, {name}": partial(ours, precision=name) for name in lower_precisions}
-        return race({"pylatent": ours, **lower, **peers}, rounds)
+        return race({"pylatent": ours, **lower, **peers}, rounds, warm_up=False)

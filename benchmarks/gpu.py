@@ -94,22 +94,26 @@ def targets(kernels: dict[str, Race], whole: Race, backends: Sequence[str]) -> l
 def main(out: Annotated[Path, typer.Option()], test_status: int | None = None) -> None:
     if reason := gpu_problem():
         sys.exit(f"error: the GPU benchmarks cannot run: {reason}.")
-    device, episodes, frames = torch.device("cuda:0"), 200, 1000
-    torch.manual_seed(0)
-    kernels = {"x".join(map(str, shape)): kernel(shape, device, BACKENDS, 11) for shape in SHAPES}
-    whole = extraction(device, episodes, frames, 2, ("tf32", "fp16", "bf16"))
-    verdicts = targets(kernels, whole, BACKENDS)
-    results = {
+    device, episodes, frames = torch.device("cuda:0"), 100, 1000
+    results: dict[str, Any] = {
         "machine": describe_machine("triton") | {"gpu": torch.cuda.get_device_name(device)},
         "tests_passed": None if test_status is None else test_status == 0,
         "calls_per_kernel_time": _QUEUED,
-        "kernels": kernels,
         "extraction_frames": episodes * frames,
-        "extraction": whole,
-        "targets": verdicts,
     }
-    out.parent.mkdir(parents=True, exist_ok=True)
-    out.write_text(json.dumps(results, indent=1) + "\n")
+
+    def record(**sections: object) -> None:
+        """After each section, so that a later failure loses nothing."""
+        results.update(sections)
+        out.parent.mkdir(parents=True, exist_ok=True)
+        out.write_text(json.dumps(results, indent=1) + "\n")
+
+    torch.manual_seed(0)
+    kernels = {"x".join(map(str, shape)): kernel(shape, device, BACKENDS, 11) for shape in SHAPES}
+    record(kernels=kernels)
+    whole = extraction(device, episodes, frames, 3, ("tf32", "fp16", "bf16"))
+    verdicts = targets(kernels, whole, BACKENDS)
+    record(extraction=whole, targets=verdicts)
     for name, timing in whole.items():
         print(f"{name}: {episodes * frames / timing['median']:,.0f} frames/s")
     for one in verdicts:

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Mapping
 from typing import TypedDict
 
+_SECONDS_A_TURN = 0.05
+
 
 class Timing(TypedDict):
     """Seconds a call: the median over rounds, and the quartiles."""
@@ -15,13 +17,14 @@ class Timing(TypedDict):
 
 
 def race(
-    contenders: Mapping[str, Callable[[], object]], rounds: int, seconds_a_turn: float = 0.05
+    contenders: Mapping[str, Callable[[], object]], rounds: int, warm_up: bool = True
 ) -> dict[str, Timing]:
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, call in contenders.items():
-            call()  # so that the cache and the allocator are in this contender's steady state
-            samples[name].append(_turn(call, seconds_a_turn))
+            if warm_up:  # puts the cache and the allocator in this contender's steady state
+                call()
+            samples[name].append(_turn(call, _SECONDS_A_TURN))
     timings = {}
     for name, seconds in samples.items():
         low, median, high = statistics.quantiles(seconds, method="inclusive")

@@ -75,10 +75,13 @@ class Graph(TorchDispatchMode):
         OnStream.current.stream.queue.extend(self._steps)
 
 
-def simulate(monkeypatch, largest_batch=10**6):
+def simulate(monkeypatch, largest_batch=10**6, error=None):
     """Make extraction on the CPU go through GpuEncoder. Returns the batch sizes that it tried."""
     tried, running = [], threading.Event()
     scale = gpu_encoder.GpuEncoder.scale
+
+    def finish_setting_up(stream):
+        running.set()
 
     @contextlib.contextmanager
     def use_stream(stream):
@@ -92,7 +95,7 @@ def simulate(monkeypatch, largest_batch=10**6):
             return out
         tried.append(len(frames))
         if len(frames) > largest_batch:
-            raise torch.OutOfMemoryError("CUDA out of memory.")
+            raise error or torch.OutOfMemoryError("CUDA out of memory.")
         return scale(encoder, frames)
 
     for name, replacement in {
@@ -102,9 +105,9 @@ def simulate(monkeypatch, largest_batch=10**6):
         "graph": lambda graph, **options: graph,
         "stream": use_stream,
         "device": lambda device: contextlib.nullcontext(),
-        "synchronize": lambda device: running.set(),
     }.items():
         monkeypatch.setattr(torch.cuda, name, replacement)
+    monkeypatch.setattr(Stream, "synchronize", finish_setting_up, raising=False)
     monkeypatch.setattr(gpu_encoder, "_pinned_like", torch.empty_like)
     monkeypatch.setattr(gpu_encoder.GpuEncoder, "scale", deferred_scale)
     monkeypatch.setitem(update.ENCODERS, "cpu", gpu_encoder.GpuEncoder)

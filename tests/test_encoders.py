@@ -45,8 +45,9 @@ def test_the_gpu_encoder_waits_for_all_that_it_depends_on(
     assert_store_holds(store, episodes)
 
 
-def test_running_out_of_memory_halves_the_batch(tmp_path, monkeypatch, vae, episodes):
-    tried = simulate(monkeypatch, largest_batch=20)
+@pytest.mark.parametrize("error", [None, RuntimeError("FIND was unable to find an engine")])
+def test_running_out_of_memory_halves_the_batch(tmp_path, monkeypatch, vae, episodes, error):
+    tried = simulate(monkeypatch, largest_batch=20, error=error)
     store = extract(tmp_path / "in", vae, tmp_path / "out", devices="cpu", batch_size=100)
     assert (tried, store.manifest["runs"][0]["batch_size_used"]) == ([100, 50, 25, 12], 12)
     assert_store_holds(store, episodes)
@@ -55,7 +56,7 @@ def test_running_out_of_memory_halves_the_batch(tmp_path, monkeypatch, vae, epis
 def test_no_memory_for_one_frame_is_an_error_and_leaves_settings_alone(tmp_path, monkeypatch, vae):
     before = torch_settings()
     simulate(monkeypatch, largest_batch=0)
-    with pytest.raises(PylatentError, match="out of memory even for one frame"):
+    with pytest.raises(PylatentError, match=r"even one frame \(CUDA out of memory"):
         extract(ROLLOUTS, vae, tmp_path, devices="cpu")
     assert torch_settings() == before
 
@@ -95,7 +96,7 @@ def test_float32_means_float32_and_torchs_settings_come_back(device, matmul):
     torch.set_float32_matmul_precision(matmul)
     try:
         before = torch_settings()
-        with arithmetic(torch.device(device)):
+        with arithmetic(torch.device(device), tune=True):
             during = torch_settings()
         assert {during[device, "conv"], during[device, "matmul"]} <= {"ieee", "none"}
         assert torch_settings() == before

@@ -48,8 +48,10 @@ def test_cpu_tensors_are_refused_outside_the_interpreter():
 def test_tracers_get_the_triton_operator_for_gpu_tensors():
     with FakeTensorMode():
         images = torch.zeros(2, 8, 8, 3, dtype=torch.uint8, device="cuda")
-    program = torch.export.export(Preprocess(0.5, 0.2, backend="triton"), (images,), strict=True)
-    assert torch.ops.pylatent.preprocess_triton.default in [n.target for n in program.graph.nodes]
+    transform = Preprocess(0.5, 0.2, cutout=4, backend="triton")
+    program = torch.export.export(transform, (images,), strict=True)
+    ours = [str(node.target) for node in program.graph.nodes if "pylatent" in str(node.target)]
+    assert ours == [f"pylatent.{name}.default" for name in ("draw", "upload", "preprocess_triton")]
 
 
 def compile_launches(images, dtype, channels_last, augmented, capability):

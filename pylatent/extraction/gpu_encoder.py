@@ -5,6 +5,7 @@ share one compute stream, where the encoder is replayed as a CUDA graph. So whil
 computed, others are being copied to pinned memory, uploaded or downloaded.
 """
 
+import re
 import threading
 from collections.abc import Sequence
 from queue import SimpleQueue
@@ -14,7 +15,7 @@ import numpy as np
 import torch
 
 from ..datasets.base import Frames
-from ..errors import PylatentError
+from ..errors import PylatentError, cause
 from ..models import Model
 from ..models.inference import fast_copy
 from ..models.precision import arithmetic
@@ -26,6 +27,8 @@ _SLOTS = 4
 _MAX_READERS = 16
 # cuDNN and cuBLAS choose algorithms and allocate on first use, which a capture does not allow.
 _WARM_UP_RUNS = 3
+# How pinning, cuBLAS and cuDNN's search say it, in plain RuntimeErrors.
+_OUT_OF_MEMORY = re.compile("out of memory|ALLOC_FAILED|unable to find an engine|Not enough memory")
 
 
 class _Slot:
@@ -59,12 +62,13 @@ class _Captured:
         for _ in range(_WARM_UP_RUNS):
             network(self.scaled)
         self.graph = torch.cuda.CUDAGraph()
-        # thread_local: the program's other threads may go on using the GPU.
+        # thread_local: what other threads allocate meanwhile does not spoil the capture.
         with torch.cuda.graph(self.graph, stream=stream, capture_error_mode="thread_local"):
             self.latents: dict[str, torch.Tensor] = network(self.scaled)
+        self.slots = [_Slot(frames, self.latents) for _ in range(_SLOTS)]
         self.ring: SimpleQueue[_Slot] = SimpleQueue()
-        for _ in range(_SLOTS):
-            self.ring.put(_Slot(frames, self.latents))
+        for slot in self.slots:
+            self.ring.put(slot)
 
 
 class GpuEncoder(Encoder):
@@ -77,41 +81,37 @@ class GpuEncoder(Encoder):
         self._turn = threading.Lock()
 
     def __enter__(self) -> Self:
-        benchmark = torch.backends.cudnn.benchmark
-        try:
-            torch.backends.cudnn.benchmark = True
-            with (
-                torch.inference_mode(False),  # or the workers could not write to the buffers
-                arithmetic(self.device, self.precision.float32_as),
-                torch.cuda.device(self.device),
-                torch.cuda.stream(self._compute),
-            ):
-                while not self._try_capture():
-                    if self.batch_size == 1:
-                        raise PylatentError(
-                            f"{self.device}: is out of memory even for one frame. "
-                            "Free some, or use --devices cpu."
-                        )
-                    self.batch_size //= 2
-                    torch.cuda.empty_cache()
-        finally:
-            torch.backends.cudnn.benchmark = benchmark
+        with (
+            torch.inference_mode(False),  # or the workers could not write to the buffers
+            arithmetic(self.device, self.precision.float32_as, tune=True),
+            torch.cuda.device(self.device),
+            torch.cuda.stream(self._compute),
+        ):
+            while failure := self._try_capture():
+                if self.batch_size == 1:
+                    raise PylatentError(
+                        f"{self.device}: cannot encode even one frame ({failure}). "
+                        "Free some of its memory, or use --devices cpu."
+                    )
+                self.batch_size //= 2
+                torch.cuda.empty_cache()
         # The slots' streams must not run ahead of the set-up, nor outlast the buffers.
-        torch.cuda.synchronize(self.device)
-        self.callback(torch.cuda.synchronize, self.device)
+        self._compute.synchronize()
+        for stream in self._compute, *(slot.stream for slot in self._captured.slots):
+            self.callback(stream.synchronize)
         return self
 
-    def _try_capture(self) -> bool:
-        """False if memory ran out. Returning frees what the attempt held."""
+    def _try_capture(self) -> str | None:
+        """The message, if memory ran out. Returning frees what the attempt held."""
         try:
             network = fast_copy(self.model, self.device, self.precision.dtype)
             self._captured = _Captured(self, network, self._compute)
-        except RuntimeError as error:  # cuDNN, cuBLAS and pinning do not raise OutOfMemoryError
-            if "out of memory" in str(error) or "ALLOC_FAILED" in str(error):
-                return False
+        except RuntimeError as error:
+            if isinstance(error, torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(str(error)):
+                return cause(error)
             raise
         self._network = network  # the graph reads its weights
-        return True
+        return None
 
     def encode(self, runs: Sequence[Frames]) -> Arrays:
         count = sum(map(len, runs))

@@ -81,19 +81,19 @@ def _per_image(
         )
     dtype = torch.int64 if width else torch.bool
     if tensor.is_cpu and device.type == "cuda":
-        return _upload(name, tensor, dtype, device)
+        return upload(tensor.to(dtype), device)
     if tensor.dtype is not dtype or tensor.device != device:
         tensor = tensor.to(device, dtype)
     return tensor.contiguous()
 
 
-def _upload(
-    name: str, tensor: torch.Tensor, dtype: torch.dtype, device: torch.device
-) -> torch.Tensor:
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Through pinned memory of our own: a copy from any other would make the host wait."""
     if torch.cuda.is_current_stream_capturing():
-        raise ValueError(f"preprocess: inside a CUDA graph, {name} must already be on {device}")
-    pinned = torch.empty(tensor.shape, dtype=dtype, device="cpu", pin_memory=True)
+        raise ValueError(
+            f"preprocess: inside a CUDA graph, boxes, shifts and flips must already be on {device}"
+        )
+    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
     return pinned.copy_(tensor).to(device, non_blocking=True)
 
 

@@ -29,7 +29,7 @@ def run_traced(
     checks.check_images(images)
     colour = None if isinstance(fill, str) and fill == "mean" else fill
     per_image = [
-        None if values is None else as_tensor(values).to(images.device)
+        None if values is None else _moved(as_tensor(values), images.device)
         for values in (boxes, shifts, flips)
     ]
     # The Triton kernel takes its constants as arguments, so they must be known while compiling.
@@ -47,6 +47,12 @@ def run_traced(
         return result
     checks.check_out(out, images, dtype, images.device, channels_last)
     return out.copy_(result)
+
+
+def _moved(tensor: torch.Tensor, device: torch.device) -> Any:
+    if tensor.device.type == "cpu" and device.type == "cuda":
+        return torch.ops.pylatent.upload(tensor, device)  # a compiled .to() makes the host wait
+    return tensor.to(device)
 
 
 def _runs_triton(backend: str, device_name: str) -> bool:
@@ -95,3 +101,8 @@ def _operator(
 def _operator_result(images: torch.Tensor, *arguments: Any) -> torch.Tensor:
     *_, dtype, channels_last, _backend = arguments
     return images.new_empty_strided(*result_layout(images, channels_last), dtype=dtype)
+
+
+torch.library.custom_op("pylatent::upload", checks.upload, mutates_args=()).register_fake(
+    lambda tensor, device: tensor.new_empty(tensor.shape, device=device)
+)

@@ -104,7 +104,7 @@ def _trained_on(file: Path) -> str:
     if not specs.exists():
         return ""
     try:
-        return str(json.loads(specs.read_bytes()).get("dataset")).lower()
+        return str(json.loads(specs.read_bytes()).get("dataset")).strip().lower()
     except (ValueError, AttributeError) as error:
         raise PylatentError(
             f"{specs}: is not a JSON object ({cause(error)}). Mend it or remove it."

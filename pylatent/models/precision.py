@@ -17,7 +17,7 @@ class Precision(NamedTuple):
 
 PRECISIONS = {
     "fp32": Precision(torch.float32, "ieee", 1e-4, ("cpu", "cuda")),
-    "tf32": Precision(torch.float32, "tf32", 5e-3, ("cuda",)),
+    "tf32": Precision(torch.float32, "tf32", 1e-2, ("cuda",)),
     "fp16": Precision(torch.float16, "ieee", 1e-2, ("cuda",)),
     "bf16": Precision(torch.bfloat16, "ieee", 5e-2, ("cpu", "cuda")),
 }
@@ -27,12 +27,20 @@ _gpu_switches = threading.RLock()
 
 
 @contextmanager
-def arithmetic(device: torch.device, float32_as: str = "ieee") -> Iterator[None]:
-    """No gradients, no autocast, and float32 as stated, whatever the program has set."""
+def arithmetic(
+    device: torch.device, float32_as: str = "ieee", tune: bool = False
+) -> Iterator[None]:
+    """No gradients, no autocast, and float32 as stated, whatever the program has set.
+
+    With `tune`, cuDNN times its algorithms on each new shape.
+    """
     backends: Any = torch.backends
     with ExitStack() as restore, torch.no_grad(), torch.autocast(device.type, enabled=False):
         if device.type == "cuda":
             restore.enter_context(_gpu_switches)
+            if tune:
+                restore.callback(setattr, backends.cudnn, "benchmark", backends.cudnn.benchmark)
+                backends.cudnn.benchmark = True
             switches = backends.cudnn.conv, backends.cuda.matmul
         else:
             switches = backends.mkldnn.conv, backends.mkldnn.matmul

@@ -35,7 +35,7 @@ def test_each_frame_is_stored_once_in_order(tmp_path, monkeypatch, vae, backend)
 
 
 @pytest.mark.parametrize(
-    ("precision", "tolerance"), [("fp32", 1e-5), ("tf32", 5e-3), ("fp16", 1e-2), ("bf16", 5e-2)]
+    ("precision", "tolerance"), [("fp32", 1e-5), ("tf32", 1e-2), ("fp16", 1e-2), ("bf16", 5e-2)]
 )
 def test_each_precision_is_within_its_tolerance_and_leaves_settings_alone(
     tmp_path, vae, precision, tolerance

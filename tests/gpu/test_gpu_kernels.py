@@ -67,16 +67,21 @@ def test_offsets_pass_two_to_the_31(backend):
     assert_same_bits(result[-1:].cpu(), by_slicing(last, 0, 1, 255, 0).half())
 
 
-def test_it_queues_on_the_current_stream_and_the_host_does_not_wait(backend):
+@pytest.mark.parametrize("compiled", [False, True])
+def test_it_queues_on_the_current_stream_and_the_host_does_not_wait(backend, compiled):
+    def step(images, boxes):
+        return preprocess(images, MEAN, STD, boxes=boxes, backend=backend)
+
+    run = torch.compile(step, fullgraph=True) if compiled else step
     source = torch.tensor(IMAGES, device=DEVICE)
     images, stream = torch.zeros_like(source), torch.cuda.Stream(DEVICE)
     torch.cuda.synchronize(DEVICE)
     with torch.cuda.stream(stream):
-        preprocess(images, MEAN, STD, boxes=BOXES, backend=backend)  # compiles, loads, allocates
+        run(images, BOXES)  # compiles, loads, allocates
         stream.synchronize()
         torch.cuda._sleep(2_000_000_000)  # clock cycles
         images.copy_(source)
-        result = preprocess(images, MEAN, STD, boxes=BOXES, backend=backend)
+        result = run(images, BOXES)
         assert not stream.query()
         assert_same_bits(result.cpu(), EXPECTED)
 
@@ -88,7 +93,7 @@ def test_a_cuda_graph_replays_on_new_pixels_and_boxes(backend):
     with torch.cuda.device(DEVICE):
         with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
             result = preprocess(images, MEAN, STD, boxes=boxes, backend=backend)
-            with pytest.raises(ValueError, match="inside a CUDA graph, boxes must already be on"):
+            with pytest.raises(ValueError, match="inside a CUDA graph, boxes.* must already be on"):
                 preprocess(images, boxes=BOXES, backend=backend)
         images.copy_(torch.from_numpy(IMAGES))
         boxes.copy_(BOXES)
