@@ -49,10 +49,13 @@ def with_torchvision(images: torch.Tensor, boxes: list[list[int]], in_place: boo
     return result
 
 
-def _into_new_memory(call: Callable[[], torch.Tensor]) -> torch.Tensor:
-    """As in a program that keeps every result, and so leaves no memory to reuse."""
-    memory.release_idle_blocks()
-    return call()
+def _keeping(call: Callable[[], torch.Tensor], kept: list[torch.Tensor]) -> torch.Tensor:
+    """As in a program that keeps its results, here 4 GiB at a time, and so has none to reuse."""
+    if kept and len(kept) * kept[0].nbytes > 4 << 30:
+        kept.clear()
+        memory.release_idle_blocks()
+    kept.append(call())
+    return kept[-1]
 
 
 def batch(shape: tuple[int, int, int, int], rounds: int) -> dict[str, Timing]:
@@ -65,7 +68,7 @@ def batch(shape: tuple[int, int, int, int], rounds: int) -> dict[str, Timing]:
     ours = partial(pylatent.preprocess, images, MEAN, STD, boxes=boxes)
     contenders: Contenders = {
         "pylatent": ours,
-        "pylatent, new memory": partial(_into_new_memory, ours),
+        "pylatent, results kept": partial(_keeping, ours, []),
         "pylatent, out=": partial(ours, out=out),
         "torch.compile: permute last": partial(compiled, images, boxes, OFFSET, GAIN, False),
         "torch.compile: permute first": partial(compiled, images, boxes, OFFSET, GAIN, True),

@@ -18,7 +18,7 @@ def tables(results: dict[str, Any]) -> list[str]:
         )
         for key, ours, title in (
             ("batches", "pylatent", "A fresh tensor, earlier ones dropped"),
-            ("batches", "pylatent, new memory", "A fresh tensor, with no memory to reuse"),
+            ("batches", "pylatent, results kept", "A fresh tensor, pylatent's earlier ones kept"),
             (
                 "huge_pages",
                 "pylatent",

@@ -5,26 +5,25 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 import numpy as np
-import torch
 
 from ..datasets.base import Frames, Input
 from ..errors import PylatentError
 from ..kernels import preprocess
+from ..kernels.job import CPU
 from ..models import InputSpec, Model
 from ..models.precision import arithmetic
 from ..store.tensors import Arrays
 from .encoder import Encoder
 
 _SAMPLE_FRAMES = 8
-_CPU = torch.device("cpu")
 
 
 def plain_latents(model: Model, frames: Frames, max_value: float) -> Arrays:
     """In float32 on the CPU, with none of pylatent's kernels."""
-    if model.training or model.device != _CPU:
+    if model.training or model.device != CPU:
         model = copy.deepcopy(model).cpu().eval()
     x = preprocess(frames, model.input.mean, model.input.std, max_value, backend="reference")
-    with arithmetic(_CPU):
+    with arithmetic(CPU):
         return {name: values.numpy() for name, values in model(x).items()}
 
 

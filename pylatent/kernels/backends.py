@@ -7,7 +7,7 @@ import torch
 
 from ..errors import cause
 from . import cpu, cuda, reference
-from .job import Job
+from .job import CPU, Job
 
 Backend = Callable[[Job, torch.Tensor], None]
 
@@ -51,9 +51,9 @@ def resolve_backend(name: str, device: torch.device) -> str:
                 f"preprocess: backend {name!r} is not available; choose auto, {', '.join(BACKENDS)}"
             )
         return name
-    kind = device.type
-    if kind == "cpu":
+    if device == CPU:
         return "cpu"
+    kind = device.type
     if kind == "cuda" and not cuda.problem(device):
         return "cuda"
     return "triton" if kind == "cuda" and not triton_problem() else "reference"

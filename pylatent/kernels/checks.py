@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from .job import OUTPUT_DTYPES, Images, Job, PerImage, as_tensor, memory_layout
+from .job import CPU, OUTPUT_DTYPES, Images, Job, PerImage, as_tensor, memory_layout
 from .memory import result_layout
 
 # The kernels count rows, and positions in a row, in 32 bits.
@@ -80,7 +80,7 @@ def _per_image(
             f"{tuple(images.shape)}, got {tuple(tensor.shape)}"
         )
     dtype = torch.int64 if width else torch.bool
-    if tensor.is_cpu and device.type == "cuda":
+    if device != CPU and tensor.is_cpu and device.type == "cuda":
         return upload(tensor.to(dtype), device)
     if tensor.dtype is not dtype or tensor.device != device:
         tensor = tensor.to(device, dtype)

@@ -5,10 +5,8 @@ import torch
 from . import checks
 from .backends import BACKENDS, resolve_backend
 from .constants import channel_constants
-from .job import Images, PerChannel, PerImage
+from .job import CPU, Images, PerChannel, PerImage
 from .memory import new_result
-
-_CPU = torch.device("cpu")
 
 
 def run_directly(
@@ -26,7 +24,7 @@ def run_directly(
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     checks.check_images(images)
-    device = images.device if isinstance(images, torch.Tensor) else _CPU
+    device = images.device if isinstance(images, torch.Tensor) else CPU
     constants = channel_constants(mean, std, max_value, fill, images.shape)
     job = checks.checked_job(images, constants, boxes, shifts, flips, channels_last, device)
     if out is None:

@@ -11,6 +11,7 @@ Images = torch.Tensor | npt.NDArray[np.uint8]
 PerChannel = float | Sequence[float] | torch.Tensor | npt.NDArray[Any]
 PerImage = Sequence[Any] | torch.Tensor | npt.NDArray[Any]
 
+CPU = torch.device("cpu")
 # In the order of DType in csrc/job.h.
 OUTPUT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 

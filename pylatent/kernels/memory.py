@@ -13,7 +13,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from .job import Images
+from .job import CPU, Images
 
 _RECYCLED_BYTES = range(4 << 20, 512 << 20)
 _CACHE_LINE = 64
@@ -36,7 +36,7 @@ def new_result(
 ) -> torch.Tensor:
     shape, strides = result_layout(images, channels_last)
     size = math.prod(shape) * dtype.itemsize
-    if size < _RECYCLED_BYTES.start or device.type != "cpu":
+    if size < _RECYCLED_BYTES.start or device != CPU:
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
     storage = torch.from_numpy(_lease(size)).untyped_storage()
     return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)

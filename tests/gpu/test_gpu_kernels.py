@@ -93,7 +93,7 @@ def test_a_cuda_graph_replays_on_new_pixels_and_boxes(backend):
     with torch.cuda.device(DEVICE):
         with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
             result = preprocess(images, MEAN, STD, boxes=boxes, backend=backend)
-            with pytest.raises(ValueError, match="inside a CUDA graph, boxes.* must already be on"):
+            with pytest.raises(ValueError, match="inside a CUDA graph, boxes, shifts and"):
                 preprocess(images, boxes=BOXES, backend=backend)
         images.copy_(torch.from_numpy(IMAGES))
         boxes.copy_(BOXES)
