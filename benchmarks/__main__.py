@@ -27,9 +27,8 @@ def main(
 ) -> None:
     """Run the benchmarks and print their tables. Run nothing else meanwhile."""
     torch.manual_seed(0)
-    batches = {
-        "x".join(map(str, shape)): preprocess.batch(shape, rounds) for shape in preprocess.SHAPES
-    }
+    shapes = {"x".join(map(str, shape)): shape for shape in preprocess.SHAPES}
+    batches = {name: preprocess.batch(shape, rounds) for name, shape in shapes.items()}
     if batches_only:
         print(json.dumps(batches))
         return
@@ -39,14 +38,16 @@ def main(
         env=os.environ | {"THP_MEM_ALLOC_ENABLE": "1"},
         cwd=ROOT,
     )
+    few = max(2, rounds // 4)
     results = {
         "machine": describe_machine("torchvision"),
         "batches": batches,
+        "kept": {name: preprocess.batch(shape, few, keep=True) for name, shape in shapes.items()},
         "huge_pages": json.loads(huge_pages),
         "one_frame": preprocess.one_frame(rounds),
         "extraction_frames": len(pylatent.open_dataset(rollouts)),
         "extraction": {
-            model.architecture: extraction.whole_extraction(rollouts, model, max(2, rounds // 6))
+            model.architecture: extraction.whole_extraction(rollouts, model, few)
             for model in (WorldModelsVAE(), BurgessVAE())
         },
     }

@@ -15,6 +15,7 @@ from pylatent.kernels import memory
 from .timing import Timing, race
 
 SHAPES = ((512, 32, 32, 3), (1000, 64, 64, 3), (64, 256, 256, 3))
+KEPT = 8
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 OFFSET = torch.tensor(MEAN).view(3, 1, 1) * 255
 GAIN = 1 / (torch.tensor(STD).view(3, 1, 1) * 255)
@@ -49,16 +50,13 @@ def with_torchvision(images: torch.Tensor, boxes: list[list[int]], in_place: boo
     return result
 
 
-def _keeping(call: Callable[[], torch.Tensor], kept: list[torch.Tensor]) -> torch.Tensor:
-    """As in a program that keeps its results, here 4 GiB at a time, and so has none to reuse."""
-    if kept and len(kept) * kept[0].nbytes > 4 << 30:
-        kept.clear()
-        memory.release_idle_blocks()
-    kept.append(call())
-    return kept[-1]
+def _several_at_once(call: Callable[[], torch.Tensor]) -> list[torch.Tensor]:
+    """As in a program that keeps its results, and so leaves pylatent no memory to reuse."""
+    memory.release_idle_blocks()
+    return [call() for _ in range(KEPT)]
 
 
-def batch(shape: tuple[int, int, int, int], rounds: int) -> dict[str, Timing]:
+def batch(shape: tuple[int, int, int, int], rounds: int, keep: bool = False) -> dict[str, Timing]:
     count, height, width, channels = shape
     images = torch.randint(256, shape, dtype=torch.uint8)
     boxes = pylatent.cutout_boxes(range(count), height, width, epoch=0, size=height // 2)
@@ -68,7 +66,6 @@ def batch(shape: tuple[int, int, int, int], rounds: int) -> dict[str, Timing]:
     ours = partial(pylatent.preprocess, images, MEAN, STD, boxes=boxes)
     contenders: Contenders = {
         "pylatent": ours,
-        "pylatent, results kept": partial(_keeping, ours, []),
         "pylatent, out=": partial(ours, out=out),
         "torch.compile: permute last": partial(compiled, images, boxes, OFFSET, GAIN, False),
         "torch.compile: permute first": partial(compiled, images, boxes, OFFSET, GAIN, True),
@@ -76,6 +73,9 @@ def batch(shape: tuple[int, int, int, int], rounds: int) -> dict[str, Timing]:
         "torchvision v2: in place": partial(with_torchvision, images, boxes.tolist(), True),
     }
     check_agreement(contenders)
+    if keep:
+        del contenders["pylatent, out="]
+        return race({name: partial(_several_at_once, f) for name, f in contenders.items()}, rounds)
     return race(contenders | {"out.fill_": partial(out.fill_, 1.5)}, rounds)
 
 

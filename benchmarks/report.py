@@ -13,17 +13,13 @@ def tables(results: dict[str, Any]) -> list[str]:
     found = [
         _table(
             ["Batch", "pylatent", *peers],
-            ([shape, *_against(race, *peers, ours=ours)] for shape, race in results[key].items()),
+            ([shape, *_against(race, *peers)] for shape, race in results[key].items()),
             title,
         )
-        for key, ours, title in (
-            ("batches", "pylatent", "A fresh tensor, earlier ones dropped"),
-            ("batches", "pylatent, results kept", "A fresh tensor, pylatent's earlier ones kept"),
-            (
-                "huge_pages",
-                "pylatent",
-                "A fresh tensor, earlier ones dropped, huge pages for torch",
-            ),
+        for key, title in (
+            ("batches", "A fresh tensor, the last one dropped"),
+            ("huge_pages", "The same, with huge pages for torch"),
+            ("kept", "Eight fresh tensors, all kept"),
         )
     ]
     rows = []
@@ -51,11 +47,11 @@ def best_of(race: Race, peer: str) -> Timing:
     return min(ways, key=lambda timing: timing["median"])
 
 
-def _against(race: Race, *peers: str, ours: str = "pylatent") -> list[str]:
-    cells = [_time(race[ours])]
+def _against(race: Race, *peers: str) -> list[str]:
+    cells = [_time(race["pylatent"])]
     for peer in peers:
         best = best_of(race, peer)
-        cells.append(f"{_time(best)}, **{best['median'] / race[ours]['median']:.1f}x**")
+        cells.append(f"{_time(best)}, **{best['median'] / race['pylatent']['median']:.1f}x**")
     return cells
 
 

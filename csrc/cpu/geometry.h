@@ -17,6 +17,8 @@ struct Span {
   }
   bool holds(int64_t position) const { return holds(static_cast<uint32_t>(position)); }
 
+  Span complement() const { return {start + length, 0 - length}; }
+
   // Where holds() next changes after `position`, or `limit` if that comes first.
   int64_t next_edge(int64_t position, int64_t limit) const {
     const int64_t edge = position < start ? start : start + length;

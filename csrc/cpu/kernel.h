@@ -17,6 +17,14 @@ namespace {
 
 // Input that is read once for each plane: small enough to stay in L2.
 constexpr int64_t kBandBytes = 64 << 10;
+constexpr uintptr_t kInputAhead = 1024;
+
+// As an integer, because the address may lie past the array.
+template <bool ForWriting>
+void prefetch(const void* from, uintptr_t ahead) {
+  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(from) + ahead), ForWriting,
+                     ForWriting ? 2 : 3);
+}
 
 template <class V, bool Stream, class Out>
 void store(Out* to, typename V::Floats values) {
@@ -54,7 +62,8 @@ struct Run {
   Span visible, box;
 };
 
-template <class V, class P, bool Mirror, bool Blend, class Out>
+// `Spans` says how many of `visible` and `box`, in that order, have to be tested.
+template <class V, class P, bool Mirror, int Spans, class Out>
 [[gnu::flatten]] void convert_run(const Plan& plan, int64_t channel, Run<Out> run) {
   using Floats = typename V::Floats;
   const int64_t plane = plan.job.height * plan.job.width, table = plan.constants_length;
@@ -68,17 +77,17 @@ template <class V, class P, bool Mirror, bool Blend, class Out>
   }
   const int first_byte = P::planes == 1 ? static_cast<int>(channel) : 0;
   const int64_t last = run.length - V::lanes;
-  const uintptr_t prefetch = plan.prefetch;
+  const uintptr_t ahead = plan.prefetch;
 
   for (; run.rows > 0; --run.rows, run.to += run.length) {
     each_vector<V>(run.length, [&](int64_t x) {
-      auto pixels = V::template load_pixels<P::pixel_bytes>(run.from + (Mirror ? last - x : x) *
-                                                                           P::pixel_bytes);
+      const uint8_t* from = run.from + (Mirror ? last - x : x) * P::pixel_bytes;
+      auto pixels = V::template load_pixels<P::pixel_bytes>(from);
       if constexpr (Mirror) pixels = V::reverse(pixels);
       if constexpr (V::lanes > 1 && !P::stream) {
-        for (int c = 0; prefetch && c < P::planes; ++c) {
-          const uintptr_t ahead = reinterpret_cast<uintptr_t>(run.to + c * plane + x) + prefetch;
-          __builtin_prefetch(reinterpret_cast<void*>(ahead), 1, 2);
+        if (ahead && x * sizeof(Out) % kCacheLine < V::lanes * sizeof(Out)) {
+          prefetch<false>(from, kInputAhead);
+          for (int c = 0; c < P::planes; ++c) prefetch<true>(run.to + c * plane + x, ahead);
         }
       }
       if constexpr (P::channels_last) {
@@ -87,17 +96,32 @@ template <class V, class P, bool Mirror, bool Blend, class Out>
         fill[0] = load<Floats>(fills + x);
       }
       const auto positions = V::lane_numbers() + static_cast<uint32_t>(x);
-      const auto shown = run.visible.holds(positions) & !run.box.holds(positions);
+      auto shown = run.visible.holds(positions);
+      if constexpr (Spans == 2) shown &= !run.box.holds(positions);
       for (int c = 0; c < P::planes; ++c) {
         Floats values =
             P::pixel_bytes == 1 ? V::to_floats(pixels) : V::channel(pixels, first_byte + c);
         values = (values - offset[c]) * gain[c];
-        if constexpr (Blend) values = shown ? values : fill[c];
+        if constexpr (Spans > 0) values = shown ? values : fill[c];
         store<V, P::stream>(run.to + c * plane + x, values);
       }
     });
     if (run.rows > 1) run.from += run.from_stride;
   }
+}
+
+// Picks the loop with the fewest tests: they are a good part of its arithmetic.
+template <class V, class P, bool Mirror, class Out>
+void convert_simplest(const Plan& plan, int64_t channel, Run<Out> run) {
+  const bool cropped = run.visible.length < run.length, boxed = run.box.length > 0;
+  if (cropped && boxed) return convert_run<V, P, Mirror, 2>(plan, channel, run);
+  if (boxed) run.visible = run.box.complement();
+  if (cropped || boxed) return convert_run<V, P, Mirror, 1>(plan, channel, run);
+  if (!Mirror && !P::channels_last && run.from_stride == run.length * P::pixel_bytes) {
+    run.length *= run.rows;
+    run.rows = 1;
+  }
+  convert_run<V, P, Mirror, 0>(plan, channel, run);
 }
 
 // Converts rows [top, bottom) of one image, for the planes from `channel` on.
@@ -146,18 +170,10 @@ void convert_rows(const Plan& plan, int64_t image, int64_t channel, int64_t top,
         }
       }
     }
-    const bool blend = run.box.length > 0 || run.visible.length < length;
-    if (!P::channels_last && mirror) {
-      blend ? convert_run<V, P, !P::channels_last, true>(plan, channel, run)
-            : convert_run<V, P, !P::channels_last, false>(plan, channel, run);
-    } else if (blend) {
-      convert_run<V, P, false, true>(plan, channel, run);
+    if (mirror) {  // never for channels_last, whose mirrored rows are staged
+      convert_simplest<V, P, !P::channels_last>(plan, channel, run);
     } else {
-      if (!P::channels_last && run.from_stride == length * channels) {
-        run.length *= run.rows;
-        run.rows = 1;
-      }
-      convert_run<V, P, false, false>(plan, channel, run);
+      convert_simplest<V, P, false>(plan, channel, run);
     }
   }
 }

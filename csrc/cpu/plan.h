@@ -15,6 +15,7 @@ struct Plan {
   uintptr_t prefetch;  // how many bytes ahead of a store to ask for its cache line; 0 for never
 };
 
+constexpr int64_t kCacheLine = 64;
 // Staged rows stay in L1.
 constexpr int64_t kStagingBytes = 4096;
 // Room past a staged row, for the unused bytes of its last vector.

@@ -9,7 +9,7 @@
 namespace pylatent::cpu {
 namespace {
 
-constexpr int64_t kCacheLine = 64, kPage = 4096;
+constexpr int64_t kPage = 4096;
 // Less output than this is likely to be in the cache already.
 constexpr int64_t kPrefetchFrom = 16 << 20;
 // Less output than this is written sooner than a thread wakes.
