@@ -75,9 +75,7 @@ def test_the_installed_library_has_code_for_every_architecture_from_75_on():
     known = re.findall(r"sm_(\d+)", output_of(find_tool("nvcc"), "--list-gpu-code"))
     wanted = {number for number in known if int(number) >= 75}
     cuobjdump = pytest.importorskip("triton").knobs.nvidia.cuobjdump.path
-    listed = output_of(
-        cuobjdump, "--list-elf", "--list-ptx", cuda._installed("libpylatent_cuda.so")
-    )
+    listed = output_of(cuobjdump, "--list-elf", "--list-ptx", cuda.LIBRARY)
     assert set(re.findall(r"sm_(\d+)\.cubin", listed)) == wanted
     assert re.findall(r"sm_(\d+)\.ptx", listed) == [max(wanted, key=int)]
 

@@ -1,4 +1,4 @@
-"""The CUDA kernel: a C library beside this file, where nvcc could build one."""
+"""The CUDA kernel: a C library beside the CPU extension, where nvcc could build one."""
 
 import ctypes
 from functools import cache
@@ -7,8 +7,10 @@ from pathlib import Path
 import torch
 
 from ..errors import cause
-from . import __path__ as _package_folders
+from . import _cpu
 from .job import OUTPUT_DTYPES, Job, memory_layout
+
+LIBRARY = Path(_cpu.__file__).with_name("libpylatent_cuda.so")
 
 
 class _Job(ctypes.Structure):
@@ -59,13 +61,9 @@ def problem(device: torch.device) -> str | None:
     """Why the kernel cannot run on this device, if it cannot."""
     if device.type != "cuda":
         return f"it needs images on a GPU, not on {device}"
-    if not _installed("libpylatent_cuda.so"):
-        report = _installed("cuda_build.txt")
-        reason = (
-            " ".join(report.read_text(errors="replace").split())[:300]
-            if report
-            else "it is missing"
-        )
+    if not LIBRARY.exists():
+        report = LIBRARY.with_name("cuda_build.txt").read_text(errors="replace")
+        reason = " ".join(report.split())[:300]
         return f"it was not built ({reason}). Install pylatent again with a working nvcc on PATH"
     try:
         library = _library()
@@ -97,15 +95,9 @@ def _dotted(version: int) -> str:
     return f"{version // 1000}.{version % 1000 // 10}"
 
 
-def _installed(name: str) -> Path | None:
-    return next(
-        (file for folder in _package_folders if (file := Path(folder, name)).exists()), None
-    )
-
-
 @cache
 def _library() -> ctypes.CDLL:
-    library = ctypes.CDLL(str(_installed("libpylatent_cuda.so")))
+    library = ctypes.CDLL(str(LIBRARY))
     library.preprocess.argtypes = (ctypes.POINTER(_Job), ctypes.c_int, ctypes.c_void_p)
     library.preprocess.restype = library.check_device.restype = ctypes.c_char_p
     return library
