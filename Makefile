@@ -7,7 +7,7 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 .PHONY: demo test lint format bench gpu-check
 
 demo: .venv/built
-	$(BIN)/pylatent extract examples/rollouts --model examples/vae --out latents
+	$(BIN)/pylatent extract examples/rollouts --model examples/vae --out build/demo --overwrite
 
 test: .venv/built-dev
 	$(BIN)/pytest
