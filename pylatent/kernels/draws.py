@@ -64,6 +64,8 @@ def id_numbers(ids: Any) -> torch.Tensor:
         isinstance(ids, np.ndarray) and torch.compiler.is_compiling()
     ):
         return as_tensor(ids)
+    if isinstance(ids, np.ndarray) and ids.dtype.kind in "iu":
+        return torch.from_numpy(ids.astype(np.int64))
     if isinstance(ids, (np.ndarray, np.generic)):
         ids = ids.tolist()
     if isinstance(ids, (str, int, PurePath)):
