@@ -8,7 +8,7 @@ import torch
 
 from ..errors import cause
 from . import _cpu
-from .job import OUTPUT_DTYPES, Job, memory_layout
+from .job import Job, native_job
 
 LIBRARY = Path(_cpu.__file__).with_name("libpylatent_cuda.so")
 
@@ -42,18 +42,7 @@ def run(job: Job, out: torch.Tensor) -> None:
 
 
 def as_struct(job: Job, out: torch.Tensor) -> _Job:
-    optional = (
-        None if one is None else one.data_ptr() for one in (job.boxes, job.shifts, job.flips)
-    )
-    dtype = OUTPUT_DTYPES.index(out.dtype)
-    return _Job(
-        *memory_layout(job.images),
-        job.constants,
-        *optional,
-        out.data_ptr(),
-        dtype,
-        job.channels_last,
-    )
+    return _Job(*native_job(job, out))
 
 
 @cache

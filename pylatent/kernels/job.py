@@ -10,6 +10,7 @@ import torch
 Images = torch.Tensor | npt.NDArray[np.uint8]
 PerChannel = float | Sequence[float] | torch.Tensor | npt.NDArray[Any]
 PerImage = Sequence[Any] | torch.Tensor | npt.NDArray[Any]
+NativeJob = tuple[int, tuple[int, ...], tuple[int, ...], bytes, int, int, int, int, int, bool]
 
 CPU = torch.device("cpu")
 # In the order of DType in csrc/job.h.
@@ -39,6 +40,26 @@ def memory_layout(images: Images) -> tuple[int, tuple[int, ...], tuple[int, ...]
     if len(strides) == 3:
         return address, (1, *images.shape), (0, *strides)
     return address, tuple(images.shape), strides
+
+
+def native_job(job: Job, out: torch.Tensor) -> NativeJob:
+    """The members of Job in csrc/job.h, in their order."""
+    address, shape, strides = memory_layout(job.images)
+    out_address = out.data_ptr()
+    if not (address and out_address) and out.numel():
+        raise ValueError("preprocess: the storage of images or out has been freed")
+    return (
+        address,
+        shape,
+        strides,
+        job.constants,
+        0 if job.boxes is None else job.boxes.data_ptr(),
+        0 if job.shifts is None else job.shifts.data_ptr(),
+        0 if job.flips is None else job.flips.data_ptr(),
+        out_address,
+        OUTPUT_DTYPES.index(out.dtype),
+        job.channels_last,
+    )
 
 
 def is_traced() -> bool:
