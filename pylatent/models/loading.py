@@ -40,7 +40,12 @@ def load_model(
     state = read_state(file)
     model = _empty_model(file, state)
     _check_state(file, model, state)
-    model.float().to_empty(device=device).load_state_dict(state)
+    # Not to_empty, which spends a third of a second importing torch's symbolic machinery.
+    weights = {
+        key: torch.empty(like.shape, dtype=like.dtype, device=device).copy_(state[key])
+        for key, like in model.float().state_dict().items()
+    }
+    model.load_state_dict(weights, assign=True)
     model.file = file.resolve()
     if isinstance(model, BurgessVAE) and _trained_on(file) in _LANCZOS_DATASETS:
         model.input = dataclasses.replace(model.input, resize="lanczos")
