@@ -36,7 +36,7 @@ class Plan(NamedTuple):
         return sum(task.stop - task.start for unit in self.units for task in unit)
 
 
-def plan_work(dataset: Dataset, spec: InputSpec, stored: Iterable[Piece] = ()) -> Plan:
+def plan_work(dataset: Dataset, spec: InputSpec, stored: Iterable[Piece]) -> Plan:
     """Reads headers only, and none of an input that is stored whole."""
     pieces: dict[str, list[Piece]] = {}
     for piece in stored:

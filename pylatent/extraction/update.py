@@ -17,10 +17,10 @@ from ..models import Model
 from ..store.manifest import FORMAT, FORMAT_VERSION, Manifest
 from ..store.writer import StoreWriter, existing_manifest
 from . import resume
-from .encoder import CpuEncoder
+from .encoder import CpuEncoder, Encoder
 from .gpu_encoder import GpuEncoder
 from .pipeline import store_units
-from .plan import plan_work
+from .plan import Plan, plan_work
 from .progress import progress_bar
 from .self_check import measure_error, plain_latents, sample_frames
 from .settings import Settings
@@ -44,25 +44,17 @@ def update_store(
                 writer, previous, dataset, settings.allow_skips
             )
             plan = plan_work(dataset, model.input, standing.values())
+            encoder = None
             if plan.units:
-                fitted = dataclasses.replace(
-                    settings, batch_size=min(settings.batch_size, max(plan.frames, 1))
-                )
-                kind = ENCODERS[torch.device(settings.device).type]
-                encoder = stack.enter_context(kind(model, fitted, dataset.max_value))
-                run["batch_size_used"] = encoder.batch_size
-                sample = sample_frames(
-                    (task.input for unit in plan.units for task in unit), model.input
-                )
-                if sample is not None:
-                    run["error_from_float32"] = measure_error(encoder, sample)
+                encoder = stack.enter_context(_encoder_for(plan, model, settings, dataset))
+                run |= _self_check(encoder, plan)
 
             manifest["runs"][:0] = previous["runs"] if previous else []
             manifest["failures"] |= plan.failures
             writer.begin()
             writer.retain(lambda shard, piece: standing.get((shard, piece)))
         frames = 0
-        if plan.units:
+        if encoder is not None:
             with progress_bar(plan.frames, quiet) as advance:
                 frames = store_units(plan.units, encoder, writer, timed, advance)
 
@@ -77,6 +69,21 @@ def update_store(
     inputs = {one.path for one in dataset.inputs} - failures.keys()
     writer.finish(inputs, complete=settings.allow_skips or not failures)
     return failures
+
+
+def _encoder_for(plan: Plan, model: Model, settings: Settings, dataset: Dataset) -> Encoder:
+    batch_size = min(settings.batch_size, max(plan.frames, 1))
+    kind = ENCODERS[torch.device(settings.device).type]
+    return kind(model, dataclasses.replace(settings, batch_size=batch_size), dataset.max_value)
+
+
+def _self_check(encoder: Encoder, plan: Plan) -> dict[str, float]:
+    """What the run's record says about its encoder."""
+    record: dict[str, float] = {"batch_size_used": encoder.batch_size}
+    inputs = (task.input for unit in plan.units for task in unit)
+    if (sample := sample_frames(inputs, encoder.model.input)) is not None:
+        record["error_from_float32"] = measure_error(encoder, sample)
+    return record
 
 
 def _new_run(dataset: Dataset, model: Model, settings: Settings) -> dict[str, Any]:
