@@ -1,5 +1,8 @@
 """The error for bad files and folders."""
 
+import importlib
+from typing import Any
+
 
 class PylatentError(ValueError):
     """A problem that the user can mend. Each line names a file, the cause and the remedy."""
@@ -17,3 +20,13 @@ def failed(failures: dict[str, str], outcome: str = "") -> PylatentError:
     if len(failures) > len(lines):
         lines.append(f"{len(failures) - len(lines):,} more inputs failed too.")
     return PylatentError("\n".join(lines) + outcome)
+
+
+def import_extra(module: str, extra: str) -> Any:
+    """A module that only an extra installs."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise PylatentError(
+            f"{error.name} is not installed. In pylatent's folder, run: pip install '.[{extra}]'"
+        ) from error
