@@ -1,6 +1,5 @@
 """Telling whether a file is still the one that was read."""
 
-import hashlib
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,13 +13,17 @@ class Stamp(NamedTuple):
     mtime_ns: int
 
 
-def stamp(file: Path) -> Stamp:
-    status = file.stat()
-    return Stamp(status.st_size, status.st_mtime_ns)
+def stamp(*files: Path) -> Stamp:
+    statuses = [file.stat() for file in files]
+    size, time = sum(s.st_size for s in statuses), sum(s.st_mtime_ns for s in statuses)
+    return Stamp(size, time % 2**63)
 
 
-def content_hash(file: Path) -> int:
-    """XXH3-64 of the file's bytes, as the signed integer that a store keeps."""
-    with file.open("rb") as opened:
-        digest = hashlib.file_digest(opened, xxhash.xxh3_64).digest()
-    return int.from_bytes(digest, signed=True)
+def content_hash(*files: Path) -> int:
+    """XXH3-64 of the files' bytes, as the signed integer that a store keeps."""
+    digest = xxhash.xxh3_64()
+    for file in files:
+        with file.open("rb", buffering=0) as opened:
+            while block := opened.read(1 << 18):
+                digest.update(block)
+    return int.from_bytes(digest.digest(), signed=True)

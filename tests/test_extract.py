@@ -30,7 +30,7 @@ from pylatent.store.writer import StoreWriter
 @pytest.mark.parametrize("streamed", [False, True])
 def test_each_frame_is_stored_once_in_order(tmp_path, monkeypatch, vae, batch_size, streamed):
     monkeypatch.setattr(plan, "UNIT_ROWS", 16)
-    monkeypatch.setattr(base, "_BYTES_PER_READ", 70_000)
+    monkeypatch.setattr(base, "BYTES_PER_READ", 70_000)
     if streamed:
         monkeypatch.setattr(npz, "MAX_WHOLE_BYTES", 0)
     files = [
@@ -178,7 +178,7 @@ def test_the_manifest_records_the_recipe_and_each_run(tmp_path):
 @pytest.mark.parametrize("damage", ["cut short", "bad checksum at the end of a stream", "channels"])
 def test_a_bad_file_is_named_and_the_others_are_kept(tmp_path, monkeypatch, vae, damage):
     monkeypatch.setattr(plan, "UNIT_ROWS", 16)
-    monkeypatch.setattr(base, "_BYTES_PER_READ", 40_000)
+    monkeypatch.setattr(base, "BYTES_PER_READ", 40_000)
     monkeypatch.setattr(npz, "MAX_WHOLE_BYTES", 0)
     source, out, bad = tmp_path / "in", tmp_path / "out", tmp_path / "in/1.npz"
     episodes = {
@@ -282,7 +282,7 @@ def test_inputs_that_are_read_side_by_side_keep_their_order(
 ):
     set_threads(1 + 8 * (readers - 1))
     monkeypatch.setattr(plan, "UNIT_ROWS", 16)
-    monkeypatch.setattr(base, "_BYTES_PER_READ", 40_000)
+    monkeypatch.setattr(base, "BYTES_PER_READ", 40_000)
     monkeypatch.setattr(reading, "_BYTES_AHEAD", 100_000)
     lengths = [40, 1, 0, 2, 33, 1, 9, 3, 1, 20]
     episodes = {

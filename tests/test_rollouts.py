@@ -12,7 +12,7 @@ from pylatent.datasets import base, npz
 
 @pytest.fixture(params=["whole", "streamed"])
 def _either_reader(request, monkeypatch):
-    monkeypatch.setattr(base, "_BYTES_PER_READ", 40_000)
+    monkeypatch.setattr(base, "BYTES_PER_READ", 40_000)
     if request.param == "streamed":
         monkeypatch.setattr(npz, "MAX_WHOLE_BYTES", 0)
 

@@ -1,26 +1,43 @@
 """The dataset interface: input files in source order, each a run of frames."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
 from ..errors import PylatentError, cause
+from ..fingerprint import Stamp, content_hash, stamp
+from ..fitting import Fitting, Frames
 from ..rows import Int64s, RowIds, Rows, by_owner, row_numbers
 
-Frames = npt.NDArray[np.uint8]
+Arrays = dict[str, npt.NDArray[Any]]
 ReadFrames = Callable[[int, int], Frames]
+# Told the row and the message, where one image of an archive cannot be decoded.
+OnBadRow = Callable[[int, str], None]
 # No read asks for more than this, unless one frame is larger.
-_BYTES_PER_READ = 4 << 20
+BYTES_PER_READ = 4 << 20
+
+
+class Column(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...] = ()  # of one row
 
 
 class Input(ABC):
-    """One file. Making one reads nothing; any later step may raise PylatentError."""
+    """One file. Making one reads nothing; any later step may raise PylatentError.
+
+    Inputs are pickled to worker processes, so one holds no open file and no large shared table.
+    """
+
+    # One image, whose id is `path`. Its labels come from the listing, and cost nothing to ask for.
+    is_single = False
+    # Its frames follow each other in time, so they are stored all or not at all.
+    is_episode = False
 
     def __init__(self, file: Path, path: str) -> None:
         self.file = file
@@ -28,8 +45,8 @@ class Input(ABC):
 
     @property
     @abstractmethod
-    def shape(self) -> tuple[int, ...]:
-        """(frames, H, W, C), from the header alone."""
+    def rows(self) -> int:
+        """How many frames it has, without decoding any."""
 
     @property
     @abstractmethod
@@ -38,20 +55,44 @@ class Input(ABC):
 
     @property
     @abstractmethod
-    def side_bytes(self) -> int:
-        """The size of the side arrays, from the header alone."""
+    def frames_per_read(self) -> int:
+        """How many frames to ask for at once, to take BYTES_PER_READ."""
 
     @abstractmethod
-    def open(self) -> AbstractContextManager[ReadFrames]:
-        """A function from (start, stop) to frames. Calls must move forwards through the file."""
+    def open(
+        self, fitting: Fitting, on_bad_row: OnBadRow | None = None
+    ) -> AbstractContextManager[ReadFrames]:
+        """A function from (start, stop) to fitted frames. Calls must move forwards, from any start.
 
-    @abstractmethod
-    def side_arrays(self) -> dict[str, npt.NDArray[Any]]:
-        """What the file holds besides frames, as it was saved."""
+        With `on_bad_row`, an image that cannot be decoded is reported and reads as zeros.
+        """
+
+    def check(self, fitting: Fitting) -> None:  # noqa: B027
+        """Raise if the header alone shows that the frames cannot be fitted."""
+
+    def labels(self, start: int, stop: int) -> Arrays:
+        """Those rows of each of the dataset's `label_columns`."""
+        return {}
+
+    def row_names(self, start: int, stop: int) -> list[str] | None:
+        """What follows `path:` in those rows' ids, if that is not the row's number."""
+        return None
+
+    def side_arrays(self) -> Arrays:
+        """What an episode holds besides frames, as it was saved."""
+        return {}
 
     @property
-    def frames_per_read(self) -> int:
-        return max(1, _BYTES_PER_READ // max(1, int(np.prod(self.shape[1:]))))
+    def side_bytes(self) -> int:
+        """The size of the side arrays, from the header alone."""
+        return 0
+
+    def stamp(self) -> Stamp:
+        """Covers, as `content_hash` does, every file that the frames and labels come from."""
+        return stamp(self.file)
+
+    def content_hash(self) -> int:
+        return content_hash(self.file)
 
     def refusal(self, reason: str) -> PylatentError:
         return PylatentError(f"{self.file}: {reason}")
@@ -71,44 +112,61 @@ class Input(ABC):
 
 
 class Dataset:
-    """Indexing by an integer, a slice or a list reads those frames as one uint8 NHWC array."""
+    """Indexing by an integer, a slice or a list reads those frames as one NHWC array."""
 
-    dtype = np.dtype(np.uint8)
+    dtype: np.dtype[Any] = np.dtype(np.uint8)  # or float32
     max_value = 255.0
+    # "labels" is the class: int64, counted from 0, and -1 where it is missing.
+    label_columns: Mapping[str, Column] = {}
+    classes: Sequence[str] = ()  # the names of the classes, where the source gives them
+    fitting = Fitting()  # applied as frames are read by index
+    # For a store, as JSON: the options that decide which pixels a row has.
+    recipe: Mapping[str, Any] = {}
 
-    def __init__(self, source: Path, format: str, inputs: Sequence[Input]) -> None:
-        self.source = source
+    def __init__(self, source: Path | None, format: str, inputs: Sequence[Input]) -> None:
+        self.source = source  # None for arrays in memory
         self.format = format
-        self.inputs = inputs
+        self.inputs = inputs  # in source order
 
     @cached_property
     def _starts(self) -> Int64s:
-        return np.cumsum([0, *(one.shape[0] for one in self.inputs)])
+        return np.cumsum([0, *(one.rows for one in self.inputs)])
 
     @property
-    def ids(self) -> RowIds:
+    def ids(self) -> Sequence[str]:
         return RowIds([one.path for one in self.inputs], self._starts)
+
+    @cached_property
+    def columns(self) -> Arrays:
+        """Every row of each of `label_columns`."""
+        each = [one.labels(0, one.rows) for one in self.inputs]
+        return {name: np.concatenate([some[name] for some in each]) for name in self.label_columns}
+
+    @property
+    def labels(self) -> Int64s | None:
+        return self.columns.get("labels")
 
     def __len__(self) -> int:
         return int(self._starts[-1])
 
     def __getitem__(self, rows: Rows) -> Frames:
         numbers = row_numbers(rows, len(self))
-        groups = [
-            (self.inputs[owner], places, offsets)
-            for owner, places, offsets in by_owner(numbers.ravel(), self._starts)
-        ]
-        first = groups[0][0] if groups else self.inputs[0]
-        frames = np.empty((numbers.size, *first.shape[1:]), self.dtype)
-        for one, places, offsets in groups:
-            if one.shape[1:] != first.shape[1:]:
-                raise one.refusal(
-                    f"its frames are {one.shape[1:]}, but those of {first.path} are "
-                    f"{first.shape[1:]}. Read them separately."
-                )
-            bounds = np.append(np.arange(0, one.shape[0], one.frames_per_read), one.shape[0])
-            with one.open() as read:
+        frames = None
+        for owner, places, offsets in by_owner(numbers.ravel(), self._starts):
+            one = self.inputs[owner]
+            bounds = np.append(np.arange(0, one.rows, one.frames_per_read), one.rows)
+            with one.open(self.fitting) as read:
                 for block, within, picks in by_owner(offsets, bounds):
-                    frames[places[within]] = read(bounds[block], bounds[block + 1])[picks]
-                read(one.shape[0], one.shape[0])  # a streamed file's checksum is at its end
+                    some = read(bounds[block], bounds[block + 1])
+                    if frames is None:
+                        frames, first = np.empty((numbers.size, *some.shape[1:]), self.dtype), one
+                    if some.shape[1:] != frames.shape[1:]:
+                        raise one.refusal(
+                            f"its frames are {some.shape[1:]}, but those of {first.path} are "
+                            f"{frames.shape[1:]}. Read them separately."
+                        )
+                    frames[places[within]] = some[picks]
+                read(one.rows, one.rows)  # a streamed file's checksum is at its end
+        if frames is None:
+            frames = self[[0]][:0]
         return frames.reshape(*numbers.shape, *frames.shape[1:])

@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..fitting import Fitting, Frames
 from ..layouts import LAYOUTS
-from . import npz
-from .base import Dataset, Frames, Input, ReadFrames
+from . import base, npz
+from .base import Dataset, Input, OnBadRow, ReadFrames
 
 MAX_FRAME_BYTES = 256 << 20
 MAX_SIDE_BYTES = 1 << 30
@@ -37,6 +38,24 @@ class _Header(NamedTuple):
 
 
 class Rollout(Input):
+    is_episode = True
+
+    @property
+    def rows(self) -> int:
+        return self.shape[0]
+
+    @property
+    def frames_per_read(self) -> int:
+        return max(1, base.BYTES_PER_READ // max(1, math.prod(self.shape[1:])))
+
+    def check(self, fitting: Fitting) -> None:
+        try:
+            fitting.check(self.shape)
+        except ValueError as error:
+            raise self.refusal(
+                f"{error}. Save the frames that way, or use another model."
+            ) from error
+
     @property
     def shape(self) -> tuple[int, ...]:
         return self._header.shape
@@ -50,7 +69,7 @@ class Rollout(Input):
         return self._header.side_bytes
 
     @contextmanager
-    def open(self) -> Iterator[ReadFrames]:
+    def open(self, fitting: Fitting, on_bad_row: OnBadRow | None = None) -> Iterator[ReadFrames]:
         with ExitStack() as stack:
             with self.naming_the_file():
                 archive = stack.enter_context(zipfile.ZipFile(self.file))
@@ -61,7 +80,8 @@ class Rollout(Input):
 
             def read(start: int, stop: int) -> Frames:
                 with self.naming_the_file():
-                    return read_rows(start, stop).reshape(stop - start, *self.shape[1:])
+                    frames = read_rows(start, stop).reshape(stop - start, *self.shape[1:])
+                return fitting.apply(frames)
 
             yield read
 

@@ -7,10 +7,10 @@ from typing import Self
 import numpy as np
 import torch
 
-from ..datasets.base import Frames
+from ..fitting import Frames
 from ..kernels import preprocess
 from ..models import Model
-from ..models.inference import fast_copy
+from ..models.inference import cpu_encoder
 from ..models.precision import PRECISIONS, arithmetic
 from ..store.tensors import Arrays
 from .settings import Settings
@@ -49,12 +49,12 @@ class CpuEncoder(Encoder):
         super().__init__(model, settings, max_value)
         self.workers = settings.threads
         self.readers = 1 + settings.threads // 8
-        self._network = fast_copy(model, self.device, self.precision.dtype)
+        self._encode = cpu_encoder(model, self.precision.dtype)
 
     def __enter__(self) -> Self:
         self.enter_context(arithmetic(self.device))
         return self
 
     def encode(self, runs: Sequence[Frames]) -> Arrays:
-        latents = self._network(self.scale(runs[0] if len(runs) == 1 else np.concatenate(runs)))
+        latents = self._encode(runs[0] if len(runs) == 1 else np.concatenate(runs), self.max_value)
         return {name: values.float().numpy() for name, values in latents.items()}

@@ -14,8 +14,8 @@ from typing import Self
 import numpy as np
 import torch
 
-from ..datasets.base import Frames
 from ..errors import PylatentError, cause
+from ..fitting import Frames
 from ..models import Model
 from ..models.inference import fast_copy
 from ..models.precision import arithmetic

@@ -62,13 +62,10 @@ def _tasks(one: Input, spec: InputSpec, stored: list[Piece]) -> list[Task]:
         return []
     with one.naming_the_file():
         taken = Stamp(stored[0].size, stored[0].mtime_ns) if stored else stamp(one.file)
-    rows = one.shape[0]
+    rows = one.rows
     if rows == 0:
         return [Task(one, taken, 0, 0)]
-    try:
-        spec.check(one.shape)
-    except ValueError as error:
-        raise one.refusal(f"{error}. Save the frames that way, or use another model.") from error
+    one.check(spec.fitting)
     edges = [0, *sorted(edge for piece in stored for edge in (piece.start, piece.stop)), rows]
     return [
         Task(one, taken, start, min(start + UNIT_ROWS, gap_stop))

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..datasets.base import Frames
 from ..errors import PylatentError
 from ..fingerprint import content_hash, stamp
+from ..fitting import Frames
 from ..models import InputSpec
 from ..store.shard import Piece
 from ..store.tensors import Arrays
@@ -67,18 +67,18 @@ def _read_input(tasks: list[Task], spec: InputSpec) -> Iterator[Frames | Reading
     try:
         with one.naming_the_file():
             hashed = content_hash(one.file)
-        with one.open() as read:
+        with one.open(spec.fitting) as read:
             for task in tasks:
                 for first in range(task.start, task.stop, one.frames_per_read):
                     frames = read(first, min(first + one.frames_per_read, task.stop))
                     rows += len(frames)
-                    yield spec.fit(frames)
+                    yield frames
                 side_arrays = one.side_arrays() if task.start == 0 else {}
                 with one.naming_the_file():
                     if stamp(one.file) != task.stamp:
                         raise one.refusal("changed during the run. Run the command again.")
                 piece = Piece(
-                    one.path, one.layout, task.start, task.stop, one.shape[0], *task.stamp, hashed
+                    one.path, one.layout, task.start, task.stop, one.rows, *task.stamp, hashed
                 )
                 yield Reading(task, rows, piece, side_arrays)
                 finished, rows = finished + 1, 0

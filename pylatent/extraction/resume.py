@@ -8,6 +8,7 @@ from typing import Any
 from ..datasets import Dataset, Input
 from ..errors import PylatentError, cause
 from ..fingerprint import content_hash, stamp
+from ..fitting import Fitting
 from ..store.manifest import Manifest
 from ..store.shard import Piece
 from ..store.writer import StoreWriter
@@ -47,8 +48,8 @@ def _check_readable(changed: Iterable[Input]) -> None:
     """A file that changed by being damaged must not take its good rows with it."""
     for one in changed:
         try:
-            with one.open() as read:
-                read(one.shape[0], one.shape[0])
+            with one.open(Fitting()) as read:
+                read(one.rows, one.rows)
             one.side_arrays()
         except PylatentError as error:
             raise PylatentError(

@@ -6,8 +6,9 @@ from contextlib import suppress
 
 import numpy as np
 
-from ..datasets.base import Frames, Input
+from ..datasets import Input
 from ..errors import PylatentError
+from ..fitting import Frames
 from ..kernels import preprocess
 from ..kernels.job import CPU
 from ..models import InputSpec, Model
@@ -30,9 +31,9 @@ def plain_latents(model: Model, frames: Frames, max_value: float) -> Arrays:
 def sample_frames(inputs: Iterable[Input], spec: InputSpec) -> Frames | None:
     """From the first input that has any. One that fails is reported when its turn comes."""
     for one in inputs:
-        with suppress(PylatentError), one.open() as read:
-            if count := min(one.shape[0], one.frames_per_read):
-                return spec.fit(read(0, count)[:: -(-count // _SAMPLE_FRAMES)])
+        with suppress(PylatentError), one.open(spec.fitting) as read:
+            if count := min(one.rows, one.frames_per_read):
+                return read(0, count)[:: -(-count // _SAMPLE_FRAMES)]
     return None
 
 

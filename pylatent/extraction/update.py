@@ -91,7 +91,7 @@ def _new_run(dataset: Dataset, model: Model, settings: Settings) -> dict[str, An
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
         "versions": {"pylatent": version("pylatent"), "torch": str(torch.__version__)},
         "settings": {
-            "source": str(dataset.source.resolve()),
+            "source": str(dataset.source.resolve()) if dataset.source else "",
             "model": model.file and str(model.file),
             **dataclasses.asdict(settings),
         },
@@ -114,7 +114,7 @@ def _new_manifest(
         },
         source={"path": run["settings"]["source"], "format": dataset.format},
         recipe={
-            "model": {"architecture": model.architecture, "weights": model.weights_hash()},
+            "model": model.recipe(),
             "preprocessing": dataclasses.asdict(model.input) | {"max_value": dataset.max_value},
             "precision": settings.precision,
         },

@@ -23,7 +23,11 @@ def run_directly(
     backend: str,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    checks.check_images(images)
+    checks.check_images(images, "preprocess", max_value)
+    if images.itemsize != 1:
+        if backend not in ("auto", "reference"):
+            raise TypeError(f"preprocess: the {backend} backend takes uint8, not {images.dtype}")
+        backend = "reference"
     device = images.device if isinstance(images, torch.Tensor) else CPU
     constants = channel_constants(mean, std, max_value, fill, images.shape)
     job = checks.checked_job(images, constants, boxes, shifts, flips, channels_last, device)

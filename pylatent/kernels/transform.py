@@ -64,7 +64,7 @@ class Preprocess(torch.nn.Module):
         boxes = shifts = flips = None
         cutout, crop = self.augmentation.cutout > 0, self.augmentation.crop_padding > 0
         if self.training and (cutout or crop or self.mirror):
-            check_images(images)
+            check_images(images, "Preprocess", self.max_value)
             count = images.shape[0] if images.ndim == 4 else 1
             numbers = (
                 torch.randint(2**62, (count,), device="cpu") if ids is None else id_numbers(ids)

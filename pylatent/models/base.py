@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -56,6 +56,10 @@ class Model(torch.nn.Module):
             digest.update(tensor.cpu().reshape(-1).view(torch.uint8).numpy())
         return digest.hexdigest()
 
+    def recipe(self) -> dict[str, Any]:
+        """For a store: all but `input` that decides the latents, and what their user must know."""
+        return {"architecture": self.architecture, "weights": self.weights_hash()}
+
     def encode(
         self, images: Images, *, max_value: float = 255.0, batch_size: int | None = None
     ) -> dict[str, torch.Tensor]:
@@ -63,8 +67,8 @@ class Model(torch.nn.Module):
 
         No gradients are kept; to train, call the module on the result of `preprocess`.
         """
-        check_images(images, "encode")
-        self.input.check(images.shape)
+        check_images(images, "encode", max_value)
+        self.input.fitting.check(images.shape)
         if images.ndim == 3:
             latents = self.encode(images[None], max_value=max_value)
             return {name: values[0] for name, values in latents.items()}
@@ -80,8 +84,9 @@ class Model(torch.nn.Module):
 
     def _scaled(self, images: Images, max_value: float) -> torch.Tensor:
         weight = next(self.parameters())
-        if images.shape[1:] != self.input.shape:
-            images = self.input.fit(np.asarray(images.cpu() if torch.is_tensor(images) else images))
+        if images.shape[1:] != self.input.shape or self.input.channel_order != "rgb":
+            on_cpu = images.cpu() if torch.is_tensor(images) else images
+            images = self.input.fitting.apply(np.asarray(on_cpu))
         if torch.is_tensor(images) or not weight.is_cpu:
             images = as_tensor(images).to(weight.device)
         spec = self.input
