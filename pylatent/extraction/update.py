@@ -14,6 +14,7 @@ import torch
 from ..datasets import Dataset
 from ..kernels.backends import resolve_backend
 from ..models import Model
+from ..progress import progress_bar
 from ..store.manifest import FORMAT, FORMAT_VERSION, Manifest
 from ..store.writer import StoreWriter, existing_manifest
 from . import resume
@@ -21,7 +22,6 @@ from .encoder import CpuEncoder, Encoder
 from .gpu_encoder import GpuEncoder
 from .pipeline import store_units
 from .plan import Plan, plan_work
-from .progress import progress_bar
 from .self_check import measure_error, plain_latents, sample_frames
 from .settings import Settings
 from .stopwatch import Stopwatch
@@ -55,7 +55,7 @@ def update_store(
             writer.retain(lambda shard, piece: standing.get((shard, piece)))
         frames = 0
         if encoder is not None:
-            with progress_bar(plan.frames, quiet) as advance:
+            with progress_bar("Encoding", plan.frames, "frames", quiet) as advance:
                 frames = store_units(plan.units, encoder, writer, timed, advance)
 
     failures = manifest["failures"]

@@ -8,8 +8,8 @@ import safetensors.torch
 import torch
 
 from ..errors import PylatentError, cause
+from ..torch_file import ZIP_MAGIC, read_torch_file
 from .hardmaru import read_vae_json
-from .torch_file import ZIP_MAGIC, read_torch_file
 
 # Where training scripts put the weights, in order of preference.
 _STATE_MEMBERS = ("state_dict", "model", "model_state_dict")

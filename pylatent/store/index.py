@@ -7,8 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+from ..atomic import publish
 from ..rows import natural_order
-from .files import INDEX, publish
+from .files import INDEX
 from .shard import Piece
 from .tensors import MappedFile, serialize, text_arrays
 

@@ -4,8 +4,9 @@ import json
 from pathlib import Path
 from typing import Any, TypedDict
 
+from ..atomic import publish
 from ..errors import PylatentError, cause
-from .files import MANIFEST, publish
+from .files import MANIFEST
 
 FORMAT = "pylatent-store"
 FORMAT_VERSION = 1

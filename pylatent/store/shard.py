@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from .files import damaged, publish, shard_file
+from ..atomic import publish
+from .files import damaged, shard_file
 from .tensors import Array, Arrays, MappedFile, serialize, text_arrays
 
 _SAFETENSORS_DTYPES = {np.dtype(f"<{code}") for code in "?bBhHiIqQefd"}

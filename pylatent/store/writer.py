@@ -8,14 +8,15 @@ from pathlib import Path
 import filelock
 import xxhash
 
+from ..atomic import PARTIAL_FILES
 from ..errors import PylatentError
-from .files import LITTER, LOCK, MANIFEST, PARTIAL_SUFFIX, SHARD_FILE, SHARDS, shard_file
+from .files import LITTER, LOCK, MANIFEST, SHARD_FILE, SHARDS, shard_file
 from .index import write_index
 from .manifest import Manifest, read_manifest, write_manifest
 from .shard import Part, Piece, Shard, write_shard
 
 # A run that is killed at its start leaves these.
-_HARMLESS = {LOCK, MANIFEST + PARTIAL_SUFFIX, *LITTER}
+_HARMLESS = {LOCK, *LITTER}
 
 
 def existing_manifest(folder: Path) -> Manifest | None:
@@ -24,7 +25,10 @@ def existing_manifest(folder: Path) -> Manifest | None:
         return read_manifest(folder)
     if folder.exists() and not folder.is_dir():
         raise PylatentError(f"{folder}: is a file. Give --out a new or empty folder.")
-    if folder.exists() and (others := {entry.name for entry in folder.iterdir()} - _HARMLESS):
+    if folder.exists() and (
+        others := {entry.name for entry in folder.iterdir() if not entry.match(PARTIAL_FILES)}
+        - _HARMLESS
+    ):
         raise PylatentError(
             f"{folder}: is not a store and holds other files, such as {min(others)}. "
             "Give --out a new or empty folder."
@@ -72,6 +76,8 @@ class StoreWriter:
         for file in self._shard_files():
             if file.stem not in self.shards:
                 file.unlink()
+        for file in self.folder.rglob(PARTIAL_FILES):
+            file.unlink()
 
     def retain(self, update: Callable[[str, Piece], Piece | None]) -> None:
         """Replace each shard's pieces by `update(shard, piece)`, dropping those that give None."""

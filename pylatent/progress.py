@@ -9,14 +9,16 @@ from rich.console import Console
 
 
 @contextmanager
-def progress_bar(frames: int, quiet: bool) -> Iterator[Callable[[int], None]]:
-    """Gives a function that counts frames. Drawn on standard error, if that is a terminal."""
+def progress_bar(
+    title: str, total: int | None, unit: str, quiet: bool = False
+) -> Iterator[Callable[[int], None]]:
+    """Gives a function that counts. Drawn on standard error, if that is a terminal."""
     console = Console(stderr=True)
+    counts = [progress.MofNCompleteColumn(), progress.TextColumn(unit)]
     bar = progress.Progress(
-        progress.TextColumn("Encoding"),
+        progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        progress.TextColumn("frames"),
+        *([progress.DownloadColumn()] if unit == "bytes" else counts),
         progress.TimeRemainingColumn(),
         console=console,
         refresh_per_second=4,
@@ -24,4 +26,4 @@ def progress_bar(frames: int, quiet: bool) -> Iterator[Callable[[int], None]]:
         disable=quiet or not (console.is_terminal or console.is_jupyter),
     )
     with bar:
-        yield partial(bar.advance, bar.add_task("", total=frames))
+        yield partial(bar.advance, bar.add_task(title, total=total))
