@@ -1,18 +1,51 @@
 """How images of another size or channel count reach the one that is wanted."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 from PIL import Image
 
-# (N, H, W, C): uint8, or float32 in [0, 1].
+from .cores import on_every_core
+from .errors import PylatentError
+from .resizing import resize_as_pillow, resize_as_tf1, to_grey
+
+# (N, H, W, C), uint8 or float32, from 0 to their source's `max_value`.
 Frames = npt.NDArray[Any]
 
-FITS = ("squash", "crop")
+FITS = ("squash", "crop", "resize-crop", "top-left", "tf1")
+FILTERS = ("nearest", "box", "bilinear", "hamming", "bicubic", "lanczos")
 CHANNEL_ORDERS = ("rgb", "bgr")
+MAX_SIDE = 16384
+# Of an image before or during fitting.
+MAX_PIXELS = 1 << 27
+# Images are fitted in groups that stay in a core's cache.
+_GROUP_BYTES = 256 << 10
+
+
+class Box(NamedTuple):
+    top: int
+    left: int
+    height: int
+    width: int
+
+    def of(self, images: Frames) -> Frames:
+        return images[:, self.top : self.top + self.height, self.left : self.left + self.width]
+
+    @property
+    def corners(self) -> tuple[int, int, int, int]:
+        return self.left, self.top, self.left + self.width, self.top + self.height
+
+
+class Steps(NamedTuple):
+    """Every fit is a crop, a resize and a crop."""
+
+    before: Box
+    size: tuple[int, int]
+    after: Box
 
 
 @dataclass(frozen=True)
@@ -24,34 +57,140 @@ class Fitting:
     channels: int | None = None
     fit: str = "squash"
     resize: str = "bilinear"  # a Pillow filter
+    # Resize to size / crop_fraction, and keep the centre. "crop" and "top-left" ignore it.
     crop_fraction: float = 1.0
     channel_order: str = "rgb"  # "bgr" reverses the channels
 
+    def __post_init__(self) -> None:
+        for name, choices in ("fit", FITS), ("resize", FILTERS), ("channel_order", CHANNEL_ORDERS):
+            if (value := getattr(self, name)) not in choices:
+                raise PylatentError(f"{name} is {value!r}. Use one of {', '.join(choices)}.")
+        if not all(side is None or 0 < side <= MAX_SIDE for side in (self.height, self.width)):
+            raise PylatentError(
+                f"size is {self.height}x{self.width}. Use sides from 1 to {MAX_SIDE:,}."
+            )
+        if not 0 < self.crop_fraction < math.inf:
+            raise PylatentError(f"crop_fraction is {self.crop_fraction}. Use a positive number.")
+
     def check(self, shape: Sequence[int]) -> None:
         """Raise ValueError unless images of this (..., H, W, C) shape can be fitted."""
-        if self.channels not in (None, shape[-1]) or 0 in shape[-3:]:
+        rows, columns, channels = shape[-3:]
+        wanted = self.channels or channels
+        if (channels != wanted and {channels, wanted} != {1, 3}) or 0 in shape[-3:]:
             raise ValueError(
-                f"the images have shape {tuple(shape)}, but the model takes "
-                f"(N, H, W, C) with C = {self.channels}"
+                f"the images have shape {tuple(shape)}, but the model takes (N, H, W, C) with "
+                f"C = {wanted}{', channels last' if rows in (1, 3, wanted) else ''}"
+            )
+        before, size, after = self._steps(rows, columns)
+        too_small = before.height > rows or before.width > columns or min(after) < 0
+        if too_small or math.prod(size) > max(MAX_PIXELS, rows * columns):
+            raise ValueError(
+                f"an image of {rows}x{columns} is too {'small' if too_small else 'narrow'} to be "
+                f"fitted to {after.height}x{after.width} by {self.fit}"
             )
 
     def shape_of(self, shape: Sequence[int]) -> tuple[int, int, int]:
         """The (H, W, C) that images of this (..., H, W, C) shape come to."""
         return self.height or shape[-3], self.width or shape[-2], self.channels or shape[-1]
 
-    def apply(self, images: Frames) -> Frames:
-        """May return a view of `images`."""
+    def changes(self, shape: Sequence[int]) -> bool:
+        """False if `apply` would give images of this shape back as they are."""
+        whole = Box(0, 0, *shape[-3:-1])
+        return (
+            self._steps(*shape[-3:-1]) != (whole, whole[2:], whole)
+            or self.channels not in (None, shape[-1])
+            or self.channel_order != "rgb"
+            or self.fit == "tf1"
+        )
+
+    def dtype_of(self, dtype: npt.DTypeLike, resized: bool, max_value: float) -> np.dtype[Any]:
+        """float32 for floats, for "tf1", and where resizing would round a 0/1 mask's edges away."""
+        exact = np.dtype(dtype) != np.uint8 or self.fit == "tf1" or (resized and max_value < 255)
+        return np.dtype(np.float32 if exact else np.uint8)
+
+    def resizes(self, shape: Sequence[int]) -> bool:
+        steps = self._steps(*shape[-3:-1])
+        return steps.size != steps.before[2:]
+
+    def apply(self, images: Frames, max_value: float | None = None) -> Frames:
+        """May return a view of `images`. `max_value` is 255 for uint8 and 1 for floats if None."""
         if self.channel_order == "bgr":
             images = images[..., ::-1]
-        height, width, channels = shape = self.shape_of(images.shape)
-        if images.shape[1:] == shape:
-            return images
-        fitted = np.empty((len(images), *shape), images.dtype)
-        resample = Image.Resampling[self.resize.upper()]
-        # Other channel counts go a plane at a time: Pillow would take a fourth for alpha.
-        groups = [slice(None)] if channels == 3 else range(channels)
-        for image, target in zip(images, fitted, strict=True):
-            for group in groups:
-                resized = Image.fromarray(image[..., group]).resize((width, height), resample)
-                target[..., group] = np.asarray(resized)
+        top = max_value or (255.0 if images.dtype == np.uint8 else 1.0)
+        shape = self.shape_of(images.shape)
+        if not len(images):
+            return np.empty((0, *shape), self.dtype_of(images.dtype, False, top))
+        self.check(images.shape)
+        before, size, after = self._steps(*images.shape[1:3])
+        resized = size != before[2:]
+        dtype = self.dtype_of(images.dtype, resized, top)
+        images = before.of(images)
+        if not resized and images.shape[3] == shape[2]:
+            return after.of(images).astype(dtype, copy=False)
+        fitted = np.empty((len(images), *shape), dtype)
+        step = max(1, _GROUP_BYTES // max(images[0].nbytes, fitted[0].nbytes))
+
+        def fit_group(start: int) -> None:
+            group = images[start : start + step]
+            if self.fit != "tf1" or group.dtype != np.uint8:
+                group = group.astype(dtype, copy=False)
+            if shape[2] < group.shape[3]:
+                group = to_grey(group)
+            if self.fit == "tf1":
+                group = resize_as_tf1(group, *size)
+            else:
+                group = resize_as_pillow(group, *size, self.resize)
+                if dtype != np.uint8 and self.resize in ("bicubic", "lanczos"):  # they overshoot
+                    group = group.clip(0, top)
+            fitted[start : start + step] = after.of(group)
+
+        on_every_core(fit_group, range(0, len(images), step))
         return fitted
+
+    def apply_to_image(self, image: Image.Image) -> Frames:
+        """`apply` for one image of mode L or RGB, which stays in Pillow until it is small."""
+        if self.fit == "tf1" or self.channel_order != "rgb":
+            pixels = np.asarray(image).reshape(1, image.height, image.width, -1)
+            return np.asarray(self.apply(pixels)[0])
+        self.check((image.height, image.width, len(image.mode)))
+        before, size, after = self._steps(image.height, image.width)
+        if self.channels == 1 and image.mode != "L":
+            image = image.convert("L")
+        if before[2:] != image.size[::-1]:
+            image = image.crop(before.corners)
+        if size != before[2:]:
+            image = image.resize(size[::-1], Image.Resampling[self.resize.upper()])
+        pixels = after.of(np.asarray(image).reshape(1, *size, -1))[0]
+        return np.asarray(pixels.repeat(3, 2) if pixels.shape[2] < (self.channels or 0) else pixels)
+
+    def _steps(self, rows: int, columns: int) -> Steps:
+        height, width = target = self.height or rows, self.width or columns
+        whole, kept = Box(0, 0, rows, columns), Box(0, 0, height, width)
+        if self.height is None and self.width is None:
+            return Steps(whole, target, whole)
+        if self.fit == "top-left":
+            return Steps(kept, target, kept)
+        if self.fit == "crop":
+            scale = min(rows / height, columns / width)
+            inner = max(1, round(height * scale)), max(1, round(width * scale))
+            return Steps(_centred(inner, (rows, columns)), target, kept)
+        tall, wide = size = int(height / self.crop_fraction), int(width / self.crop_fraction)
+        if self.fit == "tf1":
+            sides = np.array([rows, columns], np.float32)
+            sides = np.ceil(sides * (np.array(size, np.float32) / sides).max())
+            tall, wide = max(tall, int(sides[0])), max(wide, int(sides[1]))
+            return Steps(
+                whole, (tall, wide), Box((tall - height) // 2, (wide - width) // 2, *target)
+            )
+        if self.fit == "resize-crop" and tall == wide:  # torchvision truncates the long side
+            short = min(rows, columns)
+            size = int(tall * rows / short), int(wide * columns / short)
+        elif self.fit == "resize-crop":  # and timm, for other targets, rounds it
+            ratio = min(rows / tall, columns / wide)
+            size = round(rows / ratio), round(columns / ratio)
+        return Steps(whole, size, _centred(target, size))
+
+
+def _centred(inner: tuple[int, int], outer: tuple[int, int]) -> Box:
+    """As torchvision's CenterCrop, which rounds a half to the even side."""
+    return Box(round((outer[0] - inner[0]) / 2), round((outer[1] - inner[1]) / 2), *inner)
