@@ -4,10 +4,12 @@
 
 #include <array>
 #include <string_view>
+#include <tuple>
 
 #include "cpu/draws.h"
 #include "cpu/preprocess.h"
 #include "cpu/threads.h"
+#include "encoder/encoder.h"
 
 namespace py = pybind11;
 
@@ -48,6 +50,37 @@ void draw_at(uintptr_t ids, int64_t count, uint64_t seed, uint64_t epoch, int64_
        count, at<int64_t>(boxes), at<int64_t>(shifts), at<uint8_t>(flips));
 }
 
+std::vector<std::string> encoder_sets() {
+  std::vector<std::string> names;
+  for (const auto& [name, kernel] : encoder::kernels()) names.push_back(name);
+  return names;
+}
+
+using Layers = std::vector<std::tuple<uintptr_t, uintptr_t, int>>;  // weight, bias, outputs
+
+auto new_encoder(int size, int channels, int padding, const Layers& convolutions,
+                 const Layers& linears, int instruction_set) {
+  const auto read = [](const Layers& listed) {
+    std::vector<encoder::Layer> layers;
+    for (const auto& [weight, bias, outputs] : listed)
+      layers.push_back({at<float>(weight), at<float>(bias), outputs});
+    return layers;
+  };
+  return std::make_unique<encoder::Encoder>(
+      encoder::Architecture{size, channels, padding, read(convolutions), read(linears)},
+      *encoder::kernels().at(instruction_set).second);
+}
+
+void encode_at(encoder::Encoder& encoder, uintptr_t images, int64_t count,
+               std::array<int64_t, 4> strides, std::string_view constants, uintptr_t out,
+               int threads) {
+  encoder.encode(
+      {at<uint8_t>(images), count, strides, reinterpret_cast<const float*>(constants.data())},
+      at<float>(out), threads);
+}
+
+double fma_loop(int64_t rounds) { return encoder::kernels().at(0).second->fma_loop(rounds); }
+
 }  // namespace
 
 PYBIND11_MODULE(_cpu, module) {
@@ -55,6 +88,12 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("preprocess", preprocess_at, py::call_guard<py::gil_scoped_release>());
   module.def("forked", is_forked);
   module.def("draw", draw_at);
+  module.def("encoder_sets", encoder_sets);
+  module.def("fma_loop", fma_loop, py::call_guard<py::gil_scoped_release>());
+  py::class_<encoder::Encoder>(module, "Encoder")
+      .def(py::init(&new_encoder))
+      .def("encode", encode_at, py::call_guard<py::gil_scoped_release>())
+      .def("multiplications", [](encoder::Encoder& self) { return self.network.multiplications; });
 }
 
 }  // namespace pylatent::cpu

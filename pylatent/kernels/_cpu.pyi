@@ -33,3 +33,28 @@ def draw(
     flips: int,
     /,
 ) -> None: ...
+def encoder_sets() -> list[str]: ...
+def fma_loop(rounds: int, /) -> float: ...
+
+class Encoder:
+    def __init__(
+        self,
+        size: int,
+        channels: int,
+        padding: int,
+        convolutions: Sequence[tuple[int, int, int]],
+        linears: Sequence[tuple[int, int, int]],
+        instruction_set: int,
+        /,
+    ) -> None: ...
+    def encode(
+        self,
+        images: int,
+        count: int,
+        strides: Sequence[int],
+        constants: bytes,
+        out: int,
+        threads: int,
+        /,
+    ) -> None: ...
+    def multiplications(self) -> int: ...

@@ -1,0 +1,20 @@
+#include <immintrin.h>
+
+#include "encoder/kernel.h"
+
+namespace pylatent::encoder {
+namespace {
+
+struct Avx2 {
+  using Floats = float __attribute__((vector_size(32)));
+  static constexpr int rows = 6, vectors = 2;  // 12 of the 16 registers
+
+  static Floats broadcast(float value) { return _mm256_set1_ps(value); }
+  static Floats fma(Floats a, Floats b, Floats sum) { return _mm256_fmadd_ps(a, b, sum); }
+};
+
+}  // namespace
+
+const Kernel avx2_kernel = kernel_for<Avx2>;
+
+}  // namespace pylatent::encoder

@@ -1,0 +1,20 @@
+#include <immintrin.h>
+
+#include "encoder/kernel.h"
+
+namespace pylatent::encoder {
+namespace {
+
+struct Avx512 {
+  using Floats = float __attribute__((vector_size(64)));
+  static constexpr int rows = 8, vectors = 2;  // the narrowest layers have 32 channels
+
+  static Floats broadcast(float value) { return _mm512_set1_ps(value); }
+  static Floats fma(Floats a, Floats b, Floats sum) { return _mm512_fmadd_ps(a, b, sum); }
+};
+
+}  // namespace
+
+const Kernel avx512_kernel = kernel_for<Avx512>;
+
+}  // namespace pylatent::encoder

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <array>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "encoder/network.h"
+
+namespace pylatent::encoder {
+
+// The instruction sets that this build has and this CPU runs, fastest first. There may be none.
+std::vector<std::pair<std::string, const Kernel*>> kernels();
+
+// Frames of the network's size, as in Job.
+struct Frames {
+  const uint8_t* images;
+  int64_t count;
+  std::array<int64_t, 4> strides;
+  const float* constants;
+};
+
+// Holds its own copy of the weights. Threads may share it.
+class Encoder {
+ public:
+  Encoder(const Architecture& architecture, const Kernel& kernel) : network(architecture, kernel) {}
+
+  // Writes the last layer's outputs, (count, outputs).
+  void encode(const Frames& batch, float* out, int threads);
+
+  const Network network;
+
+ private:
+  std::mutex mutex_;
+  std::vector<Buffer> idle_;  // scratch memory, with its borders still zero
+};
+
+}  // namespace pylatent::encoder

@@ -1,0 +1,20 @@
+#include <arm_neon.h>
+
+#include "encoder/kernel.h"
+
+namespace pylatent::encoder {
+namespace {
+
+struct Neon {
+  using Floats = float __attribute__((vector_size(16)));
+  static constexpr int rows = 6, vectors = 4;  // 24 of the 32 registers
+
+  static Floats broadcast(float value) { return vdupq_n_f32(value); }
+  static Floats fma(Floats a, Floats b, Floats sum) { return vfmaq_f32(sum, a, b); }
+};
+
+}  // namespace
+
+const Kernel neon_kernel = kernel_for<Neon>;
+
+}  // namespace pylatent::encoder

@@ -1,0 +1,139 @@
+"""The VAEs' encoders in C++, from bytes to latents. docs/encoder.md says how."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from ..kernels import _cpu
+from ..kernels.checks import check_images
+from ..kernels.constants import channel_constants
+from ..kernels.job import Images, memory_layout
+from .base import Model
+from .burgess import BurgessVAE
+from .world_models import CtallecVAE, WorldModelsVAE
+
+INSTRUCTION_SETS = tuple(_cpu.encoder_sets())  # fastest first; none on an old CPU
+
+
+class _Layer(NamedTuple):
+    weight: torch.Tensor
+    bias: torch.Tensor
+
+
+def _read(layer: Any) -> _Layer:
+    return _Layer(layer.weight.detach().cpu(), layer.bias.detach().cpu())
+
+
+def _head(mu: _Layer, spread: _Layer, factor: int = 1) -> _Layer:
+    """One layer that gives mu and then logvar."""
+    return _Layer(*(torch.cat([a, factor * b]) for a, b in zip(mu, spread, strict=True)))
+
+
+def _world_models(model: Any) -> list[_Layer]:
+    return [*map(_read, list(model.encoder)[::2]), _head(_read(model.mu), _read(model.logvar))]
+
+
+def _ctallec(model: Any) -> list[_Layer]:
+    *layers, mu, log_sigma = map(_read, model.encoder.values())
+    return [*layers, _head(mu, log_sigma, 2)]
+
+
+def _burgess(model: Any) -> list[_Layer]:
+    *layers, (weight, bias) = map(_read, model.encoder.values())
+    return [*layers, _head(_Layer(weight[0::2], bias[0::2]), _Layer(weight[1::2], bias[1::2]))]
+
+
+# Each class's layers in running order, and its padding.
+_FAMILIES: dict[type, tuple[Callable[[Any], list[_Layer]], int]] = {
+    WorldModelsVAE: (_world_models, 0),
+    CtallecVAE: (_ctallec, 0),
+    BurgessVAE: (_burgess, 1),
+}
+
+
+class NativeEncoder:
+    """A snapshot of a model that `native_encoder` accepts. Threads may share it."""
+
+    def __init__(self, model: Model, instruction_set: int = 0) -> None:
+        read, padding = _FAMILIES[type(model)]
+        layers = read(model)
+        count = sum(layer.weight.ndim == 4 for layer in layers)
+        # The kernel flattens channels last.
+        weight, bias = layers[count]
+        by_channel = weight.unflatten(1, (len(layers[count - 1].bias), -1))
+        layers[count] = _Layer(by_channel.transpose(1, 2), bias)
+        dense = [(weight.contiguous(), bias.contiguous()) for weight, bias in layers]
+        listed = [(weight.data_ptr(), bias.data_ptr(), len(bias)) for weight, bias in dense]
+        self._spec = spec = model.input
+        self._latent_size = len(layers[-1].bias) // 2
+        self._kernel = _cpu.Encoder(
+            spec.width, spec.channels, padding, listed[:count], listed[count:], instruction_set
+        )
+
+    @property
+    def multiplications(self) -> int:
+        """A frame, in the matrix products. The transforms around them are not counted."""
+        return self._kernel.multiplications()
+
+    def __call__(self, frames: Images, max_value: float = 255.0) -> dict[str, torch.Tensor]:
+        check_images(frames, "encode")
+        spec, size = self._spec, self._latent_size
+        if frames.shape[1:] != spec.shape:
+            raise ValueError(f"encode: expected frames of {spec.shape}, got {tuple(frames.shape)}")
+        if isinstance(frames, torch.Tensor):
+            frames = frames.cpu()
+        address, shape, strides = memory_layout(frames)
+        if shape[0] and not address:
+            raise ValueError("encode: the storage of the images has been freed")
+        constants = channel_constants(spec.mean, spec.std, max_value, 0, shape)
+        out = np.empty((shape[0], 2 * size), np.float32)
+        self._kernel.encode(
+            address, shape[0], strides, constants, out.ctypes.data, torch.get_num_threads()
+        )
+        return {
+            "mu": torch.from_numpy(out[:, :size].copy()),
+            "logvar": torch.from_numpy(out[:, size:].copy()),
+        }
+
+
+def native_encoder(model: Model) -> NativeEncoder | None:
+    """None unless this CPU has a kernel, and that computes what the model's `forward` does."""
+    served = INSTRUCTION_SETS and type(model) in _FAMILIES and _is_as_built(model)
+    return NativeEncoder(model) if served else None
+
+
+def _is_as_built(model: Any) -> bool:
+    """Whether nothing but the values of its weights sets the model apart from a new one."""
+    spec = model.input
+    if spec.channels not in (1, 3) or spec.width not in (32, 64) or model.latent_size < 1:
+        return False
+    sizes = {"size": spec.width} if type(model) is BurgessVAE else {}
+    with torch.device("meta"):
+        new = type(model)(model.latent_size, spec.channels, **sizes)
+    hooks = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
+    return (
+        not any(hooks)
+        and spec.shape == new.input.shape
+        and _outline(model) == _outline(new)
+        and all(
+            type(weight) is nn.Parameter and weight.dtype == torch.float32 and not weight.is_meta
+            for weight in model.parameters()
+        )
+    )
+
+
+def _outline(model: nn.Module) -> Sequence[object]:
+    return [
+        (
+            name,
+            type(layer),
+            layer.extra_repr(),
+            {key: weight.shape for key, weight in layer.named_parameters(recurse=False)},
+            bool(layer._forward_hooks or layer._forward_pre_hooks),
+            {"forward", "_conv_forward"} & vars(layer).keys(),
+        )
+        for name, layer in model.named_modules(remove_duplicate=False)
+    ]
