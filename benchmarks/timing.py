@@ -1,11 +1,16 @@
 """Interleaved timing, so that a noisy spell falls on every contender alike."""
 
-import statistics
 import time
 from collections.abc import Callable, Mapping
-from typing import TypedDict
+from typing import TypedDict, TypeVar
+
+import numpy as np
 
 _SECONDS_A_TURN = 0.05
+# Longer than a scheduler tick, which is when a running thread's CPU time is counted.
+_IDLE_SECONDS = 0.012
+
+Name = TypeVar("Name")
 
 
 class Timing(TypedDict):
@@ -17,19 +22,30 @@ class Timing(TypedDict):
 
 
 def race(
-    contenders: Mapping[str, Callable[[], object]], rounds: int, warm_up: bool = True
-) -> dict[str, Timing]:
-    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    contenders: Mapping[Name, Callable[[], object]], rounds: int, warm_up: bool = True
+) -> dict[Name, Timing]:
+    """A race of one round only shows that all run: each is called once."""
+    if rounds == 1:
+        return {name: _summary([_turn(call, 0)]) for name, call in contenders.items()}
+    samples: dict[Name, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, call in contenders.items():
-            if warm_up:  # puts the cache and the allocator in this contender's steady state
-                call()
-            samples[name].append(_turn(call, _SECONDS_A_TURN))
-    timings = {}
-    for name, seconds in samples.items():
-        low, median, high = statistics.quantiles(seconds, method="inclusive")
-        timings[name] = Timing(median=median, low=low, high=high)
-    return timings
+            wait_until_idle()
+            seconds = _turn(call, 0)
+            # A short call first puts the cache and the allocator in this contender's steady state.
+            again = warm_up and seconds < _SECONDS_A_TURN
+            samples[name].append(_turn(call, _SECONDS_A_TURN) if again else seconds)
+    return {name: _summary(seconds) for name, seconds in samples.items()}
+
+
+def wait_until_idle() -> None:
+    """A runtime's threads spin after a call, which speeds its next one and would slow a rival's."""
+    for _ in range(500):
+        before = time.process_time()
+        time.sleep(_IDLE_SECONDS)
+        if time.process_time() - before < _IDLE_SECONDS / 10:
+            return
+    raise RuntimeError("a thread keeps spinning. Unset OMP_WAIT_POLICY and GOMP_SPINCOUNT.")
 
 
 def _turn(call: Callable[[], object], seconds: float) -> float:
@@ -38,3 +54,8 @@ def _turn(call: Callable[[], object], seconds: float) -> float:
         call()
         calls += 1
     return elapsed / calls
+
+
+def _summary(seconds: list[float]) -> Timing:
+    low, median, high = (float(f"{x:.5g}") for x in np.quantile(seconds, (0.25, 0.5, 0.75)))
+    return Timing(median=median, low=low, high=high)

@@ -1,0 +1,119 @@
+"""Each encoder against the general runtimes, from uint8 frames in memory to latents."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import Annotated
+
+import torch
+import typer
+
+from pylatent.fitting import Frames
+from pylatent.models import Model
+from pylatent.models.inference import cpu_encoder
+from pylatent.models.precision import PRECISIONS
+
+from .contest import OURS, Contest, tuned_contest
+from .runtimes import COMPILED, EAGER, OPENVINO, ORT, FromBytes, Run, Runtimes
+from .subjects import SUBJECTS, Subject, example_frames
+from .threads import Setting, in_batches
+
+ENCODE = "model.encode"
+PEERS = EAGER, COMPILED, ORT, OPENVINO
+
+
+def as_in_extraction(model: Model, workers: int, dtype: torch.dtype = torch.float32) -> Run:
+    encode = cpu_encoder(model, dtype)
+    setting = Setting(model.batch_size_on(model.device), workers)
+    return in_batches(lambda frames: [*encode(frames, 255.0).values()], setting)
+
+
+def as_users_call_it(model: Model) -> Run:
+    return lambda frames: [[x.cpu() for x in model.encode(frames).values()]]
+
+
+def peer_runs(
+    runtimes: Runtimes, peers: Iterable[str], settings: Sequence[Setting]
+) -> dict[str, Run]:
+    return {
+        f"{peer}: {setting}": runtimes.makers[peer](setting)
+        for peer in peers
+        if peer not in runtimes.absent
+        for setting in settings
+    }
+
+
+def checked_errors(
+    runs: Mapping[str, Run], model: Model, frames: Frames, tolerance: float
+) -> dict[str, float]:
+    """Each run's relative L2 error from the model in float64, which must be within `tolerance`."""
+
+    def table(run: Run) -> torch.Tensor:
+        fields = zip(*run(frames), strict=True)
+        return torch.hstack([torch.cat([*map(torch.as_tensor, x)]).flatten(1) for x in fields])
+
+    exact = table(FromBytes(model, torch.float64).run(Setting(16, torch.get_num_threads())))
+    errors = {name: float((table(run) - exact).norm() / exact.norm()) for name, run in runs.items()}
+    if wrong := {name: error for name, error in errors.items() if not error <= tolerance}:
+        raise AssertionError(f"these differ from the model in float64: {wrong}")
+    return errors
+
+
+def contest(runs: Mapping[str, Run], runtimes: Runtimes, frames: Frames, rounds: int) -> Contest:
+    tolerance = next(x.tolerance for x in PRECISIONS.values() if x.dtype == runtimes.dtype)
+    errors = checked_errors(runs, runtimes.model, frames, tolerance)
+    ways = {name: partial(run, frames) for name, run in runs.items()}
+    result = tuned_contest(ways, len(frames), rounds, runtimes.absent)
+    result["errors"] = {name: errors[name] for name in errors if name in result["times"]}
+    return result
+
+
+def batches(subject: Subject, runtimes: Runtimes, peers: Iterable[str], rounds: int) -> Contest:
+    model, cores = runtimes.model, torch.get_num_threads()
+    runs = {OURS: as_in_extraction(model, cores, runtimes.dtype)}
+    if runtimes.dtype == torch.float32:
+        runs[ENCODE] = as_users_call_it(model)
+    settings = [
+        setting
+        for size in subject.batch_sizes
+        for setting in (Setting(size, workers=cores), Setting(size, threads=cores))
+    ]
+    frames = example_frames(subject.frames_a_core * cores, model)
+    return contest(runs | peer_runs(runtimes, peers, settings), runtimes, frames, rounds)
+
+
+def single_frames(
+    subject: Subject, runtimes: Runtimes, peers: Iterable[str], rounds: int
+) -> Contest:
+    """One frame after another, as an agent in an environment has them."""
+    model = runtimes.model
+
+    def ours(frames: Frames) -> list[list[torch.Tensor]]:
+        return [[*model.encode(frame).values()] for frame in frames[:, None]]
+
+    settings = [Setting(1, threads=count) for count in sorted({1, torch.get_num_threads()})]
+    runs: dict[str, Run] = {ENCODE: ours, **peer_runs(runtimes, peers, settings)}
+    return contest(runs, runtimes, example_frames(subject.frames_a_core // 8 or 1, model), rounds)
+
+
+def main(
+    model: Annotated[str, typer.Argument(help=", ".join(SUBJECTS))],
+    peer: Annotated[list[str] | None, typer.Option(help="May be repeated. [default: all]")] = None,
+    batch: Annotated[list[int] | None, typer.Option(help="Batch sizes for the peers.")] = None,
+    rounds: Annotated[int, typer.Option(min=1)] = 5,
+) -> None:
+    """One model in float32, with every way that was tried: for tuning."""
+    subject = SUBJECTS[model]
+    subject = subject._replace(batch_sizes=tuple(batch or subject.batch_sizes))
+    runtimes = Runtimes(subject.model())
+    for measure in batches, single_frames:
+        result = measure(subject, runtimes, peer or PEERS, rounds)
+        final = {name: timing["median"] for name, timing in result["times"].items()}
+        print(f"\n{measure.__name__}: frames/s, time over ours, error")
+        for name, seconds in sorted((result["heats"] | final).items(), key=lambda x: x[1]):
+            error = f"{result['errors'][name]:.0e}" if name in result["errors"] else "(heat)"
+            ratio = seconds / next(iter(final.values()))
+            print(f"{result['items'] / seconds:10,.1f} {ratio:6.2f}x {error:7} {name}")
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,45 @@
+"""The models and frames that are measured."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+import pylatent
+from pylatent.fitting import Frames
+from pylatent.models import Model
+from pylatent.models.burgess import BurgessVAE
+from pylatent.models.world_models import WorldModelsVAE
+
+ROOT = Path(__file__).parents[1]
+EXAMPLES = ROOT / "examples/rollouts"
+
+
+class Subject(NamedTuple):
+    network: Callable[[], Model]
+    batch_sizes: tuple[int, ...]  # for the peers to choose from
+    frames_a_core: int  # in each timed call; the batch sizes divide it
+
+    def model(self) -> Model:
+        """Random weights, large enough that the latents depend on the pixels."""
+        torch.manual_seed(0)
+        model = self.network().freeze()
+        for weight in model.parameters():
+            if weight.ndim > 1:
+                torch.nn.init.kaiming_normal_(weight)
+        return model
+
+
+SUBJECTS = {
+    "World Models": Subject(WorldModelsVAE, (8, 32, 128), 384),
+    "Burgess": Subject(BurgessVAE, (8, 32, 128), 384),
+}
+
+
+def example_frames(count: int, model: Model | None = None) -> Frames:
+    """CarRacing frames, repeated to that count, at the model's size."""
+    frames = pylatent.open_dataset(EXAMPLES)[:count]
+    fitted = model.input.fitting.apply(frames) if model else frames
+    return fitted[np.arange(count) % len(fitted)]
