@@ -91,6 +91,10 @@ def _per_image(
     return tensor.contiguous()
 
 
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return upload(tensor, device) if tensor.is_cpu and device.type == "cuda" else tensor.to(device)
+
+
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Through pinned memory of our own: a copy from any other would make the host wait."""
     if torch.cuda.is_current_stream_capturing():
@@ -124,8 +128,9 @@ def check_out(
 
 def check_disjoint(out: torch.Tensor, images: Images) -> None:
     address, shape, strides = memory_layout(images)
-    reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+    unit = images.itemsize if isinstance(images, torch.Tensor) else 1  # NumPy's strides are bytes
+    reaches = [(size - 1) * stride * unit for size, stride in zip(shape, strides, strict=True)]
     first = address + sum(reach for reach in reaches if reach < 0)
-    last = address + sum(reach for reach in reaches if reach > 0)
+    last = address + sum(reach for reach in reaches if reach > 0) + images.itemsize - 1
     if out.nbytes and out.data_ptr() <= last and first < out.data_ptr() + out.nbytes:
         raise ValueError("preprocess: out shares memory with the images; give it its own")

@@ -7,7 +7,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-Images = torch.Tensor | npt.NDArray[np.uint8]
+Images = torch.Tensor | npt.NDArray[np.uint8] | npt.NDArray[np.float32]
 PerChannel = float | Sequence[float] | torch.Tensor | npt.NDArray[Any]
 PerImage = Sequence[Any] | torch.Tensor | npt.NDArray[Any]
 NativeJob = tuple[int, tuple[int, ...], tuple[int, ...], bytes, int, int, int, int, int, bool]

@@ -27,7 +27,7 @@ def preprocess(
     """Turn uint8 (N, H, W, C) or (H, W, C) into normalised (N, C, H, W) or (C, H, W), in one pass.
 
     Args:
-        images: torch or NumPy, with any strides.
+        images: torch or NumPy, with any strides. float32 in [0, 1] is taken with max_value=1.
         mean, std: a number or one a channel. The result is (v / max_value - mean) / std.
         boxes: integer (N, 4) top, left, bottom, right; half-open and clipped. Set to `fill`.
         fill: a pixel value or colour, before normalising; "mean" gives zeros.

@@ -25,8 +25,8 @@ def run_traced(
     backend: str,
     out: torch.Tensor | None,
 ) -> torch.Tensor:
-    images = as_tensor(images)
-    checks.check_images(images)
+    images = as_tensor(images).detach()
+    checks.check_images(images, "preprocess", max_value)
     colour = None if isinstance(fill, str) and fill == "mean" else fill
     per_image = [
         None if values is None else _moved(as_tensor(values), images.device)
@@ -34,7 +34,7 @@ def run_traced(
     ]
     # The Triton kernel takes its constants as arguments, so they must be known while compiling.
     known = all(not hasattr(values, "shape") for values in (mean, std, colour))
-    visible = known and _runs_triton(backend, str(images.device))
+    visible = known and images.dtype == torch.uint8 and _runs_triton(backend, str(images.device))
     convert = _floats if visible else _float64
     constants = convert(mean), convert(std), max_value, None if colour is None else convert(colour)
     arguments = images, *constants, *per_image, dtype, channels_last

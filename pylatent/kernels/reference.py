@@ -9,7 +9,7 @@ from .job import Job, as_tensor
 def run(job: Job, out: torch.Tensor) -> None:
     if out.numel() == 0:
         return
-    images = as_tensor(job.images).to(out.device)
+    images = as_tensor(job.images).detach().to(out.device)
     if images.ndim == 3:
         images, out = images[None], out[None]
     count, height, width, _ = images.shape
