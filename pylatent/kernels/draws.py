@@ -71,11 +71,11 @@ def id_numbers(ids: Any) -> torch.Tensor:
     if isinstance(ids, (str, int, PurePath)):
         ids = [ids]
     return torch.as_tensor(
-        [_hash(str(one)) if isinstance(one, (str, PurePath)) else _signed(one) for one in ids]
+        [_hash(str(one)) if isinstance(one, (str, PurePath)) else signed(one) for one in ids]
     )
 
 
-def _signed(number: Any) -> Any:
+def signed(number: Any) -> Any:
     """A Python integer as the int64 with the same low bits."""
     return (number + 2**63) % 2**64 - 2**63 if isinstance(number, int) else number
 
@@ -93,7 +93,7 @@ def draw(
         return _draw(ids, height, width, epoch, seed, *augmentation)
     # As a tensor, made by an addition: any other way compiles anew for each epoch.
     epochs = None if epoch is None else torch.zeros((), dtype=torch.int64, device="cpu") + epoch
-    drawn: Draws = torch.ops.pylatent.draw(ids, height, width, epochs, _signed(seed), *augmentation)
+    drawn: Draws = torch.ops.pylatent.draw(ids, height, width, epochs, signed(seed), *augmentation)
     return drawn
 
 
