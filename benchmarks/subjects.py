@@ -9,7 +9,7 @@ import torch
 
 import pylatent
 from pylatent.fitting import Frames
-from pylatent.models import Model
+from pylatent.models import FCN5, Model, TaskonomyEncoder
 from pylatent.models.burgess import BurgessVAE
 from pylatent.models.world_models import WorldModelsVAE
 
@@ -35,6 +35,8 @@ class Subject(NamedTuple):
 SUBJECTS = {
     "World Models": Subject(WorldModelsVAE, (8, 32, 128), 384),
     "Burgess": Subject(BurgessVAE, (8, 32, 128), 384),
+    "FCN5": Subject(FCN5, (1, 4), 16),
+    "Taskonomy": Subject(TaskonomyEncoder, (1, 4), 8),
 }
 
 

@@ -1,6 +1,9 @@
 """What all models share: bytes in, named latents out."""
 
+import dataclasses
+import math
 from collections.abc import Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -9,11 +12,13 @@ import numpy.typing as npt
 import torch
 import xxhash
 
-from ..kernels import preprocess
+from ..errors import PylatentError, cause
 from ..kernels.checks import check_images
-from ..kernels.job import Images, as_tensor
+from ..kernels.job import CPU, Images, as_tensor
 from ..kernels.threads import serial_if_forked
-from .inputs import InputSpec
+from .copies import in_eval_mode, shallow_copy
+from .inference import current_encoder
+from .inputs import InputSpec, Size, height_and_width
 from .precision import arithmetic
 
 State = Mapping[str, torch.Tensor]
@@ -26,19 +31,66 @@ class Model(torch.nn.Module):
     input: InputSpec
     file: Path | None = None  # the checkpoint, if it came from one
     frozen: bool = False
+    capturable: bool = True  # whether a CUDA graph can replay `forward`
 
     @classmethod
     def sized_for(cls, state: State) -> Self:
         """A model with the sizes that `state` has. KeyError or IndexError if it shows none."""
         raise NotImplementedError
 
+    def decoder_layers(self) -> list[torch.nn.Module]:
+        """Those that `forward` never runs."""
+        return []
+
+    def latent_bounds(self, field: str) -> tuple[float, float]:
+        """No image gives a value outside these."""
+        return -math.inf, math.inf
+
     @property
     def device(self) -> torch.device:
-        return next(self.parameters()).device
+        return next((x.device for x in chain(self.parameters(), self.buffers())), CPU)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        tensors = chain(self.parameters(), self.buffers())
+        return next((x.dtype for x in tensors if x.is_floating_point()), torch.float32)
 
     def batch_size_on(self, device: torch.device) -> int:
         """Few enough frames for a CPU's cache to hold their activations; enough to fill a GPU."""
-        return 64 if device.type == "cpu" else 1024
+        return self._frames_in(1 << 18 if device.type == "cpu" else 1 << 22)
+
+    def _frames_in(self, pixels: int) -> int:
+        return min(max(pixels // (self.input.height * self.input.width), 1), 1024)
+
+    def fitted(
+        self, size: Size | None = None, fit: str | None = None, channel_order: str | None = None
+    ) -> Self:
+        """The same weights, with another rule for input. `size` is a side or (height, width)."""
+        twin = shallow_copy(self)
+        rule: dict[str, Any] = {"fit": fit, "channel_order": channel_order}
+        if size is not None:
+            rule["height"], rule["width"] = height_and_width(size)
+        if fit not in (None, self.input.fit):
+            rule["crop_fraction"] = 1.0  # it was part of the rule that is being replaced
+        given = {name: value for name, value in rule.items() if value is not None}
+        twin.input = dataclasses.replace(self.input, **given)
+        if twin.input.shape != self.input.shape and (reason := twin.size_problem()):
+            raise PylatentError(
+                f"--size {twin.input.height}x{twin.input.width}: does not suit this "
+                f"{self.architecture} model ({reason}). "
+                f"Its own size is {self.input.height}x{self.input.width}."
+            )
+        return twin
+
+    def size_problem(self) -> str | None:
+        """Why the network cannot take the size that `input` states, if it cannot."""
+        blank = torch.zeros((2, *self.input.shape), dtype=self.dtype, device=self.device)
+        try:
+            with serial_if_forked(), arithmetic(self.device):
+                in_eval_mode(self)(blank.permute(0, 3, 1, 2).contiguous())
+        except (RuntimeError, AssertionError, ValueError) as error:
+            return cause(error)
+        return None
 
     def freeze(self) -> Self:
         """No gradients, and eval mode even when a parent module is put in training mode."""
@@ -53,7 +105,7 @@ class Model(torch.nn.Module):
         digest = xxhash.xxh3_128()
         for key, tensor in sorted(self.state_dict().items()):
             digest.update(f"{key} {tensor.dtype} {tuple(tensor.shape)}".encode())
-            digest.update(tensor.cpu().reshape(-1).view(torch.uint8).numpy())
+            digest.update(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
         return digest.hexdigest()
 
     def recipe(self) -> dict[str, Any]:
@@ -69,36 +121,39 @@ class Model(torch.nn.Module):
         """
         check_images(images, "encode", max_value)
         self.input.fitting.check(images.shape)
-        if images.ndim == 3:
-            latents = self.encode(images[None], max_value=max_value)
-            return {name: values[0] for name, values in latents.items()}
-        step = self.batch_size_on(self.device) if batch_size is None else batch_size
-        if step < 1:
+        if batch_size is not None and batch_size < 1:
             raise ValueError(f"encode: batch_size must be at least 1, got {batch_size}")
-        with serial_if_forked(), arithmetic(self.device):
+        with serial_if_forked():
+            encode, usual_size = current_encoder(self)
+            if images.ndim == 3:
+                latents = encode(self.input.fit_images(images[None], max_value), max_value)
+                return {name: values[0] for name, values in latents.items()}
+            if not len(images):  # which many layers refuse
+                latents = encode(np.zeros((1, *self.input.shape), np.uint8), max_value)
+                return {name: values[:0] for name, values in latents.items()}
+            step = batch_size or usual_size
             parts = [
-                self(self._scaled(images[start : start + step], max_value))
-                for start in range(0, max(len(images), 1), step)
+                encode(self.input.fit_images(images[start : start + step], max_value), max_value)
+                for start in range(0, len(images), step)
             ]
+            if len(parts) == 1:
+                return parts[0]
             return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
-
-    def _scaled(self, images: Images, max_value: float) -> torch.Tensor:
-        weight = next(self.parameters())
-        if images.shape[1:] != self.input.shape or self.input.channel_order != "rgb":
-            on_cpu = images.cpu() if torch.is_tensor(images) else images
-            images = self.input.fitting.apply(np.asarray(on_cpu))
-        if torch.is_tensor(images) or not weight.is_cpu:
-            images = as_tensor(images).to(weight.device)
-        spec = self.input
-        return preprocess(
-            images, spec.mean, spec.std, max_value, memory_format=torch.channels_last
-        ).to(weight.dtype)
 
 
 class VAE(Model):
     """A model whose latents are `mu` and `logvar`, with a decoder."""
 
     latent_size: int
+
+    def decoder_layers(self) -> list[torch.nn.Module]:
+        return [layer for name, layer in self.named_children() if name in ("decoder", "h")]
+
+    def batch_size_on(self, device: torch.device) -> int:
+        return 96 if device.type == "cpu" else 1024  # the native encoder works in groups of 24
+
+    def size_problem(self) -> str | None:
+        return "it takes one size only"
 
     @serial_if_forked()
     def decode(self, z: torch.Tensor | npt.NDArray[np.floating]) -> torch.Tensor:

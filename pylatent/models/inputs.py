@@ -1,9 +1,28 @@
 """What a model takes."""
 
+import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from ..fitting import Fitting
+import numpy as np
+import torch
+
+from ..errors import PylatentError
+from ..fitting import MAX_SIDE, Fitting
+from ..kernels.constants import channel_constants
+from ..kernels.job import Images
+
+Size = int | Sequence[int]
+
+
+def height_and_width(size: Size) -> tuple[int, int]:
+    sides = [operator.index(side) for side in np.ravel(size)]
+    if len(sides) not in (1, 2) or not all(1 <= side <= MAX_SIDE for side in sides):
+        raise PylatentError(
+            f"--size {size}: must be a side or a height and width, each from 1 to {MAX_SIDE:,}."
+        )
+    return sides[0], sides[-1]
 
 
 @dataclass(frozen=True)
@@ -20,6 +39,15 @@ class InputSpec:
     crop_fraction: float = 1.0
     channel_order: str = "rgb"
 
+    def __post_init__(self) -> None:
+        # Plain numbers, so that equal rules compare equal and can be written as JSON.
+        for name in "mean", "std":
+            values = torch.as_tensor(getattr(self, name), dtype=torch.float64, device="cpu")
+            numbers = tuple(values.flatten().tolist()) if values.ndim else values.item()
+            object.__setattr__(self, name, numbers)
+        channel_constants(self.mean, self.std, 255.0, 0, self.shape)
+        self.fitting.check(self.shape)
+
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.height, self.width, self.channels
@@ -27,3 +55,11 @@ class InputSpec:
     @cached_property
     def fitting(self) -> Fitting:
         return Fitting(*self.shape, self.fit, self.resize, self.crop_fraction, self.channel_order)
+
+    def fit_images(self, images: Images, max_value: float) -> Images:
+        """(N, H, W, C) by the rule. Those that it would not change stay on their device."""
+        if not self.fitting.changes(images.shape):
+            return images
+        return self.fitting.apply(
+            images.numpy(force=True) if torch.is_tensor(images) else images, max_value
+        )

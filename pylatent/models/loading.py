@@ -1,116 +1,136 @@
-"""`load_model`: find the architecture from keys and shapes, and load it strictly."""
+"""`load_model`: from a name to a model."""
 
-import dataclasses
-import json
 import os
+import re
+from functools import partial
 from pathlib import Path
 
 import torch
 
-from ..errors import PylatentError, cause
+from ..errors import PylatentError
 from ..kernels.threads import serial_if_forked
-from .base import Model, State
-from .burgess import BurgessVAE
-from .checkpoint import read_state
-from .world_models import CtallecVAE, WorldModelsVAE
+from .autoencoder_kl import DiffusersVAE
+from .base import Model
+from .matching import decoder_from, model_from
+from .midlevel import DecoderSource, MidLevelEncoder
+from .specs import MODEL_FILE, apply_specs
+from .taskonomy import TaskonomyEncoder, TaskonomyEncoders
+from .taskonomy_decoder import TaskonomyDecoder
+from .taskonomy_files import HASHES, Weights, locate, parse_tasks, task_file
+from .timm_encoder import TimmEncoder
 
-ARCHITECTURES: tuple[type[Model], ...] = (WorldModelsVAE, CtallecVAE, BurgessVAE)
+Name = str | os.PathLike[str]
+Device = str | torch.device
 
-# disvae shrank these sets with Lanczos before training, and the others bilinearly.
-_LANCZOS_DATASETS = ("celeba", "chairs")
+_PREFIXED = re.compile(r"(taskonomy|timm|diffusers):(.*)", re.DOTALL)
+_SUFFIXES = (".pt", ".pth", ".ckpt", ".dat", ".tar", ".safetensors")
 
 
 @serial_if_forked()
 def load_model(
-    path: str | os.PathLike[str], device: str | torch.device = "cpu", trainable: bool = False
+    path: Name,
+    device: Device = "cpu",
+    trainable: bool = False,
+    *,
+    weights: Weights | None = None,
+    group_norm: bool | None = None,
+    decoder: Name | None = None,
 ) -> Model:
-    """Load a checkpoint, or a folder with a model.pt. No code from the file is run.
+    """Load a checkpoint, a model's folder, taskonomy:TASK[,TASK], timm:NAME or diffusers:NAME.
 
-    The model is frozen, and stays in eval mode, unless `trainable` is set.
+    No code from any file is run. The model is frozen, and stays in eval mode, unless `trainable`.
+
+    Args:
+        weights: a folder or base URL to take Taskonomy's files from.
+        group_norm: Taskonomy's and FCN5's last layer. On, unless the model was saved with it off.
+        decoder: for those two, what `load_decoder` takes. taskonomy:TASK has its own.
     """
-    file = Path(path).expanduser()
-    if not file.exists():
-        raise PylatentError(f"{file}: no such file or folder. Check the model's path.")
-    if file.is_dir():
-        file /= "model.pt"
-        if not file.is_file():
-            raise PylatentError(
-                f"{file.parent}: holds no model.pt. Name the checkpoint file itself."
-            )
-    state = read_state(file)
-    model = _empty_model(file, state)
-    _check_state(file, model, state)
-    # Not to_empty, which spends a third of a second importing torch's symbolic machinery.
-    weights = {
-        key: torch.empty(like.shape, dtype=like.dtype, device=device).copy_(state[key])
-        for key, like in model.float().state_dict().items()
-    }
-    model.load_state_dict(weights, assign=True)
-    model.file = file.resolve()
-    if isinstance(model, BurgessVAE) and _trained_on(file) in _LANCZOS_DATASETS:
-        model.input = dataclasses.replace(model.input, resize="lanczos")
+    hub, name = _split(path)
+    if weights is not None and "taskonomy" not in (hub, decoder and _split(decoder)[0]):
+        raise PylatentError(f"--weights: is for taskonomy:TASK, not for {path}. Leave it out.")
+    model: Model
+    if hub == "taskonomy":
+        tasks, source = parse_tasks(name), locate(weights)
+        encoders = {task: _task_encoder(task, source, device) for task in tasks}
+        model = encoders[tasks[0]] if len(tasks) == 1 else TaskonomyEncoders(encoders)
+    elif hub:
+        with torch.random.fork_rng(devices=[]):  # their layers start out random
+            model = (TimmEncoder if hub == "timm" else DiffusersVAE)(name).to(device).train()
+    else:
+        model = _file_model(_checkpoint(name), device)
+    if isinstance(model, MidLevelEncoder | TaskonomyEncoders):
+        if group_norm is not None:
+            model.group_norm = bool(group_norm)
+    elif group_norm is False:
+        raise PylatentError(f"{path}: has no final GroupNorm to turn off. Leave the option out.")
+    if decoder is not None:
+        if not isinstance(model, MidLevelEncoder):
+            raise PylatentError(f"{path}: is not one Taskonomy or FCN5 encoder. Give no decoder.")
+        named = decoder if _split(decoder)[0] else _checkpoint(os.fspath(decoder)).resolve()
+        model.decoder_source = DecoderSource(partial(load_decoder, named, weights=weights))
     return model if trainable else model.freeze()
 
 
-def _empty_model(file: Path, state: State) -> Model:
-    # On the meta device nothing is initialised, so torch's random state is left alone.
-    with torch.device("meta"):
-        architecture = max(ARCHITECTURES, key=lambda kind: _shared_keys(kind(), state))
-        default = architecture()
-        if _shared_keys(default, state) < 0.5:
-            known = ", ".join(kind.architecture for kind in ARCHITECTURES)
-            raise PylatentError(
-                f"{file}: is an unknown network (its keys are {_some(list(state))}). "
-                f"Name the checkpoint of one of: {known}."
-            )
-        try:
-            return architecture.sized_for(state)
-        except (KeyError, IndexError):
-            return default  # which lets _check_state name what is wrong
+@serial_if_forked()
+def load_decoder(
+    path: Name, device: Device = "cpu", *, weights: Weights | None = None
+) -> TaskonomyDecoder:
+    """A Taskonomy decoder, frozen, from a checkpoint or taskonomy:TASK."""
+    hub, name = _split(path)
+    if not hub:
+        return decoder_from(_checkpoint(name), device)
+    if hub != "taskonomy" or "," in name:
+        raise PylatentError(f"{path}: is not a decoder. Name a file, or one taskonomy:TASK.")
+    return decoder_from(task_file(parse_tasks(name)[0], "decoder", locate(weights)), device)
 
 
-def _shared_keys(model: Model, state: State) -> float:
-    """The share of the model's encoder keys that `state` has."""
-    keys = [key for key in model.state_dict() if not key.startswith("decoder.")]
-    return sum(key in state for key in keys) / len(keys)
+def is_model(path: Name) -> bool:
+    """Whether this looks like a name for `load_model`, rather than like data."""
+    hub, name = _split(path)
+    file = Path(name).expanduser()
+    if hub or (file / MODEL_FILE).is_file():
+        return True
+    return file.is_file() and file.suffix.lower() in (*_SUFFIXES, ".json")
 
 
-def _check_state(file: Path, model: Model, state: State) -> None:
-    wanted = model.state_dict()
-    faults = {
-        "missing": [key for key in wanted if key not in state],
-        "unexpected": [key for key in state if key not in wanted],
-        "wrong shape": [
-            f"{key} is {tuple(state[key].shape)}, not {tuple(like.shape)}"
-            for key, like in wanted.items()
-            if key in state and state[key].shape != like.shape
-        ],
-        "not floating point": [
-            key
-            for key, like in wanted.items()
-            if key in state and like.is_floating_point() and not state[key].is_floating_point()
-        ],
-        "NaN or infinite": [key for key in state if not state[key].float().isfinite().all()],
-    }
-    if found := [f"{fault}: {_some(keys)}" for fault, keys in faults.items() if keys]:
+def _split(path: Name) -> tuple[str, str]:
+    match = _PREFIXED.fullmatch(os.fspath(path))
+    return (match[1], match[2].strip()) if match else ("", os.fspath(path))
+
+
+def _checkpoint(name: str) -> Path:
+    file = Path(name).expanduser()
+    if not file.exists():
         raise PylatentError(
-            f"{file}: resembles a {model.architecture} model, but its weights do not fit "
-            f"({'; '.join(found)}). Name a whole, unmodified checkpoint."
+            f"{file}: no such file or folder. Check the model's path, or name taskonomy:TASK, "
+            "timm:NAME or diffusers:NAME."
         )
-
-
-def _some(items: list[str], most: int = 4) -> str:
-    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
-
-
-def _trained_on(file: Path) -> str:
-    """The data set named in the specs.json that disvae writes beside its weights."""
-    specs = file.with_name("specs.json")
-    if not specs.exists():
-        return ""
-    try:
-        return str(json.loads(specs.read_bytes()).get("dataset")).strip().lower()
-    except (ValueError, AttributeError) as error:
+    if file.is_dir() and not (file / MODEL_FILE).is_file():
         raise PylatentError(
-            f"{specs}: is not a JSON object ({cause(error)}). Mend it or remove it."
-        ) from error
+            f"{file}: holds no {MODEL_FILE}. Name the checkpoint file itself, or put timm: or "
+            "diffusers: before a folder of theirs."
+        )
+    return file / MODEL_FILE if file.is_dir() else file
+
+
+def _file_model(file: Path, device: Device) -> Model:
+    model = model_from(file, device)
+    apply_specs(model, file.parent)
+    task = file.name.partition("_encoder")[0]
+    if isinstance(model, TaskonomyEncoder) and task in HASHES:
+        _pair_with_decoder(model, task, file.parent.resolve())
+    return model
+
+
+def _task_encoder(task: str, source: str | Path, device: Device) -> MidLevelEncoder:
+    file = task_file(task, "encoder", source)
+    model = model_from(file, device)
+    if not isinstance(model, MidLevelEncoder):
+        raise PylatentError(f"{file}: is a {model.architecture} model. Put the encoder there.")
+    _pair_with_decoder(model, task, source)
+    return model
+
+
+def _pair_with_decoder(model: MidLevelEncoder, task: str, source: str | Path) -> None:
+    model.task = task
+    model.decoder_source = DecoderSource(partial(load_decoder, f"taskonomy:{task}", weights=source))

@@ -1,0 +1,122 @@
+"""diffusers:NAME: the AutoencoderKL of Stable Diffusion and its relatives."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from ..errors import PylatentError, cause, import_extra
+from ..kernels.job import Images, as_tensor
+from ..kernels.threads import serial_if_forked
+from .base import Model
+from .inputs import InputSpec, height_and_width
+
+_CONFIG, _WEIGHTS = "config.json", "diffusion_pytorch_model.safetensors"
+
+
+class DiffusersVAE(Model):
+    """`name` is a hub repository or a folder: the VAE's own, or a pipeline's with a `vae` in it."""
+
+    architecture = "diffusers"
+    capturable = False
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        kind = import_extra("diffusers", "diffusers").AutoencoderKL
+        try:
+            folder = _folder(name)
+            self.network = _pretrained(kind, folder)
+        except Exception as error:  # diffusers and the hub's client raise many kinds
+            raise PylatentError(
+                f"diffusers:{name}: cannot be loaded ({cause(error)}). Name the repository or "
+                f"folder of an AutoencoderKL, with {_CONFIG} and {_WEIGHTS}."
+            ) from error
+        self.file = folder.resolve() / _WEIGHTS
+        config = self.network.config
+        size = height_and_width(config.sample_size)
+        self.input = InputSpec(*size, config.in_channels, mean=0.5, std=0.5, fit="resize-crop")
+
+    def forward(self, x: torch.Tensor) -> dict[str, torch.Tensor]:
+        posterior = self.network.encode(x).latent_dist
+        return {"mu": posterior.mean, "logvar": posterior.logvar}
+
+    def decoder_layers(self) -> list[torch.nn.Module]:
+        return [self.network.decoder]
+
+    def batch_size_on(self, device: torch.device) -> int:
+        return self._frames_in(1 << 16 if device.type == "cpu" else 32 << 16)
+
+    def size_problem(self) -> str | None:
+        step = 2 ** (len(self.network.config.block_out_channels) - 1)
+        uneven = self.input.height % step or self.input.width % step
+        return f"each side must be a multiple of {step}" if uneven else None
+
+    def recipe(self) -> dict[str, Any]:
+        config = self.network.config
+        return super().recipe() | {
+            # Stored latents are unscaled. Diffusion models take (z - shift) * scale.
+            "latent_shift": config.get("shift_factor") or 0.0,
+            "latent_scale": config.scaling_factor,
+            "latents_mean": config.get("latents_mean"),
+            "latents_std": config.get("latents_std"),
+            "activation": config.act_fn,
+            "norm_groups": config.norm_num_groups,
+        }
+
+    @serial_if_forked()
+    def decode(self, z: torch.Tensor | npt.NDArray[np.floating]) -> torch.Tensor:
+        """Images in [0, 1], from unscaled latents of shape (N, C, H, W) or (C, H, W)."""
+        z = as_tensor(z).to(self.device, self.dtype)
+        channels = self.network.config.latent_channels
+        if z.ndim not in (3, 4) or z.shape[-3] != channels:
+            raise ValueError(
+                f"decode: z must have shape (N, {channels}, H, W), got {tuple(z.shape)}"
+            )
+        if z.ndim == 3:
+            return self.decode(z[None])[0]
+        parts = z.split(self.batch_size_on(self.device))
+        return (
+            torch.cat([self.network.decode(part).sample for part in parts])
+            .mul(0.5)
+            .add(0.5)
+            .clamp(0, 1)
+        )
+
+    def reconstruct(self, images: Images, *, max_value: float = 255.0) -> torch.Tensor:
+        """Decode the images' `mu`. Nothing is sampled."""
+        return self.decode(self.encode(images, max_value=max_value)["mu"])
+
+
+def _folder(name: str) -> Path:
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        if name.count("/") != 1 or name.startswith((".", "/", "~")):
+            raise ValueError("there is no such folder")
+        hub = import_extra("huggingface_hub", "diffusers")
+        for inside in "", "vae/":
+            try:
+                hub.hf_hub_download(name, inside + _CONFIG)
+                return Path(hub.hf_hub_download(name, inside + _WEIGHTS)).parent
+            except hub.errors.EntryNotFoundError:
+                if inside:
+                    raise
+    return folder / "vae" if (folder / "vae" / _CONFIG).is_file() else folder
+
+
+def _pretrained(kind: Any, folder: Path) -> Any:
+    found = json.loads((folder / _CONFIG).read_bytes()).get("_class_name", kind.__name__)
+    if found != kind.__name__:
+        raise ValueError(f"it is a {found}")
+    if not (folder / _WEIGHTS).is_file():
+        raise ValueError(f"it has no {_WEIGHTS}, and pickled weights are never loaded")
+    network, report = kind.from_pretrained(
+        folder, use_safetensors=True, low_cpu_mem_usage=False, output_loading_info=True
+    )
+    # diffusers itself only warns, and leaves random weights in their place.
+    for fault in "missing_keys", "unexpected_keys", "mismatched_keys":
+        if keys := report[fault]:
+            raise ValueError(f"{fault.replace('_', ' ')}: {', '.join(map(str, sorted(keys)))}")
+    return network.float()

@@ -1,0 +1,50 @@
+"""Copies of a module that leave the original as it is."""
+
+import copy
+from collections.abc import Iterable
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def shallow_copy(module: M) -> M:
+    """Its own attributes, but the same layers and weights."""
+    twin = object.__new__(type(module))
+    for name, value in vars(module).items():
+        vars(twin)[name] = value.copy() if isinstance(value, dict | set) else value
+    return twin
+
+
+def in_eval_mode(module: M) -> M:
+    """The same weights in eval mode: the module itself, if all of it is in that mode already."""
+    if not any(layer.training for layer in module.modules()):
+        return module
+    if any(isinstance(layer, torch.jit.ScriptModule) for layer in module.modules()):
+        return copy.deepcopy(module).eval()  # their mode is kept outside Python
+    # deepcopy, rather than a walk, so that bound methods and other references follow the layers.
+    shared = [*module.parameters(), *module.buffers(), *_computed_weights(module)]
+    return copy.deepcopy(module, {id(tensor): tensor for tensor in shared}).eval()
+
+
+def plain_copy(module: M) -> M:
+    """With weights of its own, in eval mode and float32, on the CPU."""
+    return private_copy(module).to("cpu").float()
+
+
+def private_copy(module: M, without: Iterable[nn.Module] = ()) -> M:
+    """With weights of its own, in eval mode, and without gradients."""
+    stand_ins: dict[int, object] = {id(layer): None for layer in without}
+    stand_ins |= {id(tensor): tensor.detach().clone() for tensor in _computed_weights(module)}
+    twin = copy.deepcopy(module, stand_ins).eval()
+    for parameter in twin.parameters():
+        parameter.requires_grad_(False)
+    return twin
+
+
+def _computed_weights(module: nn.Module) -> list[torch.Tensor]:
+    """Such as weight_norm's and pruning's, which deepcopy refuses."""
+    values = (value for layer in module.modules() for value in vars(layer).values())
+    return [value for value in values if isinstance(value, torch.Tensor) and not value.is_leaf]

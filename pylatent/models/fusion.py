@@ -1,0 +1,90 @@
+"""Rewrites of a traced network that merge its convolutions with the layers after them."""
+
+import operator
+
+import torch
+from torch import fx, nn
+
+from .convolution import FusedConvolution, is_plain_convolution
+
+_RELUS = (torch.relu, torch.relu_, nn.functional.relu, "relu", "relu_")
+_SUMS = (operator.add, torch.add, "add")
+
+
+def fold_batch_norms(network: fx.GraphModule) -> None:
+    for node in list(network.graph.nodes):
+        convolution, after = _layer(network, node), _only_user(node)
+        if after is None or not is_plain_convolution(convolution):
+            continue
+        norm = _layer(network, after)
+        if type(norm) is nn.BatchNorm2d and norm.running_var is not None:
+            _replace_layer(network, node, nn.utils.fuse_conv_bn_eval(convolution, norm), "folded")
+            _absorb(node, after)
+    _finish(network)
+
+
+def fuse_convolutions(network: fx.GraphModule) -> None:
+    """Each takes in the shortcut's sum and the ReLU that follow it. For the CPU."""
+    for node in list(network.graph.nodes):
+        convolution = _layer(network, node)
+        if not is_plain_convolution(convolution) or node.kwargs:
+            continue
+        fused = FusedConvolution(convolution)
+        _replace_layer(network, node, fused, "fused")
+        if (after := _only_user(node)) and (shortcut := _shortcut(node, after)):
+            node.args = (*node.args, shortcut)
+            _absorb(node, after)
+        if (after := _only_user(node)) and _is_relu(network, after):
+            fused.relu = True
+            _absorb(node, after)
+    for node in network.graph.nodes:
+        if isinstance(layer := _layer(network, node), FusedConvolution) and len(node.args) == 2:
+            layer.overwrites_shortcut = _is_spent(network, node.args[1], node)
+    _finish(network)
+
+
+def _shortcut(node: fx.Node, total: fx.Node) -> fx.Node | None:
+    """What `total` adds to `node`, if that is ready by then and nothing changes it afterwards."""
+    if total.target in _SUMS and not total.kwargs and len(total.all_input_nodes) == 2:
+        (other,) = set(total.all_input_nodes) - {node}
+        if node.next is total:
+            return other
+    return None
+
+
+def _is_spent(network: fx.GraphModule, value: fx.Node, last: fx.Node) -> bool:
+    """Whether only earlier convolutions have seen `value`, so that no view of it can be alive."""
+    return value is not last.args[0] and all(
+        isinstance(_layer(network, node), FusedConvolution) and node <= last
+        for node in (value, *value.users)
+    )
+
+
+def _is_relu(network: fx.GraphModule, node: fx.Node) -> bool:
+    if node.op == "call_module":
+        return type(_layer(network, node)) is nn.ReLU
+    return node.target in _RELUS
+
+
+def _layer(network: fx.GraphModule, node: fx.Node) -> nn.Module | None:
+    return network.get_submodule(str(node.target)) if node.op == "call_module" else None
+
+
+def _only_user(node: fx.Node) -> fx.Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def _replace_layer(network: fx.GraphModule, node: fx.Node, layer: nn.Module, kind: str) -> None:
+    """For this call alone, since the same layer may be called elsewhere too."""
+    node.target = f"_{kind}_{node.name}"
+    network.add_module(node.target, layer)
+
+
+def _absorb(node: fx.Node, after: fx.Node) -> None:
+    after.replace_all_uses_with(node)
+    node.graph.erase_node(after)
+
+
+def _finish(network: fx.GraphModule) -> None:
+    network.delete_all_unused_submodules()
+    network.recompile()

@@ -1,0 +1,84 @@
+"""Telling whether a module is still what it was when a snapshot of it was made."""
+
+import ctypes
+from collections.abc import Collection, Iterable
+from itertools import chain
+from operator import is_
+
+import torch
+from torch import nn
+from xxhash import xxh3_64_intdigest
+
+# Their layers depend on nothing but their own attributes.
+_LIBRARIES = ("pylatent", "torch", "torchvision", "timm", "diffusers")
+
+
+def is_self_contained(module: nn.Module) -> bool:
+    """False if it runs any code of the user's, which may read or do anything."""
+    return all(
+        is_from_library(type(layer))
+        and not isinstance(layer, torch.jit.ScriptModule)
+        and not is_hooked(layer)
+        for layer in module.modules()
+    )
+
+
+def is_from_library(code: object) -> bool:
+    return str(code.__module__).partition(".")[0] in _LIBRARIES
+
+
+def is_hooked(layer: nn.Module) -> bool:
+    return bool(layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer))
+
+
+class Watch:
+    """Every attribute by identity, and every weight by content.
+
+    Version counters would be cheaper, but edits through `.data` or a NumPy view pass them by.
+    """
+
+    def __init__(self, module: nn.Module, ignored: Collection[nn.Module] = ()) -> None:
+        self._views: list[Iterable[object]] = []
+        self._tensors: list[torch.Tensor] = []
+        self._visit(module, set(map(id, ignored)))
+        self._values = list(chain.from_iterable(self._views))
+        self._aliases = [tensor.detach() for tensor in self._tensors]  # keep the memory alive
+        self._addresses = [tensor.data_ptr() for tensor in self._tensors]
+        self._memory = [_memory_of(tensor) for tensor in self._tensors]
+        self._hashes = list(map(xxh3_64_intdigest, self._memory))
+
+    def _visit(self, value: object, seen: set[int]) -> None:
+        if id(value) in seen:
+            return
+        seen.add(id(value))
+        if isinstance(value, torch.Tensor):
+            self._tensors.append(value)
+        elif isinstance(value, nn.Module):
+            self._visit(vars(value), seen)
+        elif isinstance(value, dict | list | tuple):
+            members = value.values() if isinstance(value, dict) else value
+            if not isinstance(value, tuple):
+                self._views.append(members)
+            for member in members:
+                self._visit(member, seen)
+
+    def unchanged(self) -> bool:
+        values = list(chain.from_iterable(self._views))
+        return (
+            len(values) == len(self._values)
+            and all(map(is_, values, self._values))
+            # Before the memory is read, since it may have moved.
+            and list(map(torch.Tensor.data_ptr, self._tensors)) == self._addresses
+            and all(map(torch.Tensor.is_set_to, self._tensors, self._aliases))
+            and list(map(xxh3_64_intdigest, self._memory)) == self._hashes
+        )
+
+
+def _memory_of(tensor: torch.Tensor) -> memoryview:
+    """Not through NumPy, which would stop torch from ever resizing the tensor."""
+    if not tensor.is_cpu or not tensor.numel():
+        return memoryview(b"")
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return memoryview(
+        (ctypes.c_char * ((last + 1) * tensor.itemsize)).from_address(tensor.data_ptr())
+    )

@@ -1,0 +1,92 @@
+"""Any nn.Module as a model."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..errors import PylatentError
+from ..kernels.job import PerChannel
+from .base import Model
+from .inputs import InputSpec, Size, height_and_width
+from .structure import structure_hash
+
+
+def wrap_module(
+    module: nn.Module,
+    size: Size,
+    channels: int = 3,
+    *,
+    mean: PerChannel = 0.0,
+    std: PerChannel = 1.0,
+    fit: str = "squash",
+    resize: str = "bilinear",
+    crop_fraction: float = 1.0,
+    channel_order: str = "rgb",
+    fields: Sequence[str] | None = None,
+    capturable: bool = False,
+) -> Model:
+    """A model that runs `module`, in eval mode, on (pixels / 255 - mean) / std as NCHW.
+
+    The module is neither copied nor changed, so the model follows its training.
+
+    Args:
+        size, fit, resize, crop_fraction, channel_order: how images reach the module's size.
+        fields: names for the tensors that it returns, or the members of its dict to keep.
+        capturable: whether a CUDA graph can replay it. It must never wait for the GPU.
+    """
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"wrap_module: module must be an nn.Module, got {type(module).__name__}")
+    if any(map(nn.parameter.is_lazy, module.parameters())):
+        raise PylatentError("wrap_module: the module has lazy layers with no weights. Run it once.")
+    rule: Any = mean, std, resize, fit, crop_fraction, channel_order
+    model = WrappedModule(module, InputSpec(*height_and_width(size), channels, *rule), fields)
+    model.capturable = capturable
+    if reason := model.size_problem():
+        raise PylatentError(
+            f"wrap_module: the module fails on (N, {channels}, {model.input.height}, "
+            f"{model.input.width}) ({reason}). Check size, channels and fields."
+        )
+    return model
+
+
+class WrappedModule(Model):
+    architecture = "module"
+
+    def __init__(self, module: nn.Module, spec: InputSpec, fields: Sequence[str] | None) -> None:
+        super().__init__()
+        self.module, self.input = module, spec
+        self.fields = (fields,) if isinstance(fields, str) else tuple(fields or ())
+        self.training = module.training
+
+    def forward(self, x: torch.Tensor) -> dict[str, torch.Tensor]:
+        # Contiguous, since a `view` in the module may rely on that.
+        latents = self._named(self.module(x.contiguous()))
+        if isinstance(x, torch.Tensor) and not torch.compiler.is_compiling():
+            for name, values in latents.items():
+                if not isinstance(values, torch.Tensor) or values.shape[:1] != x.shape[:1]:
+                    raise ValueError(f"its output {name} is not a tensor with a row for each image")
+        return latents
+
+    def _named(self, output: Any) -> dict[str, torch.Tensor]:
+        if hasattr(type(output), "_asdict") and not self.fields:
+            output = output._asdict()
+        if isinstance(output, Mapping):
+            if missing := [name for name in self.fields if name not in output]:
+                raise ValueError(f"it returns {', '.join(map(str, output))}, but not {missing[0]}")
+            return {str(name): output[name] for name in self.fields or output}
+        if not isinstance(output, tuple | list):
+            output = (output,)
+        numbered = [f"output{number}" for number in range(len(output))]
+        names = self.fields or (["features"] if len(output) == 1 else numbered)
+        if not len(output) == len(set(names)) == len(names):
+            raise ValueError(f"it returns {len(output)} values, which need a name each")
+        return dict(zip(names, output, strict=True))
+
+    def recipe(self) -> dict[str, Any]:
+        return super().recipe() | {
+            "class": type(self.module).__name__,
+            "structure": structure_hash(self.module),
+            "fields": list(self.fields),
+        }
