@@ -6,6 +6,7 @@ from .fcn5 import FCN5
 from .folders import load_arrays, load_checkpoints, save_arrays, save_model
 from .inputs import InputSpec
 from .loading import is_model, load_decoder, load_model
+from .onnx_export import export_onnx
 from .snapshots import Snapshots
 from .specs import load_metadata, save_metadata
 from .taskonomy import TaskonomyEncoder
@@ -23,6 +24,7 @@ __all__ = [
     "TaskonomyDecoder",
     "TaskonomyEncoder",
     "WorldModelsVAE",
+    "export_onnx",
     "is_model",
     "load_arrays",
     "load_checkpoints",

@@ -11,7 +11,7 @@ import torch
 from ..errors import PylatentError, cause, import_extra
 from ..kernels.job import Images, as_tensor
 from ..kernels.threads import serial_if_forked
-from .base import Model
+from .base import Decoding, Function, Model
 from .inputs import InputSpec, height_and_width
 
 _CONFIG, _WEIGHTS = "config.json", "diffusion_pytorch_model.safetensors"
@@ -78,12 +78,13 @@ class DiffusersVAE(Model):
         if z.ndim == 3:
             return self.decode(z[None])[0]
         parts = z.split(self.batch_size_on(self.device))
-        return (
-            torch.cat([self.network.decode(part).sample for part in parts])
-            .mul(0.5)
-            .add(0.5)
-            .clamp(0, 1)
-        )
+        return torch.cat([self._images(part) for part in parts])
+
+    def _images(self, z: torch.Tensor) -> torch.Tensor:
+        return torch.clamp(self.network.decode(z).sample / 2 + 0.5, 0, 1)
+
+    def graph_functions(self) -> tuple[Function, Decoding | None]:
+        return self.__call__, Decoding("mu", lambda z: {"images": self._images(z)}, self)
 
     def reconstruct(self, images: Images, *, max_value: float = 255.0) -> torch.Tensor:
         """Decode the images' `mu`. Nothing is sampled."""

@@ -2,10 +2,10 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import chain
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -17,11 +17,20 @@ from ..kernels.checks import check_images
 from ..kernels.job import CPU, Images, as_tensor
 from ..kernels.threads import serial_if_forked
 from .copies import in_eval_mode, shallow_copy
-from .inference import current_encoder
+from .inference import Latents, current_encoder
 from .inputs import InputSpec, Size, height_and_width
 from .precision import arithmetic
 
 State = Mapping[str, torch.Tensor]
+Function = Callable[[torch.Tensor], Latents]
+
+
+class Decoding(NamedTuple):
+    """A decoder as an exporter needs it."""
+
+    field: str  # the encoder's output that it takes
+    function: Function
+    network: torch.nn.Module  # which holds the function's weights
 
 
 class Model(torch.nn.Module):
@@ -41,6 +50,10 @@ class Model(torch.nn.Module):
     def decoder_layers(self) -> list[torch.nn.Module]:
         """Those that `forward` never runs."""
         return []
+
+    def graph_functions(self) -> tuple[Function, Decoding | None]:
+        """The encoder and the decoder, free of anything that an exporter could not trace."""
+        return self.__call__, None
 
     def latent_bounds(self, field: str) -> tuple[float, float]:
         """No image gives a value outside these."""
@@ -151,6 +164,9 @@ class VAE(Model):
 
     def batch_size_on(self, device: torch.device) -> int:
         return 96 if device.type == "cpu" else 1024  # the native encoder works in groups of 24
+
+    def graph_functions(self) -> tuple[Function, Decoding | None]:
+        return self.__call__, Decoding("mu", lambda z: {"images": self.logits(z).sigmoid()}, self)
 
     def size_problem(self) -> str | None:
         return "it takes one size only"

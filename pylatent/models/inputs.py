@@ -13,14 +13,18 @@ from ..fitting import MAX_SIDE, Fitting
 from ..kernels.constants import channel_constants
 from ..kernels.job import Images
 
-Size = int | Sequence[int]
+Size = int | Sequence[int] | str  # as text, "256" or "192x256"
 
 
 def height_and_width(size: Size) -> tuple[int, int]:
-    sides = [operator.index(side) for side in np.ravel(size)]
+    if isinstance(size, str):
+        texts = size.lower().split("x")
+        sides = [int(text) if text.strip().isdecimal() else 0 for text in texts]
+    else:
+        sides = [operator.index(side) for side in np.ravel(size)]
     if len(sides) not in (1, 2) or not all(1 <= side <= MAX_SIDE for side in sides):
         raise PylatentError(
-            f"--size {size}: must be a side or a height and width, each from 1 to {MAX_SIDE:,}."
+            f"--size {size}: must be SIDE or HEIGHTxWIDTH, each from 1 to {MAX_SIDE:,}."
         )
     return sides[0], sides[-1]
 

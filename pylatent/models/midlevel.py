@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..errors import PylatentError
 from ..kernels.job import Images
-from .base import Model
+from .base import Decoding, Function, Model
 from .copies import shallow_copy
+from .inference import Latents
 from .inputs import InputSpec
 from .taskonomy_decoder import CHANNELS, Features, TaskonomyDecoder
+from .taskonomy_files import AbsentWeights
 
 INPUT = InputSpec(256, 256, 3, mean=0.5, std=0.5, fit="crop")
 _STRIDE = 16
@@ -77,12 +78,31 @@ class MidLevelEncoder(Model):
 
     def decode(self, features: Features) -> torch.Tensor:
         """The task's output, from features that were encoded without the GroupNorm."""
+        return self.load_decoder().decode(features)
+
+    def load_decoder(self) -> TaskonomyDecoder:
         if self.decoder_source is None:
-            raise PylatentError(
+            raise AbsentWeights(
                 f"{self.file or self.architecture}: has no decoder. "
                 "Name one: load_model(..., decoder='taskonomy:TASK'), or decoder=FILE."
             )
-        return self.decoder_source.get().to(self.device).decode(features)
+        return self.decoder_source.get().to(self.device)
+
+    def graph_functions(self) -> tuple[Function, Decoding | None]:
+        """With a decoder, the encoder also gives what that takes, under a name of its own."""
+        try:
+            decoder = self.load_decoder()
+        except AbsentWeights:
+            return self.__call__, None
+
+        def encode(x: torch.Tensor) -> Latents:
+            x = self.unnormalized(x)
+            return {
+                "features": self.groupnorm(x) if self.group_norm else x.clone(),
+                "unnormalized": x,
+            }
+
+        return encode, Decoding("unnormalized", lambda z: {"output": decoder(z)}, decoder)
 
     def reconstruct(self, images: Images, *, max_value: float = 255.0) -> torch.Tensor:
         """The task's output. The decoder gets un-normalised features, whatever `group_norm` is."""

@@ -4,14 +4,15 @@ The keys are ResNet-50's, but the pooling is aligned otherwise and the strides l
 """
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import nn
 
 from ..kernels.job import Images, as_tensor
-from .base import Model, State
+from .base import Decoding, Function, Model, State
 from .copies import shallow_copy
+from .inference import Latents
 from .midlevel import INPUT, MidLevelEncoder
 from .taskonomy_decoder import CHANNELS, Features
 
@@ -117,6 +118,23 @@ class TaskonomyEncoders(Model):
 
     def recipe(self) -> dict[str, Any]:
         return super().recipe() | {"group_norm": self.group_norm, "tasks": list(self.encoders)}
+
+    def graph_functions(self) -> tuple[Function, Decoding | None]:
+        parts = {task: cast(Model, one).graph_functions() for task, one in self.encoders.items()}
+        decodings = {task: decoding for task, (_, decoding) in parts.items() if decoding}
+        if len(decodings) < len(parts):
+            return self.__call__, None
+
+        def encode(x: torch.Tensor) -> Latents:
+            each = [function(x) for function, _ in parts.values()]
+            return {name: torch.cat([one[name] for one in each], 1) for name in each[0]}
+
+        def decode(z: torch.Tensor) -> Latents:
+            pairs = zip(decodings.items(), z.split(CHANNELS, 1), strict=True)
+            return {task: one.function(part)["output"] for (task, one), part in pairs}
+
+        decoders = nn.ModuleList(decoding.network for decoding in decodings.values())
+        return encode, Decoding("unnormalized", decode, decoders)
 
     def decode(self, features: Features) -> dict[str, torch.Tensor]:
         """Each task's output, from the joined un-normalised features."""

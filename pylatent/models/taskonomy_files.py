@@ -18,6 +18,10 @@ HASHES: dict[str, dict[str, str]] = json.loads(
 )
 
 
+class AbsentWeights(PylatentError):
+    """Never published, or not in the user's folder."""
+
+
 def parse_tasks(text: str) -> list[str]:
     tasks = [task.strip().lower() for task in text.split(",")]
     for task in tasks:
@@ -45,7 +49,7 @@ def task_file(task: str, part: str, source: str | Path) -> Path:
     if isinstance(source, Path):
         return _in_folder(source, task, part)
     if part not in HASHES[task]:
-        raise PylatentError(f"taskonomy:{task}: has no published {part}. Use another task.")
+        raise AbsentWeights(f"taskonomy:{task}: has no published {part}. Use another task.")
     file = Path(torch.hub.get_dir(), "checkpoints", _official_name(task, part))
     if not file.is_file():
         fetch(f"{source}/{file.name}", file, "sha256", HASHES[task][part])
@@ -68,7 +72,7 @@ def _in_folder(folder: Path, task: str, part: str) -> Path:
         names = ", ".join(file.name for file in found)
         raise PylatentError(f"{folder}: holds several {task} {part}s ({names}). Keep one there.")
     if not found:
-        raise PylatentError(
+        raise AbsentWeights(
             f"{folder}: holds no {task}_{part}-<hash>.pth, {task}_{part}.pth or {task}_{part}.dat. "
             "Put it there, or leave --weights out to download it."
         )

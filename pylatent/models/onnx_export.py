@@ -1,0 +1,118 @@
+"""A model as encoder.onnx and decoder.onnx."""
+
+import dataclasses
+import logging
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from ..atomic import publish
+from ..errors import PylatentError, cause, import_extra
+from ..kernels import preprocess
+from ..kernels.constants import channel_constants
+from ..kernels.job import CPU
+from .base import Model
+from .copies import plain_copy
+from .inference import Latents
+from .inputs import InputSpec
+from .loading import Name, load_model
+from .precision import arithmetic
+from .specs import Folder, json_bytes
+
+_OPSET = 18
+
+
+def export_onnx(
+    model: Model | Name, out: Folder, *, uint8: bool = False, max_value: float = 255.0
+) -> list[Path]:
+    """Write encoder.onnx and, if the model has a decoder, decoder.onnx. Any batch size runs.
+
+    The encoder takes `images` at the model's size: scaled float32 NCHW, as `forward` does, or
+    with `uint8` NHWC pixels from 0 to `max_value`, as `encode` does.
+    """
+    import_extra("onnxscript", "onnx")
+    if not 0 < max_value < np.inf or (max_value != 255 and not uint8):
+        raise PylatentError(f"--max-value {max_value}: must be above 0, and goes with --uint8.")
+    model = plain_copy(model if isinstance(model, Model) else load_model(model))
+    folder, spec = Path(out).expanduser(), model.input
+    encode, decoding = model.graph_functions()
+    if not decoding and (stale := folder / "decoder.onnx").exists():
+        raise PylatentError(f"{stale}: is another model's. Remove it, or choose another folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+
+    frames = torch.zeros((2, *spec.shape), dtype=torch.uint8)
+    scaled = preprocess(frames, spec.mean, spec.std, max_value)
+    first = _from_bytes(encode, spec, max_value) if uint8 else encode
+    parts = {"encoder": (_Part(first, model), "images", frames if uint8 else scaled)}
+    if decoding:
+        with arithmetic(CPU):
+            latents = encode(scaled)[decoding.field].contiguous()
+        parts["decoder"] = _Part(decoding.function, decoding.network), decoding.field, latents
+    about = json_bytes(model.recipe() | {"input": dataclasses.asdict(spec)}, folder).decode()
+    files = {}
+    for name, part in parts.items():
+        file = folder / f"{name}.onnx"
+        try:
+            files[file] = _serialized(*part, about)
+        except Exception as error:  # the exporter passes on whatever the module raises
+            raise PylatentError(
+                f"{file}: cannot be made ({cause(error.__cause__ or error)}). "
+                "The model must be one that torch.export can trace, and under 2 GiB."
+            ) from error
+    for file, data in files.items():
+        publish(file, data)
+    return list(files)
+
+
+class _Part(nn.Module):
+    def __init__(self, function: Callable[[torch.Tensor], Latents], weights: nn.Module) -> None:
+        super().__init__()
+        self.function, self.weights = function, weights
+
+    def forward(self, x: torch.Tensor) -> Latents:
+        return self.function(x)
+
+
+def _from_bytes(
+    encode: Callable[[torch.Tensor], Latents], spec: InputSpec, max_value: float
+) -> Callable[[torch.Tensor], Latents]:
+    constants = channel_constants(spec.mean, spec.std, max_value, 0, spec.shape)
+    offset, gain, _ = map(torch.tensor, np.frombuffer(constants, np.float32).reshape(3, -1))
+
+    def encode_bytes(frames: torch.Tensor) -> Latents:
+        x = frames.float().flip(3) if spec.channel_order == "bgr" else frames.float()
+        return encode(((x - offset) * gain).permute(0, 3, 1, 2).contiguous())
+
+    return encode_bytes
+
+
+def _serialized(part: _Part, input_name: str, example: torch.Tensor, about: str) -> bytes:
+    # The exporter talks at length about its own insides.
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+            program: Any = torch.onnx.export(
+                part.eval(),
+                (example,),
+                input_names=[input_name],
+                output_names=list(part(example)),
+                dynamic_shapes=({0: "batch"},),
+                opset_version=_OPSET,
+                verbose=False,
+            )
+    finally:
+        logger.setLevel(level)
+    graph = program.model_proto
+    if not graph.graph.input[0].type.tensor_type.shape.dim[0].dim_param:
+        raise ValueError("its code fixes the batch size")
+    for node in graph.graph.node:
+        node.ClearField("metadata_props")  # stack traces, with this machine's paths
+    graph.metadata_props.add(key="pylatent", value=about)
+    return bytes(graph.SerializeToString())
