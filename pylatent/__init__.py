@@ -8,20 +8,47 @@ __path__ = extend_path(__path__, __name__)
 
 from .datasets import open_dataset
 from .errors import PylatentError
-from .extraction import extract
+from .extraction import extract, verify
 from .kernels import Preprocess, cutout_boxes, preprocess
-from .models import load_model
+from .models import (
+    InputSpec,
+    Model,
+    Snapshots,
+    export_onnx,
+    load_arrays,
+    load_checkpoints,
+    load_decoder,
+    load_metadata,
+    load_model,
+    save_arrays,
+    save_metadata,
+    save_model,
+    wrap_module,
+)
 from .store import export, open_store
 
 __version__ = version("pylatent")
 __all__ = [
+    "InputSpec",
+    "Model",
     "Preprocess",
     "PylatentError",
+    "Snapshots",
     "cutout_boxes",
     "export",
+    "export_onnx",
     "extract",
+    "load_arrays",
+    "load_checkpoints",
+    "load_decoder",
+    "load_metadata",
     "load_model",
     "open_dataset",
     "open_store",
     "preprocess",
+    "save_arrays",
+    "save_metadata",
+    "save_model",
+    "verify",
+    "wrap_module",
 ]

@@ -24,8 +24,9 @@ def replacing(file: Path) -> Iterator[IO[bytes]]:
                 opened.flush()
                 os.fsync(opened.fileno())
             partial.replace(file)
-        finally:
+        except BaseException:
             partial.unlink(missing_ok=True)
+            raise
         # The rename must reach the disk before anything that relies on it does.
         folder = os.open(file.parent, os.O_RDONLY)
         try:

@@ -1,7 +1,7 @@
 """Row numbers and ids, for anything that is a run of inputs laid end to end."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, overload
 
 import numpy as np
@@ -49,12 +49,12 @@ def by_owner(numbers: Int64s, starts: Int64s) -> Iterator[tuple[int, Int64s, Int
         yield owner, places, numbers[places] - starts[owner]
 
 
-class RowIds(Sequence[str]):
-    """`path:frame` for each row, made when asked for."""
+class LazyIds(Sequence[str]):
+    """Each row's id, made when asked for."""
 
-    def __init__(self, paths: Sequence[str], starts: Int64s) -> None:
-        self._paths = paths
-        self._starts = starts  # each input's first row, then the number of rows
+    def __init__(self, starts: Int64s, ids_in: Callable[[int, Int64s], list[str]]) -> None:
+        self._starts = starts  # each range's first row, then the number of rows
+        self._ids_in = ids_in  # from a range's number and offsets in it
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -66,19 +66,22 @@ class RowIds(Sequence[str]):
     def __getitem__(self, rows: Rows) -> str | list[str]:
         numbers = row_numbers(rows, len(self))
         ids = np.empty(numbers.size, object)
-        for owner, places, frames in by_owner(numbers.ravel(), self._starts):
-            path = self._paths[owner]
-            ids[places] = [f"{path}:{frame}" for frame in frames.tolist()]
+        for owner, places, offsets in by_owner(numbers.ravel(), self._starts):
+            ids[places] = self._ids_in(owner, offsets)
         found: str | list[str] = ids.reshape(numbers.shape).tolist()
         return found
 
     def __iter__(self) -> Iterator[str]:
-        for owner, path in enumerate(self._paths):
-            for frame in range(self._starts[owner + 1] - self._starts[owner]):
-                yield f"{path}:{frame}"
+        for start in range(0, len(self), 1 << 16):
+            yield from self[start : start + (1 << 16)]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sequence) and list(self) == list(other)
 
     def __repr__(self) -> str:
         return f"<{len(self):,} ids: {', '.join(self[:3])}{', ...' if len(self) > 3 else ''}>"
+
+
+class RowIds(LazyIds):
+    def __init__(self, paths: Sequence[str], starts: Int64s) -> None:
+        super().__init__(starts, lambda owner, rows: [f"{paths[owner]}:{n}" for n in rows.tolist()])

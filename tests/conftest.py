@@ -7,6 +7,8 @@ from helpers import EXAMPLES
 
 import pylatent
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 
 @pytest.fixture(scope="session")
 def real_data():

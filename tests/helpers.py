@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import numpy as np
@@ -151,3 +152,18 @@ def torch_settings():
         "threads": torch.get_num_threads(),
         "grad": torch.is_grad_enabled(),
     }
+
+
+def write_episodes(folder, lengths, layout="zhoubin"):
+    return {
+        f"{n}.npz": write_episode(folder / f"{n}.npz", length, n, layout)
+        for n, length in enumerate(lengths)
+    }
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.01)
+    return found

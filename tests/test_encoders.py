@@ -48,8 +48,8 @@ def test_the_gpu_encoder_waits_for_all_that_it_depends_on(
 @pytest.mark.parametrize("error", [None, RuntimeError("FIND was unable to find an engine")])
 def test_running_out_of_memory_halves_the_batch(tmp_path, monkeypatch, vae, episodes, error):
     tried = simulate(monkeypatch, largest_batch=20, error=error)
-    store = extract(tmp_path / "in", vae, tmp_path / "out", devices="cpu", batch_size=100)
-    assert (tried, store.manifest["runs"][0]["batch_size_used"]) == ([100, 50, 25, 12], 12)
+    store = extract(tmp_path / "in", vae, tmp_path / "out", devices="cpu", batch_size=48)
+    assert (tried, store.manifest["runs"][0]["batch_size_used"]) == ([48, 24, 12], 12)
     assert_store_holds(store, episodes)
 
 

@@ -22,8 +22,7 @@ from PIL import Image
 from pylatent import PylatentError, extract, load_model, open_store
 from pylatent.datasets import base, npz
 from pylatent.datasets.rollouts import Rollout
-from pylatent.extraction import plan, reading
-from pylatent.store.writer import StoreWriter
+from pylatent.extraction import pipeline, plan, reading
 
 
 @pytest.mark.parametrize("batch_size", [1, 4, None])
@@ -81,9 +80,9 @@ def test_reading_encoding_and_writing_run_at_the_same_time(tmp_path, monkeypatch
             met.append(stage)
             barrier.wait()
 
-    model, add, side_arrays = load_model(EXAMPLES / "vae"), StoreWriter.add, Rollout.side_arrays
+    model, add, side_arrays = load_model(EXAMPLES / "vae"), pipeline.write_unit, Rollout.side_arrays
     model.register_forward_pre_hook(lambda _, inputs: meet("encode", len(inputs[0]) == 3))
-    monkeypatch.setattr(StoreWriter, "add", lambda *given: meet("write", True) or add(*given))
+    monkeypatch.setattr(pipeline, "write_unit", lambda *given: meet("write", True) or add(*given))
     monkeypatch.setattr(
         Rollout, "side_arrays", lambda one: meet("read", one.path == "2.npz") or side_arrays(one)
     )
@@ -245,14 +244,16 @@ def test_a_trainable_model_gives_the_same_rows(tmp_path, vae):
 
 def test_other_threads_keep_their_thread_count(tmp_path, set_threads, monkeypatch, vae):
     set_threads(3)
-    seen, add = [], StoreWriter.add
+    seen, add = [], pipeline.write_unit
 
     def look_from_a_new_thread():
         thread = threading.Thread(target=lambda: seen.append(torch.get_num_threads()))
         thread.start()
         thread.join()
 
-    monkeypatch.setattr(StoreWriter, "add", lambda *given: look_from_a_new_thread() or add(*given))
+    monkeypatch.setattr(
+        pipeline, "write_unit", lambda *given: look_from_a_new_thread() or add(*given)
+    )
     extract(EXAMPLES / "rollouts", vae, tmp_path, batch_size=128)
     look_from_a_new_thread()
     assert [*seen, torch.get_num_threads()] == [3, 3, 3]
@@ -280,7 +281,7 @@ def test_a_forked_worker_can_load_encode_and_extract(tmp_path):
 def test_inputs_that_are_read_side_by_side_keep_their_order(
     tmp_path, monkeypatch, set_threads, vae, readers
 ):
-    set_threads(1 + 8 * (readers - 1))
+    set_threads(readers)
     monkeypatch.setattr(plan, "UNIT_ROWS", 16)
     monkeypatch.setattr(base, "BYTES_PER_READ", 40_000)
     monkeypatch.setattr(reading, "_BYTES_AHEAD", 100_000)

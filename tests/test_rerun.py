@@ -15,7 +15,7 @@ from pylatent import PylatentError, extract, load_model, open_store
 from pylatent.datasets import npz
 from pylatent.datasets.rollouts import Rollout
 from pylatent.extraction import plan
-from pylatent.store.writer import locked
+from pylatent.store.lock import StoreLock
 
 
 class Job:
@@ -69,14 +69,45 @@ def test_only_what_is_new_or_edited_is_encoded_and_what_is_gone_is_dropped(job):
 
 
 @pytest.mark.parametrize("damage", [lambda f: os.truncate(f, 5000), lambda f: flip_byte(f, 5000)])
-def test_an_input_that_goes_bad_keeps_its_rows_until_skips_are_allowed(job, damage):
-    before = snapshot(job.out)
-    damage(job.source / "2.npz")
-    with pytest.raises(PylatentError, match=r"2\.npz: is damaged.*earlier rows are kept"):
+def test_an_input_that_goes_bad_stops_nothing_and_keeps_its_rows_until_skips_are_allowed(
+    job, damage
+):
+    file = job.source / "2.npz"
+    whole = file.read_bytes()
+    damage(file)
+    job.write("4.npz", 2, seed=9)
+    with pytest.raises(PylatentError, match=r"2\.npz: is damaged"):
         job.run()
-    assert snapshot(job.out) == before
+    file.write_bytes(whole)
+    assert job.run() == 0
+    damage(file)
     del job.episodes["2.npz"]
     job.run(allow_skips=True)
+
+
+def test_rows_of_a_rotten_file_go_when_it_is_restored_with_its_old_time(job):
+    file = job.source / "2.npz"
+    whole = file.read_bytes()
+    flip_byte(file, 5000)  # noticed only at the end of the stream
+    times = (file.stat().st_mtime_ns,) * 2
+    with pytest.raises(PylatentError, match=r"2\.npz: is damaged"):
+        job.run(overwrite=True)
+    file.write_bytes(whole)
+    os.utime(file, ns=times)
+    assert job.run() == 25
+
+
+def test_a_passing_fault_late_in_a_long_input_keeps_its_earlier_rows(job, monkeypatch):
+    def labels(one, start, stop):
+        if start == 20:
+            raise OSError(errno.ESTALE, "Stale file handle")
+        return {}
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Rollout, "labels", labels)
+        with pytest.raises(PylatentError, match="Stale file handle"):
+            job.run(overwrite=True)
+    assert job.run() == 5
 
 
 def test_a_linked_folder_that_is_out_of_reach_is_named_and_keeps_its_rows(job, tmp_path):
@@ -114,6 +145,17 @@ def test_a_lost_index_is_rebuilt_from_the_shards(job):
     (job.out / "index.safetensors").unlink()
     with pytest.raises(PylatentError, match=r"index\.safetensors: is missing"):
         open_store(job.out)
+    assert job.run() == 0
+
+
+def test_a_lost_manifest_is_rebuilt_but_only_for_the_same_model(job):
+    (job.out / "manifest.json").unlink()
+    before, model = snapshot(job.out), job.model
+    other_weights(job)
+    with pytest.raises(PylatentError, match=r"another model.*--overwrite"):
+        job.run()
+    assert snapshot(job.out) == before
+    job.model = model
     assert job.run() == 0
 
 
@@ -241,6 +283,6 @@ def test_a_source_with_nothing_readable_never_wipes_the_store(job, replace, over
 
 
 def test_a_second_job_on_one_store_is_refused(job):
-    with locked(job.out), pytest.raises(PylatentError, match="another extraction"):
+    with StoreLock(job.out), pytest.raises(PylatentError, match="another extraction"):
         job.run()
     assert job.run() == 0

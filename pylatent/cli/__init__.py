@@ -8,6 +8,8 @@ from ..errors import PylatentError, cause
 from .export import export
 from .extract import extract
 from .info import info
+from .onnx import onnx
+from .verify import verify
 
 app = typer.Typer(
     help="Turn image collections into latents.",
@@ -16,8 +18,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(extract)
+app.command()(verify)
 app.command()(export)
 app.command()(info)
+app.command()(onnx)
 
 
 def main() -> None:

@@ -1,25 +1,32 @@
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from .. import extraction
+from ..extraction.shares import find_share
 from ..models.precision import PRECISIONS
 from ..store import Store
+from ..store.summary import counted
+
+_SKIPS_SHOWN = 20
+
+
+def _option(panel: str, help: str, default: str | bool = True) -> object:
+    return typer.Option(help=help, show_default=default, rich_help_panel=panel)
 
 
 def extract(
-    source: Annotated[Path, typer.Argument(help="A folder of rollouts, or one .npz file.")],
-    model: Annotated[Path, typer.Option(help="A checkpoint, or a folder with a model.pt.")],
+    context: typer.Context,
+    source: Annotated[Path, typer.Argument(help="A folder or file of images or rollouts.")],
+    model: Annotated[
+        str,
+        typer.Option(
+            help="A checkpoint, a model's folder, taskonomy:TASK, timm:NAME or diffusers:NAME."
+        ),
+    ],
     out: Annotated[Path, typer.Option(help="The store: a new or empty folder, or one to update.")],
-    devices: Annotated[
-        str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="a GPU if there is one")
-    ] = None,
-    precision: Annotated[str, typer.Option(help=f"{', '.join(PRECISIONS)}.")] = "fp32",
-    batch_size: Annotated[
-        int | None, typer.Option(help="Frames encoded at once.", show_default="the model's")
-    ] = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Start an existing store afresh.")
     ] = False,
@@ -27,52 +34,76 @@ def extract(
         bool, typer.Option("--allow-skips", help="Finish without the inputs that cannot be read.")
     ] = False,
     quiet: Annotated[bool, typer.Option("--quiet", help="No progress bar or summary.")] = False,
+    devices: Annotated[
+        str | None, _option("Hardware", "cpu, cuda or cuda:N, with commas.", "all GPUs, or cpu")
+    ] = None,
+    ray: Annotated[str | None, _option("Hardware", "Run on the Ray cluster at HOST:PORT.")] = None,
+    share: Annotated[
+        str | None, _option("Hardware", "This process's RANK/RANKS.", "torchrun's or Slurm's")
+    ] = None,
+    batch_size: Annotated[
+        int | None, _option("Hardware", "Frames encoded at once.", "the model's")
+    ] = None,
+    precision: Annotated[str, _option("Latents", f"{', '.join(PRECISIONS)}.")] = "fp32",
+    store_dtype: Annotated[str, _option("Latents", "float32 or float16.")] = "float32",
+    weights: Annotated[
+        str | None, _option("Latents", "A folder or base URL with Taskonomy's files.")
+    ] = None,
+    group_norm: Annotated[
+        bool | None, _option("Latents", "Taskonomy's and FCN5's last layer.", "on")
+    ] = None,
+    views: Annotated[
+        str | None,
+        _option("Latents", "Views to add (mirror, cutout, mirror+cutout, random), or a count."),
+    ] = None,
+    cutout: Annotated[
+        int | None, _option("Latents", "The side of the views' square.", "a quarter of the image's")
+    ] = None,
+    seed: Annotated[int, _option("Latents", "For the views.")] = 0,
+    size: Annotated[int | None, _option("Source", "The side.")] = None,
 ) -> None:
-    """Encode every frame of SOURCE into a store. Run it again to resume or update."""
+    """Encode every image of SOURCE into a store. Run it again to resume or update."""
     try:
-        store = extraction.extract(
-            source,
-            model,
-            out,
-            devices=devices,
-            precision=precision,
-            batch_size=batch_size,
-            overwrite=overwrite,
-            allow_skips=allow_skips,
-            quiet=quiet,
-        )
+        store = extraction.extract(**context.params)
     except KeyboardInterrupt:
         typer.echo("Interrupted. Run it again, without --overwrite, to resume.", err=True)
         os._exit(130)  # a normal exit aborts if a thread is still inside torch
-    if dropped := store.manifest["runs"][-1]["inputs_dropped"]:
+    own_share = str(find_share(share))
+    run = [run for run in store.manifest["runs"] if run["settings"]["share"] == own_share][-1]
+    if dropped := run["inputs_dropped"]:
         typer.echo(
-            f"Dropped the rows of {_count(dropped, 'input')} that the source has lost.", err=True
+            f"Dropped the rows of {counted(dropped, 'input')} that the source has lost.", err=True
         )
-    for failure in store.manifest["failures"].values():
-        typer.echo(f"skipped: {failure}", err=True)
+    skips = list(store.manifest["failures"].values())
+    if len(skips) > _SKIPS_SHOWN:
+        skips[_SKIPS_SHOWN:] = [f"{len(skips) - _SKIPS_SHOWN:,} more, listed in manifest.json"]
+    for skip in skips:
+        typer.echo(f"skipped: {skip}", err=True)
     if not quiet:
-        typer.echo(summary(store, typer.format_filename(out)))
+        typer.echo(f"{_contents(store, typer.format_filename(out), own_share)}\n{_work(run)}")
 
 
-def summary(store: Store, name: str) -> str:
-    run = store.manifest["runs"][-1]
-    frames, seconds = run["frames_encoded"], run["seconds"]
-    fields = ", ".join(f"{field} {store[field].shape}" for field in store.fields)
-    episodes = _count(store.manifest["episodes"], "episode")
-    holds = f"{name} holds {len(store):,} frames of {episodes}: {fields}"
+def _contents(store: Store, name: str, share: str) -> str:
+    if not store.manifest["complete"]:
+        return f"Share {share} is stored. {name} will be finished when all the others are."
+    fields = ", ".join(
+        f"{field} {store[field].shape}" for field in store.fields + store.label_fields
+    )
+    rows = counted(len(store), "image")
+    if store.has_episodes:
+        rows = f"{counted(len(store), 'frame')} of {counted(store.manifest['episodes'], 'episode')}"
+    return f"{name} holds {rows}: {fields}"
+
+
+def _work(run: dict[str, Any]) -> str:
+    frames, seconds, settings = run["frames_encoded"], run["seconds"], run["settings"]
     if not frames:
-        return f"{holds}\nNothing needed encoding."
+        return "Nothing needed encoding."
     stages = ", ".join(f"{stage} {time:.2f} s" for stage, time in run["stage_seconds"].items())
-    check = f"On {run['settings']['device']} in {run['settings']['precision']}"
-    if "error_from_float32" in run:
-        check += f", within {run['error_from_float32']:.1e} of the plain float32 model"
+    where = ",".join(settings["devices"]) + (" under Ray" if settings["ray"] else "")
     return (
-        f"{holds}\n"
-        f"Encoded {frames:,} frames in {seconds:.2f} s: {frames / seconds:,.0f} frames/s\n"
-        f"{check}\n"
+        f"Encoded {counted(frames, 'frame')} in {seconds:.2f} s: {frames / seconds:,.0f} frames/s\n"
+        f"On {where} in {settings['precision']}, "
+        f"within {run['error_from_float32']:.1e} of the plain float32 model\n"
         f"Time by stage (they overlap): {stages}"
     )
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -1,15 +1,50 @@
 import platform
 from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated
 
 import torch
 import typer
 
+from ..datasets import Dataset, open_dataset
 from ..kernels.cuda import gpu_problem
 from ..kernels.diagnosis import backend_problems
+from ..models import is_model, load_model
+from ..models.summary import describe as describe_model
+from ..store.files import MANIFEST, SHARDS
+from ..store.summary import counted
+from ..store.summary import describe as describe_store
 
 
-def info() -> None:
-    """Show the versions, the devices, and which backends work."""
+def info(
+    path: Annotated[str | None, typer.Argument(help="A store, a model or a source.")] = None,
+) -> None:
+    """Describe PATH; or, without one, the versions, the devices and which backends work."""
+    if path is None:
+        _describe_installation()
+        return
+    folder = Path(path).expanduser()
+    if is_model(path):
+        lines = describe_model(load_model(path))
+    elif (folder / MANIFEST).is_file() and (folder / SHARDS).is_dir():
+        lines = describe_store(folder)
+    else:
+        lines = _describe_source(open_dataset(folder))
+    for line in lines:
+        typer.echo(typer.format_filename(line))
+
+
+def _describe_source(data: Dataset) -> list[str]:
+    classes = f"; {len(data.classes):,} classes" if data.classes else ""
+    images, inputs = counted(len(data), "image"), counted(len(data.inputs), "input")
+    return [
+        f"Source: {data.format}, {images} of {inputs}",
+        f"First image: {data.dtype} {data[0].shape}, from 0 to {data.max_value:g}",
+        f"Labels: {', '.join(data.label_columns) or 'none'}{classes}",
+    ]
+
+
+def _describe_installation() -> None:
     typer.echo(f"pylatent {version('pylatent')}")
     typer.echo(f"torch {torch.__version__}, Python {platform.python_version()}")
     typer.echo(f"CPU: {platform.machine()}, {torch.get_num_threads()} threads")

@@ -1,5 +1,6 @@
-"""Extraction: plan units, then read, encode and write them."""
+"""Extraction: plan units, then read, encode and write them, on one device or many."""
 
 from .run import extract
+from .verification import verify
 
-__all__ = ["extract"]
+__all__ = ["extract", "verify"]

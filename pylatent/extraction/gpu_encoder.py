@@ -16,15 +16,14 @@ import torch
 
 from ..errors import PylatentError, cause
 from ..fitting import Frames
-from ..models import Model
+from ..kernels import preprocess
 from ..models.inference import fast_copy
 from ..models.precision import arithmetic
 from ..store.tensors import Arrays
-from .encoder import Encoder
-from .settings import Settings
+from .encoder import Encoder, Place
+from .job import Job
 
 _SLOTS = 4
-_MAX_READERS = 16
 # cuDNN and cuBLAS choose algorithms and allocate on first use, which a capture does not allow.
 _WARM_UP_RUNS = 3
 # How pinning, cuBLAS and cuDNN's search say it, in plain RuntimeErrors.
@@ -51,32 +50,45 @@ def _pinned_like(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class _Captured:
-    """The network as a graph for one batch size, with its ring. Running it allocates nothing."""
+    """The network as a graph for one batch size, with its ring."""
 
     def __init__(
-        self, encoder: Encoder, network: torch.nn.Module, stream: torch.cuda.Stream
+        self, encoder: "GpuEncoder", network: torch.nn.Module, stream: torch.cuda.Stream
     ) -> None:
-        shape = (encoder.batch_size, *encoder.model.input.shape)
-        frames = torch.zeros(shape, dtype=torch.uint8, device=stream.device)
+        sample = torch.from_numpy(encoder.job.sample)
+        shape = (encoder.batch_size, *sample.shape[1:])
+        frames = torch.zeros(shape, dtype=sample.dtype, device=stream.device)
         self.scaled = encoder.scale(frames)
+        self._network = network  # the graph reads its weights
+        self._float32_as = encoder.precision.float32_as
         for _ in range(_WARM_UP_RUNS):
-            network(self.scaled)
-        self.graph = torch.cuda.CUDAGraph()
-        # thread_local: what other threads allocate meanwhile does not spoil the capture.
-        with torch.cuda.graph(self.graph, stream=stream, capture_error_mode="thread_local"):
-            self.latents: dict[str, torch.Tensor] = network(self.scaled)
-        self.slots = [_Slot(frames, self.latents) for _ in range(_SLOTS)]
+            self._latents: dict[str, torch.Tensor] = network(self.scaled)
+        self._graph = torch.cuda.CUDAGraph() if encoder.job.model.capturable else None
+        if self._graph:
+            # thread_local: what other threads allocate meanwhile does not spoil the capture.
+            with torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
+                self._latents = network(self.scaled)
+        self.slots = [_Slot(frames, self._latents) for _ in range(_SLOTS)]
         self.ring: SimpleQueue[_Slot] = SimpleQueue()
         for slot in self.slots:
             self.ring.put(slot)
+
+    def run(self) -> dict[str, torch.Tensor]:
+        """The latents of `scaled`. A model that allows no graph is simply called."""
+        if self._graph:
+            self._graph.replay()
+            return self._latents
+        with arithmetic(self.scaled.device, self._float32_as, tune=True):
+            latents: dict[str, torch.Tensor] = self._network(self.scaled)
+        return latents
 
 
 class GpuEncoder(Encoder):
     workers = _SLOTS
 
-    def __init__(self, model: Model, settings: Settings, max_value: float) -> None:
-        super().__init__(model, settings, max_value)
-        self.readers = min(max(settings.threads - 2, 2), _MAX_READERS)
+    def __init__(self, job: Job, place: Place, frames: int) -> None:
+        super().__init__(job, place, frames)
+        self.readers = max(self.readers, 2)
         self._compute = torch.cuda.Stream(self.device)
         self._turn = threading.Lock()
 
@@ -104,14 +116,20 @@ class GpuEncoder(Encoder):
     def _try_capture(self) -> str | None:
         """The message, if memory ran out. Returning frees what the attempt held."""
         try:
-            network = fast_copy(self.model, self.device, self.precision.dtype)
+            network = fast_copy(self.job.model, self.device, self.precision.dtype)
             self._captured = _Captured(self, network, self._compute)
         except RuntimeError as error:
             if isinstance(error, torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(str(error)):
                 return cause(error)
             raise
-        self._network = network  # the graph reads its weights
         return None
+
+    def scale(self, frames: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+        spec = self.job.model.input
+        return preprocess(
+            frames, spec.mean, spec.std, self.job.max_value,
+            dtype=self.precision.dtype, memory_format=torch.channels_last, out=out,
+        )  # fmt: skip
 
     def encode(self, runs: Sequence[Frames]) -> Arrays:
         count = sum(map(len, runs))
@@ -133,8 +151,7 @@ class GpuEncoder(Encoder):
         self._compute.wait_stream(slot.stream)
         with torch.cuda.stream(self._compute):
             self.scale(slot.frames, out=captured.scaled)
-            captured.graph.replay()
-            for name, values in captured.latents.items():
+            for name, values in captured.run().items():
                 slot.latents[name].copy_(values)
         slot.stream.wait_stream(self._compute)
         with torch.cuda.stream(slot.stream):

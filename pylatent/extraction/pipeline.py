@@ -2,37 +2,42 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import ExitStack
 from itertools import repeat, takewhile
-
-import numpy as np
+from queue import SimpleQueue
 
 from ..kernels.threads import use_one_core
-from ..store.shard import Part
 from ..store.tensors import Arrays
-from ..store.writer import StoreWriter
 from .encoder import Encoder
+from .job import Outcome
 from .plan import Unit
-from .reading import Batch, Reading, batch_units, read_inputs
+from .reading import Batch, UnitEnd, batch_units, read_units
 from .stopwatch import Stopwatch
 from .threads import results_in_order, thread_pool
+from .writing import write_unit
+
+# Numbered units, then None.
+UnitQueue = SimpleQueue[tuple[int, Unit] | None]
 
 
 def store_units(
-    units: list[Unit],
+    units: UnitQueue,
     encoder: Encoder,
-    writer: StoreWriter,
     timed: Stopwatch,
     advance: Callable[[int], None],
-) -> int:
-    """Return how many frames were encoded. Inputs that fail are noted in the writer's manifest."""
-    with (
-        thread_pool("write", 1) as writing,
-        thread_pool("read", encoder.readers) as reading,
-        thread_pool("encode", encoder.workers, use_one_core) as encoding,
-        thread_pool("batch", 1) as batching,
-    ):
-        runs = read_inputs(units, encoder.model.input, reading, encoder.readers, timed)
-        items = batch_units(units, runs, encoder.batch_size)
+    report: Callable[[int, Outcome], None],
+) -> None:
+    """`advance` counts encoded frames, and `report` is called once a unit's shard is on disk."""
+    job = encoder.job
+    with ExitStack() as stack:
+        writing = stack.enter_context(thread_pool("write", 1))
+        reading = stack.enter_context(thread_pool("read", encoder.readers))
+        encoding = stack.enter_context(thread_pool("encode", encoder.workers, use_one_core))
+        batching = stack.enter_context(thread_pool("batch", 1))
+        feeding = stack.enter_context(thread_pool("feed", 1))
+        stack.callback(units.put, None)  # or the feeder would wait for ever
+        runs = read_units(iter(units.get, None), job, reading, encoder.readers, feeding, timed)
+        items = batch_units(runs, encoder.batch_size)
 
         def encode(batch: Batch) -> Arrays:
             with timed("encode", shared_by=encoder.workers):
@@ -40,17 +45,21 @@ def store_units(
             advance(sum(map(len, batch.runs)))
             return latents
 
-        def start_next() -> Future[Arrays] | list[Reading] | None:
+        def start_next() -> Future[Arrays] | UnitEnd | None:
             item = next(items, None)
             return encoding.submit(encode, item) if isinstance(item, Batch) else item
 
-        def write(readings: list[Reading], batches: list[Arrays]) -> None:
-            with timed("write"):
-                _write_unit(writer, readings, batches)
+        def write(end: UnitEnd, batches: list[Arrays]) -> None:
+            try:
+                with timed("write"):
+                    outcome = write_unit(job, end.readings, batches)
+                report(end.number, outcome)
+            except BaseException:
+                units.put(None)  # no more may be coming until this one is reported
+                raise
 
         batches: list[Arrays] = []
         written: Future[None] | None = None
-        frames = 0
         started = results_in_order(map(batching.submit, repeat(start_next)), 4 * encoder.workers)
         for item in takewhile(lambda item: item is not None, started):
             if isinstance(item, Future):
@@ -59,38 +68,5 @@ def store_units(
                 if written:
                     written.result()
                 written, batches = writing.submit(write, item, batches), []
-                frames += sum(reading.rows for reading in item)
         if written:
             written.result()
-    return frames
-
-
-def _write_unit(writer: StoreWriter, readings: list[Reading], batches: list[Arrays]) -> None:
-    fields = {
-        name: np.concatenate(
-            [np.empty((0, *field["shape"]), field["dtype"]), *(b[name] for b in batches)]
-        )
-        for name, field in writer.manifest["fields"].items()
-    }
-    parts, row = [], 0
-    for reading in readings:
-        latents = {name: values[row : row + reading.rows] for name, values in fields.items()}
-        row += reading.rows
-        outcome = _non_finite(reading, latents) or reading.outcome
-        if isinstance(outcome, str):
-            writer.manifest["failures"].setdefault(reading.task.input.path, outcome)
-        else:
-            parts.append(Part(outcome, latents, reading.side_arrays))
-    if parts:
-        writer.add(parts)
-
-
-def _non_finite(reading: Reading, latents: Arrays) -> str:
-    for name, values in latents.items():
-        if not np.isfinite(values).all():
-            frame = reading.task.start + np.argwhere(~np.isfinite(values))[0, 0]
-            return (
-                f"{reading.task.input.file}: frame {frame} gives NaN or infinity in {name}. "
-                "Use a higher --precision, or check the model's weights."
-            )
-    return ""

@@ -1,22 +1,29 @@
 """Splitting the work that is left into units. A unit's result is one shard."""
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from ..datasets import Dataset, Input
-from ..errors import PylatentError, failed
-from ..fingerprint import Stamp, stamp
-from ..models import InputSpec
-from ..store.shard import Piece
+import numpy as np
+import torch
 
-# A kill loses at most two units, and a unit's latents are held in memory until it is written.
+from ..datasets import Dataset, Input
+from ..errors import PylatentError
+from ..fingerprint import Stamp
+from ..fitting import Fitting
+from ..store.shard import Piece
+from .job import Failure, Job
+from .shares import Share
+
+# A kill loses at most two units a device, and a unit's latents stay in memory until it is written.
 UNIT_ROWS = 8192
-UNIT_INPUTS = 1024
-UNIT_SIDE_BYTES = 64 << 20
+UNIT_BATCHES = 512
+UNIT_BYTES = 128 << 20
+UNIT_EPISODES = 1024
 
 
 class Task(NamedTuple):
-    """Frames [start, stop) of an input."""
+    """Rows [start, stop) of an input."""
 
     input: Input
     stamp: Stamp
@@ -28,62 +35,69 @@ Unit = list[Task]
 
 
 class Plan(NamedTuple):
-    units: list[Unit]
-    failures: dict[str, str]  # by relative path
+    tasks: list[Task]
+    failures: list[Failure]
 
     @property
     def frames(self) -> int:
-        return sum(task.stop - task.start for unit in self.units for task in unit)
+        return sum(task.stop - task.start for task in self.tasks)
 
 
-def plan_work(dataset: Dataset, spec: InputSpec, stored: Iterable[Piece]) -> Plan:
+def missing_work(dataset: Dataset, fitting: Fitting, stored: Iterable[Piece], share: Share) -> Plan:
     """Reads headers only, and none of an input that is stored whole."""
     pieces: dict[str, list[Piece]] = {}
     for piece in stored:
         pieces.setdefault(piece.path, []).append(piece)
-    tasks: list[Task] = []
-    failures = {}
-    for one in dataset.inputs:
+    plan = Plan([], [])
+    for position, one in enumerate(dataset.inputs):
+        some = pieces.get(one.path, [])
+        if some and sum(piece.rows for piece in some) == some[0].input_rows:
+            continue
         try:
-            tasks += _tasks(one, spec, pieces.get(one.path, []))
+            if blocks := list(share.blocks(position, len(dataset.inputs), one.rows)):
+                plan.tasks.extend(_tasks(one, fitting, some, blocks))
         except PylatentError as error:
-            failures[one.path] = str(error)
-    plan = Plan(list(_pack(tasks)), failures)
-    if not plan.frames and not any(piece.rows for some in pieces.values() for piece in some):
-        nothing = PylatentError(
-            f"{dataset.source}: its episodes hold no frames. Name another source."
-        )
-        raise failed(failures) if failures else nothing
+            if position % share.ranks == share.rank:
+                plan.failures.append(Failure(one.path, None, str(error)))
     return plan
 
 
-def _tasks(one: Input, spec: InputSpec, stored: list[Piece]) -> list[Task]:
-    if stored and sum(piece.rows for piece in stored) == stored[0].input_rows:
-        return []
+def _tasks(one: Input, fitting: Fitting, stored: list[Piece], blocks: list[range]) -> list[Task]:
     with one.naming_the_file():
-        taken = Stamp(stored[0].size, stored[0].mtime_ns) if stored else stamp(one.file)
-    rows = one.rows
-    if rows == 0:
-        return [Task(one, taken, 0, 0)]
-    one.check(spec.fitting)
-    edges = [0, *sorted(edge for piece in stored for edge in (piece.start, piece.stop)), rows]
-    return [
-        Task(one, taken, start, min(start + UNIT_ROWS, gap_stop))
-        for gap_start, gap_stop in zip(edges[::2], edges[1::2], strict=True)
-        for start in range(gap_start, gap_stop, UNIT_ROWS)
+        stamp = Stamp(stored[0].size, stored[0].mtime_ns) if stored else one.stamp()
+    if one.rows == 0:
+        return [Task(one, stamp, 0, 0)]
+    one.check(fitting)
+    edges = [0, *sorted(edge for piece in stored for edge in (piece.start, piece.stop)), one.rows]
+    gaps = [
+        (start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True) if start < stop
     ]
+    overlaps = ((max(a, block.start), min(b, block.stop)) for a, b in gaps for block in blocks)
+    return [Task(one, stamp, start, stop) for start, stop in overlaps if start < stop]
 
 
-def _pack(tasks: Iterable[Task]) -> Iterator[Unit]:
+def pack(tasks: Iterable[Task], job: Job) -> Iterator[Unit]:
+    """Units depend on the model and the kind of device, but not on how many devices there are."""
+    most = _unit_rows(job)
     unit: Unit = []
     rows = side_bytes = 0
-    for task in tasks:
-        full = len(unit) == UNIT_INPUTS or side_bytes > UNIT_SIDE_BYTES
-        if unit and (full or rows + task.stop - task.start > UNIT_ROWS):
-            yield unit
-            unit, rows, side_bytes = [], 0, 0
-        unit.append(task)
-        rows += task.stop - task.start
-        side_bytes += task.input.side_bytes if task.start == 0 else 0
+    for whole in tasks:
+        one = whole.input
+        for start in range(whole.start, max(whole.stop, 1), most):
+            task = Task(one, whole.stamp, start, min(start + most, whole.stop))
+            full = side_bytes > UNIT_BYTES or (one.is_episode and len(unit) == UNIT_EPISODES)
+            if unit and (full or rows + task.stop - start > most):
+                yield unit
+                unit, rows, side_bytes = [], 0, 0
+            unit.append(task)
+            rows += task.stop - start
+            side_bytes += one.side_bytes if start == 0 else 0
     if unit:
         yield unit
+
+
+def _unit_rows(job: Job) -> int:
+    row_bytes = np.float32().nbytes * sum(math.prod(f["shape"]) for f in job.fields.values())
+    batch = job.model.batch_size_on(torch.device(job.settings.devices[0]))
+    limits = UNIT_ROWS, UNIT_BATCHES * batch // job.frames_per_row, UNIT_BYTES // max(row_bytes, 1)
+    return max(min(limits), 1)

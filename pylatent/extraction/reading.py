@@ -1,58 +1,137 @@
-"""The read stage: a unit's frames as full batches that run across episode ends."""
+"""The read stage: a unit's frames as full batches that run across the ends of inputs."""
 
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Executor
-from itertools import chain, groupby
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future
+from contextlib import ExitStack
+from itertools import chain, repeat, takewhile
 from typing import NamedTuple
 
 import numpy as np
 
+from ..datasets import Input
+from ..datasets.base import ReadFrames
 from ..errors import PylatentError
-from ..fingerprint import content_hash, stamp
 from ..fitting import Frames
-from ..models import InputSpec
-from ..store.shard import Piece
-from ..store.tensors import Arrays
+from ..store.shard import Kind, Part, Piece
+from .job import Job
 from .plan import Task, Unit
 from .stopwatch import Stopwatch
 from .threads import results_in_order
 
 # How much of an input is read before its turn. The rest of a longer one is streamed when it comes.
-_BYTES_AHEAD = 64 << 20
+_BYTES_AHEAD = 32 << 20
+_IMAGES_AT_ONCE = 32
 
 
 class Reading(NamedTuple):
-    """How a task went. Its `rows` frames are in the batches even if it then failed."""
+    """How a task went. Its first `rows` rows are in the batches even if it then failed."""
 
     task: Task
     rows: int
-    outcome: Piece | str  # or why it failed
-    side_arrays: Arrays
+    outcome: Part | str  # with no latents yet; or why it failed
+    bad_rows: dict[int, str]
 
 
 class Batch(NamedTuple):
     runs: list[Frames]
 
 
-def read_inputs(
-    units: Iterable[Unit], spec: InputSpec, pool: Executor, threads: int, timed: Stopwatch
-) -> Iterator[Frames | Reading]:
-    """Each task's frames, then its reading, in order. Inputs are read side by side."""
+class UnitEnd(NamedTuple):
+    number: int
+    readings: list[Reading]
 
-    def read_ahead(tasks: list[Task]) -> tuple[list[Frames | Reading], Iterator[Frames | Reading]]:
-        items, ready, size = _read_input(tasks, spec), [], 0
+
+Items = Iterator[Frames | Reading | UnitEnd]
+
+
+class _OpenInput(ExitStack):
+    """Stays open from task to task, so that a long compressed file is inflated once."""
+
+    def __init__(self, one: Input, job: Job) -> None:
+        super().__init__()
+        self._input, self._job = one, job
+        self._read: ReadFrames | None = None
+        self._bad_rows: dict[int, str] = {}
+        self._failure = ""
+
+    def read(self, task: Task) -> Iterator[Frames | Reading]:
+        one, views, rows = self._input, self._job.views, 0
+        try:
+            if self._failure:
+                raise PylatentError(self._failure)
+            if self._read is None:
+                with one.naming_the_file():
+                    self._content_hash = one.content_hash()
+                self._read = self.enter_context(
+                    one.open(self._job.fitting, self._bad_rows.__setitem__)
+                )
+            for start in range(task.start, task.stop, one.frames_per_read):
+                frames = self._read(start, stop := min(start + one.frames_per_read, task.stop))
+                rows += stop - start
+                yield views.of(frames, row_ids(one, start, stop)) if views else frames
+            outcome: Part | str = self._describe(task)
+        except PylatentError as error:
+            outcome = self._failure = str(error)
+        if self._failure or task.stop == one.rows:
+            self.close()
+        bad_rows = {row: self._bad_rows.pop(row) for row in sorted(self._bad_rows)}
+        yield Reading(task, rows, outcome, bad_rows)
+
+    def _describe(self, task: Task) -> Part:
+        one, _, start, stop = task
+        with one.naming_the_file():
+            side_arrays = one.side_arrays() if start == 0 else {}
+            labels, names = one.labels(start, stop), one.row_names(start, stop)
+            if one.stamp() != task.stamp:
+                raise one.refusal("changed during the run. Run the command again.")
+        kind = Kind.EPISODE if one.is_episode else Kind.NUMBERED
+        kind = Kind.SINGLE if one.is_single else Kind.NAMED if names is not None else kind
+        piece = Piece(
+            one.path, one.layout, int(kind), start, stop, one.rows,
+            *task.stamp, self._content_hash, self._job.labelling.hash_of(one),
+        )  # fmt: skip
+        return Part(piece, {}, labels, names or (), side_arrays)
+
+
+def row_ids(one: Input, start: int, stop: int) -> list[str]:
+    if one.is_single:
+        return [one.path]
+    return [f"{one.path}:{name}" for name in one.row_names(start, stop) or range(start, stop)]
+
+
+def read_units(
+    units: Iterable[tuple[int, Unit]],
+    job: Job,
+    readers: Executor,
+    threads: int,
+    feeder: Executor,
+    timed: Stopwatch,
+) -> Items:
+    """Each task's frames and its reading, and each unit's end, in order.
+
+    Inputs are read side by side. `units` may keep `feeder` waiting without holding up the rest.
+    """
+
+    def read_ahead(items: Items) -> tuple[list[Frames | Reading | UnitEnd], Items]:
+        ready, size = [], 0
         with timed("read", shared_by=threads):
             while size < _BYTES_AHEAD and (item := next(items, None)) is not None:
                 ready.append(item)
                 size += item.nbytes if isinstance(item, np.ndarray) else 0
         return ready, items
 
-    by_input = groupby(chain.from_iterable(units), lambda task: task.input)
-    futures = (pool.submit(read_ahead, list(tasks)) for _, tasks in by_input)
-    for ready, rest in results_in_order(futures, threads):
+    def start_next() -> Future[tuple[list[Frames | Reading | UnitEnd], Items]] | Items | None:
+        items, independent = next(steps, (None, False))
+        return readers.submit(read_ahead, items) if items and independent else items
+
+    steps = _steps(units, job)
+    started = results_in_order(map(feeder.submit, repeat(start_next)), threads)
+    for step in takewhile(lambda step: step is not None, started):
+        ready, rest = step.result() if isinstance(step, Future) else ([], step)
+        ready.reverse()
         while ready:
-            yield ready.pop(0)
-        while True:
+            yield ready.pop()
+        while rest:
             with timed("read"):
                 item = next(rest, None)
             if item is None:
@@ -60,53 +139,56 @@ def read_inputs(
             yield item
 
 
-def _read_input(tasks: list[Task], spec: InputSpec) -> Iterator[Frames | Reading]:
-    """The input stays open between its tasks, so a long compressed episode is inflated once."""
-    one = tasks[0].input
-    finished = rows = 0
-    try:
-        with one.naming_the_file():
-            hashed = content_hash(one.file)
-        with one.open(spec.fitting) as read:
-            for task in tasks:
-                for first in range(task.start, task.stop, one.frames_per_read):
-                    frames = read(first, min(first + one.frames_per_read, task.stop))
-                    rows += len(frames)
-                    yield frames
-                side_arrays = one.side_arrays() if task.start == 0 else {}
-                with one.naming_the_file():
-                    if stamp(one.file) != task.stamp:
-                        raise one.refusal("changed during the run. Run the command again.")
-                piece = Piece(
-                    one.path, one.layout, task.start, task.stop, one.rows, *task.stamp, hashed
-                )
-                yield Reading(task, rows, piece, side_arrays)
-                finished, rows = finished + 1, 0
-    except PylatentError as error:
-        for task in tasks[finished:]:
-            yield Reading(task, rows, str(error), {})
-            rows = 0
+def _steps(units: Iterable[tuple[int, Unit]], job: Job) -> Iterator[tuple[Items, bool]]:
+    """What to read, and whether that can start before all earlier steps have ended."""
+    last: Task | None = None
+    opened: _OpenInput | None = None
+    for number, unit in units:
+        images: list[Items] = []
+        for task in unit:
+            if images and (len(images) == _IMAGES_AT_ONCE or not task.input.is_single):
+                yield chain(*images), True
+                images = []
+            if opened and last and last.input is task.input and 0 < last.stop <= task.start:
+                yield opened.read(task), False
+            else:
+                if opened and last and last.stop < last.input.rows:
+                    yield _calling(opened.close), False
+                opened = _OpenInput(task.input, job)
+                if task.input.is_single:
+                    images.append(opened.read(task))
+                else:
+                    yield opened.read(task), True
+            last = task
+        if images:
+            yield chain(*images), True
+        yield iter([UnitEnd(number, [])]), False
+    if opened:
+        yield _calling(opened.close), False
 
 
-def batch_units(
-    units: Iterable[Unit], items: Iterator[Frames | Reading], size: int
-) -> Iterator[Batch | list[Reading]]:
-    """For each unit its batches, then its readings. No pixel is copied."""
-    for unit in units:
-        readings: list[Reading] = []
-        runs: list[Frames] = []
-        room = size
-        while len(readings) < len(unit):
-            item = next(items)
-            if isinstance(item, Reading):
-                readings.append(item)
-                continue
+def _calling(function: Callable[[], None]) -> Items:
+    function()
+    yield from ()
+
+
+def batch_units(items: Items, size: int) -> Iterator[Batch | UnitEnd]:
+    """For each unit its batches, then its end, with its readings. No pixel is copied."""
+    readings: list[Reading] = []
+    runs: list[Frames] = []
+    room = size
+    for item in items:
+        if isinstance(item, Reading):
+            readings.append(item)
+        elif isinstance(item, UnitEnd):
+            if runs:
+                yield Batch(runs)
+            yield UnitEnd(item.number, readings)
+            readings, runs, room = [], [], size
+        else:
             while len(item):
                 runs.append(item[:room])
                 item, room = item[room:], room - len(runs[-1])
                 if room == 0:
                     yield Batch(runs)
                     runs, room = [], size
-        if runs:
-            yield Batch(runs)
-        yield readings

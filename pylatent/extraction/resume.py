@@ -1,99 +1,109 @@
 """Which rows of an existing store still stand."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import cache
 from pathlib import PurePosixPath
 from typing import Any
 
 from ..datasets import Dataset, Input
 from ..errors import PylatentError, cause
-from ..fingerprint import content_hash, stamp
-from ..fitting import Fitting
+from ..store.index import Shards
 from ..store.manifest import Manifest
 from ..store.shard import Piece
 from ..store.writer import StoreWriter
+from .job import Labelling
 
 _REMEDY = "Use another --out, or --overwrite to start it afresh."
 
-# From (shard, piece as stored) to the piece with its input's present stamp.
+# From (shard, piece as stored) to the piece with its input's present stamp and labels.
 Standing = dict[tuple[str, Piece], Piece]
 
 
+class OtherStore(PylatentError):
+    """Only --overwrite replaces a store of another recipe or source."""
+
+
 def survey(
-    writer: StoreWriter, previous: Manifest | None, dataset: Dataset, allow_skips: bool
-) -> tuple[Standing, int]:
-    """What stands, and how many stored inputs are gone. Raises where a run would lose too much."""
-    folder, manifest = writer.folder, writer.manifest
-    if previous is None:
-        return {}, 0
-    if found := list(_differences(previous["recipe"], manifest["recipe"])):
-        raise PylatentError(f"{folder}: was made with {'; '.join(found)}. {_REMEDY}")
-    moved = previous["source"] != manifest["source"]
-    standing = _standing_pieces(dataset, writer.shards, trust_stamps=not moved)
-    stored = {piece.path for pieces in writer.shards.values() for piece in pieces}
+    writer: StoreWriter, previous: Manifest | None, wanted: Manifest, dataset: Dataset
+) -> Standing:
+    folder = writer.folder
+    if previous and (found := list(differences(previous["recipe"], wanted["recipe"]))):
+        raise OtherStore(f"{folder}: was made with {'; '.join(found)}. {_REMEDY}")
+    if not previous and writer.has_other_recipes:
+        raise OtherStore(f"{folder}: was made with another model or other options. {_REMEDY}")
+    before = previous["source"]["path"] if previous else ""
+    moved = not before or before != wanted["source"]["path"]
+    standing = standing_pieces(dataset, writer.shards, trust_stamps=not moved)
+    stored = stored_paths(writer.shards)
     lost = stored - {piece.path for piece in standing.values()}
-    gone = stored - {one.path for one in dataset.inputs}
     # At another path, only a source that holds all that is stored is the same one, moved.
-    if lost and (moved or gone == stored):
-        raise PylatentError(
-            f"{folder}: was made from another source, {previous['source']['path']} "
+    if lost and (moved or stored.isdisjoint(one.path for one in dataset.inputs)):
+        raise OtherStore(
+            f"{folder}: was made from another source{f', {before}' if before else ''} "
             f"({min(lost)} is missing or different here). {_REMEDY}"
         )
-    if not allow_skips:
-        _check_readable(one for one in dataset.inputs if one.path in lost)
-    return standing, len(gone)
+    return standing
 
 
-def _check_readable(changed: Iterable[Input]) -> None:
-    """A file that changed by being damaged must not take its good rows with it."""
-    for one in changed:
-        try:
-            with one.open(Fitting()) as read:
-                read(one.rows, one.rows)
-            one.side_arrays()
-        except PylatentError as error:
-            raise PylatentError(
-                f"{error} Its earlier rows are kept; --allow-skips drops them."
-            ) from error
+def stored_paths(shards: Shards) -> set[str]:
+    return {piece.path for pieces in shards.values() for piece in pieces}
 
 
-def _differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> Iterator[str]:
+def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> Iterator[str]:
     for key in {**stored, **wanted}:
         old, new = stored.get(key), wanted.get(key)
         if isinstance(old, dict) and isinstance(new, dict):
-            yield from _differences(old, new)
+            yield from differences(old, new)
         elif old != new:
             yield f"{key} {old}, not {new}"
 
 
-def _standing_pieces(
-    dataset: Dataset, shards: Mapping[str, Sequence[Piece]], trust_stamps: bool
-) -> Standing:
-    """The pieces whose input is unchanged, with no frame in two of them."""
-    files = {one.path: one.file for one in dataset.inputs}
-    stamp_of, hash_of = cache(stamp), cache(content_hash)
+def standing_pieces(dataset: Dataset, shards: Shards, trust_stamps: bool) -> Standing:
+    """The pieces whose input is unchanged, with no row in two of them."""
+    inputs, labelling = {one.path: one for one in dataset.inputs}, Labelling(dataset)
+    by_path: dict[str, list[tuple[str, Piece]]] = {}
+    for shard, pieces in shards.items():
+        for piece in pieces:
+            by_path.setdefault(piece.path, []).append((shard, piece))
     standing: Standing = {}
-    last: Piece | None = None
-    stored = ((piece, shard) for shard, pieces in shards.items() for piece in pieces)
-    for piece, shard in sorted(stored, key=lambda entry: (entry[0].path, entry[0].start)):
+    for path, stored in by_path.items():
         # A broken link to a folder is listed in the place of that folder's files.
-        file = files.get(piece.path) or next(
-            (files[str(up)] for up in PurePosixPath(piece.path).parents if str(up) in files), None
+        one = inputs.get(path) or next(
+            (inputs[str(up)] for up in PurePosixPath(path).parents if str(up) in inputs), None
         )
-        # A kill in the middle of rewriting a shard leaves its pieces twice.
-        repeated = last and last.path == piece.path and piece.start < max(last.stop, 1)
-        if file is None or repeated:
-            continue
         try:
-            size, mtime_ns = stamp_of(file)
-            unchanged = size == piece.size and (
-                (trust_stamps and mtime_ns == piece.mtime_ns) or hash_of(file) == piece.content_hash
-            )
+            if one is not None and one.path != path:
+                one.stamp()
+            elif one is not None:
+                standing |= _unchanged(one, stored, labelling, trust_stamps)
         except OSError as error:  # It may only be out of reach, so its rows must not go.
             raise PylatentError(
-                f"{file}: is in the store but cannot be read now ({cause(error)}). "
+                f"{one and one.file}: is in the store but cannot be read now ({cause(error)}). "
                 "Restore it, or remove it from the source to drop its rows."
             ) from error
-        if unchanged:
-            last = standing[shard, piece] = piece._replace(mtime_ns=mtime_ns)
+    return standing
+
+
+def _unchanged(
+    one: Input, stored: list[tuple[str, Piece]], labelling: Labelling, trust_stamps: bool
+) -> Standing:
+    size, mtime_ns = one.stamp()
+    first = stored[0][1]
+    # A stamp vouches only for an input that was read to its end, where its own checksum is.
+    vouched = (
+        trust_stamps
+        and sum(piece.rows for _, piece in stored) == first.input_rows
+        and all((p.mtime_ns, p.content_hash) == (mtime_ns, first.content_hash) for _, p in stored)
+    )
+    content_hash = one.content_hash if len(stored) == 1 else cache(one.content_hash)
+    labels_hash = labelling.hash_of(one)
+    standing: Standing = {}
+    reached = -1
+    for shard, piece in sorted(stored, key=lambda entry: (entry[1].start, -entry[1].stop)):
+        # A kill in the middle of rewriting a shard leaves its pieces twice.
+        if piece.start < reached or piece.size != size:
+            continue
+        if vouched or piece.content_hash == content_hash():
+            reached = max(piece.stop, 1)
+            standing[shard, piece] = piece._replace(mtime_ns=mtime_ns, labels_hash=labels_hash)
     return standing

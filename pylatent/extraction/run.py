@@ -1,65 +1,86 @@
 """`extract`."""
 
-import os
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from ..datasets import Dataset, open_dataset
 from ..errors import PylatentError, failed
 from ..kernels.threads import serial_if_forked
-from ..models import Model, load_model
-from ..store import Store, open_store
-from ..store.writer import existing_manifest, locked
-from .settings import Devices, Settings, checked_batch_size, choose_device
-from .update import update_store
+from ..models import Model
+from ..models.inputs import Size
+from ..store import Store
+from ..store.writer import existing_manifest
+from . import ray_actors
+from .arguments import Name, Source, as_dataset, as_model, plain_form
+from .finish import listed
+from .record import new_manifest
+from .settings import Devices, Settings, local_devices
+from .shares import find_share
+from .update import Update
+from .views import find_views
 
 
 def extract(
-    source: Dataset | str | os.PathLike[str],
-    model: Model | str | os.PathLike[str],
-    out: str | os.PathLike[str],
+    source: Source,
+    model: Model | Name,
+    out: Name,
     *,
     devices: Devices | None = None,
+    ray: str | None = None,
+    share: str | None = None,
     precision: str = "fp32",
+    store_dtype: str = "float32",
     batch_size: int | None = None,
+    size: Size | None = None,
+    fit: str | None = None,
+    channel_order: str | None = None,
+    views: int | str | Sequence[str] | None = None,
+    cutout: int | None = None,
+    seed: int = 0,
+    weights: Name | None = None,
+    group_norm: bool | None = None,
     overwrite: bool = False,
     allow_skips: bool = False,
     quiet: bool = False,
+    **source_options: Any,
 ) -> Store:
-    """Encode every frame of `source` into the store `out`, and return it.
+    """Encode every image of `source` into the store `out`, and return it.
 
     Running it again encodes only what is missing or has changed. An input that cannot be read does
     not stop the others, but is an error at the end unless `allow_skips` is set. `overwrite` starts
     an existing store afresh; a folder of other files is refused even then.
+
+    Under torchrun or Slurm each rank encodes its share, unless `share` is "0/1". The store that a
+    rank gets can be read once the last rank has ended.
+
+    `weights` and `group_norm` go to `load_model`, and `source_options` to `open_dataset`.
     """
-    if not isinstance(source, Dataset | str | os.PathLike):
-        raise TypeError(f"extract: source must be a path or from open_dataset, got {type(source)}")
-    if not isinstance(model, Model | str | os.PathLike):
-        raise TypeError(f"extract: model must be a path or from load_model, got {type(model)}")
-    folder = Path(out).expanduser()
+    folder, own_share = Path(out).expanduser(), find_share(share)
     existing_manifest(folder)
-    dataset = source if isinstance(source, Dataset) else open_dataset(source)
-    network = model if isinstance(model, Model) else load_model(model)
-    if dtypes := {weight.dtype for weight in network.parameters()} - {torch.float32}:
-        raise PylatentError(
-            f"the model's weights are {dtypes.pop()}. Pass it in float32, and choose a `precision`."
-        )
-    if devices is None and network.device.type == "cuda":
-        devices = network.device
-    device = choose_device(devices, precision)
-    settings = Settings(
-        device=str(device),
-        precision=precision,
-        batch_size=checked_batch_size(
-            network.batch_size_on(device) if batch_size is None else batch_size
-        ),
-        threads=torch.get_num_threads(),
-        overwrite=bool(overwrite),
-        allow_skips=bool(allow_skips),
-    )
-    with locked(folder), serial_if_forked():
-        failures = update_store(folder, dataset, network, settings, quiet)
-    if failures and not allow_skips:
-        raise failed(failures, " All else is stored; --allow-skips finishes without it.")
-    return open_store(folder)
+    if ray and own_share.ranks > 1:
+        raise PylatentError("--ray: needs one process, not ranks. Run it once, with --share 0/1.")
+    threads = torch.get_num_threads()
+    with serial_if_forked(), ExitStack() as stack:
+        network, origin = as_model(model, {"weights": weights, "group_norm": group_norm})
+        if ray:
+            chosen: tuple[str, ...] = (stack.enter_context(ray_actors.connected(ray, devices)),)
+        else:
+            own_gpu = network.device if network.device.type == "cuda" else None
+            chosen = local_devices(own_gpu if devices is None else devices, own_share)
+        settings = Settings(
+            chosen, ray, own_share, precision, store_dtype, batch_size, threads,
+            bool(overwrite), bool(allow_skips),
+        )  # fmt: skip
+        network = plain_form(network).fitted(size, fit, channel_order)
+        augmented = find_views(views, cutout, seed, network.input)
+        dataset, reopening = as_dataset(source, source_options)
+        wanted = new_manifest(dataset, network, settings, augmented, reopening, origin)
+        update = Update(folder, dataset, settings, wanted)
+        update.perform(network, augmented, quiet)
+    if update.run.failures and not allow_skips:
+        outcome = " All else is stored; --allow-skips finishes without it."
+        raise failed(listed(update.run.failures), outcome)
+    return Store(folder)

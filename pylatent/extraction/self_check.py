@@ -1,6 +1,5 @@
 """Comparing the fast encoder with the plain module, before anything is stored."""
 
-import copy
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -8,44 +7,48 @@ import numpy as np
 
 from ..datasets import Input
 from ..errors import PylatentError
-from ..fitting import Frames
+from ..fitting import Fitting, Frames
 from ..kernels import preprocess
 from ..kernels.job import CPU
-from ..models import InputSpec, Model
+from ..models import Model
 from ..models.precision import arithmetic
-from ..store.tensors import Arrays
+from ..store.tensors import Array, Arrays
 from .encoder import Encoder
 
-_SAMPLE_FRAMES = 8
+SAMPLE_FRAMES = 8
 
 
 def plain_latents(model: Model, frames: Frames, max_value: float) -> Arrays:
-    """In float32 on the CPU, with none of pylatent's kernels."""
-    if model.training or model.device != CPU:
-        model = copy.deepcopy(model).cpu().eval()
+    """With none of pylatent's kernels. The model is on the CPU, in eval mode."""
     x = preprocess(frames, model.input.mean, model.input.std, max_value, backend="reference")
     with arithmetic(CPU):
-        return {name: values.numpy() for name, values in model(x).items()}
+        return {name: values.float().numpy() for name, values in model(x).items()}
 
 
-def sample_frames(inputs: Iterable[Input], spec: InputSpec) -> Frames | None:
+def sample_frames(inputs: Iterable[Input], fitting: Fitting, most: int) -> Frames | None:
     """From the first input that has any. One that fails is reported when its turn comes."""
     for one in inputs:
-        with suppress(PylatentError), one.open(spec.fitting) as read:
-            if count := min(one.rows, one.frames_per_read):
-                return read(0, count)[:: -(-count // _SAMPLE_FRAMES)]
+        bad_rows: dict[int, str] = {}
+        with suppress(PylatentError), one.open(fitting, bad_rows.__setitem__) as read:
+            frames = read(0, min(one.rows, one.frames_per_read, 16 * most))
+            if len(frames) > len(bad_rows):
+                return frames[:: -(-len(frames) // most)].copy()
     return None
 
 
-def measure_error(encoder: Encoder, frames: Frames) -> float:
+def relative_error(actual: Array, expected: Array) -> float:
+    exact = expected.astype(np.float64)
+    return float(np.sqrt(np.square(actual - exact).sum() / (np.square(exact).sum() + 1e-60)))
+
+
+def measure_error(encoder: Encoder) -> float:
     """The worst field's relative L2 error. Raises if that is over the precision's tolerance."""
-    frames = frames[: encoder.batch_size]
-    fast, worst = encoder.encode([frames]), 0.0
-    for name, plain in plain_latents(encoder.model, frames, encoder.max_value).items():
+    count = encoder.batch_size
+    fast, worst = encoder.encode([encoder.job.sample[:count]]), 0.0
+    for name, plain in encoder.job.expected.items():
         if not np.isfinite(plain).all():
             continue  # the model's own fault, which writing reports with the frame
-        expected = plain.astype(np.float64)
-        error = float(np.linalg.norm(fast[name] - expected) / (np.linalg.norm(expected) + 1e-30))
+        error = relative_error(fast[name], plain[:count])
         if not error <= encoder.precision.tolerance:
             raise PylatentError(
                 f"{encoder.device}: {name} differs from the plain float32 model's by {error:.1e}, "

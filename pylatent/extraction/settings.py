@@ -10,47 +10,72 @@ import torch
 from ..errors import PylatentError
 from ..kernels.cuda import gpu_problem
 from ..models.precision import PRECISIONS
+from .shares import Share, rank_on_this_machine
 
 Devices = str | torch.device | Sequence[str | torch.device]
+
+STORE_DTYPES = ("float32", "float16")
 
 
 @dataclass(frozen=True)
 class Settings:
-    device: str
+    devices: tuple[str, ...]  # under Ray, the one kind that actors use
+    ray: str | None
+    share: Share
     precision: str
-    batch_size: int
+    store_dtype: str
+    batch_size: int | None
     threads: int
     overwrite: bool
     allow_skips: bool
 
-
-def choose_device(devices: Devices | None, precision: str) -> torch.device:
-    """With no `devices`, the current GPU if there is one."""
-    if precision not in PRECISIONS:
-        raise PylatentError(
-            f"--precision {precision}: is unknown. Choose from: {', '.join(PRECISIONS)}."
-        )
-    if devices is None:
-        devices = "cpu" if gpu_problem() else "cuda"
-    name = str(devices) if isinstance(devices, str | torch.device) else ",".join(map(str, devices))
-    if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", name):
-        raise PylatentError(f"--devices {name}: is not one device. Name one: cpu, cuda or cuda:N.")
-    device = torch.device(name)
-    if device.type == "cuda":
-        if reason := gpu_problem():
-            raise PylatentError(f"--devices {name}: {reason}. Use cpu, or see `pylatent info`.")
-        if device.index is None:
-            device = torch.device("cuda", torch.cuda.current_device())
-        if device.index >= (count := torch.cuda.device_count()):
+    def __post_init__(self) -> None:
+        _check_choice("--precision", self.precision, list(PRECISIONS))
+        _check_choice("--store-dtype", self.store_dtype, STORE_DTYPES)
+        if self.batch_size is not None and operator.index(self.batch_size) < 1:
             raise PylatentError(
-                f"--devices {name}: there is no such GPU. Name one below cuda:{count}."
+                f"--batch-size {self.batch_size}: is too small. It must be at least 1."
             )
-    if device.type not in PRECISIONS[precision].device_types:
-        raise PylatentError(f"--precision {precision}: needs a GPU. On the CPU, use fp32 or bf16.")
-    return device
+        if "cpu" in self.devices and "cpu" not in PRECISIONS[self.precision].device_types:
+            raise PylatentError(
+                f"--precision {self.precision}: needs a GPU. On the CPU, use fp32 or bf16."
+            )
 
 
-def checked_batch_size(batch_size: int) -> int:
-    if batch_size < 1:
-        raise PylatentError(f"--batch-size {batch_size}: is too small. It must be at least 1.")
-    return operator.index(batch_size)
+def _check_choice(option: str, value: str, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise PylatentError(f"{option} {value}: is unknown. Choose from: {', '.join(choices)}.")
+
+
+def device_names(devices: Devices) -> list[str]:
+    text = str(devices) if isinstance(devices, str | torch.device) else ",".join(map(str, devices))
+    names = [name.strip() for name in text.split(",")]
+    if not all(re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", name) for name in names):
+        raise PylatentError(
+            f"--devices {text}: is not a list of devices. Name cpu, cuda or cuda:N, with commas."
+        )
+    return names
+
+
+def local_devices(devices: Devices | None, share: Share) -> tuple[str, ...]:
+    """With no `devices`, all visible GPUs or else the CPU. A rank takes one of them."""
+    if share.ranks > 1 and str(devices) == "cuda" and not gpu_problem():
+        devices = None
+    if devices is None:
+        devices = (
+            "cpu" if gpu_problem() else [f"cuda:{n}" for n in range(torch.cuda.device_count())]
+        )
+    names = tuple(map(_checked, device_names(devices)))
+    return names if share.ranks == 1 else (names[rank_on_this_machine(share) % len(names)],)
+
+
+def _checked(name: str) -> str:
+    if name == "cpu":
+        return name
+    if reason := gpu_problem():
+        raise PylatentError(f"--devices {name}: {reason}. Use cpu, or see `pylatent info`.")
+    if name == "cuda":
+        return f"cuda:{torch.cuda.current_device()}"
+    if torch.device(name).index >= (count := torch.cuda.device_count()):
+        raise PylatentError(f"--devices {name}: there is no such GPU. Name one below cuda:{count}.")
+    return name

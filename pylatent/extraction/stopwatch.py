@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -10,7 +11,7 @@ class Stopwatch:
     """Stages overlap, so their sum can exceed the run's time."""
 
     def __init__(self) -> None:
-        self.seconds = dict.fromkeys(("prepare", "read", "encode", "write"), 0.0)
+        self._seconds = defaultdict[str, float](float)
         self._lock = threading.Lock()
 
     @contextmanager
@@ -18,4 +19,10 @@ class Stopwatch:
         start = time.perf_counter()
         yield
         with self._lock:
-            self.seconds[stage] += (time.perf_counter() - start) / shared_by
+            self._seconds[stage] += (time.perf_counter() - start) / shared_by
+
+    def lap(self) -> dict[str, float]:
+        """The times since the last lap."""
+        with self._lock:
+            seconds, self._seconds = self._seconds, defaultdict(float)
+        return seconds

@@ -1,123 +1,167 @@
-"""One run: bring a locked store up to date with its source."""
+"""One run: bring a store up to date with its source."""
 
-import dataclasses
-import time
+from collections.abc import Callable
 from contextlib import ExitStack
-from datetime import UTC, datetime
-from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import torch
 
 from ..datasets import Dataset
-from ..kernels.backends import resolve_backend
+from ..errors import PylatentError, failed
+from ..fitting import Frames
+from ..kernels.job import CPU
 from ..models import Model
 from ..progress import progress_bar
-from ..store.manifest import FORMAT, FORMAT_VERSION, Manifest
+from ..store.lock import StoreLock, in_use
+from ..store.manifest import Manifest, read_manifest, recipe_hash, write_manifest
 from ..store.writer import StoreWriter, existing_manifest
-from . import resume
-from .encoder import CpuEncoder, Encoder
-from .gpu_encoder import GpuEncoder
-from .pipeline import store_units
-from .plan import Plan, plan_work
-from .self_check import measure_error, plain_latents, sample_frames
+from . import finish, resume
+from .job import Failure, Job, Labelling, Outcome
+from .launch import launch
+from .plan import Plan, missing_work
+from .record import Run
+from .self_check import SAMPLE_FRAMES, plain_latents, sample_frames
 from .settings import Settings
-from .stopwatch import Stopwatch
+from .shares import Share
+from .views import Views
+from .worker import Checked
 
-ENCODERS = {"cpu": CpuEncoder, "cuda": GpuEncoder}
+_RUNS_KEPT = 256
 
 
-def update_store(
-    folder: Path, dataset: Dataset, model: Model, settings: Settings, quiet: bool
-) -> dict[str, str]:
-    """Return the failures. Every check is made before the store is changed."""
-    start, timed = time.perf_counter(), Stopwatch()
-    run = _new_run(dataset, model, settings)
-    with ExitStack() as stack:
-        with timed("prepare"):
-            manifest = _new_manifest(dataset, model, settings, run)
-            previous = None if settings.overwrite else existing_manifest(folder)
-            writer = StoreWriter(folder, manifest, reuse=not settings.overwrite)
-            standing, run["inputs_dropped"] = resume.survey(
-                writer, previous, dataset, settings.allow_skips
+class Update:
+    """Every refusal comes before the store is changed, and no row is dropped before the end."""
+
+    def __init__(
+        self, folder: Path, dataset: Dataset, settings: Settings, wanted: Manifest
+    ) -> None:
+        self._folder, self._dataset, self._settings = folder, dataset, settings
+        self._manifest = wanted
+        self._writer = StoreWriter(folder, recipe_hash(wanted["recipe"]))
+        self._lock = StoreLock(folder, shared=settings.share.ranks > 1)
+        self._advance: Callable[[int], None]
+        self._begun = False
+        self.run = Run(settings)
+
+    def perform(self, model: Model, views: Views | None, quiet: bool) -> None:
+        with self._lock, ExitStack() as bar:
+            self._standing = self._survey()
+            self._fitting = model.input.fitting
+            plan = self._plan(self._settings.share)
+            self.run.failures += plan.failures
+            count = min(SAMPLE_FRAMES, model.batch_size_on(CPU))
+            sample = sample_frames((task.input for task in plan.tasks), self._fitting, count)
+            if sample is None:
+                self._check_something_is_readable()
+                sample = np.zeros((1, *model.input.shape), self._dataset.dtype)
+            if plan.tasks or not self._manifest["fields"]:
+                job = self._job(model, views, sample)
+                frames = plan.frames * job.frames_per_row
+                self._advance = bar.enter_context(progress_bar("Encoding", frames, "frames", quiet))
+                launch(job, plan.tasks, self)
+            self._begin()
+            bar.close()
+            self._end()
+
+    def ready(self, checked: Checked) -> None:
+        self.run.checks.append(checked)
+        self._begin()
+
+    def advanced(self, frames: int) -> None:
+        self._advance(frames)
+
+    def done(self, number: int, outcome: Outcome, seconds: dict[str, float]) -> None:
+        self.run.add(outcome, seconds)
+        self._writer.shards |= outcome.shards
+        for shard, pieces in outcome.shards.items():
+            self._standing |= {(shard, piece): piece for piece in pieces}
+
+    def _survey(self) -> resume.Standing:
+        settings, alone = self._settings, self._lock.alone
+        # A rank cannot tell an old store from the others' work, so it keeps all that fits.
+        if settings.overwrite and settings.share.ranks == 1:
+            return {}
+        previous = existing_manifest(self._folder)
+        self._writer.read_shards(checksums=alone)
+        try:
+            standing = resume.survey(self._writer, previous, self._manifest, self._dataset)
+            if not alone and previous and previous["source"] != self._manifest["source"]:
+                raise resume.OtherStore
+        except resume.OtherStore:
+            if not alone:
+                raise in_use(self._folder) from None
+            if not settings.overwrite:
+                raise
+            self._writer.shards = {}
+            return {}
+        if previous:
+            self._manifest["fields"], self._manifest["runs"] = previous["fields"], previous["runs"]
+            self._manifest["shares"] = previous["shares"] if settings.share.ranks > 1 else {}
+        return standing
+
+    def _plan(self, share: Share) -> Plan:
+        return missing_work(self._dataset, self._fitting, self._standing.values(), share)
+
+    def _job(self, model: Model, views: Views | None, sample: Frames) -> Job:
+        dataset = self._dataset
+        expected = plain_latents(model, sample, dataset.max_value)
+        if taken := [name for name in expected if "/" in name or name in dataset.label_columns]:
+            raise PylatentError(
+                f"the model's output {taken[0]!r} cannot be a field of this store. "
+                "Give it a name that has no slash and is not one of the labels'."
             )
-            plan = plan_work(dataset, model.input, standing.values())
-            encoder = None
-            if plan.units:
-                encoder = stack.enter_context(_encoder_for(plan, model, settings, dataset))
-                run |= _self_check(encoder, plan)
+        job = Job(
+            self._folder.absolute(), self._writer.recipe_hash, model, self._settings, self._fitting,
+            dataset.max_value, views, Labelling(dataset), sample, expected,
+        )  # fmt: skip
+        self._manifest["fields"] = job.fields
+        return job
 
-            manifest["runs"][:0] = previous["runs"] if previous else []
-            manifest["failures"] |= plan.failures
-            writer.begin()
-            writer.retain(lambda shard, piece: standing.get((shard, piece)))
-        frames = 0
-        if encoder is not None:
-            with progress_bar("Encoding", plan.frames, "frames", quiet) as advance:
-                frames = store_units(plan.units, encoder, writer, timed, advance)
+    def _check_something_is_readable(self) -> None:
+        if any(piece.rows for piece in self._standing.values()):
+            return
+        tasks, failures = self._plan(Share())
+        for one in (task.input for task in tasks if task.stop):
+            try:
+                with one.open(self._fitting) as read:
+                    read(0, 1)
+                return
+            except PylatentError as error:
+                failures.append(Failure(one.path, None, str(error)))
+                if sample_frames([one], self._fitting, SAMPLE_FRAMES) is not None:
+                    return
+        nothing = f"{self._dataset.source or 'the source'}: holds no frames. Name another source."
+        raise failed(finish.listed(failures)) if failures else PylatentError(nothing)
 
-    failures = manifest["failures"]
-    with timed("write"):
-        writer.retain(lambda _, piece: None if piece.path in failures else piece)
-    run |= {
-        "frames_encoded": frames,
-        "seconds": round(time.perf_counter() - start, 4),
-        "stage_seconds": {stage: round(seconds, 4) for stage, seconds in timed.seconds.items()},
-    }
-    inputs = {one.path for one in dataset.inputs} - failures.keys()
-    writer.finish(inputs, complete=settings.allow_skips or not failures)
-    return failures
+    def _begin(self) -> None:
+        if self._begun:
+            return
+        if self._lock.alone:
+            self._writer.begin(self._manifest)
+            self._lock.admit_ranks()
+        self._begun = True
+        self.run.seconds["prepare"] = self.run.elapsed
 
-
-def _encoder_for(plan: Plan, model: Model, settings: Settings, dataset: Dataset) -> Encoder:
-    batch_size = min(settings.batch_size, max(plan.frames, 1))
-    kind = ENCODERS[torch.device(settings.device).type]
-    return kind(model, dataclasses.replace(settings, batch_size=batch_size), dataset.max_value)
-
-
-def _self_check(encoder: Encoder, plan: Plan) -> dict[str, float]:
-    """What the run's record says about its encoder."""
-    record: dict[str, float] = {"batch_size_used": encoder.batch_size}
-    inputs = (task.input for unit in plan.units for task in unit)
-    if (sample := sample_frames(inputs, encoder.model.input)) is not None:
-        record["error_from_float32"] = measure_error(encoder, sample)
-    return record
-
-
-def _new_run(dataset: Dataset, model: Model, settings: Settings) -> dict[str, Any]:
-    return {
-        "started": datetime.now(UTC).isoformat(timespec="seconds"),
-        "versions": {"pylatent": version("pylatent"), "torch": str(torch.__version__)},
-        "settings": {
-            "source": str(dataset.source.resolve()) if dataset.source else "",
-            "model": model.file and str(model.file),
-            **dataclasses.asdict(settings),
-        },
-        "backend": resolve_backend("auto", torch.device(settings.device)),
-    }
-
-
-def _new_manifest(
-    dataset: Dataset, model: Model, settings: Settings, run: dict[str, Any]
-) -> Manifest:
-    blank = plain_latents(model, np.zeros((1, *model.input.shape), np.uint8), dataset.max_value)
-    return Manifest(
-        format=FORMAT,
-        format_version=FORMAT_VERSION,
-        complete=False,
-        rows=0,
-        episodes=0,
-        fields={
-            name: {"dtype": "float32", "shape": list(x.shape[1:])} for name, x in blank.items()
-        },
-        source={"path": run["settings"]["source"], "format": dataset.format},
-        recipe={
-            "model": model.recipe(),
-            "preprocessing": dataclasses.asdict(model.input) | {"max_value": dataset.max_value},
-            "precision": settings.precision,
-        },
-        failures={},
-        runs=[run],
-    )
+    def _end(self) -> None:
+        manifest, dataset, share = self._manifest, self._dataset, self._settings.share
+        work: tuple[resume.Standing, list[Failure]] | None = self._standing, self.run.failures
+        if share.ranks > 1:
+            self._lock.take_turn()
+            manifest, work = read_manifest(self._folder), None
+            if manifest["recipe"] != self._manifest["recipe"]:
+                raise in_use(self._folder)
+            finish.note_share(manifest, share, dataset, self.run.failures)
+            if self._lock.alone:
+                work = finish.work_of_all_ranks(self._writer, manifest, dataset, self._fitting)
+        if work:
+            manifest["failures"] = finish.listed(work[1])
+        else:
+            manifest["failures"] |= finish.listed(self.run.failures)
+        whole = work is not None and (self._settings.allow_skips or not work[1])
+        if work and whole:
+            self.run.inputs_dropped = finish.drop_what_is_stale(self._writer, dataset, *work)
+        manifest["runs"] = [*manifest["runs"], self.run.record()][-_RUNS_KEPT:]
+        if whole:
+            self._writer.finish(manifest, (one.path for one in dataset.inputs))
+        else:
+            write_manifest(self._folder, manifest)

@@ -3,31 +3,39 @@
 import os
 import shutil
 import zipfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from ..atomic import replacing
 from ..errors import PylatentError, cause
 from ..layouts import LAYOUTS
 from .files import LITTER
 from .reader import Store, open_store
+from .tables import npy_columns, write_npy, write_parquet
 from .tensors import Arrays
 
 _STAGING = "pylatent-unfinished-export"
 
 
 def export(store: Store | str | os.PathLike[str], to: str, out: str | os.PathLike[str]) -> None:
-    """Write `store` as the format `to` into `out`, a new or empty folder."""
+    """Write `store` as the format `to`. `out` is a new or empty folder; for parquet, a file."""
     if to not in FORMATS:
         raise PylatentError(f"cannot export to {to!r}. Choose from: {', '.join(FORMATS)}.")
     store = store if isinstance(store, Store) else open_store(store)
-    folder = Path(out).expanduser()
-    staging = folder / _STAGING
-    if folder.resolve().is_relative_to(store.manifest["source"]["path"]):
+    path, source = Path(out).expanduser(), store.manifest["source"]["path"]
+    if source and to != "parquet" and path.resolve().is_relative_to(source):
         raise PylatentError(
-            f"{folder}: is inside the store's source, where its files would pass for inputs. "
+            f"{path}: is inside the store's source, where its files would pass for inputs. "
             "Give --out a folder elsewhere."
         )
+    FORMATS[to](store, path)
+
+
+def _to_folder(write: Callable[[Store, Path], None], store: Store, folder: Path) -> None:
+    staging = folder / _STAGING
     if folder.is_file():
         raise PylatentError(f"{folder}: is a file. Give --out a new or empty folder.")
     if others := {entry.name for entry in folder.glob("*")} - {_STAGING, *LITTER}:
@@ -37,17 +45,39 @@ def export(store: Store | str | os.PathLike[str], to: str, out: str | os.PathLik
         # Moved into place at the end, so that half an export never passes for a whole one.
         shutil.rmtree(staging, ignore_errors=True)
         staging.mkdir(parents=True)
-        FORMATS[to](store, staging)
+        write(store, staging)
         for entry in sorted(staging.iterdir()):
             entry.rename(folder / entry.name)
-        staging.rmdir()
     except OSError as error:
         raise PylatentError(
             f"{folder}: cannot be written ({cause(error)}). Mend that and export again."
         ) from error
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _to_parquet(store: Store, file: Path) -> None:
+    if file.is_dir():
+        file /= "latents.parquet"
+    if file.exists():
+        raise PylatentError(f"{file}: exists. Give --out a new file.")
+    store.check()
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(file) as opened:
+        write_parquet(store, opened)
 
 
 def _write_npz(store: Store, folder: Path) -> None:
+    if store.has_episodes:
+        _write_episodes(store, folder)
+        return
+    with zipfile.ZipFile(folder / "latents.npz", "x") as archive:
+        for name, column in npy_columns(store):
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                column.write(member)
+
+
+def _write_episodes(store: Store, folder: Path) -> None:
     """zhoubin's layout."""
     for number in range(len(store.episodes)):
         episode = store.episode(number)
@@ -78,4 +108,8 @@ def _save(file: Path, arrays: Arrays) -> None:
                 np.lib.format.write_array(member, array, allow_pickle=False)
 
 
-FORMATS = {"npz": _write_npz}
+FORMATS: dict[str, Callable[[Store, Path], None]] = {
+    "npz": partial(_to_folder, _write_npz),
+    "npy": partial(_to_folder, write_npy),
+    "parquet": _to_parquet,
+}

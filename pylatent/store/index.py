@@ -1,68 +1,88 @@
-"""index.safetensors: where each piece lies, in source order. The shards alone determine it."""
+"""index.safetensors: where each piece lies, in source order."""
 
-from collections.abc import Mapping, Sequence
-from itertools import groupby
-from operator import attrgetter
+from collections.abc import Container, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from ..atomic import publish
-from ..rows import natural_order
 from .files import INDEX
 from .shard import Piece
-from .tensors import MappedFile, serialize, text_arrays
+from .tensors import Arrays, MappedFile, text_arrays
+
+Shards = Mapping[str, Sequence[Piece]]
 
 
-def write_index(folder: Path, shards: Mapping[str, Sequence[Piece]]) -> tuple[int, int]:
-    """Return the numbers of rows and of inputs. Raises unless each input is there exactly once."""
-    placed = []
-    for shard, pieces in enumerate(shards.values()):
+class NotExactlyOnce(RuntimeError):
+    pass
+
+
+def build_index(shards: Shards, paths: Iterable[str], failures: Container[str]) -> Arrays:
+    """Raises unless the shards hold each row of `paths` exactly once, but for `failures`."""
+    names = sorted(shards)
+    by_path: dict[str, list[tuple[Piece, int, int, int]]] = {}
+    for shard, name in enumerate(names):
         row = 0
-        for number, piece in enumerate(pieces):
-            placed.append((piece, (shard, number, row)))
+        for number, piece in enumerate(shards[name]):
+            by_path.setdefault(piece.path, []).append((piece, shard, number, row))
             row += piece.rows
-    placed.sort(key=lambda entry: (natural_order(entry[0].path), entry[0].start))
-    ordered = [piece for piece, _ in placed]
-    _check_coverage(ordered)
+    table: list[tuple[int, ...]] = []
+    firsts: list[Piece] = []
+    for path in paths:
+        if placed := sorted(by_path.pop(path, ()), key=lambda entry: entry[0].start):
+            _check_coverage([entry[0] for entry in placed], failures)
+            table += [(piece.rows, len(firsts), piece.start, *at) for piece, *at in placed]
+            firsts.append(placed[0][0])
+        elif path not in failures and f"{path}:0" not in failures:
+            raise NotExactlyOnce(f"no row of {path} is stored")
+    if by_path:
+        raise NotExactlyOnce(f"{min(by_path)} is stored, but is not an input")
 
-    shard_of, number_of, row_of = np.array([at for _, at in placed], np.int64).reshape(-1, 3).T
-    piece_starts = np.cumsum([0, *(piece.rows for piece in ordered)], dtype=np.int64)
-    firsts = [position for position, piece in enumerate(ordered) if piece.start == 0]
-    input_pieces = np.array([*firsts, len(ordered)], np.int64)
-    arrays = {
+    rows, inputs, starts, shard_of, number_of, row_of = np.array(table, np.int64).reshape(-1, 6).T
+    piece_starts = np.append(0, np.cumsum(rows))
+    input_pieces = np.searchsorted(inputs, np.arange(len(firsts) + 1))
+    return {
         "piece_starts": piece_starts,
+        "piece_input": inputs,
+        "piece_row_in_input": starts,
         "piece_shard": shard_of,
         "piece_number_in_shard": number_of,
         "piece_row_in_shard": row_of,
         "input_pieces": input_pieces,
         "input_starts": piece_starts[input_pieces],
-        **text_arrays("input_path", (ordered[first].path for first in firsts)),
-        **text_arrays("input_layout", (ordered[first].layout for first in firsts)),
-        **text_arrays("shard_name", shards),
+        "input_kind": np.array([piece.kind for piece in firsts], np.int64),
+        **text_arrays("input_path", (piece.path for piece in firsts)),
+        **text_arrays("input_layout", (piece.layout for piece in firsts)),
+        **text_arrays("shard_name", names),
     }
-    publish(folder / INDEX, serialize(arrays))
-    return int(piece_starts[-1]), len(firsts)
 
 
-def _check_coverage(ordered: Sequence[Piece]) -> None:
-    for path, group in groupby(ordered, attrgetter("path")):
-        pieces = list(group)
-        if [0, *(p.stop for p in pieces)] != [*(p.start for p in pieces), pieces[0].input_rows]:
-            raise RuntimeError(f"the pieces of {path} do not cover it exactly once: {pieces}")
+def _check_coverage(pieces: Sequence[Piece], failures: Container[str]) -> None:
+    first = pieces[0]
+    stops, starts = [0, *(p.stop for p in pieces)], [*(p.start for p in pieces), first.input_rows]
+    for stop, start in zip(stops, starts, strict=True):
+        if start < stop or (len(pieces) > 1 and not first.input_rows):
+            raise NotExactlyOnce(f"row {start} of {first.path} is stored twice")
+        for row in range(stop, start):
+            if f"{first.path}:{row}" not in failures:
+                raise NotExactlyOnce(f"row {row} of {first.path} is not stored")
+    if any(piece.content_hash != first.content_hash for piece in pieces):
+        raise NotExactlyOnce(f"the rows of {first.path} are from two versions of it")
 
 
-class Index:
+class Index(MappedFile):
     """Mapped, so opening it costs the same at any size."""
 
     def __init__(self, folder: Path) -> None:
-        file = MappedFile(folder / INDEX)
-        self.piece_starts = file["piece_starts"]
-        self.piece_shard = file["piece_shard"]
-        self.piece_number_in_shard = file["piece_number_in_shard"]
-        self.piece_row_in_shard = file["piece_row_in_shard"]
-        self.input_pieces = file["input_pieces"]
-        self.input_starts = file["input_starts"]
-        self.input_path = file.texts("input_path")
-        self.input_layout = file.texts("input_layout")
-        self.shard_name = file.texts("shard_name")
+        super().__init__(folder / INDEX)
+        self.piece_starts = self["piece_starts"]
+        self.piece_input = self["piece_input"]
+        self.piece_row_in_input = self["piece_row_in_input"]
+        self.piece_shard = self["piece_shard"]
+        self.piece_number_in_shard = self["piece_number_in_shard"]
+        self.piece_row_in_shard = self["piece_row_in_shard"]
+        self.input_pieces = self["input_pieces"]
+        self.input_starts = self["input_starts"]
+        self.input_kind = self["input_kind"]
+        self.input_path = self.texts("input_path")
+        self.input_layout = self.texts("input_layout")
+        self.shard_name = self.texts("shard_name")

@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any, TypedDict
 
+import xxhash
+
 from ..atomic import publish
 from ..errors import PylatentError, cause
 from .files import MANIFEST
@@ -11,22 +13,32 @@ from .files import MANIFEST
 FORMAT = "pylatent-store"
 FORMAT_VERSION = 1
 
+Columns = dict[str, dict[str, Any]]  # each one's dtype and the shape of a row
+
 
 class Manifest(TypedDict):
     format: str
     format_version: int
     complete: bool
     rows: int
+    inputs: int
     episodes: int
-    fields: dict[str, dict[str, Any]]  # each one's dtype and the shape of a row
-    source: dict[str, str]
+    fields: Columns
+    label_fields: Columns
+    classes: list[str]
+    source: dict[str, Any]  # its path, its format, and the options that opened it
+    model: dict[str, Any]  # the name and options that loaded it
     recipe: dict[str, Any]  # all that decides the values; rows of two recipes are never mixed
-    failures: dict[str, str]  # by relative path
+    failures: dict[str, str]  # by relative path, or for one row of an input by `path:row`
+    shares: dict[str, list[Any]]  # the failures that each rank left for the last one
     runs: list[dict[str, Any]]
 
 
 def read_manifest(folder: Path) -> Manifest:
     file = folder / MANIFEST
+    if not file.is_file():
+        problem = f"has no {MANIFEST}" if folder.exists() else "no such folder"
+        raise PylatentError(f"{folder}: {problem}. Name a folder that extract wrote.")
     try:
         manifest: Manifest = json.loads(file.read_bytes())
         if manifest["format"] != FORMAT:
@@ -37,7 +49,7 @@ def read_manifest(folder: Path) -> Manifest:
     except (ValueError, KeyError, TypeError) as error:
         raise PylatentError(
             f"{file}: is not the manifest of a pylatent store ({cause(error)}). "
-            "Restore it, or use another folder."
+            "Use another folder; or, if this is a store, delete that file and extract again."
         ) from error
     if newer:
         raise PylatentError(
@@ -45,6 +57,10 @@ def read_manifest(folder: Path) -> Manifest:
             f"versions up to {FORMAT_VERSION}. Upgrade pylatent."
         )
     return manifest
+
+
+def recipe_hash(recipe: dict[str, Any]) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(recipe, sort_keys=True).encode())
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

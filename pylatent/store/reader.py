@@ -2,21 +2,22 @@
 
 import functools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
+import torch
 
 from ..errors import PylatentError
 from ..layouts import LAYOUTS
-from ..rows import RowIds, Rows, grouped, row_numbers
-from .files import MANIFEST
+from ..rows import Int64s, LazyIds, Rows, grouped, row_numbers
 from .index import Index
 from .manifest import read_manifest
-from .shard import Shard
+from .shard import Kind, Shard
 from .tensors import Array, Arrays
+from .windows import Item, StoreRows, StoreWindows
 
 # Well under the 65,530 maps that Linux allows a process.
 _MAPPED_SHARDS = 4096
@@ -24,56 +25,92 @@ _MAPPED_SHARDS = 4096
 
 def open_store(path: str | os.PathLike[str]) -> "Store":
     """Open a finished store. An unfinished one is an error."""
-    return Store(Path(path).expanduser())
+    store = Store(Path(path).expanduser())
+    len(store)
+    return store
 
 
-class Store:
+class Store(torch.utils.data.Dataset[Item]):
+    """Indexed by a name it gives that field, and by an integer that row of every field."""
+
     def __init__(self, folder: Path) -> None:
-        if not (folder / MANIFEST).is_file():
-            problem = f"has no {MANIFEST}" if folder.exists() else "no such folder"
-            raise PylatentError(f"{folder}: {problem}. Name a folder that extract wrote.")
         self.path = folder.absolute()
         self.manifest = read_manifest(folder)
+        self._shard = functools.lru_cache(_MAPPED_SHARDS)(self._open_shard)
+
+    @functools.cached_property
+    def _index(self) -> Index:
+        if not self.manifest["complete"]:  # a rank's store, which the others may since have ended
+            self.manifest = read_manifest(self.path)
         if not self.manifest["complete"]:
             failed = next(iter(self.manifest["failures"]), None)
             raise PylatentError(
-                f"{folder}: the store is unfinished{f' ({failed} failed)' if failed else ''}. "
+                f"{self.path}: the store is unfinished{f' ({failed} failed)' if failed else ''}. "
                 "Run the same extraction again to finish it."
             )
-        self._index = Index(self.path)
-        self._shard = functools.lru_cache(_MAPPED_SHARDS)(self._open_shard)
+        return Index(self.path)
 
     def __len__(self) -> int:
         return int(self._index.piece_starts[-1])
 
     @property
     def fields(self) -> list[str]:
+        """The latents."""
         return list(self.manifest["fields"])
 
     @property
-    def ids(self) -> RowIds:
-        return RowIds(self._index.input_path, self._index.input_starts)
+    def label_fields(self) -> list[str]:
+        return list(self.manifest["label_fields"])
+
+    @property
+    def views(self) -> int | None:
+        """The length of the latents' second axis, if they were extracted with views."""
+        views = self.manifest["recipe"].get("views")
+        return len(views["names"]) if views else None
+
+    @property
+    def ids(self) -> LazyIds:
+        return LazyIds(self._index.piece_starts, self._ids_in)
+
+    @property
+    def has_episodes(self) -> bool:
+        return self.manifest["episodes"] > 0
 
     @functools.cached_property
     def episodes(self) -> list[str]:
         """Each episode's path, relative to the source."""
-        return list(self._index.input_path)
+        return list(self._episode_index().input_path)
 
     @property
     def episode_starts(self) -> Array:
         """Each episode's first row, then the number of rows."""
-        return self._index.input_starts.copy()
+        return self._episode_index().input_starts.copy()
 
-    def __getitem__(self, field: str) -> "Field":
-        if field not in self.fields:
-            raise KeyError(f"{self.path} has no field {field!r}; it has {', '.join(self.fields)}")
-        return Field(self, field)
+    @overload
+    def __getitem__(self, key: str) -> "Field": ...
+    @overload
+    def __getitem__(self, key: int) -> Item: ...
+    def __getitem__(self, key: str | int) -> "Field | Item":
+        if not isinstance(key, str):
+            return self.rows()[key]
+        if key not in (names := self.fields + self.label_fields):
+            raise KeyError(f"{self.path} has no field {key!r}; it has {', '.join(names)}")
+        return Field(self, key)
+
+    def __getitems__(self, numbers: Sequence[int]) -> list[Item]:
+        return self.rows().__getitems__(numbers)
+
+    def rows(self, sample: bool = False) -> StoreRows:
+        return StoreRows(self, sample)
+
+    def windows(self, length: int, stride: int = 1, sample: bool = False) -> StoreWindows:
+        return StoreWindows(self, length, stride, sample)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.fields)
 
-    def episode(self, number: int) -> "Episode":
-        index = self._index
+    def episode(self, number: int, latents: bool = True) -> "Episode":
+        index = self._episode_index()
         number = int(row_numbers(number, len(index.input_path)))
         rows = slice(*index.input_starts[number : number + 2])
         first = index.input_pieces[number]
@@ -81,7 +118,7 @@ class Store:
         return Episode(
             index.input_path[number],
             index.input_layout[number],
-            {field: self[field][rows] for field in self.fields},
+            {field: self[field][rows] for field in self.fields if latents},
             shard.side_arrays(int(index.piece_number_in_shard[first])),
         )
 
@@ -94,17 +131,35 @@ class Store:
         return open_store, (self.path,)
 
     def __repr__(self) -> str:
-        return f"<Store {self.path}: {len(self):,} rows of {', '.join(self.fields)}>"
+        rows = f"{len(self):,}" if self.manifest["complete"] else "unfinished,"
+        return f"<Store {self.path}: {rows} rows of {', '.join(self.fields)}>"
+
+    def _episode_index(self) -> Index:
+        index = self._index
+        if not self.has_episodes:
+            raise PylatentError(f"{self.path}: holds images, not episodes. Read it by rows.")
+        return index
+
+    def _ids_in(self, piece: int, offsets: Int64s) -> list[str]:
+        index = self._index
+        owner = index.piece_input[piece]
+        path, kind = index.input_path[owner], index.input_kind[owner]
+        if kind == Kind.SINGLE:
+            return [path] * len(offsets)
+        if kind == Kind.NAMED:
+            names = self._shard(int(index.piece_shard[piece])).texts("rows/name")
+            return [f"{path}:{names[row]}" for row in offsets + index.piece_row_in_shard[piece]]
+        return [f"{path}:{row}" for row in (offsets + index.piece_row_in_input[piece]).tolist()]
 
     def _open_shard(self, number: int) -> Shard:
         return Shard(self.path, self._index.shard_name[number])
 
-    def _gather(self, field: str, rows: Array, values: Array) -> None:
+    def _gather(self, tensor: str, rows: Array, values: Array) -> None:
         index = self._index
         pieces = np.searchsorted(index.piece_starts, rows, "right") - 1
         in_shard = rows - index.piece_starts[pieces] + index.piece_row_in_shard[pieces]
         for shard, places in grouped(index.piece_shard[pieces]):
-            values[places] = self._shard(shard)[field][in_shard[places]]
+            values[places] = self._shard(shard)[tensor][in_shard[places]]
 
 
 class Field:
@@ -113,8 +168,10 @@ class Field:
     def __init__(self, store: Store, name: str) -> None:
         self._store = store
         self.name = name
-        self.dtype = np.dtype(store.manifest["fields"][name]["dtype"])
-        self.shape = (len(store), *store.manifest["fields"][name]["shape"])
+        self._tensor = name if name in store.fields else f"labels/{name}"
+        column = (store.manifest["label_fields"] | store.manifest["fields"])[name]
+        self.dtype = np.dtype(column["dtype"])
+        self.shape = (len(store), *column["shape"])
 
     def __len__(self) -> int:
         return len(self._store)
@@ -125,7 +182,7 @@ class Field:
             return self[:][key]
         numbers = row_numbers(rows, len(self))
         values = np.empty((numbers.size, *self.shape[1:]), self.dtype)
-        self._store._gather(self.name, numbers.ravel(), values)
+        self._store._gather(self._tensor, numbers.ravel(), values)
         if isinstance(rows, slice):
             return values[:, *others]
         # Through an index array, so that it pairs up with any other as it does in NumPy.

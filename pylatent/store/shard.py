@@ -1,9 +1,11 @@
-"""A shard: the latents of some pieces of inputs, with all it takes to know whose they are."""
+"""A shard: the rows of some pieces of inputs, with all it takes to know whose they are."""
 
 import hashlib
 import io
 from collections.abc import Sequence
+from enum import IntEnum
 from functools import cached_property
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,17 +19,28 @@ from .tensors import Array, Arrays, MappedFile, serialize, text_arrays
 _SAFETENSORS_DTYPES = {np.dtype(f"<{code}") for code in "?bBhHiIqQefd"}
 
 
+class Kind(IntEnum):
+    """What an input is, which decides its rows' ids."""
+
+    NUMBERED = 0  # path:row
+    EPISODE = 1  # path:row
+    SINGLE = 2  # path
+    NAMED = 3  # path:name
+
+
 class Piece(NamedTuple):
-    """Frames [start, stop) of one input, and what the input was like when they were read."""
+    """Rows [start, stop) of one input, and what the input was like when they were read."""
 
     path: str
     layout: str
+    kind: int
     start: int
     stop: int
     input_rows: int
     size: int
     mtime_ns: int
     content_hash: int
+    labels_hash: int
 
     @property
     def rows(self) -> int:
@@ -40,6 +53,8 @@ _TEXT_COLUMNS, _NUMBER_COLUMNS = Piece._fields[:2], Piece._fields[2:]
 class Part(NamedTuple):
     piece: Piece
     latents: Arrays
+    labels: Arrays
+    names: Sequence[str]  # empty unless the input is Kind.NAMED
     side_arrays: Arrays  # only in an input's first piece
 
 
@@ -48,11 +63,16 @@ def write_shard(folder: Path, recipe_hash: str, parts: Sequence[Part]) -> str:
     arrays = {
         field: np.concatenate([part.latents[field] for part in parts]) for field in parts[0].latents
     }
+    for field in parts[0].labels:
+        arrays[f"labels/{field}"] = np.concatenate([part.labels[field] for part in parts])
+    if any(part.names for part in parts):
+        names = chain.from_iterable(part.names or [""] * part.piece.rows for part in parts)
+        arrays |= text_arrays("rows/name", names)
+    columns = dict(zip(Piece._fields, zip(*(p.piece for p in parts), strict=True), strict=True))
     for column in _TEXT_COLUMNS:
-        arrays |= text_arrays(f"pieces/{column}", (getattr(part.piece, column) for part in parts))
+        arrays |= text_arrays(f"pieces/{column}", columns[column])
     for column in _NUMBER_COLUMNS:
-        numbers = [getattr(part.piece, column) for part in parts]
-        arrays[f"pieces/{column}"] = np.array(numbers, np.int64)
+        arrays[f"pieces/{column}"] = np.array(columns[column], np.int64)
     for number, part in enumerate(parts):
         for name, array in part.side_arrays.items():
             if array.dtype in _SAFETENSORS_DTYPES:
@@ -87,6 +107,13 @@ class Shard(MappedFile):
         numbers = [self[f"pieces/{column}"].tolist() for column in _NUMBER_COLUMNS]
         return list(map(Piece._make, zip(*texts, *numbers, strict=True)))
 
+    def latents(self) -> Arrays:
+        return {name: self[name] for name in self.names() if "/" not in name}
+
+    def labels(self) -> Arrays:
+        keys = (name for name in self.names() if name.startswith("labels/"))
+        return {key.removeprefix("labels/"): self[key] for key in keys}
+
     def side_arrays(self, piece: int) -> Arrays:
         arrays = {}
         for key in self._side_keys.get(piece, ()):
@@ -98,12 +125,14 @@ class Shard(MappedFile):
         return arrays
 
     def parts(self) -> list[Part]:
-        fields = {name: self[name] for name in self.names() if "/" not in name}
-        parts, row = [], 0
-        for number, piece in enumerate(self.pieces()):
-            latents = {name: values[row : row + piece.rows] for name, values in fields.items()}
-            parts.append(Part(piece, latents, self.side_arrays(number)))
-            row += piece.rows
+        pieces, latents, labels = self.pieces(), self.latents(), self.labels()
+        parts = []
+        for number, stop in enumerate(accumulate(piece.rows for piece in pieces)):
+            piece = pieces[number]
+            rows = slice(stop - piece.rows, stop)
+            names = self.texts("rows/name")[rows] if piece.kind == Kind.NAMED and piece.rows else []
+            side_arrays = self.side_arrays(number)
+            parts.append(Part(piece, cut(latents, rows), cut(labels, rows), names, side_arrays))
         return parts
 
     @cached_property
@@ -113,3 +142,7 @@ class Shard(MappedFile):
             if key.startswith(("side/", "side_npy/")):
                 keys.setdefault(int(key.split("/")[1]), []).append(key)
         return keys
+
+
+def cut(columns: Arrays, rows: slice) -> Arrays:
+    return {name: values[rows] for name, values in columns.items()}

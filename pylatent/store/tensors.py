@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -32,14 +33,16 @@ class MappedFile:
             # Of safetensors' readers, only torch's maps without copying.
             self._opened = safetensors.safe_open(file, "pt")
         self.metadata: dict[str, str] = self._opened.metadata() or {}
+        self._arrays: Arrays = {}
 
     def names(self) -> list[str]:
         return list(self._opened.keys())
 
     def __getitem__(self, name: str) -> Array:
-        with self._naming_the_file():
-            array: Array = self._opened.get_tensor(name).numpy()
-        return array
+        if name not in self._arrays:
+            with self._naming_the_file():
+                self._arrays[name] = self._opened.get_tensor(name).numpy()
+        return self._arrays[name]
 
     def texts(self, name: str) -> "TextColumn":
         return TextColumn(self[f"{name}_bytes"], self[f"{name}_offsets"])
@@ -68,6 +71,11 @@ class TextColumn(Sequence[str]):
 
     def __len__(self) -> int:
         return len(self._offsets) - 1
+
+    def __iter__(self) -> Iterator[str]:
+        data = self._data.tobytes()
+        for start, stop in pairwise(self._offsets.tolist()):
+            yield data[start:stop].decode(errors="surrogateescape")
 
     def __getitem__(self, position: Any) -> Any:
         picked = range(len(self))[position]

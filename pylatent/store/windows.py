@@ -48,7 +48,7 @@ class StoreRows(torch.utils.data.Dataset[Item]):
         item = {name: torch.as_tensor(store[name][rows]).float() for name in store.fields}
         if self.sample:  # torch's generator, unlike NumPy's, differs by worker and by epoch
             item["z"] = item["mu"] + torch.randn_like(item["mu"]) * (item["logvar"] / 2).exp()
-        return item | {name: torch.as_tensor(store[name][rows]) for name in store.label_fields}  # type: ignore[attr-defined]
+        return item | {name: torch.as_tensor(store[name][rows]) for name in store.label_fields}
 
 
 class StoreWindows(StoreRows):
@@ -65,7 +65,7 @@ class StoreWindows(StoreRows):
                 f"windows: length and stride must be whole numbers from 1, got {length!r} and "
                 f"{stride!r}"
             )
-        if not store.has_episodes:  # type: ignore[attr-defined]
+        if not store.has_episodes:
             raise PylatentError(
                 f"{store.path}: holds images, not episodes, so it has no windows. Use its rows."
             )
@@ -73,7 +73,7 @@ class StoreWindows(StoreRows):
         bounds = store.episode_starts.tolist()
         starts, steps, longest = [], {}, 0
         for number, frames in enumerate(np.diff(bounds).tolist()):
-            usable, arrays = _steps(store, store.episode(number), frames)
+            usable, arrays = _steps(store, store.episode(number, latents=False), frames)
             longest = max(longest, usable)
             if usable >= length:
                 starts.append(bounds[number] + np.arange(0, usable - length + 1, stride))

@@ -11,7 +11,7 @@ from helpers import (
 )
 from reference.weights import stand_in_state
 
-from pylatent import extract, load_model, open_dataset
+from pylatent import extract, load_model, open_dataset, wrap_module
 from pylatent.extraction import plan
 from pylatent.kernels import cuda
 
@@ -44,7 +44,7 @@ def test_each_precision_is_within_its_tolerance_and_leaves_settings_alone(
     store = extract(ROLLOUTS, vae, tmp_path, precision=precision)
     assert torch_settings() == before
     run = store.manifest["runs"][0]
-    assert run["settings"]["device"].startswith("cuda")
+    assert run["settings"]["devices"][0].startswith("cuda")
     assert run["error_from_float32"] < tolerance
     for field, expected in example_latents(open_dataset(ROLLOUTS)[:]).items():
         assert relative_error(store[field][:], expected) < tolerance
@@ -70,3 +70,17 @@ def test_running_out_of_memory_halves_the_batch(tmp_path, vae):
         torch.cuda.set_per_process_memory_fraction(1.0, DEVICE)
     assert store.manifest["runs"][0]["batch_size_used"] < 4096
     assert_store_holds(store, episodes)
+
+
+def test_two_workers_share_the_units(tmp_path, monkeypatch, vae):
+    monkeypatch.setattr(plan, "UNIT_ROWS", 100)
+    episodes = {f"{n}.npz": write_episode(tmp_path / f"in/{n}.npz", 150, n) for n in range(8)}
+    store = extract(tmp_path / "in", vae, tmp_path / "out", devices=["cuda:0", DEVICE])
+    assert_store_holds(store, episodes)
+
+
+def test_a_module_that_allows_no_graph_is_called_plainly(tmp_path):
+    module = torch.nn.Conv2d(3, 4, 16, 16)
+    store = extract(ROLLOUTS, wrap_module(module, 64), tmp_path, devices=DEVICE, batch_size=100)
+    x = torch.from_numpy(open_dataset(ROLLOUTS)[:]).permute(0, 3, 1, 2) / 255
+    assert relative_error(store["features"][:], module(x).detach()) < 1e-5

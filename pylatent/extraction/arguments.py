@@ -1,0 +1,67 @@
+"""A source and a model, given as names or objects, and how to find them again."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..datasets import Dataset, open_dataset
+from ..errors import PylatentError
+from ..kernels.job import CPU, Images
+from ..models import Model, load_model
+from ..models.copies import in_eval_mode, plain_copy
+
+Name = str | os.PathLike[str]
+Source = Dataset | Name | Images
+
+
+def given(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def as_dataset(source: Source, options: dict[str, Any]) -> tuple[Dataset, dict[str, Any] | None]:
+    """Also the options that open it again, where those are known."""
+    options = {name: value for name, value in given(options).items() if value is not False}
+    if isinstance(source, Dataset):
+        if options:
+            raise TypeError(f"{min(options)} is for open_dataset, and this source is already open")
+        return source, None
+    if not isinstance(source, str | os.PathLike | np.ndarray | torch.Tensor):
+        raise TypeError(f"source must be a path, an array or from open_dataset, got {type(source)}")
+    dataset = open_dataset(source, **options)
+    options.pop("download", None)
+    return dataset, options if dataset.source else None
+
+
+def as_model(model: Model | Name, options: dict[str, Any]) -> tuple[Model, dict[str, Any]]:
+    """Also the name and options that load it again."""
+    options = given(options)
+    if isinstance(model, Model):
+        if options:
+            raise TypeError(f"{min(options)} is for load_model, and this model is already loaded")
+        return model, {"name": model.file and str(model.file), "options": {}}
+    if not isinstance(model, str | os.PathLike):
+        raise TypeError(
+            f"model must be a name, or from load_model or wrap_module, got {type(model)}"
+        )
+    origin = {name: _absolute(value) for name, value in options.items()}
+    return load_model(model, **options), {"name": _absolute(model), "options": origin}
+
+
+def _absolute(value: Any) -> Any:
+    """A path in the form that holds in any working folder; anything else as it is."""
+    if not isinstance(value, str | os.PathLike):
+        return value
+    path = Path(value).expanduser()
+    return str(path.resolve()) if os.path.exists(path) else os.fspath(value)  # noqa: PTH110
+
+
+def plain_form(model: Model) -> Model:
+    """On the CPU and in eval mode, with the user's own left as it is."""
+    if dtypes := {w.dtype for w in model.parameters() if w.is_floating_point()} - {torch.float32}:
+        raise PylatentError(
+            f"the model's weights are {dtypes.pop()}. Pass it in float32, and choose a `precision`."
+        )
+    return in_eval_mode(model) if model.device == CPU else plain_copy(model)

@@ -1,0 +1,76 @@
+"""All that a worker needs besides its units, and what it gives back for each."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+
+from ..datasets import Dataset, Input
+from ..fitting import Fitting, Frames
+from ..models import Model
+from ..store.manifest import Columns
+from ..store.shard import Piece
+from ..store.tensors import Arrays
+from .settings import Settings
+from .views import Views
+
+
+class Labelling:
+    """Tells when stored labels are out of date, as they are once a new class renumbers the rest."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        scheme = json.dumps([dict(dataset.label_columns), list(dataset.classes)], sort_keys=True)
+        self._seed = xxhash.xxh3_64_intdigest(scheme.encode())
+
+    def hash_of(self, one: Input) -> int:
+        """Labels that are in the input's own files are covered by its fingerprint."""
+        listed = one.labels(0, 1).values() if one.is_single else ()
+        data = b"".join(values.tobytes() for values in listed)
+        return xxhash.xxh3_64_intdigest(data, self._seed) >> 1
+
+
+@dataclass(frozen=True)
+class Job:
+    folder: Path
+    recipe_hash: str
+    model: Model  # on the CPU, in eval mode
+    settings: Settings
+    fitting: Fitting
+    max_value: float
+    views: Views | None
+    labelling: Labelling
+    sample: Frames  # for the self-check
+    expected: Arrays  # the plain module's latents of `sample`
+
+    @property
+    def frames_per_row(self) -> int:
+        return len(self.views.names) if self.views else 1
+
+    @cached_property
+    def fields(self) -> Columns:
+        views = [self.frames_per_row] if self.views else []
+        return {
+            name: {"dtype": self.settings.store_dtype, "shape": [*views, *values.shape[1:]]}
+            for name, values in self.expected.items()
+        }
+
+
+class Failure(NamedTuple):
+    path: str
+    row: int | None  # None if it costs the whole input
+    message: str
+
+    @property
+    def key(self) -> str:
+        return self.path if self.row is None else f"{self.path}:{self.row}"
+
+
+class Outcome(NamedTuple):
+    """What became of a unit."""
+
+    shards: dict[str, list[Piece]]  # one, unless all of it failed
+    failures: list[Failure]
+    frames: int

@@ -1,0 +1,121 @@
+"""What the manifest says about a store and about each run."""
+
+import dataclasses
+import json
+import time
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from functools import cache
+from importlib.metadata import version
+from typing import Any
+
+import torch
+
+from ..datasets import Dataset
+from ..kernels.backends import resolve_backend
+from ..models import Model
+from ..store.manifest import FORMAT, FORMAT_VERSION, Manifest
+from .job import Failure, Outcome
+from .settings import Settings
+from .views import Views
+from .worker import Checked
+
+_installed_version = cache(version)
+
+
+def new_manifest(
+    dataset: Dataset,
+    model: Model,
+    settings: Settings,
+    views: Views | None,
+    source_options: dict[str, Any] | None,
+    model_origin: dict[str, Any],
+) -> Manifest:
+    """With no `fields` yet."""
+    recipe = {
+        "model": model.recipe(),
+        "reading": dataset.recipe,
+        "preprocessing": dataclasses.asdict(model.input) | {"max_value": dataset.max_value},
+        "views": views and dataclasses.asdict(views),
+        "precision": settings.precision,
+        "store_dtype": settings.store_dtype,
+    }
+    manifest = Manifest(
+        format=FORMAT,
+        format_version=FORMAT_VERSION,
+        complete=False,
+        rows=0,
+        inputs=0,
+        episodes=0,
+        fields={},
+        label_fields={name: column._asdict() for name, column in dataset.label_columns.items()},
+        classes=list(dataset.classes),
+        source={
+            "path": str(dataset.source.resolve()) if dataset.source else "",
+            "format": dataset.format,
+            "options": source_options,
+        },
+        model=model_origin,
+        recipe=recipe,
+        failures={},
+        shares={},
+        runs=[],
+    )
+    stored: Manifest = as_json(manifest)
+    return stored
+
+
+def as_json(value: Any) -> Any:
+    """As it will read back, so that it compares equal to what a manifest holds."""
+    return json.loads(json.dumps(value, default=_plain))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+class Run:
+    """What one process did."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._start = time.perf_counter()
+        self._started = datetime.now(UTC).isoformat(timespec="seconds")
+        self._settings = settings
+        self.checks: list[Checked] = []
+        self.failures: list[Failure] = []
+        self.frames = 0
+        self.inputs_dropped = 0
+        self.seconds = dict.fromkeys(("prepare", "read", "encode", "write"), 0.0)
+
+    @property
+    def elapsed(self) -> float:
+        return time.perf_counter() - self._start
+
+    def add(self, outcome: Outcome, seconds: dict[str, float]) -> None:
+        self.failures += outcome.failures
+        self.frames += outcome.frames
+        for stage, spent in seconds.items():
+            self.seconds[stage] += spent
+
+    def record(self) -> dict[str, Any]:
+        settings = self._settings
+        record = {
+            "started": self._started,
+            "versions": {
+                "pylatent": _installed_version("pylatent"),
+                "torch": str(torch.__version__),
+            },
+            "settings": as_json(dataclasses.asdict(settings)) | {"share": str(settings.share)},
+            "frames_encoded": self.frames,
+            "inputs_dropped": self.inputs_dropped,
+            "seconds": round(self.elapsed, 4),
+            "stage_seconds": {stage: round(spent, 4) for stage, spent in self.seconds.items()},
+        }
+        if len(settings.devices) == 1 and not settings.ray:
+            record["backend"] = resolve_backend("auto", torch.device(settings.devices[0]))
+        if self.checks:
+            record["batch_size_used"] = int(min(check.batch_size for check in self.checks))
+            record["error_from_float32"] = max(check.error for check in self.checks)
+        return record

@@ -1,0 +1,144 @@
+"""`verify`: a store against its own files, its source and its model."""
+
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..datasets import Dataset
+from ..errors import PylatentError, failed
+from ..kernels.threads import serial_if_forked
+from ..models import InputSpec, Model
+from ..models.precision import PRECISIONS
+from ..rows import by_owner
+from ..store import Store, open_store
+from ..store.index import Index, Shards
+from ..store.shard import Piece
+from ..store.summary import counted
+from ..store.verification import store_problems
+from .arguments import Name, Source, as_dataset, as_model, plain_form
+from .reading import row_ids
+from .record import as_json
+from .resume import differences, standing_pieces
+from .self_check import plain_latents, relative_error
+from .views import Views
+
+_FLOAT16_ROUNDING = 1e-3
+
+
+@serial_if_forked()
+def verify(
+    store: Store | Name,
+    source: Source | None = None,
+    model: Model | Name | None = None,
+    *,
+    sample: int = 32,
+) -> list[str]:
+    """Raise unless the store is sound and whole. Return a line for each check, made or not.
+
+    The source and the model are those that the manifest names, if they are still there.
+    """
+    store = open_store(store.path if isinstance(store, Store) else store)
+    manifest = store.manifest
+    shards: dict[str, list[Piece]] = {}
+    _raise_any(store_problems(store, shards))
+    lines = [
+        f"Checksums: {counted(len(shards), 'shard')} sound, with no NaN or infinity",
+        f"Counts and ids: {counted(len(store), 'row')} of "
+        f"{counted(manifest['inputs'], 'input')}, each once",
+    ]
+    if manifest["failures"]:
+        lines.append(f"Skipped: {counted(len(manifest['failures']), 'input')}, as was allowed")
+    path, options = manifest["source"]["path"], manifest["source"]["options"]
+    if source is None and (options is None or not Path(path).exists()):
+        return [*lines, "Source: not at hand, so not compared. Name it with --source"]
+    named = not isinstance(source, Dataset) and options
+    dataset, _ = as_dataset(path if source is None else source, options if named else {})
+    _raise_any(_source_problems(store, shards, dataset))
+    lines.append("Source: every input is accounted for, and has the content that was encoded")
+    try:
+        network = _matching_model(store, model)
+    except PylatentError as error:
+        if model is not None:
+            raise
+        return [*lines, f"Model: not at hand, so nothing was encoded again. {error}"]
+    count = min(max(sample, 0), len(store))
+    worst = _sample_error(store, dataset, network, count)
+    return [*lines, f"Sample: {counted(count, 'row')} encoded again, within {worst:.1e}"]
+
+
+def _raise_any(problems: Iterator[str]) -> None:
+    if found := {problem: problem for problem in problems}:
+        raise failed(found)
+
+
+def _source_problems(store: Store, shards: Shards, dataset: Dataset) -> Iterator[str]:
+    remedy, failures = "Run the extraction again.", store.manifest["failures"]
+    for difference in differences(store.manifest["recipe"]["reading"], as_json(dataset.recipe)):
+        yield f"{store.path}: was read with {difference}. Open the source as the extraction did."
+    standing = standing_pieces(dataset, shards, trust_stamps=False)
+    stored, paths = set(), {one.path for one in dataset.inputs}
+    for shard, pieces in shards.items():
+        for piece in pieces:
+            stored.add(piece.path)
+            now = standing.get((shard, piece))
+            if piece.path not in paths:
+                yield f"{piece.path}: is in the store, but not in the source. {remedy}"
+            elif now is None or now.labels_hash != piece.labels_hash:
+                yield f"{piece.path}: it or its labels have changed since it was stored. {remedy}"
+    for one in dataset.inputs:
+        if not (one.path in stored or one.path in failures or f"{one.path}:0" in failures):
+            yield f"{one.path}: is in the source, but not in the store. {remedy}"
+
+
+def _matching_model(store: Store, model: Model | Name | None) -> Model:
+    recipe, origin = store.manifest["recipe"], store.manifest["model"]
+    if model is None and not origin["name"]:
+        raise PylatentError("It did not come from a file: name it with --model")
+    options = {} if isinstance(model, Model) else origin["options"]
+    loaded, _ = as_model(origin["name"] if model is None else model, options)
+    network = plain_form(loaded).fitted()
+    if found := list(differences(recipe["model"], as_json(network.recipe()))):
+        raise PylatentError(f"{store.path}: was made with {'; '.join(found)}. Name that model.")
+    rule: dict[str, Any] = {
+        field.name: tuple(value) if isinstance(value, list) else value
+        for field in dataclasses.fields(InputSpec)
+        for value in [recipe["preprocessing"][field.name]]
+    }
+    network.input = InputSpec(**rule)
+    return network
+
+
+def _sample_error(store: Store, dataset: Dataset, model: Model, count: int) -> float:
+    """Rows from all over the store, first and last included, through the plain module."""
+    recipe, index = store.manifest["recipe"], Index(store.path)
+    views = recipe["views"] and Views(**recipe["views"])
+    tolerance = PRECISIONS[recipe["precision"]].tolerance
+    tolerance += _FLOAT16_ROUNDING if recipe["store_dtype"] == "float16" else 0
+    inputs, worst = {one.path: one for one in dataset.inputs}, 0.0
+    sampled = np.unique(np.linspace(0, len(store) - 1, count).round().astype(np.int64))
+    for owner, places, _ in by_owner(sampled, index.input_starts):
+        one, rows = inputs[index.input_path[owner]], sampled[places]
+        pieces = np.searchsorted(index.piece_starts, rows, "right") - 1
+        frames = rows - index.piece_starts[pieces] + index.piece_row_in_input[pieces]
+        with one.open(model.input.fitting) as read:
+            for row, frame in zip(rows.tolist(), frames.tolist(), strict=True):
+                image, ids = read(frame, frame + 1), row_ids(one, frame, frame + 1)
+                image = views.of(image, ids) if views else image
+                latents = plain_latents(model, image, dataset.max_value)
+                error = max(
+                    relative_error(store[name][row].reshape(values.shape), values)
+                    for name, values in latents.items()
+                )
+                labels = one.labels(frame, frame + 1).items()
+                same = all(np.array_equal(store[name][row], x[0], True) for name, x in labels)
+                if not (error <= tolerance and same and store.ids[row] == ids[0]):
+                    raise PylatentError(
+                        f"{store.path}: row {row} is not what {ids[0]} gives now (its latents "
+                        f"differ by {error:.1e}, where {tolerance:.0e} is allowed). "
+                        "Extract again with --overwrite."
+                    )
+                worst = max(worst, error)
+    return worst

@@ -1,0 +1,64 @@
+"""Augmented views of each image, which depend on nothing but the seed and the image's id."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..errors import PylatentError
+from ..fitting import Frames
+from ..kernels import id_numbers
+from ..kernels.draws import Augmentation, draw
+from ..models import InputSpec
+
+MAX_VIEWS = 256
+_NAMES = ("mirror", "cutout", "mirror+cutout", "random")  # the last: cutout, mirrored half the time
+
+
+@dataclass(frozen=True)
+class Views:
+    names: tuple[str, ...]  # the first is "plain"
+    cutout: int
+    seed: int
+
+    def of(self, frames: Frames, ids: Sequence[str]) -> Frames:
+        """(N, H, W, C) to (N * views, H, W, C), with each image's views together."""
+        count, height, width, channels = frames.shape
+        views = np.empty((count, len(self.names), height, width, channels), frames.dtype)
+        numbers, square = id_numbers(ids), Augmentation(self.cutout, 1.0, False, 0)
+        for number, name in enumerate(self.names):
+            view = views[:, number]
+            view[:] = frames[:, :, ::-1] if "mirror" in name else frames
+            if name in ("plain", "mirror"):
+                continue
+            boxes, _, flips = draw(numbers, height, width, number, self.seed, square)
+            if name == "random":
+                view[flips.numpy()] = frames[flips.numpy(), :, ::-1]
+            for image, (top, left, bottom, right) in zip(view, boxes.tolist(), strict=True):
+                image[top:bottom, left:right] = 0
+        return views.reshape(-1, height, width, channels)
+
+
+def find_views(
+    wanted: int | str | Sequence[str] | None, cutout: int | None, seed: int, spec: InputSpec
+) -> Views | None:
+    """`wanted` names the views that follow the plain image, or counts them all."""
+    if wanted is None:
+        if cutout is not None:
+            raise PylatentError("--cutout: does nothing by itself. Add --views cutout.")
+        return None
+    text = ",".join(wanted) if isinstance(wanted, list | tuple) else str(wanted)
+    names = text.lower().replace(" ", "").removeprefix("plain,").split(",")
+    if text.isdecimal() and len(text) < 6 and int(text):
+        names = ["random"] * (int(text) - 1)
+    if len(names) >= MAX_VIEWS or not set(names) <= set(_NAMES):
+        raise PylatentError(
+            f"--views {text}: is not understood. Give a count from 1 to {MAX_VIEWS}, or a list "
+            f"with commas of: {', '.join(_NAMES)}."
+        )
+    side = min(spec.height, spec.width)
+    cutout = max(side // 4, 1) if cutout is None else operator.index(cutout)
+    if not 0 < cutout <= side:
+        raise PylatentError(f"--cutout {cutout}: does not fit. Give a side from 1 to {side}.")
+    return Views(("plain", *names), cutout, operator.index(seed))

@@ -1,0 +1,93 @@
+"""One device's work, in this process or at the far end of a link."""
+
+import pickle
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from ..errors import PylatentError
+from .encoder import CpuEncoder, Place
+from .gpu_encoder import GpuEncoder
+from .job import Job, Outcome
+from .pipeline import UnitQueue, store_units
+from .self_check import measure_error
+from .stopwatch import Stopwatch
+
+ENCODERS = {"cpu": CpuEncoder, "cuda": GpuEncoder}
+
+
+class Checked(NamedTuple):
+    """A device has passed its self-check."""
+
+    batch_size: int
+    error: float
+
+
+class Listener(Protocol):
+    def ready(self, checked: Checked) -> None: ...
+    def advanced(self, frames: int) -> None: ...
+    def done(self, number: int, outcome: Outcome, seconds: dict[str, float]) -> None:
+        """`seconds` are by stage, since the last call."""
+
+
+def work(job: Job, place: Place, frames: int, units: UnitQueue, listener: Listener) -> None:
+    timed = Stopwatch()
+    with ENCODERS[torch.device(place.device).type](job, place, frames) as encoder:
+        listener.ready(Checked(encoder.batch_size, measure_error(encoder)))
+        store_units(
+            units,
+            encoder,
+            timed,
+            listener.advanced,
+            lambda number, outcome: listener.done(number, outcome, timed.lap()),
+        )
+
+
+class _Messenger:
+    """A listener in another process."""
+
+    def __init__(self, send: Callable[[bytes], None]) -> None:
+        self._send, self._turn = send, threading.Lock()
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        def tell(*arguments: Any) -> None:
+            with self._turn:
+                self._send(pickle.dumps((name, arguments)))
+
+        return tell
+
+
+def serve(receive: Callable[[], bytes], send: Callable[[bytes], None]) -> None:
+    """The worker's side of `remote.RemoteWorker`. It returns only after reporting an error."""
+    messenger, units = _Messenger(send), UnitQueue()
+
+    def take_units() -> None:
+        previous = None
+        try:
+            while True:
+                number, unit = pickle.loads(receive())
+                if unit[0].input is None:
+                    unit[0] = unit[0]._replace(input=previous)
+                previous = unit[-1].input
+                units.put((number, unit))
+        finally:
+            units.put(None)
+
+    def reporting_errors(function: Callable[[], None]) -> None:
+        try:
+            function()
+        except PylatentError as error:
+            messenger.refused(str(error))
+        except Exception as error:
+            messenger.died(" ".join(traceback.format_exception_only(error)[0].split())[:300])
+
+    def run() -> None:
+        job, (place, frames) = pickle.loads(receive()), pickle.loads(receive())
+        threading.Thread(target=reporting_errors, args=[take_units], daemon=True).start()
+        torch.set_num_threads(place.threads)
+        work(job, place, frames, units, messenger)
+
+    reporting_errors(run)
