@@ -69,6 +69,8 @@ class Fitting:
             raise PylatentError(
                 f"size is {self.height}x{self.width}. Use sides from 1 to {MAX_SIDE:,}."
             )
+        if self.channels is not None and self.channels < 1:
+            raise PylatentError(f"channels is {self.channels}. Use 1 for grey, or 3 for colour.")
         if not 0 < self.crop_fraction < math.inf:
             raise PylatentError(f"crop_fraction is {self.crop_fraction}. Use a positive number.")
 

@@ -94,5 +94,7 @@ FRAMES = random_images(2, 8, 8, 3)
 )
 def test_a_file_that_is_no_rollout_is_named(tmp_path, write, message):
     write(tmp_path / "a.npz")
+    write_episode(tmp_path / "b.npz", 1)
+    data = open_dataset(tmp_path)
     with pytest.raises(PylatentError, match=rf"\A{tmp_path}/a.npz: .*{message}.*\Z"):
-        len(open_dataset(tmp_path))
+        len(data)

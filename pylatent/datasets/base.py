@@ -1,11 +1,14 @@
 """The dataset interface: input files in source order, each a run of frames."""
 
+import copy
+import dataclasses
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -13,19 +16,30 @@ import numpy.typing as npt
 from ..errors import PylatentError, cause
 from ..fingerprint import Stamp, content_hash, stamp
 from ..fitting import Fitting, Frames
-from ..rows import Int64s, RowIds, Rows, by_owner, row_numbers
+from ..rows import Int64s, LazyIds, Rows, by_owner, grouped, row_numbers
+from . import gathering
+from .gathering import Cache, gather
+
+if TYPE_CHECKING:
+    from .views import InMemory, Pairs
 
 Arrays = dict[str, npt.NDArray[Any]]
 ReadFrames = Callable[[int, int], Frames]
+# Takes rising rows, and whether they are the last that will be asked for.
+ReadRows = Callable[[Int64s, bool], Frames]
 # Told the row and the message, where one image of an archive cannot be decoded.
 OnBadRow = Callable[[int, str], None]
 # No read asks for more than this, unless one frame is larger.
 BYTES_PER_READ = 4 << 20
+MAX_FRAME_BYTES = 256 << 20
 
 
 class Column(NamedTuple):
     dtype: str
     shape: tuple[int, ...] = ()  # of one row
+
+
+CLASS_COLUMN = {"labels": Column("int64")}
 
 
 class Input(ABC):
@@ -38,6 +52,7 @@ class Input(ABC):
     is_single = False
     # Its frames follow each other in time, so they are stored all or not at all.
     is_episode = False
+    max_value = 255.0
 
     def __init__(self, file: Path, path: str) -> None:
         self.file = file
@@ -67,6 +82,40 @@ class Input(ABC):
         With `on_bad_row`, an image that cannot be decoded is reported and reads as zeros.
         """
 
+    @contextmanager
+    def open_rows(self, fitting: Fitting, on_bad_row: OnBadRow | None = None) -> Iterator[ReadRows]:
+        """As `open`, for rows with gaps between them."""
+        self.check(fitting)
+        with self.open(Fitting(), on_bad_row) as read:
+
+            def read_rows(rows: Int64s, last: bool) -> Frames:
+                blocks = [rows[at] for _, at in grouped((rows - rows[:1]) // self.frames_per_read)]
+                parts = [_picked(read(int(b[0]), int(b[-1]) + 1), b - b[0]) for b in blocks]
+                if last:  # a streamed file's checksum is at its end
+                    nothing = read(self.rows, self.rows)
+                    parts = parts or [nothing]
+                frames = parts[0] if len(parts) == 1 else np.concatenate(parts)
+                return fitting.apply(frames, self.max_value)
+
+            yield read_rows
+
+    def at_random(self, fitting: Fitting, cache: Cache) -> ReadRows | None:
+        """For many reads in any order: the frames, unpacked once. None where that does not pay."""
+        if not 0 < self.unpacked_bytes <= gathering.CACHE_BYTES:
+            return None
+        self.check(fitting)
+
+        def unpack() -> Frames:
+            return gather([self], np.array([0, self.rows]), np.arange(self.rows), Fitting(), None)
+
+        frames = cache.get(self, self.unpacked_bytes, unpack)
+        return lambda rows, _: fitting.apply(frames[rows], self.max_value)
+
+    @property
+    def unpacked_bytes(self) -> int:
+        """The size of all frames before they are fitted; 0 if that is not known."""
+        return 0
+
     def check(self, fitting: Fitting) -> None:  # noqa: B027
         """Raise if the header alone shows that the frames cannot be fitted."""
 
@@ -77,6 +126,17 @@ class Input(ABC):
     def row_names(self, start: int, stop: int) -> list[str] | None:
         """What follows `path:` in those rows' ids, if that is not the row's number."""
         return None
+
+    def labels_at(self, rows: Int64s) -> Arrays:
+        """`labels` for rising rows."""
+        first, stop = (int(rows[0]), int(rows[-1]) + 1) if len(rows) else (0, 0)
+        return {name: values[rows - first] for name, values in self.labels(first, stop).items()}
+
+    def names_at(self, rows: Int64s) -> list[str]:
+        numbers = rows.tolist()
+        first = min(numbers, default=0)
+        names = self.row_names(first, max(numbers, default=-1) + 1)
+        return list(map(str, numbers)) if names is None else [names[n - first] for n in numbers]
 
     def side_arrays(self) -> Arrays:
         """What an episode holds besides frames, as it was saved."""
@@ -89,10 +149,19 @@ class Input(ABC):
 
     def stamp(self) -> Stamp:
         """Covers, as `content_hash` does, every file that the frames and labels come from."""
-        return stamp(self.file)
+        return stamp(*self.files)
 
     def content_hash(self) -> int:
-        return content_hash(self.file)
+        self.check_regular()
+        return content_hash(*self.files)
+
+    @property
+    def files(self) -> Sequence[Path]:
+        return [self.file]
+
+    def check_regular(self) -> None:
+        if not self.file.is_file() and self.file.exists():  # opening a pipe would hang
+            raise self.refusal("is not a regular file. Move it out of the source.")
 
     def refusal(self, reason: str) -> PylatentError:
         return PylatentError(f"{self.file}: {reason}")
@@ -111,35 +180,59 @@ class Input(ABC):
             ) from error
 
 
+def _picked(frames: Frames, rows: Int64s) -> Frames:
+    return frames if len(rows) == len(frames) else frames[rows]
+
+
 class Dataset:
     """Indexing by an integer, a slice or a list reads those frames as one NHWC array."""
 
-    dtype: np.dtype[Any] = np.dtype(np.uint8)  # or float32
+    # Before fitting: uint8 or float32, and the (H, W, C) of a mask, whose resizing makes floats.
+    stored_dtype: np.dtype[Any] = np.dtype(np.uint8)
+    stored_shape: tuple[int, ...] | None = None
     max_value = 255.0
     # "labels" is the class: int64, counted from 0, and -1 where it is missing.
     label_columns: Mapping[str, Column] = {}
     classes: Sequence[str] = ()  # the names of the classes, where the source gives them
+    attribute_names: Sequence[str] = ()  # likewise for the column "attributes"
+    splits: Sequence[str] = ()  # all that the source has
+    split: str | None = None  # those chosen
     fitting = Fitting()  # applied as frames are read by index
-    # For a store, as JSON: the options that decide which pixels a row has.
+    asked_fitting: Mapping[str, Any] = {}  # the members of `fitting` that the user set
+    # For a store, as JSON: the options, besides `fitting`, that decide which pixels a row has.
     recipe: Mapping[str, Any] = {}
 
     def __init__(self, source: Path | None, format: str, inputs: Sequence[Input]) -> None:
         self.source = source  # None for arrays in memory
         self.format = format
         self.inputs = inputs  # in source order
+        self._cache = Cache()
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        resized = self.stored_shape is not None and self.fitting.resizes(self.stored_shape)
+        return self.fitting.dtype_of(self.stored_dtype, resized, self.max_value)
 
     @cached_property
-    def _starts(self) -> Int64s:
-        return np.cumsum([0, *(one.rows for one in self.inputs)])
+    def frame_shape(self) -> tuple[int, ...]:
+        """The (H, W, C) of the first row."""
+        if not len(self):
+            raise PylatentError(f"{self.source or 'array'}: holds no frames. Name another source.")
+        return self._read(np.zeros(1, np.int64), False).shape[1:]
+
+    @property
+    def nbytes(self) -> int:
+        """What `in_memory` takes."""
+        return len(self) and len(self) * math.prod(self.frame_shape) * self.dtype.itemsize
 
     @property
     def ids(self) -> Sequence[str]:
-        return RowIds([one.path for one in self.inputs], self._starts)
+        return LazyIds(np.array([0, len(self)]), lambda _, numbers: self._ids(numbers))
 
     @cached_property
     def columns(self) -> Arrays:
         """Every row of each of `label_columns`."""
-        each = [one.labels(0, one.rows) for one in self.inputs]
+        each = [one.labels(0, one.rows) for one in self.inputs] if self.label_columns else []
         return {name: np.concatenate([some[name] for some in each]) for name in self.label_columns}
 
     @property
@@ -151,22 +244,78 @@ class Dataset:
 
     def __getitem__(self, rows: Rows) -> Frames:
         numbers = row_numbers(rows, len(self))
-        frames = None
-        for owner, places, offsets in by_owner(numbers.ravel(), self._starts):
-            one = self.inputs[owner]
-            bounds = np.append(np.arange(0, one.rows, one.frames_per_read), one.rows)
-            with one.open(self.fitting) as read:
-                for block, within, picks in by_owner(offsets, bounds):
-                    some = read(bounds[block], bounds[block + 1])
-                    if frames is None:
-                        frames, first = np.empty((numbers.size, *some.shape[1:]), self.dtype), one
-                    if some.shape[1:] != frames.shape[1:]:
-                        raise one.refusal(
-                            f"its frames are {some.shape[1:]}, but those of {first.path} are "
-                            f"{frames.shape[1:]}. Read them separately."
-                        )
-                    frames[places[within]] = some[picks]
-                read(one.rows, one.rows)  # a streamed file's checksum is at its end
-        if frames is None:
-            frames = self[[0]][:0]
+        if not numbers.size:
+            return np.empty((*numbers.shape, *self.frame_shape), self.dtype)
+        frames = self._read(numbers.ravel(), True)
         return frames.reshape(*numbers.shape, *frames.shape[1:])
+
+    def __getitems__(self, rows: Sequence[int]) -> list[Frames]:
+        """torch's DataLoader asks for a batch this way."""
+        return list(self[rows])
+
+    def __repr__(self) -> str:
+        return f"<Dataset: {self.format} in {self.source or 'memory'}>"
+
+    def subset(self, rows: Rows) -> "Dataset":
+        """A slice, list or mask of rows, which may repeat. They keep their ids; nothing is read."""
+        from .views import Subset
+
+        return Subset(self, row_numbers(rows, len(self)).ravel())
+
+    def repeat(self, times: int) -> "Dataset":
+        return self.subset(np.tile(np.arange(len(self)), times))
+
+    def by_class(self) -> dict[int, "Dataset"]:
+        """The rows of each label that occurs, rising. Those that have none are under -1."""
+        if self.labels is None:
+            raise PylatentError(f"{self.source or 'array'}: has no labels, so it has no classes.")
+        return {label: self.subset(rows) for label, rows in grouped(self.labels)}
+
+    def in_memory(self) -> "InMemory":
+        """The same dataset, read once into its `frames`."""
+        from .views import InMemory
+
+        return InMemory(self, self._read(np.arange(len(self)), False) if self else self[:])
+
+    def with_labels(self, transform: Callable[[Frames], Any] | None = None) -> "Pairs":
+        from .views import Pairs
+
+        return Pairs(self, transform)
+
+    def adopt(self, **members: Any) -> None:
+        """While it is being opened: set members here and in any dataset that it is made from."""
+        vars(self).update(members)
+
+    def fitted_to(self, wanted: Fitting) -> "Dataset":
+        """The same rows by a model's rule, but for what the user set when opening them."""
+        asked = dict(self.asked_fitting)
+        if wanted.channels and asked.get("channels", wanted.channels) != wanted.channels:
+            raise PylatentError(
+                f"channels is {asked['channels']}, but the model takes {wanted.channels}. "
+                "Leave the option out."
+            )
+        if asked.get("fit", wanted.fit) != wanted.fit:
+            asked["crop_fraction"] = 1.0  # it was part of the rule that is replaced
+        fitted = copy.copy(self)
+        fitted.fitting = dataclasses.replace(wanted, **asked)
+        vars(fitted).pop("frame_shape", None)
+        return fitted
+
+    @cached_property
+    def _starts(self) -> Int64s:
+        return np.cumsum([0, *(one.rows for one in self.inputs)])
+
+    def _ids(self, numbers: Int64s) -> list[str]:
+        if self.inputs[0].is_single:
+            return [self.inputs[number].path for number in numbers.tolist()]
+        ids = np.empty(len(numbers), object)
+        for owner, places, rows in by_owner(numbers, self._starts):
+            one = self.inputs[owner]
+            ids[places] = [f"{one.path}:{name}" for name in one.names_at(rows)]
+        return list(ids)
+
+    def _read(self, numbers: Int64s, keep: bool) -> Frames:
+        """`keep`: whether what had to be unpacked is worth keeping for later reads."""
+        return gather(
+            self.inputs, self._starts, numbers, self.fitting, self._cache if keep else None
+        )

@@ -1,27 +1,120 @@
-"""`open_dataset`: the table of formats."""
+"""The table of formats, and telling which one a source is in."""
 
-import os
-from pathlib import Path
+import logging
+from collections.abc import Callable
+from typing import NamedTuple
 
 from ..errors import PylatentError
+from . import (
+    cifar,
+    containers,
+    dsprites,
+    idx,
+    images,
+    npy,
+    rollouts,
+    sprites,
+    svhn,
+    tfrecords,
+    webdataset,
+)
 from .base import Dataset
-from .files import list_files
-from .rollouts import open_rollouts
+from .files import Listing
+from .options import Options
 
-# What each looks for, and a function that gives None where the files are not of its kind.
-FORMATS = {"rollouts (.npz files, an episode each)": open_rollouts}
+_log = logging.getLogger("pylatent")
 
 
-def open_dataset(path: str | os.PathLike[str]) -> Dataset:
-    """Open a folder, with its subfolders, or a single file."""
-    source = Path(path).expanduser()
-    if not source.exists():
-        raise PylatentError(f"{source}: no such file or folder. Check the source's path.")
-    files = list_files(source)
-    for open_format in FORMATS.values():
-        if (dataset := open_format(source, files)) is not None:
-            return dataset
-    raise PylatentError(
-        f"{source}: {'holds nothing that pylatent reads' if files else 'is empty'}. "
-        f"Name a folder of {' or '.join(FORMATS)}."
+class Format(NamedTuple):
+    looks_for: str
+    find: Callable[[Listing, Options], list[str]]  # its files, among those not yet taken
+    open: Callable[[Listing, list[str], Options], Dataset]
+    options: tuple[str, ...] = ()  # that it takes, besides the split
+    # Its files are known by more than their suffix, so a few others beside them are no rival.
+    is_distinct: bool = False
+    # Archives often lie beside what was unpacked from them.
+    is_last_resort: bool = False
+
+
+_ARRAY = ("layout", "pixel_range")
+_SHARD = ("key", "label_key", "pixel_range")
+_NAMED_ARRAY = ("key", "label_key", *_ARRAY)
+
+FORMATS = {
+    "idx": Format("MNIST's *-idx3-ubyte", idx.find_idx, idx.open_idx, _ARRAY, True),
+    "cifar10": Format("CIFAR-10", cifar.CIFAR10.find, cifar.CIFAR10.open, (), True),
+    "cifar100": Format("CIFAR-100", cifar.CIFAR100.find, cifar.CIFAR100.open, (), True),
+    "imagenet32": Format(
+        "downsampled ImageNet", cifar.IMAGENET.find, cifar.IMAGENET.open, (), True
+    ),
+    "svhn": Format("SVHN's *_32x32.mat", svhn.find_svhn, svhn.open_svhn, (), True),
+    "tfrecords": Format(
+        "TFRecords", tfrecords.find_tfrecords, tfrecords.open_tfrecords, _SHARD, True
+    ),
+    "dsprites": Format(
+        "dsprites*.npz",
+        dsprites.find_dsprites,
+        dsprites.open_dsprites,
+        ("subset", "pixel_range"),
+        True,
+    ),
+    "rollouts": Format(".npz episodes", rollouts.find_rollouts, rollouts.open_rollouts, (), True),
+    "npz": Format(".npz", containers.find_npz, containers.NpzFile.open_all, _NAMED_ARRAY),
+    "npy": Format(".npy", npy.find_npy, npy.open_npy, _ARRAY),
+    "hdf5": Format(".h5", containers.find_hdf5, containers.Hdf5File.open_all, _NAMED_ARRAY),
+    "pt": Format(".pt tensors", sprites.find_tensors, sprites.open_tensors, _NAMED_ARRAY),
+    "webdataset": Format(".tar shards", webdataset.find_tars, webdataset.open_tars, _SHARD),
+    "images": Format("image files", images.find_images, images.open_images, ("pixel_range",)),
+    "tgz": Format(
+        ".tar.gz shards", webdataset.find_gzipped, webdataset.open_tars, _SHARD, is_last_resort=True
+    ),
+}
+
+
+def open_files(listing: Listing, format: str | None, options: Options) -> Dataset:
+    if format is not None and format not in FORMATS:
+        raise PylatentError(f"format is {format!r}. Use one of {', '.join(FORMATS)}.")
+    candidates = {format: FORMATS[format]} if format else FORMATS
+    found: dict[str, list[str]] = {}
+    left = listing
+    for name, candidate in candidates.items():
+        if not (found and candidate.is_last_resort) and (paths := candidate.find(left, options)):
+            found[name], taken = paths, set(paths)
+            left = left._replace(paths=[path for path in left.paths if path not in taken])
+    if not found:
+        problem = "holds nothing that pylatent reads" if listing.paths else "is empty"
+        wanted = "; ".join(candidate.looks_for for candidate in candidates.values())
+        raise PylatentError(f"{listing.source}: {problem}. Name a folder with one of: {wanted}.")
+    name = _only_one(listing, found)
+    refuse_unused(str(listing.source), name, options, ("split", *FORMATS[name].options))
+    return FORMATS[name].open(listing, found[name], options)
+
+
+def refuse_unused(source: str, format: str, options: Options, used: tuple[str, ...]) -> None:
+    if unused := options.given().keys() - used:
+        raise PylatentError(
+            f"{source}: is read as {format}, which takes no --{min(unused).replace('_', '-')}. "
+            "Leave that out."
+        )
+
+
+def _only_one(listing: Listing, found: dict[str, list[str]]) -> str:
+    first, *others = sorted(found, key=lambda name: not FORMATS[name].is_distinct)
+    if not others:
+        return first
+    strays = [path for name in others for path in found[name]]
+    distinct = [name for name in found if FORMATS[name].is_distinct]
+    if distinct != [first] or len(strays) > len(found[first]):
+        each = (f"{name} ({len(paths):,}, such as {paths[0]})" for name, paths in found.items())
+        raise PylatentError(
+            f"{listing.source}: holds files of several formats: {' and '.join(each)}. "
+            "Choose one with --format, or name a folder that has only one."
+        )
+    _log.warning(
+        "%s: is read as %s. Passed over: %s%s.",
+        listing.source,
+        first,
+        ", ".join(strays[:3]),
+        f" and {len(strays) - 3:,} more" * (len(strays) > 3),
     )
+    return first

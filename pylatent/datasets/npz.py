@@ -1,25 +1,32 @@
 """Arrays in an .npz file: inflated whole by libdeflate if small, streamed if large."""
 
 import math
-import struct
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import IO, Any, NamedTuple
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import deflate
 import numpy as np
-import numpy.typing as npt
+
+from ..zips import data_offset
+from . import gathering
+from .npy import never_loaded, read_header
+from .stored import (
+    MAX_DEFLATE_RATIO,
+    Array,
+    FileArray,
+    ReadRange,
+    StoredArray,
+    read_forwards,
+    strides_of,
+)
 
 # libdeflate is several times faster than zlib, but cannot stream.
 MAX_WHOLE_BYTES = 64 << 20
 # Column-major arrays cannot be read a row at a time.
 MAX_COLUMN_MAJOR_BYTES = 2 << 30
-_SKIP_BYTES = 4 << 20
-_MAX_DEFLATE_RATIO = 1032
-_LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field
-
-Array = npt.NDArray[Any]
 
 
 class Member(NamedTuple):
@@ -38,14 +45,11 @@ def describe(archive: zipfile.ZipFile, name: str) -> Member:
     """Read an array's header, and check it against the size that the archive gives."""
     info = archive.getinfo(f"{name}.npy")
     with archive.open(info) as stream:
-        major, _ = np.lib.format.read_magic(stream)
-        formats = np.lib.format
-        read_header = formats.read_array_header_1_0 if major == 1 else formats.read_array_header_2_0
         shape, column_major, dtype = read_header(stream)
         member = Member(info, shape, dtype, column_major, stream.tell())
     declared = member.header_bytes + math.prod(shape) * dtype.itemsize
     inflatable = info.compress_type != zipfile.ZIP_DEFLATED or (
-        info.file_size <= (info.compress_size + 1) * _MAX_DEFLATE_RATIO
+        info.file_size <= (info.compress_size + 1) * MAX_DEFLATE_RATIO
     )
     if not dtype.hasobject and (
         declared != info.file_size or not inflatable or min(shape, default=0) < 0
@@ -69,34 +73,76 @@ def _read_whole(archive: zipfile.ZipFile, member: Member) -> Array:
 
 
 def _stored_bytes(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> bytes:
-    file = archive.fp
-    assert file is not None
-    file.seek(info.header_offset)
-    file.seek(sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))), 1)
-    return file.read(info.compress_size)
+    assert archive.fp is not None
+    archive.fp.seek(data_offset(archive, info))
+    return archive.fp.read(info.compress_size)
 
 
 @contextmanager
-def row_reader(archive: zipfile.ZipFile, member: Member) -> Iterator[Callable[[int, int], Array]]:
+def row_reader(
+    archive: zipfile.ZipFile, member: Member, stream: bool = False
+) -> Iterator[ReadRange]:
     """Reads rows [start, stop), forwards only. Reaching the last row proves the checksum."""
     size = member.info.file_size
     if member.column_major and size > MAX_COLUMN_MAJOR_BYTES:
         raise ValueError("its frames are column-major and over 2 GiB: use np.ascontiguousarray")
-    if size <= MAX_WHOLE_BYTES or member.column_major:
+    if (size <= MAX_WHOLE_BYTES and not stream) or member.column_major:
         whole = _read_whole(archive, member)
         yield lambda start, stop: whole[start:stop]
     else:
-        with archive.open(member.info) as stream:
-            yield lambda start, stop: _read_forwards(stream, member, start, stop)
+        with archive.open(member.info) as opened:
+            yield read_forwards(opened, member.header_bytes, member.shape, member.dtype)
 
 
-def _read_forwards(stream: IO[bytes], member: Member, start: int, stop: int) -> Array:
-    row_bytes = math.prod(member.shape[1:]) * member.dtype.itemsize
-    # Not seek(), which turns zipfile's checksum off for stored members.
-    while (gap := member.header_bytes + start * row_bytes - stream.tell()) > 0:
-        if not stream.read(min(gap, _SKIP_BYTES)):
-            raise ValueError(f"{member.info.filename} is cut short")
-    if gap < 0:
-        raise RuntimeError("rows of a streamed array must be read in order")
-    data = stream.read((stop - start) * row_bytes)
-    return np.frombuffer(data, member.dtype).reshape(stop - start, *member.shape[1:])
+class NpzArray(StoredArray):
+    def __init__(self, file: Path, member: Member) -> None:
+        super().__init__(member.shape, member.dtype)
+        self._file, self._member = file, member
+
+    def _load(self) -> Array:
+        if self.dtype.hasobject:
+            raise never_loaded(self._member.info.filename)
+        with zipfile.ZipFile(self._file) as archive:
+            return _read_whole(archive, self._member)
+
+    def reader(self, axis: int) -> AbstractContextManager[ReadRange]:
+        return super().reader(axis) if axis else self._rows(stream=False)
+
+    def glance(self, axis: int) -> AbstractContextManager[ReadRange]:
+        return super().reader(axis) if axis else self._rows(stream=True)
+
+    @contextmanager
+    def _rows(self, stream: bool) -> Iterator[ReadRange]:
+        with (
+            zipfile.ZipFile(self._file) as archive,
+            row_reader(archive, self._member, stream) as read,
+        ):
+            yield read
+
+    def mapper(self) -> Callable[[], Array] | None:
+        """Only for what is too large to load, since a map proves no checksum."""
+        info = self._member.info
+        if info.compress_type != zipfile.ZIP_STORED or self.nbytes <= gathering.CACHE_BYTES:
+            return None
+
+        def mapped() -> Array:
+            with zipfile.ZipFile(self._file) as archive:
+                offset = data_offset(archive, info) + self._member.header_bytes
+            strides = strides_of(self.shape, self.dtype.itemsize, self._member.column_major)
+            return FileArray(self._file, offset, self.shape, self.dtype, strides).mapper()()
+
+        return mapped
+
+
+def locate_arrays(file: Path) -> dict[str, StoredArray]:
+    with zipfile.ZipFile(file) as archive:
+        return {name: NpzArray(file, describe(archive, name)) for name in array_names(archive)}
+
+
+def names_in(file: Path) -> list[str]:
+    """To tell formats apart by. A file that cannot be read has none, and fails in its turn."""
+    with suppress(Exception):
+        if file.is_file():
+            with zipfile.ZipFile(file) as archive:
+                return array_names(archive)
+    return []

@@ -6,7 +6,6 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -14,21 +13,35 @@ import numpy as np
 from ..fitting import Fitting, Frames
 from ..layouts import LAYOUTS
 from . import base, npz
-from .base import Dataset, Input, OnBadRow, ReadFrames
+from .base import Arrays, Dataset, Input, OnBadRow, ReadFrames
+from .files import Listing
+from .options import Options
+from .splits import by_split, choose
 
-MAX_FRAME_BYTES = 256 << 20
 MAX_SIDE_BYTES = 1 << 30
+_SAMPLE = 16
 
 _log = logging.getLogger("pylatent")
 
 
-def open_rollouts(source: Path, files: dict[str, Path]) -> Dataset | None:
-    episodes = {path for path in files if path.lower().endswith(".npz")}
-    # A broken link may stand for a whole folder of episodes, so it fails by name.
-    inputs = [
-        Rollout(file, path) for path, file in files.items() if path in episodes or not file.exists()
-    ]
-    return Dataset(source, "rollouts", inputs) if episodes else None
+def find_rollouts(listing: Listing, options: Options) -> list[str]:
+    """All .npz files, unless a sample of them holds other arrays and no episode."""
+    paths = [] if options.key else listing.ending_in(".npz")
+    members, others = {layout.frames for layout in LAYOUTS.values()}, False
+    for path in dict.fromkeys([*paths[:: len(paths) // _SAMPLE + 1], *paths[-1:]]):
+        names = npz.names_in(listing.root / path)
+        if members.intersection(names):
+            return paths
+        others = others or bool(names)
+    return [] if others else paths
+
+
+def open_rollouts(listing: Listing, paths: list[str], options: Options) -> Dataset:
+    splits = by_split(paths := listing.and_broken_links(paths))
+    chosen = choose(listing.source, paths, splits, options.split)
+    dataset = Dataset(listing.source, "rollouts", [Rollout(listing.root / p, p) for p in chosen])
+    dataset.splits = list(splits)
+    return dataset
 
 
 class _Header(NamedTuple):
@@ -47,6 +60,10 @@ class Rollout(Input):
     @property
     def frames_per_read(self) -> int:
         return max(1, base.BYTES_PER_READ // max(1, math.prod(self.shape[1:])))
+
+    @property
+    def unpacked_bytes(self) -> int:
+        return math.prod(self.shape)
 
     def check(self, fitting: Fitting) -> None:
         try:
@@ -85,7 +102,7 @@ class Rollout(Input):
 
             yield read
 
-    def side_arrays(self) -> dict[str, npz.Array]:
+    def side_arrays(self) -> Arrays:
         arrays = {}
         with self.naming_the_file(), zipfile.ZipFile(self.file) as archive:
             for name in npz.array_names(archive):
@@ -105,8 +122,7 @@ class Rollout(Input):
 
     @cached_property
     def _header(self) -> _Header:
-        if self.file.exists() and not self.file.is_file():  # opening a pipe would hang
-            raise self.refusal("is not a regular file. Move it out of the source.")
+        self.check_regular()
         with self.naming_the_file(), zipfile.ZipFile(self.file) as archive:
             layout = self._find_layout(npz.array_names(archive))
             frames = npz.describe(archive, LAYOUTS[layout].frames)
@@ -120,7 +136,7 @@ class Rollout(Input):
                 f"{LAYOUTS[layout].frames} is {frames.dtype} {frames.shape}. "
                 "Save frames as uint8 (T, H, W, C)."
             )
-        if math.prod(frames.shape[1:]) > MAX_FRAME_BYTES:
+        if math.prod(frames.shape[1:]) > base.MAX_FRAME_BYTES:
             raise self.refusal(
                 f"a frame of {frames.shape[1:]} is over the limit of 256 MiB. Save smaller frames."
             )

@@ -1,0 +1,83 @@
+"""From the bytes of an image file to fitted pixels."""
+
+import io
+from functools import cache
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from ..errors import cause
+from ..fitting import MAX_PIXELS, Fitting, Frames
+from .options import BYTES, Ambiguous, Range
+from .pixels import Pixels, maybe_a_mask
+
+# Pillow cannot read the last three, but a photo must fail by name and not be passed over.
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),
+    *(".jp2", ".pbm", ".pgm", ".pnm", ".ppm", ".heic", ".heif", ".jxl"),
+)
+MAX_FILE_BYTES = 1 << 30
+# Not all of Pillow's: for EPS it would run Ghostscript.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVIF", "HEIF")
+
+
+@cache
+def _formats() -> list[str]:
+    Image.init()
+    return [name for name in _FORMATS if name in Image.OPEN]
+
+
+class BadImage(ValueError):
+    """Its message lacks only the image's name."""
+
+
+def decode(
+    data: bytes, fitting: Fitting, pixel_range: Range | None, upright: bool = True
+) -> Frames:
+    """One (H, W, C) frame, in RGB unless `fitting` asks for grey."""
+    try:
+        image: Image.Image = Image.open(io.BytesIO(data), formats=_formats())
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        image.load()
+        if upright and ("exif" in image.info or image.format == "TIFF"):
+            ImageOps.exif_transpose(image, in_place=True)
+        image = _as_bytes(image, pixel_range)
+    except Ambiguous as error:
+        raise BadImage(str(error)) from None
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise BadImage(f"is over the limit of {MAX_PIXELS:,} pixels. Save it smaller.") from None
+    except UnidentifiedImageError:
+        problem = "is not an image that Pillow reads" if data else "is empty"
+        raise BadImage(f"{problem}. Convert it, or move it out of the source.") from None
+    except Exception as error:  # each of Pillow's decoders raises its own
+        raise BadImage(
+            f"is damaged or unreadable ({cause(error)}). Restore it, or move it out of the source."
+        ) from error
+    try:
+        frame = fitting.apply_to_image(image)
+    except ValueError as error:
+        raise BadImage(f"{error}. Use another --fit or model.") from None
+    return frame.repeat(3, 2) if frame.shape[2] == 1 and fitting.channels is None else frame
+
+
+def _as_bytes(image: Image.Image, pixel_range: Range | None) -> Image.Image:
+    """Mode L or RGB. Alpha is dropped."""
+    is_deep = image.mode in ("I", "F") or image.mode.startswith("I;16")
+    if is_deep and pixel_range is None and image.mode != "F":
+        # Pillow gives 16-bit PNG and PGM files as 32-bit integers.
+        if image.mode != "I" or image.format in ("PNG", "PPM"):
+            return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    elif image.mode == "L" and pixel_range is None and image.format != "JPEG":
+        if image.getextrema()[1] == 1:
+            raise maybe_a_mask()
+    elif image.mode in ("P", "PA"):
+        image = image.convert("RGBA")
+    if not is_deep and image.mode not in ("L", "RGB"):
+        image = image.convert("L" if image.mode in ("1", "LA") else "RGB")
+    if is_deep or pixel_range not in (None, BYTES):
+        values = np.asarray(image)
+        pixels = Pixels.of(values.dtype, pixel_range)
+        scaled = pixels.convert(values) * np.float32(255 / pixels.max_value)
+        return Image.fromarray(scaled.round().astype(np.uint8))
+    return image

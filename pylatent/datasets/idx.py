@@ -1,0 +1,120 @@
+"""MNIST's idx files, gzipped or not."""
+
+import dataclasses
+import re
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+
+from ..errors import PylatentError
+from .arrays import ArrayInput, settle
+from .base import CLASS_COLUMN, Arrays, Dataset
+from .files import Listing, name_of
+from .options import Options
+from .packed import is_gzipped, open_unpacked
+from .splits import by_split, choose, split_in_name
+from .stored import MAX_DEFLATE_RATIO, Array, FileArray, ReadRange, StoredArray, read_forwards
+
+_NAME = re.compile(r"(.*?)[-._]idx(\d)(?:[-._][a-z]+)??(\.gz)?", re.IGNORECASE)
+_DTYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
+
+
+def find_idx(listing: Listing, options: Options) -> list[str]:
+    return [p for p in listing.paths if "idx" in p.lower() and _NAME.fullmatch(name_of(p))]
+
+
+def _parts(name: str) -> tuple[str, int]:
+    """What the file holds, such as `train-images`, and its rank."""
+    match = _NAME.fullmatch(name)
+    return (match[1].lower(), int(match[2])) if match else ("", 0)
+
+
+def open_idx(listing: Listing, paths: list[str], options: Options) -> Dataset:
+    # torchvision keeps each file both gzipped and plain. The plain one is faster.
+    copies: dict[tuple[Path, str], str] = {}
+    for path in sorted(paths, key=len):
+        stem, rank = _parts(name_of(path))
+        if rank >= 3:
+            copies.setdefault((_home(listing.root / path), stem), path)
+    paths = [path for path in paths if path in copies.values()]
+    if not paths:
+        raise PylatentError(f"{listing.source}: has labels, but no idx3 file of images. Add it.")
+    splits = by_split(paths, lambda path: split_in_name(name_of(path)))
+    if several := next((some for some in splits.values() if len(some) > 1), None):
+        raise PylatentError(
+            f"{listing.source}: holds several data sets ({several[0]} and {several[1]}). "
+            "Name the folder or the file of one."
+        )
+    inputs = [
+        _Idx(listing.root / path, path, options)
+        for path in choose(listing.source, paths, splits, options.split)
+    ]
+    labelled = any(len(one.files) > 1 for one in inputs)
+    return settle(listing.source, inputs, list(splits), CLASS_COLUMN if labelled else {})
+
+
+def _home(file: Path) -> Path:
+    """Some archivers unpack each file into a folder of its own name."""
+    return file.parent.parent if _NAME.fullmatch(file.parent.name) else file.parent
+
+
+class _Idx(ArrayInput):
+    format = "idx"
+
+    def __init__(self, file: Path, path: str, options: Options) -> None:
+        stem, rank = _parts(file.name)
+        layout = options.layout or ("NHW" if rank == 3 else None)
+        super().__init__(file, path, dataclasses.replace(options, layout=layout))
+        home, wanted = _home(file), stem.replace("images", "labels")
+        beside = [*home.iterdir(), *home.glob("*idx*/*")] if wanted != stem else []
+        labels = [other for other in beside if _parts(other.name)[0] == wanted and other.is_file()]
+        self._label_files = sorted(labels, key=lambda other: (len(str(other)), other))[:1]
+
+    @property
+    def files(self) -> Sequence[Path]:
+        return [self.file, *self._label_files]
+
+    def find_frames(self) -> StoredArray:
+        return _locate(self.file)
+
+    def find_labels(self) -> Arrays:
+        for file in self._label_files:
+            with _Idx(file, self.path, self.options).naming_the_file():
+                labels = _locate(file).whole()
+            return {"labels": labels[:, 0] if labels.ndim == 2 else labels}  # QMNIST has 8 columns
+        return {}
+
+
+def _locate(file: Path) -> StoredArray:
+    with open_unpacked(file) as stream:
+        zeros, kind, rank = struct.unpack(">HBB", stream.read(4))
+        if zeros or kind not in _DTYPES or not rank:
+            raise ValueError("it does not start as an idx file does")
+        shape, offset = struct.unpack(f">{rank}I", stream.read(4 * rank)), stream.tell()
+    if is_gzipped(file):
+        return _Gzipped(file, offset, shape, _DTYPES[kind])
+    array = FileArray(file, offset, shape, _DTYPES[kind])
+    if offset + array.nbytes < file.stat().st_size:
+        raise ValueError(f"it holds more than the shape {shape} that it declares")
+    return array
+
+
+class _Gzipped(StoredArray):
+    def __init__(self, file: Path, offset: int, shape: Sequence[int], dtype: str) -> None:
+        super().__init__(shape, dtype)
+        self._file, self._offset = file, offset
+        if self.nbytes > file.stat().st_size * MAX_DEFLATE_RATIO:
+            raise self.unfilled()
+
+    def _load(self) -> Array:
+        with self.reader(0) as read:
+            return read(0, self.shape[0])
+
+    def reader(self, axis: int) -> AbstractContextManager[ReadRange]:
+        return super().reader(axis) if axis else self._rows()
+
+    @contextmanager
+    def _rows(self) -> Iterator[ReadRange]:
+        with open_unpacked(self._file) as stream:
+            yield read_forwards(stream, self._offset, self.shape, self.dtype)

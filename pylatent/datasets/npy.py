@@ -1,0 +1,86 @@
+""".npy files: an array each, with labels in a file beside it."""
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from .arrays import ArrayInput, settle
+from .base import Arrays, Dataset
+from .files import Listing, folder_of
+from .labels import label_names
+from .options import Ambiguous, Options
+from .splits import by_split, choose
+from .stored import FileArray, StoredArray, strides_of
+
+
+def find_npy(listing: Listing, options: Options) -> list[str]:
+    return listing.ending_in(".npy")
+
+
+def open_npy(listing: Listing, paths: list[str], options: Options) -> Dataset:
+    @functools.cache
+    def neighbours(folder: str) -> dict[str, str]:
+        """Those that may hold labels, by their path less its suffix."""
+        names = (file.name for file in (listing.root / folder).glob("*.[nN][pP][yY]"))
+        likely = (
+            n for n in names if any(word in n[:-4].lower() for word in ("label", "y", "target"))
+        )
+        return {path[:-4]: path for path in (f"{folder}/{name}".lstrip("/") for name in likely)}
+
+    def labels_of(path: str) -> list[str]:
+        beside = neighbours(folder_of(path))
+        return [beside[name] for name in label_names(path[:-4], beside, False)] if beside else []
+
+    labels = {path: labels_of(path) for path in paths}
+    taken = {path for some in labels.values() for path in some}
+    paths = listing.and_broken_links([path for path in paths if path not in taken])
+    splits = by_split(paths)
+    inputs = [
+        _Npy(listing.root, path, labels.get(path, []), options)
+        for path in choose(listing.source, paths, splits, options.split)
+    ]
+    return settle(listing.source, inputs, list(splits))
+
+
+def read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """The shape, whether it is column-major, and the dtype."""
+    formats = np.lib.format
+    major, _ = formats.read_magic(stream)
+    return (formats.read_array_header_1_0 if major == 1 else formats.read_array_header_2_0)(stream)
+
+
+def never_loaded(name: str) -> Ambiguous:
+    return Ambiguous(f"{name} is a pickle, which is never loaded. Save a plain array.")
+
+
+def _locate(file: Path) -> FileArray:
+    with file.open("rb") as opened:
+        shape, column_major, dtype = read_header(opened)
+        if dtype.hasobject:
+            raise never_loaded(file.name)
+        strides = strides_of(shape, dtype.itemsize, column_major)
+        return FileArray(file, opened.tell(), shape, dtype, strides)
+
+
+class _Npy(ArrayInput):
+    format = "npy"
+
+    def __init__(self, root: Path, path: str, labels: list[str], options: Options) -> None:
+        super().__init__(root / path, path, options)
+        self._label_files = [root / path for path in labels]
+
+    @property
+    def files(self) -> Sequence[Path]:
+        return [self.file, *self._label_files]
+
+    def find_frames(self) -> StoredArray:
+        return _locate(self.file)
+
+    def find_labels(self) -> Arrays:
+        if len(self._label_files) > 1:
+            names = " and ".join(file.name for file in self._label_files)
+            raise Ambiguous(f"has both {names} beside it. Keep one of them there.")
+        return {"labels": _locate(self._label_files[0]).whole()} if self._label_files else {}

@@ -1,0 +1,87 @@
+"""`open_dataset`."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy.typing as npt
+import torch
+
+from ..errors import PylatentError
+from ..fitting import Fitting
+from .base import Dataset
+from .downloads import download_into
+from .files import list_files
+from .formats import open_files, refuse_unused
+from .memory import open_array
+from .options import Options, parse_layout, parse_range, parse_size
+from .splits import split_parts
+
+
+def open_dataset(
+    path: str | os.PathLike[str] | npt.NDArray[Any] | torch.Tensor,
+    *,
+    split: str | None = None,
+    subset: str | None = None,
+    format: str | None = None,
+    key: str | None = None,
+    label_key: str | None = None,
+    labels: npt.ArrayLike | torch.Tensor | None = None,
+    layout: str | None = None,
+    pixel_range: str | Sequence[float] | None = None,
+    size: int | str | Sequence[int] | None = None,
+    fit: str | None = None,
+    resize: str | None = None,
+    channels: int | None = None,
+    channel_order: str | None = None,
+    download: str | bool | None = None,
+    download_from: str | None = None,
+) -> Dataset:
+    """Open a folder with its subfolders, a single file, or an array. The format is found.
+
+    split: such as "test" or "train+test". Without it, every split is read.
+    subset: one of dSprites' factor subsets.
+    format, key, label_key, layout, pixel_range: say what the files leave open.
+    labels: for an array in memory.
+    size, fit, resize, channels, channel_order: how frames are fitted. They override a model's rule.
+    download: "mnist", "cifar10", "cifar100" or "svhn", to fetch what the folder lacks.
+    """
+    options = Options(
+        split=None if split is None else "+".join(split_parts(split)),
+        subset=subset,
+        key=key,
+        label_key=label_key,
+        layout=None if layout is None else parse_layout(layout),
+        pixel_range=None if pixel_range is None else parse_range(pixel_range),
+    )
+    height, width = (None, None) if size is None else parse_size(size)
+    asked: dict[str, Any] = {"height": height, "width": width, "channels": channels}
+    asked |= {"fit": fit, "resize": resize, "channel_order": channel_order}
+    asked = {name: value for name, value in asked.items() if value is not None}
+    fitting = Fitting(**asked)
+    if download_from and not download:
+        raise PylatentError("download_from is given, but not what to fetch. Add --download NAME.")
+    if isinstance(path, str | os.PathLike):
+        if labels is not None:
+            raise TypeError("labels is for an array in memory; a file's are found by label_key")
+        source = Path(path).expanduser()
+        if download:
+            download_into(source, download, options.split, download_from)
+        dataset = _open_path(source, format, options)
+    else:
+        if format or download:
+            raise TypeError("format and download are for a path, not for an array in memory")
+        refuse_unused("array", "an array", options, ("layout", "pixel_range"))
+        dataset = open_array(path, labels, options)
+    dataset.adopt(fitting=fitting, asked_fitting=asked, split=options.split)
+    dataset.recipe = {**dataset.recipe, **options.given()}
+    return dataset
+
+
+def _open_path(source: Path, format: str | None, options: Options) -> Dataset:
+    if not source.exists():
+        raise PylatentError(f"{source}: no such file or folder. Check the source's path.")
+    if (source / "manifest.json").is_file() and any(source.glob("shards/*.safetensors")):
+        raise PylatentError(f"{source}: is a store of latents. Name a source of images.")
+    return open_files(list_files(source), format, options)

@@ -1,0 +1,67 @@
+"""What a user can say about how a source is read, and the errors that ask for it."""
+
+import math
+import operator
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import PylatentError
+
+Range = tuple[float, float]
+BYTES: Range = (0.0, 255.0)
+UNIT: Range = (0.0, 1.0)
+
+
+class Ambiguous(PylatentError):
+    """The file is sound, but only an option can say how it is meant."""
+
+
+@dataclass(frozen=True)
+class Options:
+    split: str | None = None
+    subset: str | None = None
+    key: str | None = None
+    label_key: str | None = None
+    layout: str | None = None
+    pixel_range: Range | None = None
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+
+def parse_layout(layout: str) -> str:
+    axes = layout.upper()
+    if len(set(axes)) != len(axes) or not set("HW") <= set(axes) <= set("NHWC"):
+        raise PylatentError(
+            f"layout is {layout!r}. Name each axis with one of N, H, W and C, as in NCHW or NHW."
+        )
+    return axes
+
+
+def parse_range(given: str | Sequence[float]) -> Range:
+    try:
+        parts = re.split(r",|(?<=\d)-", given) if isinstance(given, str) else given
+        low, high = map(float, parts)
+    except (TypeError, ValueError):
+        low = high = math.nan
+    if not -math.inf < low < high < math.inf:
+        raise PylatentError(
+            f"pixel_range is {given!r}. Give the values of black and white, as in 0,255 or -1,1."
+        )
+    return low, high
+
+
+def parse_size(given: int | str | Sequence[int]) -> tuple[int, int]:
+    parts: Any = given if isinstance(given, Sequence) else [given]
+    try:
+        if isinstance(given, str):
+            parts = map(int, re.split("[xX,]", given))
+        sides = [operator.index(side) for side in parts]
+        height, width = sides * 2 if len(sides) == 1 else sides
+    except (TypeError, ValueError):
+        raise PylatentError(
+            f"size is {given!r}. Give one side, as in 64, or height and width, as in 64x48."
+        ) from None
+    return height, width

@@ -1,0 +1,56 @@
+"""Tensors that torch.save wrote: Sprites' pair of images and labels, one tensor, or a dict."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+
+from ..pickles import plain
+from ..torch_file import Place, locate_tensors
+from .base import Dataset
+from .containers import Container
+from .files import Listing
+from .options import Ambiguous, Options
+from .splits import choose, split_in_name
+from .stored import FileArray, HeldArray, StoredArray
+
+# Sprites is one file, split by position.
+_SPLITS = {"train": range(45_000), "val": range(45_000, 50_000), "test": range(50_000, 55_000)}
+
+
+def find_tensors(listing: Listing, options: Options) -> list[str]:
+    return listing.ending_in(".pt", ".pth")
+
+
+def open_tensors(listing: Listing, paths: list[str], options: Options) -> Dataset:
+    if len(paths) > 1 or split_in_name(paths[0]):
+        return _TorchFile.open_all(listing, paths, options)
+    whole = _TorchFile.open_all(listing, paths, Options(**{**vars(options), "split": None}))
+    is_sprites = whole.stored_shape == (32, 32, 3) and len(whole) >= _SPLITS["test"].stop
+    splits = {name: list(rows) for name, rows in _SPLITS.items() if is_sprites}
+    whole.splits = list(splits)
+    rows = choose(listing.source, [], splits, options.split)
+    return whole.subset(rows) if rows else whole
+
+
+class _TorchFile(Container):
+    format = "pt"
+
+    def find_arrays(self) -> Mapping[str, StoredArray]:
+        saved, offsets = locate_tensors(self.file)
+        if isinstance(saved, list | tuple) and not isinstance(saved, Place) and len(saved) == 2:
+            saved = dict(zip(("images", "labels"), saved, strict=True))
+        elif not isinstance(saved, dict):
+            saved = {"images": saved}
+        arrays: dict[str, StoredArray] = {}
+        for name, value in saved.items():
+            if isinstance(value, Place):
+                if value.dtype == torch.bfloat16:
+                    raise Ambiguous(f"{name} is bfloat16, which has rounded it. Save float32.")
+                dtype = np.dtype(str(value.dtype).removeprefix("torch."))
+                offset = offsets[value.key] + value.start * dtype.itemsize
+                strides = [step * dtype.itemsize for step in value.strides]
+                arrays[str(name)] = FileArray(self.file, offset, value.shape, dtype, strides)
+            elif isinstance(array := plain(value), np.ndarray):
+                arrays[str(name)] = HeldArray(array)
+        return arrays

@@ -1,0 +1,209 @@
+"""TFRecords of tf.train.Example, as ImageNet's are, read without TensorFlow."""
+
+import json
+import re
+import struct
+from collections.abc import Generator
+from contextlib import closing, suppress
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..errors import PylatentError, cause, import_extra
+from ..rows import Int64s
+from .base import Arrays, Dataset
+from .decoding import BadImage
+from .files import Listing, folder_of, name_of
+from .options import Ambiguous, Options
+from .packed import open_unpacked
+from .shards import Shard
+from .splits import split_in_name, split_parts
+
+_NAME = re.compile(r"(-\d+-of-\d+|\.tfrec(ords?)?)(\.gz)?$", re.IGNORECASE)
+_HEADER = struct.Struct("<QI")  # the payload's length, and the checksum of that
+_CHECKSUM_BYTES = 4
+_IMAGE, _LABEL = "image/encoded", "image/class/label"
+_UNREAD = -2
+
+
+def find_tfrecords(listing: Listing, options: Options) -> list[str]:
+    likely = (path for path in listing.paths if "-of-" in path or ".tfrec" in path.lower())
+    return [path for path in likely if _NAME.search(path)]
+
+
+def open_tfrecords(listing: Listing, paths: list[str], options: Options) -> Dataset:
+    _example_type(), _checksum(b"")  # a missing extra is told once, not for each file
+    dataset = _Records.open_all(listing, paths, options)
+    indexes = {folder: _counts(listing.root / folder) for folder in set(map(folder_of, paths))}
+    for one in dataset.inputs:
+        assert isinstance(one, _Records)
+        one.declared = indexes.get(folder_of(one.path), {}).get(name_of(one.path))
+    for folder, counts in indexes.items():
+        named = {f"{folder}/{name}".lstrip("/") for name in counts if listing.source.is_dir()}
+        wanted = split_parts(options.split) if options.split else None
+        if absent := [p for p in named - set(paths) if not wanted or split_in_name(p) in wanted]:
+            raise PylatentError(
+                f"{listing.root / min(absent)}: is in index.json, but is missing. "
+                "Restore it, choose another --split, or remove index.json."
+            )
+    return dataset
+
+
+def _counts(folder: Path) -> dict[str, int]:
+    file = folder / "index.json"
+    try:
+        counts = json.loads(file.read_bytes()).get("record_counts", {}) if file.is_file() else {}
+        if not all(type(count) is int and count >= 0 for count in counts.values()):
+            raise ValueError("a count is no whole number")
+    except (OSError, ValueError, AttributeError) as error:
+        raise PylatentError(f"{file}: cannot be read ({cause(error)}). Remove it.") from error
+    return dict(counts)
+
+
+@cache
+def _crc32c() -> Any:
+    return import_extra("google_crc32c", "tfrecords").value
+
+
+def _checksum(data: bytes) -> int:
+    crc: int = _crc32c()(data)
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32
+
+
+@cache
+def _example_type() -> Any:
+    """The part of tf.train.Example that holds bytes and integers."""
+    descriptors, pools, factory = (
+        import_extra(f"google.protobuf.{name}", "tfrecords")
+        for name in ("descriptor_pb2", "descriptor_pool", "message_factory")
+    )
+    # For each message its fields: name, number, whether repeated, and type.
+    messages = {
+        "Example": [("features", 1, False, "Features")],
+        "Features": [("entries", 1, True, "Entry")],
+        "Entry": [("key", 1, False, "string"), ("feature", 2, False, "Feature")],
+        "Feature": [("strings", 1, False, "Strings"), ("integers", 3, False, "Integers")],
+        "Strings": [("values", 1, True, "bytes")],
+        "Integers": [("values", 1, True, "int64")],
+    }
+    schema = descriptors.FileDescriptorProto(name="example.proto", syntax="proto3")
+    for message, fields in messages.items():
+        added = schema.message_type.add(name=message)
+        for name, number, repeated, kind in fields:
+            typed = (
+                {"type_name": f".{kind}"} if kind in messages else {"type": f"TYPE_{kind.upper()}"}
+            )
+            label = "LABEL_REPEATED" if repeated else "LABEL_OPTIONAL"
+            added.field.add(name=name, number=number, label=label, **typed)
+    pool = pools.DescriptorPool()
+    pool.Add(schema)
+    return factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
+
+
+def _features(record: bytes) -> dict[str, Any]:
+    payload, checksum = record[:-_CHECKSUM_BYTES], record[-_CHECKSUM_BYTES:]
+    if _checksum(payload) != int.from_bytes(checksum, "little"):
+        raise BadImage("fails its checksum. Restore the file.")
+    try:
+        example = _example_type().FromString(payload)
+    except Exception as error:
+        raise BadImage("is not a tf.train.Example. Write the file again.") from error
+    return {entry.key: entry.feature for entry in example.features.entries}
+
+
+class _Records(Shard):
+    format = "tfrecords"
+    turns_upright = False  # as TensorFlow decodes them
+    declared: int | None = None  # by index.json
+
+    @property
+    def rows(self) -> int:
+        if self.declared is not None and "extents" not in vars(self):
+            with self.naming_the_file():
+                if self.declared <= self.file.stat().st_size:
+                    return self.declared
+        return len(self.extents)
+
+    @cached_property
+    def extents(self) -> Int64s:
+        self.check_regular()
+        with self.naming_the_file():
+            extents = np.array(list(self._scan()), np.int64).reshape(-1, 2)
+        if self.declared not in (None, len(extents)):
+            raise self.refusal(
+                f"has {len(extents):,} records, but index.json says {self.declared:,}. "
+                "Restore the file, or remove index.json."
+            )
+        return extents
+
+    def starts_with_a_label(self) -> bool:
+        with closing(self._scan()) as extents, open_unpacked(self.file) as stream:
+            for offset, size in extents:
+                stream.seek(offset)
+                with suppress(BadImage):
+                    features = _features(stream.read(size))
+                    break
+            else:
+                raise ValueError("it holds no sound record")
+        wanted = ("--key", self.options.key or _IMAGE), ("--label-key", self.options.label_key)
+        for option, name in wanted:
+            if name and name not in features:
+                raise Ambiguous(
+                    f"{self.file}: has no {name!r}, but {', '.join(sorted(features)[:12])}. "
+                    f"Name one of those with {option}."
+                )
+        return self.options.key is None or (self.options.label_key or _LABEL) in features
+
+    def image_in(self, row: int, data: bytes) -> bytes:
+        self._known_labels[row] = -1
+        features, key = _features(data), self.options.key or _IMAGE
+        label = features.get(self.options.label_key or _LABEL)
+        if label and len(values := label.integers.values) == 1 and values[0] >= 0:
+            if not self.options.label_key and values[0] == 0:
+                self._known_labels[row] = _UNREAD
+                raise self.refusal(
+                    "has the label 0, but ImageNet's count from 1. "
+                    f"To keep the labels as they are, say --label-key {_LABEL}."
+                )
+            self._known_labels[row] = values[0] - (not self.options.label_key)
+        if key not in features or len(features[key].strings.values) != 1:
+            raise BadImage(f"has no single image under {key}. Write the file again.")
+        image: bytes = features[key].strings.values[0]
+        return image
+
+    def labels(self, start: int, stop: int) -> Arrays:
+        return self.labels_at(np.arange(start, stop))
+
+    def labels_at(self, rows: Int64s) -> Arrays:
+        """Those of decoded rows are known already. The others' records are read for them."""
+        if not self.is_labelled:
+            return {}
+        if len(unread := rows[self._known_labels[rows] == _UNREAD]):
+            with self.naming_the_file(), open_unpacked(self.file) as stream:
+                for some in self.encoded(stream, unread):
+                    for row, data in some:
+                        with suppress(BadImage):
+                            self.image_in(row, data)
+        return {"labels": self._known_labels[rows]}
+
+    @property
+    def _known_labels(self) -> Int64s:
+        if "_labels" not in vars(self):  # threads may race here, and must end with one array
+            vars(self).setdefault("_labels", np.full(len(self.extents), _UNREAD))
+        labels: Int64s = vars(self)["_labels"]
+        return labels
+
+    def _scan(self) -> Generator[tuple[int, int], None, None]:
+        """Each payload with its checksum. None is read."""
+        with open_unpacked(self.file) as stream:
+            while header := stream.read(_HEADER.size):
+                length, checksum = _HEADER.unpack(header.ljust(_HEADER.size))
+                if _checksum(header[:8]) != checksum:
+                    raise ValueError("a record's length fails its checksum")
+                offset, size = stream.tell(), length + _CHECKSUM_BYTES
+                stream.seek(offset + size - 1)
+                if not stream.read(1):
+                    raise ValueError("it is cut short")
+                yield offset, size

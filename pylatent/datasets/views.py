@@ -1,0 +1,204 @@
+"""Datasets made from another: some of its rows, all of it in memory, or with its labels."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from ..errors import PylatentError
+from ..fingerprint import Stamp
+from ..fitting import Fitting, Frames
+from ..rows import Int64s, Rows, by_owner, row_numbers
+from .base import Arrays, Dataset, Input, OnBadRow, ReadFrames
+
+_SHARED = (
+    *("source", "format", "stored_dtype", "stored_shape", "max_value", "label_columns"),
+    *("classes", "attribute_names", "splits", "split", "fitting", "asked_fitting", "recipe"),
+)
+
+
+class _View(Dataset):
+    def __init__(self, whole: Dataset) -> None:
+        self._whole = whole
+        for name in _SHARED:
+            setattr(self, name, getattr(whole, name))
+
+    def adopt(self, **members: Any) -> None:
+        super().adopt(**members)
+        self._whole.adopt(**members)
+
+
+class Subset(_View):
+    def __init__(self, whole: Dataset, numbers: Int64s) -> None:
+        super().__init__(whole)
+        self._numbers = numbers
+        chosen = f"{len(numbers)} ({xxhash.xxh3_64_hexdigest(np.sort(numbers).tobytes())})"
+        self.recipe = {**whole.recipe, "rows": chosen}
+
+    @cached_property
+    def inputs(self) -> Sequence[Input]:  # type: ignore[override]
+        """In source order, whatever the order of the rows."""
+        numbers = np.unique(self._numbers)
+        if len(numbers) < len(self._numbers):
+            raise PylatentError(
+                f"{self.source or 'array'}: this subset repeats rows, but a store holds each once. "
+                "Extract it without the repeats, and index the store."
+            )
+        inputs = self._whole.inputs
+        parts = [(inputs[owner], rows) for owner, _, rows in by_owner(numbers, self._whole._starts)]
+        if all(len(rows) == one.rows for one, rows in parts):
+            return [one for one, _ in parts]
+        return [SomeRows(one, rows) for one, rows in parts]
+
+    @cached_property
+    def columns(self) -> Arrays:
+        return {name: values[self._numbers] for name, values in self._whole.columns.items()}
+
+    @cached_property
+    def frame_shape(self) -> tuple[int, ...]:
+        return self._read(self._numbers[:1], False).shape[1:] if self else self._whole.frame_shape
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def subset(self, rows: Rows) -> Dataset:
+        smaller = Subset(self._whole, self._numbers[row_numbers(rows, len(self)).ravel()])
+        smaller.recipe = {**self.recipe, **smaller.recipe}
+        return smaller
+
+    def fitted_to(self, wanted: Fitting) -> Dataset:
+        fitted = Subset(self._whole.fitted_to(wanted), self._numbers)
+        fitted.recipe = self.recipe
+        return fitted
+
+    def _ids(self, numbers: Int64s) -> list[str]:
+        return self._whole._ids(self._numbers[numbers])
+
+    def _read(self, numbers: Int64s, keep: bool) -> Frames:
+        return self._whole._read(self._numbers[numbers], keep)
+
+
+class InMemory(_View):
+    """`frames` holds every row, fitted. It may be a view of an array that the user gave."""
+
+    def __init__(self, whole: Dataset, frames: Frames) -> None:
+        super().__init__(whole)
+        self.frames = frames
+        self.columns = whole.columns
+        self.frame_shape = frames.shape[1:]
+
+    @property
+    def inputs(self) -> Sequence[Input]:  # type: ignore[override]
+        return self._whole.inputs
+
+    def __len__(self) -> int:
+        return len(self.frames)
+
+    def in_memory(self) -> "InMemory":
+        return self
+
+    def subset(self, rows: Rows) -> Dataset:
+        return _SubsetInMemory(self, row_numbers(rows, len(self)).ravel())
+
+    def fitted_to(self, wanted: Fitting) -> Dataset:
+        """Starts from the source's pixels again, since fitting twice gives other ones."""
+        fitted = self._whole.fitted_to(wanted)
+        if fitted.fitting == self.fitting:
+            return InMemory(fitted, self.frames)
+        return fitted
+
+    def _ids(self, numbers: Int64s) -> list[str]:
+        return self._whole._ids(numbers)
+
+    def _read(self, numbers: Int64s, keep: bool) -> Frames:
+        return self.frames[numbers]
+
+
+class _SubsetInMemory(Subset):
+    """Indexed from memory, and extracted as the same rows of the source."""
+
+    def __init__(self, whole: InMemory, numbers: Int64s) -> None:
+        self._in_source = whole._whole.subset(numbers)
+        super().__init__(whole, numbers)
+        self.recipe = self._in_source.recipe
+
+    @property
+    def inputs(self) -> Sequence[Input]:  # type: ignore[override]
+        return self._in_source.inputs
+
+    def subset(self, rows: Rows) -> Dataset:
+        return self._whole.subset(self._numbers[row_numbers(rows, len(self)).ravel()])
+
+    def fitted_to(self, wanted: Fitting) -> Dataset:
+        return self._whole.fitted_to(wanted).subset(self._numbers)
+
+
+class Pairs:
+    """(frame, label) pairs, for torch's DataLoader. The label is -1 where there is none."""
+
+    def __init__(self, data: Dataset, transform: Callable[[Frames], Any] | None) -> None:
+        self._data, self._transform = data, transform
+        self._labels = np.full(len(data), -1) if data.labels is None else data.labels
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def __getitem__(self, row: int) -> tuple[Any, int]:
+        return self.__getitems__([row])[0]
+
+    def __getitems__(self, rows: Sequence[int]) -> list[tuple[Any, int]]:
+        frames = self._data[rows]
+        each = map(self._transform, frames) if self._transform else frames
+        return list(zip(each, self._labels[list(rows)].tolist(), strict=True))
+
+
+class SomeRows(Input):
+    """Rising rows of another input, under their own ids."""
+
+    def __init__(self, whole: Input, chosen: Int64s) -> None:
+        super().__init__(whole.file, whole.path)
+        self._whole, self._chosen = whole, chosen
+
+    @property
+    def rows(self) -> int:
+        return len(self._chosen)
+
+    @property
+    def layout(self) -> str:
+        return self._whole.layout
+
+    @property
+    def frames_per_read(self) -> int:
+        return self._whole.frames_per_read
+
+    def open(
+        self, fitting: Fitting, on_bad_row: OnBadRow | None = None
+    ) -> AbstractContextManager[ReadFrames]:
+        def renumbered(row: int, message: str) -> None:
+            assert on_bad_row
+            on_bad_row(int(self._chosen.searchsorted(row)), message)
+
+        @contextmanager
+        def opened() -> Iterator[ReadFrames]:
+            with self._whole.open_rows(fitting, renumbered if on_bad_row else None) as read:
+                yield lambda start, stop: read(self._chosen[start:stop], stop == self.rows)
+
+        return opened()
+
+    def check(self, fitting: Fitting) -> None:
+        self._whole.check(fitting)
+
+    def labels(self, start: int, stop: int) -> Arrays:
+        return self._whole.labels_at(self._chosen[start:stop])
+
+    def row_names(self, start: int, stop: int) -> list[str]:
+        return self._whole.names_at(self._chosen[start:stop])
+
+    def stamp(self) -> Stamp:
+        return self._whole.stamp()
+
+    def content_hash(self) -> int:
+        return self._whole.content_hash()

@@ -1,0 +1,79 @@
+"""Reads NumPy arrays from a pickle without running anything that the pickle names."""
+
+import pickle
+import re
+from typing import IO, Any
+
+import numpy as np
+
+_PLAIN_DTYPE = re.compile(r"[biuf][1248]")
+
+
+class _Dtype:
+    def __init__(self, code: Any, *_: object) -> None:
+        self.code, self.order = _text(code), "="
+
+    def __setstate__(self, state: Any) -> None:
+        self.order = _text(state[1])
+
+
+class _Array:
+    """Only notes what the pickle says. NumPy sees none of it until `plain` has checked it."""
+
+    def __init__(self, data: Any = b"", dtype: Any = None, shape: Any = (), order: Any = "C"):
+        self.parts = data, dtype, shape, order
+
+    def __setstate__(self, state: Any) -> None:
+        shape, dtype, column_major, data = state[-4:]
+        self.parts = data, dtype, shape, "F" if column_major else "C"
+
+
+def _text(value: Any) -> str:
+    return value.decode("latin1") if isinstance(value, bytes) else str(value)
+
+
+def plain(value: Any) -> Any:
+    """A stand-in as its array, a list as one array, and anything else as it is."""
+    if isinstance(value, list | tuple):
+        items = [plain(item) if isinstance(item, _Array) else item for item in value]
+        scalars = int | float | str | bytes
+        if not all(isinstance(item, scalars) or getattr(item, "size", 0) == 1 for item in items):
+            raise ValueError("it holds a list of something other than numbers or names")
+        return np.array(items)
+    if not isinstance(value, _Array):
+        return value
+    data, dtype, shape, order = value.parts
+    if not isinstance(dtype, _Dtype) or not _PLAIN_DTYPE.fullmatch(dtype.code):
+        raise ValueError("it holds an array of something other than numbers")
+    data = data.encode("latin1") if isinstance(data, str) else data
+    return np.frombuffer(data, dtype.order + dtype.code).reshape(shape, order=order)
+
+
+def numpy_stand_in(module: str, name: str) -> Any:
+    """For the names that NumPy's pickles use; else None. Each is new, as a pickle may change it."""
+    if (module, name) == ("_codecs", "encode"):  # Python 3's bytes at protocol 2
+        return lambda text, _: str.encode(text, "latin1")
+    if module.partition(".")[0] != "numpy":
+        return None
+    return {
+        "ndarray": name,
+        "dtype": lambda *arguments: _Dtype(*arguments),
+        "_reconstruct": lambda *_: _Array(),
+        "_frombuffer": lambda *arguments: _Array(*arguments),
+        "scalar": lambda dtype, data: _Array(data, dtype),
+    }.get(name)
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if (stand_in := numpy_stand_in(module, name)) is None:
+            raise ValueError(f"it is a pickle that asks for {module}.{name}, which is never run")
+        return stand_in
+
+
+def read_dict(stream: IO[bytes]) -> dict[str, Any]:
+    """From Python 2 or 3, with its keys as text. `plain` makes arrays of its values."""
+    saved = _Unpickler(stream, encoding="bytes").load()
+    if not isinstance(saved, dict):
+        raise ValueError("it is a pickle, but not of a dict")
+    return {_text(key): value for key, value in saved.items()}

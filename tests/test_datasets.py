@@ -1,0 +1,188 @@
+"""What holds for a dataset of any format."""
+
+import inspect
+import json
+import pickle
+
+import numpy as np
+import pytest
+import torch
+import typer
+from helpers import assert_same_array, random_images, write_episode
+from sources import cifar_files, encoded, read_forwards, write, write_files, write_mnist
+from typer.testing import CliRunner
+
+from pylatent import PylatentError, open_dataset
+from pylatent.cli.sources import SOURCE_OPTIONS, with_source_options
+from pylatent.datasets import gathering, npz
+from pylatent.fitting import Fitting
+
+IMAGES = random_images(12, 8, 8, 3)
+LABELS = np.arange(12) % 3
+
+
+@pytest.fixture(params=["npz", "images", "array"])
+def data(request, tmp_path):
+    if request.param == "array":
+        return open_dataset(IMAGES, labels=LABELS)
+    if request.param == "npz":
+        for name, rows in ("a", slice(5)), ("b", slice(5, None)):
+            np.savez_compressed(tmp_path / name, images=IMAGES[rows], labels=LABELS[rows])
+        return open_dataset(tmp_path)
+    write_files(tmp_path, {f"{LABELS[n]}/{n}.png": encoded(IMAGES[n]) for n in range(12)})
+    return open_dataset(tmp_path).subset(np.arange(12).reshape(3, 4).T.ravel())
+
+
+def as_extracted(data):
+    """By id, each row's frame and label."""
+    rows = {}
+    for one in pickle.loads(pickle.dumps(data.inputs)):
+        names = one.row_names(0, one.rows) or range(one.rows)
+        ids = [one.path] if one.is_single else [f"{one.path}:{name}" for name in names]
+        each = zip(read_forwards(one, data.fitting), one.labels(0, one.rows)["labels"], strict=True)
+        rows |= zip(ids, each, strict=True)
+    return rows
+
+
+@pytest.mark.parametrize("loaded", [False, True])
+@pytest.mark.parametrize("rows", [slice(2, 9), [11, 0, 6, 4], LABELS == 1, slice(None)])
+def test_a_subset_keeps_ids_and_labels_for_indexing_and_extraction(data, rows, loaded):
+    some = (data.in_memory() if loaded else data).subset(rows)
+    assert some.ids == np.array(data.ids)[rows].tolist()
+    assert_same_array(some[:], IMAGES[rows])
+    assert_same_array(some.labels, LABELS[rows])
+    assert_same_array(some.subset([2, 1]).in_memory().frames, IMAGES[rows][[2, 1]])
+    extracted = as_extracted(some.fitted_to(Fitting(4, 4, 1)))
+    assert sorted(extracted) == sorted(some.ids)
+    frames, labels = zip(*(extracted[name] for name in some.ids), strict=True)
+    assert_same_array(np.stack(frames), Fitting(4, 4, 1).apply(IMAGES[rows]))
+    assert list(labels) == LABELS[rows].tolist()
+    assert some.recipe != some.subset(slice(1, None)).recipe
+
+
+def test_repeats_can_be_indexed_but_not_extracted(data):
+    repeated = data.repeat(3)
+    assert (len(repeated), repeated.ids[13], repeated.nbytes) == (
+        36,
+        data.ids[1],
+        IMAGES.nbytes * 3,
+    )
+    assert_same_array(repeated[10:26], np.tile(IMAGES, (3, 1, 1, 1))[10:26])
+    with pytest.raises(PylatentError, match="repeats rows"):
+        _ = repeated.inputs
+    assert data.subset([])[:].shape == (0, 8, 8, 3)
+
+
+def test_rows_are_grouped_by_class(data):
+    groups = data.by_class()
+    assert list(groups) == [0, 1, 2]
+    for label, some in groups.items():
+        assert_same_array(some[:], IMAGES[label == LABELS])
+    with pytest.raises(PylatentError, match="no labels"):
+        open_dataset(IMAGES).by_class()
+
+
+def test_torchs_loader_takes_it_in_forked_workers(data, set_threads):
+    set_threads(2)
+    data[:]  # starts this process's threads, which a fork does not inherit
+
+    def use_threads(_):
+        torch.set_num_threads(2)
+
+    options = {"batch_size": 5, "num_workers": 1, "worker_init_fn": use_threads, "timeout": 60}
+    batches = torch.utils.data.DataLoader(data.with_labels(np.invert), **options)
+    frames, labels = map(torch.cat, zip(*batches, strict=True))
+    assert_same_array(frames.numpy(), ~IMAGES)
+    assert_same_array(labels.numpy(), LABELS)
+    assert_same_array(torch.cat(list(torch.utils.data.DataLoader(data, 5))).numpy(), IMAGES)
+
+
+def test_files_are_inflated_once_while_the_cache_has_room(tmp_path, monkeypatch):
+    frames = [write_episode(tmp_path / f"{n}.npz", 4, n)["sx"] for n in range(3)]
+    monkeypatch.setattr(gathering, "CACHE_BYTES", frames[0].nbytes * 2)
+    inflated, read = [], npz._read_whole
+    monkeypatch.setattr(
+        npz, "_read_whole", lambda *a: inflated.append(a[0].filename[-5]) or read(*a)
+    )
+    data = open_dataset(tmp_path)
+    for row in 0, 4, 1, 5, 2, 8, 3, 6:
+        assert_same_array(data[row], np.concatenate(frames)[row])
+    assert inflated == ["0", "1", "2", "1"]
+    assert len(pickle.dumps(data)) < 5000
+
+
+def test_part_of_an_episode_is_no_episode(tmp_path):
+    for name in "ab":
+        write_episode(tmp_path / f"{name}.npz", 4)
+    data = open_dataset(tmp_path)
+    assert [one.is_episode for one in data.subset(slice(4, 8)).inputs] == [True]
+    assert [one.is_episode for one in data.subset(slice(3, 8)).inputs] == [False, False]
+
+
+def test_the_users_options_override_the_models_rule():
+    rule = Fitting(6, 6, 3, "resize-crop", "bicubic", 0.875)
+    assert open_dataset(IMAGES).fitted_to(rule).fitting == rule
+    data = open_dataset(IMAGES, size=4, fit="squash", channel_order="bgr")
+    assert data.fitted_to(rule).fitting == Fitting(4, 4, 3, "squash", "bicubic", 1, "bgr")
+    assert data.fitting == Fitting(4, 4, channel_order="bgr")
+    exact = open_dataset(IMAGES, fit="tf1").fitted_to(rule)
+    assert (exact.dtype, exact[:].dtype, exact.max_value) == (np.float32, np.float32, 255)
+    with pytest.raises(PylatentError, match="model takes 3"):
+        open_dataset(IMAGES, channels=1).fitted_to(rule)
+
+
+def test_a_mix_of_formats_is_never_guessed_at(tmp_path, caplog):
+    np.save(tmp_path / "a.npy", IMAGES)
+    write(tmp_path / "a.png", encoded(IMAGES[0]))
+    with pytest.raises(PylatentError, match=r"npy \(1, such as a.npy\) and images.*--format"):
+        open_dataset(tmp_path)
+    assert open_dataset(tmp_path, format="images").ids == ["a.png"]
+    write_mnist(tmp_path)
+    assert open_dataset(tmp_path).format == "idx"
+    assert "Passed over: a.npy, a.png" in caplog.text
+    write_files(tmp_path, cifar_files())
+    with pytest.raises(PylatentError, match=r"idx .* and cifar10"):
+        open_dataset(tmp_path)
+
+
+def test_a_source_with_nothing_to_read_says_what_was_looked_for(tmp_path):
+    with pytest.raises(PylatentError, match="is empty"):
+        open_dataset(tmp_path)
+    write(tmp_path / "notes.txt", b"")
+    with pytest.raises(PylatentError, match=r"holds nothing.*idx3.*CIFAR-10.*\.npy.*image files"):
+        open_dataset(tmp_path)
+    write_files(tmp_path, {"manifest.json": b"{}", "shards/0.safetensors": b""})
+    with pytest.raises(PylatentError, match="is a store"):
+        open_dataset(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"size": size} for size in ("big", 0, (1, 2, 3), 1.5, 10**9)),
+        *({"pixel_range": given} for given in ("1,0", "bytes", 255, "0,inf")),
+        *({"layout": layout} for layout in ("NHHC", "NC", "NHW")),
+        *({"fit": "zoom"}, {"format": "gif"}, {"split": "test"}, {"key": "x"}, {"subset": "shape"}),
+        *({"channels": 0}, {"download_from": "nowhere"}),
+    ],
+    ids=str,
+)
+def test_an_option_that_is_wrong_or_has_no_effect_is_refused(tmp_path, options):
+    np.save(tmp_path / "a.npy", IMAGES)
+    with pytest.raises(PylatentError, match=next(iter(options))):
+        open_dataset(tmp_path, **options)
+
+
+def test_the_commands_options_are_open_datasets_keywords():
+    assert set(inspect.signature(open_dataset).parameters) - {"path", "labels"} == set(
+        SOURCE_OPTIONS
+    )
+    app = typer.Typer()
+
+    @app.command()
+    @with_source_options
+    def command(source: str, source_options: dict, quiet: bool = False):
+        print(json.dumps([source, quiet, source_options]))
+
+    result = CliRunner().invoke(app, "here --pixel-range -1,1 --channels 1 --quiet")
+    assert json.loads(result.output) == ["here", True, {"pixel_range": "-1,1", "channels": 1}]
