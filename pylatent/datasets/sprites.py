@@ -1,6 +1,8 @@
 """Tensors that torch.save wrote: Sprites' pair of images and labels, one tensor, or a dict."""
 
 from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -16,10 +18,25 @@ from .stored import FileArray, HeldArray, StoredArray
 
 # Sprites is one file, split by position.
 _SPLITS = {"train": range(45_000), "val": range(45_000, 50_000), "test": range(50_000, 55_000)}
+_MAX_LOOKS = 32
 
 
 def find_tensors(listing: Listing, options: Options) -> list[str]:
-    return listing.ending_in(".pt", ".pth")
+    """Checkpoints are passed over. Among very many files, one fails in its turn instead."""
+    paths = listing.ending_in(".pt", ".pth")
+    if len(paths) > _MAX_LOOKS:
+        return paths
+    return [path for path in paths if not _is_checkpoint(listing.root / path)]
+
+
+def _is_checkpoint(file: Path) -> bool:
+    def has_layers(saved: object) -> bool:
+        items = saved.items() if isinstance(saved, dict) else ()
+        return any(str(key).endswith(".weight") or has_layers(value) for key, value in items)
+
+    with suppress(Exception):  # a damaged file fails in its turn
+        return file.is_file() and has_layers(locate_tensors(file)[0])
+    return False
 
 
 def open_tensors(listing: Listing, paths: list[str], options: Options) -> Dataset:
