@@ -6,6 +6,7 @@
 #include <string_view>
 #include <tuple>
 
+#include "cpu/digest.h"
 #include "cpu/draws.h"
 #include "cpu/preprocess.h"
 #include "cpu/threads.h"
@@ -88,6 +89,7 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("preprocess", preprocess_at, py::call_guard<py::gil_scoped_release>());
   module.def("forked", is_forked);
   module.def("draw", draw_at);
+  module.def("digest", digest, py::call_guard<py::gil_scoped_release>());
   module.def("encoder_sets", encoder_sets);
   module.def("fma_loop", fma_loop, py::call_guard<py::gil_scoped_release>());
   py::class_<encoder::Encoder>(module, "Encoder")

@@ -11,6 +11,7 @@ struct Avx512 {
 
   static Floats broadcast(float value) { return _mm512_set1_ps(value); }
   static Floats fma(Floats a, Floats b, Floats sum) { return _mm512_fmadd_ps(a, b, sum); }
+  static Floats relu(Floats values) { return _mm512_max_ps(Floats{}, values); }
 };
 
 }  // namespace

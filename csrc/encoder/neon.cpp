@@ -11,6 +11,7 @@ struct Neon {
 
   static Floats broadcast(float value) { return vdupq_n_f32(value); }
   static Floats fma(Floats a, Floats b, Floats sum) { return vfmaq_f32(sum, a, b); }
+  static Floats relu(Floats values) { return vmaxq_f32(Floats{}, values); }
 };
 
 }  // namespace

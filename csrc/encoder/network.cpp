@@ -14,21 +14,21 @@ constexpr int kWidestPanel = 32;
 int ceiling(int value, int divisor) { return (value + divisor - 1) / divisor; }
 
 // Larger tiles multiply less, but have more weights to stream and more rounding error.
+// Beyond 7 the error passes 1e-5.
 int tile_for(int side) {
-  for (const int tile : {5, 4, 3})
+  for (const int tile : {7, 5, 4, 3, 2})
     if (side % tile == 0) return tile;
-  return side == 2 ? 2 : 5;
+  throw std::invalid_argument("no tile fits this layer");
 }
 
-Plan convolution_plan(int channels, int outputs, int side, int padding) {
+Plan convolution_plan(int channels, int outputs, int side) {
   Plan plan{};
   plan.tile = tile_for(side);
-  plan.tiles = ceiling(side, plan.tile);
-  if (padding && side % plan.tile) throw std::invalid_argument("tiles would cover the padding");
+  plan.tiles = side / plan.tile;
   plan.points = (plan.tile + 1) * (plan.tile + 1);
   plan.depth = std::min(2 * channels, kLine);
-  plan.input_lines = 4 * channels / plan.depth;
-  plan.output_lines = outputs / kLine;
+  plan.values.lines = 4 * channels / plan.depth;
+  plan.products.lines = outputs / kLine;
   return plan;
 }
 
@@ -36,18 +36,32 @@ Plan linear_plan(int inputs, int outputs) {
   Plan plan{};
   plan.tile = plan.tiles = plan.points = 1;
   plan.depth = kLine;
-  plan.input_lines = inputs / kLine;
-  plan.output_lines = ceiling(outputs, kWidestPanel) * kWidestPanel / kLine;
+  plan.values.lines = inputs / kLine;
+  plan.products.lines = ceiling(outputs, kWidestPanel) * kWidestPanel / kLine;
   return plan;
 }
 
 int64_t weight_count(const Plan& plan) {
-  return int64_t{plan.points} * plan.input_lines * plan.depth * plan.output_lines * kLine;
+  return int64_t{plan.points} * plan.values.lines * plan.depth * plan.products.lines * kLine;
+}
+
+// Enough tiles to pay for fetching the weights once, and few enough for their values to stay in L2.
+int block_for(const Plan& plan, int lanes) {
+  const int tiles = lanes > 8 ? 24 : 12, frame = plan.tiles * plan.tiles;
+  return frame == 1 ? 2 * tiles : frame < 2 * tiles ? std::max(frame, tiles) : tiles;
+}
+
+// Returns the size. Strides are odd numbers of cache lines, which spread over the cache's sets.
+int64_t arrange(Slots& slots, int points, int run) {
+  const auto odd = [](int64_t floats) { return (ceiling(floats, kLine) | 1) * kLine; };
+  slots.point = odd(run);
+  slots.line = odd(slots.point * points);
+  return slots.line * slots.lines;
 }
 
 // In double precision, so that each transformed weight is rounded once.
 void transform_weights(const Plan& plan, const Layer& layer, int columns, float* to) {
-  const int inputs = plan.input_lines * plan.depth, channels = inputs / 4, m = plan.tile;
+  const int inputs = plan.values.lines * plan.depth, channels = inputs / 4, m = plan.tile;
   const int64_t next_point = weight_count(plan) / plan.points;
   std::vector<double> taps;
   for (int i = 0; i < 2 * (m + 1); ++i) taps.push_back(tap_weight(m, i / 2, i % 2));
@@ -85,8 +99,7 @@ Network::Network(const Architecture& architecture, const Kernel& kernel)
   layers.insert(layers.end(), architecture.linears.begin(), architecture.linears.end());
   const int padding = architecture.padding;
 
-  // `side` and `width` describe a layer's input; tiles may write beyond it, up to `written`.
-  int side = size, written = size, width = channels, group = 1;
+  int side = size, width = channels, group = 1;  // of a layer's input
   int64_t weights_size = 0, values_size = 0, products_size = 0;
   scratch_size = 0;
   const auto reserve = [this](int64_t floats) {  // with room for the unused lanes of a last vector
@@ -96,10 +109,10 @@ Network::Network(const Architecture& architecture, const Kernel& kernel)
     Stage stage{};
     Plan& plan = stage.plan;
     if (i < architecture.convolutions.size()) {
-      side = side / 2 + padding - 1;
+      const int64_t span = side + 2 * padding;
+      side = span / 2 - 1;
       if (!padding && side > 2) side -= side % 2;  // the next layer never reads an odd last row
-      plan = convolution_plan(width, layers[i].outputs, side, padding);
-      const int64_t span = std::max(written + padding, 2 * plan.tiles * plan.tile + 2);
+      plan = convolution_plan(width, layers[i].outputs, side);
       plan.input = {span * span * width, span * width, width};
       stage.inside = padding * (span + 1) * width;
     } else {
@@ -107,19 +120,17 @@ Network::Network(const Architecture& architecture, const Kernel& kernel)
       plan.input = {side * side * width, side * width, width};
       side = 1;
     }
-    written = plan.tiles * plan.tile;
-    width = plan.output_lines * kLine;
+    width = plan.products.lines * kLine;
     plan.relu = i + 1 < layers.size();
-    plan.line_stride =
-        (plan.points | 1) * kLine;  // odd, so that lines spread over the cache's sets
 
     const int frame_tiles = plan.tiles * plan.tiles;
-    stage.block = weight_count(plan) * 4 < (128 << 10) ? 6 : 24;
+    stage.block = block_for(plan, kernel.lanes);
     stage.group = group = std::max(group, stage.block / frame_tiles);
     stage.input = reserve(group * plan.input.frame);
-    values_size = std::max<int64_t>(values_size, stage.block * plan.input_lines * plan.line_stride);
+    values_size = std::max(values_size, arrange(plan.values, plan.points,
+                                                stage.block * slot_size(plan.depth, kernel.lanes)));
     products_size =
-        std::max<int64_t>(products_size, stage.block * plan.output_lines * plan.line_stride);
+        std::max(products_size, arrange(plan.products, plan.points, stage.block * kLine));
     weights_size += weight_count(plan) + width;
     multiplications += frame_tiles * weight_count(plan);
     stages.push_back(stage);
@@ -129,7 +140,6 @@ Network::Network(const Architecture& architecture, const Kernel& kernel)
   result.group = group;
   result.input = reserve(int64_t{group} * width);
   stages.push_back(result);
-  frame = reserve(size * size * channels);
   values = reserve(values_size);
   products = reserve(products_size);
 
@@ -142,7 +152,7 @@ Network::Network(const Architecture& architecture, const Kernel& kernel)
     transform_weights(plan, layers[i], kernel.columns, next);
     plan.bias = next += weight_count(plan);
     std::copy_n(layers[i].bias, layers[i].outputs, next);
-    next += plan.output_lines * kLine;
+    next += plan.products.lines * kLine;
   }
 }
 

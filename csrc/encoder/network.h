@@ -37,7 +37,7 @@ struct Network {
   const Kernel& kernel;
   int size, channels, outputs;
   std::vector<Stage> stages;  // and one past the last layer, whose input is the result
-  int64_t frame, values, products, scratch_size;
+  int64_t values, products, scratch_size;
   int64_t multiplications = 0;  // a frame, in the matrix products
   Buffer weights{nullptr, std::free};
 };

@@ -9,41 +9,54 @@
 
 namespace pylatent::encoder {
 
-// Floats in a cache line. Values and products are held as [tile][line of channels][point][kLine],
-// so that the transforms walk through memory in order.
-constexpr int kLine = 16;
+constexpr int kLine = 16;  // floats in a cache line
 
 // Frames of activations, channels last. What a layer reads beyond its input is a border of zeros.
 struct Maps {
   int64_t frame, row, pixel;  // strides, in floats
 };
 
+// Values or products at the points. A slot holds a line of one tile's channels, and the slots of
+// a block's tiles adjoin, so that a matrix product finds them at fixed offsets.
+struct Slots {
+  int lines;
+  int64_t line, point;  // strides, in floats
+};
+
 struct Plan {
-  int tile;         // outputs along a tile's side; 1 for a linear layer
-  int tiles;        // tiles along a frame's side
-  int points;       // of a tile
-  int line_stride;  // floats from a line of channels to the next
-  int input_lines;  // at a point: each holds `depth` of the inputs
-  int depth;        // kLine, but in the first layer the channels of two pixels
-  int output_lines;
+  int tile;    // outputs along a tile's side; 1 for a linear layer
+  int tiles;   // tiles along a frame's side
+  int points;  // of a tile
+  int depth;   // values in a slot: kLine, but in the first layer the channels of two pixels
   Maps input, output;
+  Slots values, products;
   bool relu;
   const float* weights;  // [point][panel][input][column of the panel]
   const float* bias;
 };
 
+struct Range {
+  int first, last;
+};
+
+// `tiles` counts through all frames of the maps, and `panels` through all points.
 struct Kernel {
   int lanes, columns;  // of a vector, and of a panel of weights
-  // Each takes a range of tiles, counted through all frames, or of panels, counted through all
-  // points.
-  void (*to_points)(const Plan&, const float* input, float* values, int first, int last);
-  void (*multiply)(const Plan&, const float* values, float* products, int tiles, int first,
-                   int last);
-  void (*from_points)(const Plan&, const float* products, float* output, int first, int last);
+  void (*scale)(const uint8_t* bytes, const float* offsets, const float* gains, int count,
+                float* out);
+  void (*to_points)(const Plan&, const float* input, Range tiles, Range lines, float* values);
+  void (*multiply)(const Plan&, const float* values, int tiles, Range panels, float* products);
+  void (*from_points)(const Plan&, const float* products, Range tiles, Range lines, float* output);
   // Does nothing but multiply-adds, as fast as the core can. Returns how many.
   double (*fma_loop)(int64_t rounds);
 };
 
 extern const Kernel avx2_kernel, avx512_kernel, neon_kernel;
 
+// Unnamed, so that the linker never swaps in a copy built for another instruction set.
+namespace {
+
+constexpr int slot_size(int depth, int lanes) { return (depth + lanes - 1) / lanes * lanes; }
+
+}  // namespace
 }  // namespace pylatent::encoder

@@ -4,40 +4,16 @@
 // two transforms differ only in one sign, so they share nearly all their arithmetic.
 #pragma once
 
-#include <type_traits>
-#include <utility>
+#include "encoder/vectors.h"
 
-#define PYLATENT_INLINE __attribute__((always_inline))
-
-// Unnamed, so that the linker never swaps in a copy built for another instruction set.
 namespace pylatent::encoder {
 namespace {
 
-// By M. Of the numbers with few bits, these amplify rounding errors least.
-constexpr float kPairs[][4] = {
-    {}, {}, {1}, {1}, {.5, 1.25}, {.625, 1.5}, {.25, 1, 1.75}, {.5, 1, 2}, {.25, .625, 1, 2.25}};
-
-template <class Step, int... I>
-PYLATENT_INLINE inline void unroll(Step step, std::integer_sequence<int, I...>) {
-  (step(std::integral_constant<int, I>{}), ...);
-}
-
-// Calls step(0) to step(N - 1), with compile-time numbers.
-template <int N, class Step>
-PYLATENT_INLINE inline void unroll(Step step) {
-  unroll(step, std::make_integer_sequence<int, N>{});
-}
+// By M. The first pair needs only additions; the others amplify rounding errors least.
+constexpr float kPairs[][3] = {{}, {}, {1}, {1}, {1, .5}, {1, 1.75}, {}, {1, .5, 2}};
 
 constexpr float power(float base, int exponent) {
   return exponent == 0 ? 1 : base * power(base, exponent - 1);
-}
-
-// The coefficient of y^degree in the product of (y - a^2) over the first `pairs` pairs but one.
-constexpr float coefficient(int m, int pairs, int skipped, int degree) {
-  if (pairs == 0) return degree == 0;
-  const float rest = coefficient(m, pairs - 1, skipped, degree);
-  if (pairs - 1 == skipped) return rest;
-  return coefficient(m, pairs - 1, skipped, degree - 1) - power(kPairs[m][pairs - 1], 2) * rest;
 }
 
 // The weight of one tap in the filter's value at a point.
@@ -62,16 +38,18 @@ struct Winograd {
     return factor == 1 ? sum + x : factor == -1 ? sum - x : V::fma(V::broadcast(factor), x, sum);
   }
 
-  // Every second input, weighted by the polynomial whose roots are all pairs but one.
-  template <int Skipped>
+  // The inputs, weighted by the product of (x^2 - a^2) over all pairs but one.
+  template <int Skipped, int Pair = pairs - 1>
   PYLATENT_INLINE static Floats weighted(const Floats* inputs) {
-    constexpr int degree = pairs - (Skipped < pairs);
-    Floats sum = inputs[2 * degree];
-    unroll<degree>([&](auto i) PYLATENT_INLINE {
-      constexpr float factor = coefficient(M, pairs, Skipped, i);
-      sum = add_multiple(sum, factor, inputs[2 * i]);
-    });
-    return sum;
+    if constexpr (Pair < 0) {
+      return *inputs;
+    } else if constexpr (Pair == Skipped) {
+      return weighted<Skipped, Pair - 1>(inputs);
+    } else {
+      constexpr float a = kPairs[M][Pair];
+      return add_multiple(weighted<Skipped, Pair - 1>(inputs + 2), -a * a,
+                          weighted<Skipped, Pair - 1>(inputs));
+    }
   }
 
   // From read(0..M), the inputs, to write(0..M, value), the points.
@@ -98,11 +76,12 @@ struct Winograd {
       sums[pair][1] = positive - negative;
     });
     unroll<M>([&](auto i) PYLATENT_INLINE {
-      Floats sum = i == M - 1 ? read(M) : i == 0 && odd ? read(M - 1) : -Floats{};
-      unroll<pairs>([&](auto pair) PYLATENT_INLINE {
-        constexpr float factor = power(kPairs[M][pair], i);
-        constexpr bool first = pair == 0 && i != M - 1 && !(i == 0 && odd);
-        sum = first ? factor * sums[0][i % 2] : add_multiple(sum, factor, sums[pair][i % 2]);
+      Floats sum = sums[0][i % 2];
+      if constexpr (i == 0 && odd) sum += read(M - 1);
+      if constexpr (i == M - 1) sum += read(M);
+      unroll<pairs - 1>([&](auto other) PYLATENT_INLINE {
+        constexpr float factor = power(kPairs[M][other + 1], i);
+        sum = add_multiple(sum, factor, sums[other + 1][i % 2]);
       });
       write(i, sum);
     });

@@ -1,0 +1,83 @@
+// A layer's middle step: at each point, the tiles' values times that point's matrix of weights.
+//
+// Every sum is taken in one order, whatever block it falls in, so a frame's result depends on
+// neither its batch nor the threads.
+#pragma once
+
+#include "encoder/plan.h"
+#include "encoder/vectors.h"
+
+namespace pylatent::encoder {
+namespace {
+
+template <class V>
+constexpr int kColumns = V::vectors * kLanes<V>;
+
+// `Rows` tiles times `Panels` panels, summed in registers.
+template <class V, int Depth, int Rows, int Panels>
+PYLATENT_INLINE inline void multiply_block(const Plan& plan, const float* values,
+                                           const float* weights, float* products) {
+  constexpr int slot = slot_size(Depth, kLanes<V>), width = Panels * V::vectors;
+  const int lines = Depth < kLine ? 2 : plan.values.lines;
+  const int64_t next_panel = lines * Depth * kColumns<V>;
+  typename V::Floats sums[Rows * width];
+  unroll<Rows * width>([&](auto i) PYLATENT_INLINE { sums[i] = typename V::Floats{}; });
+  for (int line = 0; line < lines; ++line, values += plan.values.line) {
+#pragma GCC unroll 16
+    for (int k = 0; k < Depth; ++k, weights += kColumns<V>) {
+      unroll<Rows * width>([&](auto i) PYLATENT_INLINE {
+        constexpr int row = i / width, panel = i % width / V::vectors, vector = i % V::vectors;
+        sums[i] = V::fma(V::broadcast(values[row * slot + k]),
+                         load<V>(weights + panel * next_panel + vector * kLanes<V>), sums[i]);
+      });
+    }
+  }
+  const int64_t next_line = plan.products.line;
+  unroll<Rows * width>([&](auto i) PYLATENT_INLINE {
+    constexpr int row = i / width, channel = i % width * kLanes<V>;
+    store(products + channel / kLine * next_line + row * kLine + channel % kLine, sums[i]);
+  });
+}
+
+template <class V, int Depth, int Rows = V::rows>
+PYLATENT_INLINE inline void multiply_rows(const Plan& plan, const float* values,
+                                          const float* weights, float* products, int tiles) {
+  // Leave no fewer than four: their sums would wait on each other.
+  for (; tiles == Rows || tiles >= Rows + (Rows > 4 ? 4 : 0); tiles -= Rows) {
+    multiply_block<V, Depth, Rows, 1>(plan, values, weights, products);
+    values += Rows * slot_size(Depth, kLanes<V>);
+    products += Rows * kLine;
+  }
+  if constexpr (Rows > 1)
+    if (tiles > 0) multiply_rows<V, Depth, Rows - 1>(plan, values, weights, products, tiles);
+}
+
+template <class V, int Depth>
+__attribute__((noinline)) void multiply_panels(const Plan& plan, const float* values, int tiles,
+                                               Range panels, float* products) {
+  const int each = plan.products.lines * kLine / kColumns<V>;
+  int point = panels.first / each, panel = panels.first % each;
+  for (int64_t at = panels.first; at < panels.last; ++at) {
+    const float* from = values + point * plan.values.point;
+    const float* weights = plan.weights + at * plan.values.lines * Depth * kColumns<V>;
+    float* to =
+        products + point * plan.products.point + panel * (kColumns<V> / kLine) * plan.products.line;
+    if (Depth == kLine && tiles == 1 && panel + 1 < each && at + 1 < panels.last) {
+      multiply_block<V, Depth, 1, 2>(plan, from, weights, to);  // twice the sums for a lone tile
+      ++at, ++panel;
+    } else {
+      multiply_rows<V, Depth>(plan, from, weights, to, tiles);
+    }
+    if (++panel == each) panel = 0, ++point;
+  }
+}
+
+template <class V>
+void multiply(const Plan& plan, const float* values, int tiles, Range panels, float* products) {
+  with_constant<2, 6, kLine>(plan.depth, [&](auto depth) {
+    multiply_panels<V, depth>(plan, values, tiles, panels, products);
+  });
+}
+
+}  // namespace
+}  // namespace pylatent::encoder
