@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 from pylatent import load_model
+from pylatent.kernels import _cpu
 from pylatent.kernels.threads import use_one_core
 from pylatent.models.burgess import BurgessVAE
 from pylatent.models.inputs import InputSpec
@@ -186,3 +187,24 @@ def test_a_changed_model_is_left_to_torch(change):
     model = WorldModelsVAE()
     CHANGES[change](model)
     assert native_encoder(model) is None
+
+
+def test_the_digest_sees_every_byte_and_ignores_the_thread_count():
+    data = np.zeros(1_500_001, np.uint8)
+    spans = [(data.ctypes.data, 300), (0, 0), (data.ctypes.data + 300, len(data) - 300)]
+    digests = {_cpu.digest(spans, threads) for threads in (1, 2, 3)}
+    places = [*range(600), 131_371, 131_372, len(data) - 1]
+    for place in places:
+        data[place] = 0x80
+        digests.add(_cpu.digest(spans, 1))
+        data[place] = 0
+    assert len(digests) == 1 + len(places)
+
+
+def test_the_digest_sees_weights_negated_or_swapped():
+    weights = np.random.default_rng(0).standard_normal((4, 1 << 15), np.float32)
+    digests = set()
+    for edited in weights, -weights, weights[[1, 0, 2, 3]], np.roll(weights, 64), weights[:, ::-1]:
+        dense = edited.copy()
+        digests.add(_cpu.digest([(dense.ctypes.data, dense.nbytes)], 1))
+    assert len(digests) == 5

@@ -1,13 +1,13 @@
 """Telling whether a module is still what it was when a snapshot of it was made."""
 
-import ctypes
 from collections.abc import Collection, Iterable
 from itertools import chain
 from operator import is_
 
 import torch
 from torch import nn
-from xxhash import xxh3_64_intdigest
+
+from ..kernels import _cpu
 
 # Their layers depend on nothing but their own attributes.
 _LIBRARIES = ("pylatent", "torch", "torchvision", "timm", "diffusers")
@@ -45,7 +45,7 @@ class Watch:
         self._aliases = [tensor.detach() for tensor in self._tensors]  # keep the memory alive
         self._addresses = [tensor.data_ptr() for tensor in self._tensors]
         self._memory = [_memory_of(tensor) for tensor in self._tensors]
-        self._hashes = list(map(xxh3_64_intdigest, self._memory))
+        self._digest = _cpu.digest(self._memory, torch.get_num_threads())
 
     def _visit(self, value: object, seen: set[int]) -> None:
         if id(value) in seen:
@@ -70,15 +70,13 @@ class Watch:
             # Before the memory is read, since it may have moved.
             and list(map(torch.Tensor.data_ptr, self._tensors)) == self._addresses
             and all(map(torch.Tensor.is_set_to, self._tensors, self._aliases))
-            and list(map(xxh3_64_intdigest, self._memory)) == self._hashes
+            and _cpu.digest(self._memory, torch.get_num_threads()) == self._digest
         )
 
 
-def _memory_of(tensor: torch.Tensor) -> memoryview:
-    """Not through NumPy, which would stop torch from ever resizing the tensor."""
+def _memory_of(tensor: torch.Tensor) -> tuple[int, int]:
+    """Its address, and the bytes that it spans."""
     if not tensor.is_cpu or not tensor.numel():
-        return memoryview(b"")
+        return 0, 0
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return memoryview(
-        (ctypes.c_char * ((last + 1) * tensor.itemsize)).from_address(tensor.data_ptr())
-    )
+    return tensor.data_ptr(), (last + 1) * tensor.itemsize
