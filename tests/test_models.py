@@ -41,6 +41,8 @@ def resized(images, size, resample):
         ("world_models_zhoubin", lambda s: {"model": {f"module.{k}": v for k, v in s.items()}}),
         ("world_models_ctallec", lambda state: {"epoch": 3, "state_dict": state, "optimizer": {}}),
         ("burgess", lambda state: state),
+        ("burgess", lambda s: {"state_dict": {f"model._orig_mod.{k}": v for k, v in s.items()}}),
+        ("burgess", lambda s: {k.replace("coder.", "coder.module."): v for k, v in s.items()}),
     ],
 )
 def test_checkpoints_give_the_originals_numbers(tmp_path, name, container, zipped):
@@ -131,6 +133,26 @@ def test_weights_load_from_beside_foreign_objects_and_no_code_runs(tmp_path, zip
     with pytest.raises(PylatentError, match="cannot be read as a checkpoint"):
         load_model(tmp_path / "bare.pkl")
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_weights_of_any_precision_that_were_saved_from_a_gpu_load(tmp_path, monkeypatch, dtype):
+    state = {key: value.to(dtype) for key, value in state_of("burgess").items()}
+    monkeypatch.setattr(torch.serialization, "location_tag", lambda storage: "cuda:3")
+    torch.save(state, tmp_path / "model.pt")
+    assert b"cuda:3" in (tmp_path / "model.pt").read_bytes()
+    expected = {key: value.float() for key, value in state.items()}
+    torch.testing.assert_close(load_model(tmp_path).state_dict(), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("prefixes", "message"), [(("ema.", "vae."), "under ema, vae"), (("", "module."), "twice")]
+)
+def test_a_file_of_two_networks_is_refused(tmp_path, prefixes, message):
+    state = {prefix + k: v for prefix in prefixes for k, v in state_of("burgess").items()}
+    torch.save(state, tmp_path / "model.pt")
+    with pytest.raises(PylatentError, match=message):
+        load_model(tmp_path)
 
 
 def test_weights_that_are_views_of_one_buffer_load(tmp_path):

@@ -11,7 +11,8 @@ import torch
 from ..errors import PylatentError, cause, import_extra
 from ..kernels.job import Images, as_tensor
 from ..kernels.threads import serial_if_forked
-from .base import Decoding, Function, Model
+from .base import Decoding, Model
+from .inference import Function
 from .inputs import InputSpec, height_and_width
 
 _CONFIG, _WEIGHTS = "config.json", "diffusion_pytorch_model.safetensors"

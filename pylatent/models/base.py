@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
@@ -17,12 +17,12 @@ from ..kernels.checks import check_images
 from ..kernels.job import CPU, Images, as_tensor
 from ..kernels.threads import serial_if_forked
 from .copies import in_eval_mode, shallow_copy
-from .inference import Latents, current_encoder
+from .inference import Function, Latents
 from .inputs import InputSpec, Size, height_and_width
+from .live import encode_batch
 from .precision import arithmetic
 
 State = Mapping[str, torch.Tensor]
-Function = Callable[[torch.Tensor], Latents]
 
 
 class Decoding(NamedTuple):
@@ -132,26 +132,21 @@ class Model(torch.nn.Module):
 
         No gradients are kept; to train, call the module on the result of `preprocess`.
         """
+        return self._encode(images, max_value, batch_size, snapshot=True)
+
+    def _encode(
+        self, images: Images, max_value: float, batch_size: int | None, snapshot: bool
+    ) -> Latents:
         check_images(images, "encode", max_value)
-        self.input.fitting.check(images.shape)
+        if images.shape[-3:] != self.input.shape:
+            self.input.fitting.check(images.shape)
         if batch_size is not None and batch_size < 1:
             raise ValueError(f"encode: batch_size must be at least 1, got {batch_size}")
         with serial_if_forked():
-            encode, usual_size = current_encoder(self)
-            if images.ndim == 3:
-                latents = encode(self.input.fit_images(images[None], max_value), max_value)
-                return {name: values[0] for name, values in latents.items()}
-            if not len(images):  # which many layers refuse
-                latents = encode(np.zeros((1, *self.input.shape), np.uint8), max_value)
-                return {name: values[:0] for name, values in latents.items()}
-            step = batch_size or usual_size
-            parts = [
-                encode(self.input.fit_images(images[start : start + step], max_value), max_value)
-                for start in range(0, len(images), step)
-            ]
-            if len(parts) == 1:
-                return parts[0]
-            return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+            if images.ndim == 4:
+                return encode_batch(self, images, max_value, batch_size, snapshot)
+            latents = encode_batch(self, images[None], max_value, batch_size, snapshot)
+            return {name: values[0] for name, values in latents.items()}
 
 
 class VAE(Model):

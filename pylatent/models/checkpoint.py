@@ -12,9 +12,19 @@ from ..torch_file import ZIP_MAGIC, read_torch_file
 from .hardmaru import read_vae_json
 
 # Where training scripts put the weights, in order of preference.
-_STATE_MEMBERS = ("state_dict", "model", "model_state_dict")
-# DataParallel's and torch.compile's.
-_WRAPPER_PREFIX = re.compile(r"^(module\.|_orig_mod\.)+")
+_STATE_MEMBERS = (
+    "state_dict",
+    "model",
+    "model_state_dict",
+    "model_state",
+    "module",
+    "net",
+    "weights",
+)
+# DataParallel's, torch.compile's and activation checkpointing's, at any depth.
+_WRAPPERS = re.compile(
+    r"(?<![^.])(module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\."
+)
 
 
 def read_state(path: Path) -> dict[str, torch.Tensor]:
@@ -30,12 +40,12 @@ def read_state(path: Path) -> dict[str, torch.Tensor]:
     for candidate in candidates:
         if isinstance(candidate, dict):
             state = {
-                _WRAPPER_PREFIX.sub("", key): value
+                key: value
                 for key, value in candidate.items()
                 if isinstance(key, str) and isinstance(value, torch.Tensor)
             }
             if state:
-                return state
+                return _unwrapped(path, state)
     found = "a pickled object, which is never loaded"
     if isinstance(saved, dict):
         found = f"the members {', '.join(map(str, list(saved)[:8]))}"
@@ -43,6 +53,16 @@ def read_state(path: Path) -> dict[str, torch.Tensor]:
         f"{path}: holds {found}, but no weights bare or under {', '.join(_STATE_MEMBERS)}. "
         "Save them with torch.save(model.state_dict(), path)."
     )
+
+
+def _unwrapped(path: Path, state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    bare = {_WRAPPERS.sub("", key): value for key, value in state.items()}
+    if len(bare) < len(state):
+        raise PylatentError(
+            f"{path}: holds some weights twice, with and without a prefix such as `module.`. "
+            "Save the state_dict of one model."
+        )
+    return bare
 
 
 def _reader_for(path: Path) -> Callable[[Path], object]:

@@ -1,11 +1,14 @@
-"""A convolution for inference on the CPU, through oneDNN."""
+"""A convolution for float32 inference on the CPU, through oneDNN."""
 
 from typing import Any, TypeGuard
 
 import torch
 from torch import nn
 
+from .winograd import WinogradConvolution, pays_off
+
 _ONEDNN = torch.ops.mkldnn
+_MAX_LAYOUTS = 6
 
 
 def is_plain_convolution(layer: object) -> TypeGuard[nn.Conv2d]:
@@ -17,53 +20,59 @@ def is_plain_convolution(layer: object) -> TypeGuard[nn.Conv2d]:
 
 
 class FusedConvolution(nn.Module):
-    """relu(convolution(x) + shortcut) in one pass, on weights that are laid out once."""
+    """relu(layer(x) + shortcut) in one pass, on weights that are laid out ahead."""
 
     def __init__(self, layer: nn.Conv2d) -> None:
         super().__init__()
-        self.weight, self.bias = layer.weight, layer.bias
+        self.layer = layer
         self.geometry: Any = (layer.padding, layer.stride, layer.dilation, layer.groups)
         self.relu = False
         self.overwrites_shortcut = False
-        # oneDNN chooses the layout by the input's shape, which the first call shows.
-        self._packed: torch.Tensor | None = None
+        self._winograd: WinogradConvolution | None = None
+        self._packed: dict[object, torch.Tensor] = {}
 
     def forward(self, x: torch.Tensor, shortcut: Any = None) -> Any:
-        if x.ndim == 3:
-            return self._finish(self._convolve(x[None], relu=False)[0], shortcut)
+        if x.ndim != 4 or x.dtype != torch.float32:
+            return self._finish(nn.Conv2d.forward(self.layer, x), shortcut)
+        if pays_off(self.layer, x):
+            self._winograd = self._winograd or WinogradConvolution(self.layer)
+            y = self._winograd(x, self.relu and shortcut is None)
+            return y if shortcut is None else self._finish(y, shortcut)
+        x = x.contiguous(memory_format=torch.channels_last)
+        operands: list[Any] = [self._weight_for(x), self.layer.bias, *self.geometry]
         if shortcut is None:
-            return self._convolve(x, self.relu)
+            return _ONEDNN._convolution_pointwise(
+                x, *operands, "relu" if self.relu else "none", [], ""
+            )
         if not self._is_like_output(shortcut, x):
-            return self._finish(self._convolve(x, relu=False), shortcut)
-        x, *operands = self._operands(x)
+            return self._finish(nn.Conv2d.forward(self.layer, x), shortcut)
         operands += ["add", None, "relu" if self.relu else None, [], None]
         if self.overwrites_shortcut:
             return _ONEDNN._convolution_pointwise_.binary(shortcut, x, *operands)
         return _ONEDNN._convolution_pointwise.binary(x, shortcut, *operands)
 
-    def _convolve(self, x: torch.Tensor, relu: bool) -> Any:
-        return _ONEDNN._convolution_pointwise(
-            *self._operands(x), "relu" if relu else "none", [], ""
-        )
-
-    def _operands(self, x: torch.Tensor) -> tuple[Any, ...]:
-        if self._packed is None:
-            self._packed = _ONEDNN._reorder_convolution_weight(self.weight, *self.geometry, x.shape)
-        x = x.contiguous(memory_format=torch.channels_last)
-        return x, self._packed, self.bias, *self.geometry
+    def _weight_for(self, x: torch.Tensor) -> torch.Tensor:
+        """oneDNN's layout depends on the shape and the threads, and any other is very slow."""
+        key = x.shape, torch.get_num_threads()
+        if (weight := self._packed.get(key)) is None:
+            if len(self._packed) >= _MAX_LAYOUTS:
+                self._packed.clear()
+            weight = _ONEDNN._reorder_convolution_weight(self.layer.weight, *self.geometry, x.shape)
+            self._packed[key] = weight
+        return weight
 
     def _finish(self, y: torch.Tensor, shortcut: Any) -> torch.Tensor:
         y = y if shortcut is None else y + shortcut
         return y.relu_() if self.relu else y
 
     def _is_like_output(self, shortcut: Any, x: torch.Tensor) -> bool:
-        sides = zip(x.shape[2:], self.weight.shape[2:], *self.geometry[:3], strict=True)
+        if not isinstance(shortcut, torch.Tensor) or shortcut.dtype != x.dtype:
+            return False
+        outputs, _, *kernels = self.layer.weight.shape
         size = [
             (side + 2 * pad - dilation * (kernel - 1) - 1) // stride + 1
-            for side, kernel, pad, stride, dilation in sides
+            for side, kernel, pad, stride, dilation in zip(
+                x.shape[2:], kernels, *self.geometry[:3], strict=True
+            )
         ]
-        return (
-            isinstance(shortcut, torch.Tensor)
-            and shortcut.dtype == x.dtype
-            and shortcut.shape == (len(x), len(self.weight), *size)
-        )
+        return shortcut.shape == (len(x), outputs, *size)

@@ -18,6 +18,7 @@ def shallow_copy(module: M) -> M:
     return twin
 
 
+@torch.no_grad()
 def in_eval_mode(module: M) -> M:
     """The same weights in eval mode: the module itself, if all of it is in that mode already."""
     if not any(layer.training for layer in module.modules()):
@@ -34,6 +35,7 @@ def plain_copy(module: M) -> M:
     return private_copy(module).to("cpu").float()
 
 
+@torch.no_grad()
 def private_copy(module: M, without: Iterable[nn.Module] = ()) -> M:
     """With weights of its own, in eval mode, and without gradients."""
     stand_ins: dict[int, object] = {id(layer): None for layer in without}

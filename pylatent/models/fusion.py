@@ -11,6 +11,13 @@ _RELUS = (torch.relu, torch.relu_, nn.functional.relu, "relu", "relu_")
 _SUMS = (operator.add, torch.add, "add")
 
 
+def allow_any_layout(network: fx.GraphModule) -> None:
+    """`view` refuses most channels_last tensors, and `reshape` takes them all."""
+    for node in network.graph.find_nodes(op="call_method", target="view"):
+        node.target = "reshape"
+    _finish(network)
+
+
 def fold_batch_norms(network: fx.GraphModule) -> None:
     for node in list(network.graph.nodes):
         convolution, after = _layer(network, node), _only_user(node)

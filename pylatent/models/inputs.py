@@ -60,9 +60,13 @@ class InputSpec:
     def fitting(self) -> Fitting:
         return Fitting(*self.shape, self.fit, self.resize, self.crop_fraction, self.channel_order)
 
+    @cached_property
+    def _untouched_shape(self) -> tuple[int, int, int] | None:
+        return None if self.fitting.changes(self.shape) else self.shape
+
     def fit_images(self, images: Images, max_value: float) -> Images:
         """(N, H, W, C) by the rule. Those that it would not change stay on their device."""
-        if not self.fitting.changes(images.shape):
+        if images.shape[1:] == self._untouched_shape:
             return images
         return self.fitting.apply(
             images.numpy(force=True) if torch.is_tensor(images) else images, max_value

@@ -22,6 +22,7 @@ ARCHITECTURES: tuple[type[Model], ...] = (
     FCN5,
     TaskonomyEncoder,
 )
+_FIRST_KEYS = "encoder.0.weight", "encoder.conv1.weight", "conv1.0.weight", "compress1.weight"
 
 
 def model_from(file: Path, device: str | torch.device) -> Model:
@@ -31,11 +32,19 @@ def model_from(file: Path, device: str | torch.device) -> Model:
             f"{file}: is a Taskonomy decoder. Name the encoder; from Python, give this file to "
             "load_decoder, or to load_model as `decoder`."
         )
-    shares = {kind: len(keys & state.keys()) / len(keys) for kind, keys in _encoder_keys().items()}
-    if not any(key.startswith("compress") for key in state):
-        shares[TaskonomyEncoder] = 0  # a ResNet-50 has nearly all of its keys, but not these
-    if shares[kind := max(shares, key=shares.__getitem__)] >= 0.5:
-        model: Model = _filled(kind, file, state, device)
+    # A Lightning module, for one, puts the name of its attribute before every key.
+    prefixes = {""} | {
+        key.removesuffix(end) for key in state for end in _FIRST_KEYS if key.endswith(end)
+    }
+    found = {prefix: kind for prefix in sorted(prefixes) if (kind := _architecture(state, prefix))}
+    if len(found) > 1 and "" not in found:
+        raise PylatentError(
+            f"{file}: holds several networks, under {_some([name.rstrip('.') for name in found])}. "
+            "Save one's state_dict alone."
+        )
+    for prefix, kind in found.items():
+        inner = {key.removeprefix(prefix): value for key, value in state.items()}
+        model: Model = _filled(kind, file, inner, device)
         model.file = file.resolve()
         return model
     raise PylatentError(
@@ -48,6 +57,18 @@ def model_from(file: Path, device: str | torch.device) -> Model:
 def decoder_from(file: Path, device: str | torch.device) -> TaskonomyDecoder:
     decoder: TaskonomyDecoder = _filled(TaskonomyDecoder, file, read_state(file), device)
     return decoder.requires_grad_(False).eval()
+
+
+def _architecture(state: State, prefix: str) -> type[Model] | None:
+    """The one that has the largest share of its encoder's keys there, if that is half."""
+    shares = {
+        kind: sum(prefix + key in state for key in keys) / len(keys)
+        for kind, keys in _encoder_keys().items()
+    }
+    if not any(prefix + key in state for key in ("compress1.weight", "compress_bn.weight")):
+        shares[TaskonomyEncoder] = 0  # a ResNet-50 has nearly all of its keys, but not these
+    kind = max(shares, key=shares.__getitem__)
+    return kind if shares[kind] >= 0.5 else None
 
 
 @cache

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from ..kernels.job import Images
-from .base import Decoding, Function, Model
+from .base import Decoding, Model
 from .copies import shallow_copy
-from .inference import Latents
+from .inference import Function, Latents
 from .inputs import InputSpec
 from .taskonomy_decoder import CHANNELS, Features, TaskonomyDecoder
 from .taskonomy_files import AbsentWeights
@@ -106,8 +106,6 @@ class MidLevelEncoder(Model):
 
     def reconstruct(self, images: Images, *, max_value: float = 255.0) -> torch.Tensor:
         """The task's output. The decoder gets un-normalised features, whatever `group_norm` is."""
-        encoder = self
-        if self.group_norm:
-            encoder = shallow_copy(self)
-            encoder.group_norm = False
-        return self.decode(encoder.encode(images, max_value=max_value)["features"])
+        encoder = shallow_copy(self)
+        encoder.group_norm = False
+        return self.decode(encoder._encode(images, max_value, None, snapshot=False)["features"])

@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ from ..kernels.constants import channel_constants
 from ..kernels.job import CPU
 from .base import Model
 from .copies import plain_copy
-from .inference import Latents
+from .inference import Function, Latents
 from .inputs import InputSpec
 from .loading import Name, load_model
 from .precision import arithmetic
@@ -70,7 +69,7 @@ def export_onnx(
 
 
 class _Part(nn.Module):
-    def __init__(self, function: Callable[[torch.Tensor], Latents], weights: nn.Module) -> None:
+    def __init__(self, function: Function, weights: nn.Module) -> None:
         super().__init__()
         self.function, self.weights = function, weights
 
@@ -78,9 +77,7 @@ class _Part(nn.Module):
         return self.function(x)
 
 
-def _from_bytes(
-    encode: Callable[[torch.Tensor], Latents], spec: InputSpec, max_value: float
-) -> Callable[[torch.Tensor], Latents]:
+def _from_bytes(encode: Function, spec: InputSpec, max_value: float) -> Function:
     constants = channel_constants(spec.mean, spec.std, max_value, 0, spec.shape)
     offset, gain, _ = map(torch.tensor, np.frombuffer(constants, np.float32).reshape(3, -1))
 

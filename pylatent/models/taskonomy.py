@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from ..kernels.job import Images, as_tensor
-from .base import Decoding, Function, Model, State
+from .base import Decoding, Model, State
 from .copies import shallow_copy
-from .inference import Latents
+from .inference import Function, Latents
 from .midlevel import INPUT, MidLevelEncoder
 from .taskonomy_decoder import CHANNELS, Features
 

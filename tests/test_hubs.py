@@ -1,0 +1,131 @@
+"""timm's and diffusers' encoders, against their own libraries' output."""
+
+import json
+import os
+
+import cloudpickle
+import diffusers
+import numpy as np
+import pytest
+import safetensors.torch
+import timm
+import torch
+from helpers import REFERENCE, relative_error
+from PIL import Image
+from torchvision import transforms
+
+from pylatent import PylatentError, load_model
+
+PHOTOS = np.load(REFERENCE / "images.npz")["photos"][:, 30:231]  # 201x256
+
+needs_hub = pytest.mark.skipif(
+    not os.environ.get("PYLATENT_TEST_HUB"), reason="PYLATENT_TEST_HUB is not set"
+)
+
+
+def transformed(transform, photos=PHOTOS):
+    return torch.stack([transform(Image.fromarray(photo)) for photo in photos])
+
+
+@torch.no_grad()
+def assert_equals_timm(model, name, photos=PHOTOS):
+    network = timm.create_model(name, pretrained=True, num_classes=0).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
+    expected = network(transformed(transform, photos))
+    assert relative_error(model.encode(photos)["features"], expected) < 2e-5
+
+
+@torch.no_grad()
+def assert_equals_diffusers(model, network, size):
+    steps = transforms.Resize(size), transforms.CenterCrop(size), transforms.ToTensor()
+    x = transformed(transforms.Compose([*steps, transforms.Normalize(0.5, 0.5)]))
+    posterior, latents = network.encode(x).latent_dist, model.encode(PHOTOS)
+    assert relative_error(latents["mu"], posterior.mean) < 1e-4
+    assert relative_error(latents["logvar"], posterior.logvar) < 1e-4
+    images = network.decode(posterior.mean[:1]).sample[0] / 2 + 0.5
+    assert relative_error(model.reconstruct(PHOTOS[0]), images.clamp(0, 1)) < 1e-4
+
+
+def timm_folder(folder, name="test_resnet", **rule):
+    network = timm.create_model(name, pretrained_cfg_overlay=rule)
+    for weight in network.parameters():  # some start at zero, which would hide whole branches
+        weight.data += torch.randn_like(weight) / 20
+    timm.models.save_for_hf(network, folder, safe_serialization=True)
+    return folder
+
+
+def vae_folder(folder, **options):
+    network = diffusers.AutoencoderKL(
+        down_block_types=["DownEncoderBlock2D"] * 2,
+        up_block_types=["UpDecoderBlock2D"] * 2,
+        block_out_channels=[8, 16],
+        norm_num_groups=4,
+        scaling_factor=0.36,
+        shift_factor=0.11,
+    )
+    network.save_pretrained(folder, **options)
+    return network.eval()
+
+
+@pytest.mark.parametrize(
+    ("name", "rule", "pooling"),
+    [
+        ("test_resnet", {}, "avg"),
+        ("test_efficientnet", {"crop_mode": "squash", "crop_pct": 0.8}, "avg"),
+        ("test_vit", {}, "token"),
+    ],
+)
+def test_a_timm_folder_gives_timms_features(tmp_path, name, rule, pooling):
+    timm_folder(tmp_path, name, **rule)
+    before = torch.get_rng_state()
+    model = cloudpickle.loads(cloudpickle.dumps(load_model(f"timm:{tmp_path}")))
+    assert torch.equal(torch.get_rng_state(), before)
+    for photos in PHOTOS, PHOTOS[:, :160, :160]:  # which is its size, and is still cropped
+        assert_equals_timm(model, f"local-dir:{tmp_path}", photos)
+    recipe = json.loads(json.dumps(model.recipe()))
+    assert (recipe["name"].partition(".")[0], recipe["pooling"]) == (name, pooling)
+
+
+def test_a_size_that_a_transformer_cannot_take_is_refused(tmp_path):
+    with pytest.raises(PylatentError, match="--size 100x100: does not suit"):
+        load_model(f"timm:{timm_folder(tmp_path, 'test_vit')}").fitted(100)
+
+
+def test_a_diffusers_pipelines_folder_gives_its_unscaled_latents(tmp_path):
+    network = vae_folder(tmp_path / "vae")
+    model = cloudpickle.loads(cloudpickle.dumps(load_model(f"diffusers:{tmp_path}").fitted(48)))
+    assert_equals_diffusers(model, network, 48)
+    assert (model.recipe()["latent_shift"], model.recipe()["latent_scale"]) == (0.11, 0.36)
+    with pytest.raises(PylatentError, match="multiple of 2"):
+        model.fitted(47)
+
+
+@pytest.mark.parametrize(("hub", "write"), [("timm", timm_folder), ("diffusers", vae_folder)])
+def test_missing_and_pickled_weights_are_refused(tmp_path, hub, write):
+    write(tmp_path)
+    (file,) = tmp_path.glob("*.safetensors")
+    state = safetensors.torch.load(file.read_bytes())
+    key = min(key for key in state if "conv1.weight" in key)
+    safetensors.torch.save_file({name: state[name] for name in state.keys() - {key}}, file)
+    with pytest.raises(PylatentError, match=f"(?i)missing key.*{key}"):
+        load_model(f"{hub}:{tmp_path}")
+    file.unlink()
+    torch.save(state, file.with_name(file.stem.replace("model", "pytorch_model") + ".bin"))
+    torch.save(state, file.with_suffix(".bin"))
+    with pytest.raises(PylatentError, match="pickled weights are never loaded"):
+        load_model(f"{hub}:{tmp_path}")
+    with pytest.raises(PylatentError, match="there is no such"):
+        load_model(f"{hub}:{tmp_path}/absent")
+
+
+@needs_hub
+def test_resnet_18_from_the_hub():
+    assert_equals_timm(load_model("timm:resnet18.a1_in1k"), "resnet18.a1_in1k")
+
+
+@needs_hub
+def test_stable_diffusions_vae_from_the_hub():
+    model = load_model("diffusers:stabilityai/sd-vae-ft-mse")
+    assert (model.input.shape, model.recipe()["latent_scale"]) == ((256, 256, 3), 0.18215)
+    network = diffusers.AutoencoderKL.from_pretrained(model.file.parent, low_cpu_mem_usage=False)
+    assert_equals_diffusers(model.fitted(64), network, 64)
