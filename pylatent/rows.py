@@ -80,8 +80,3 @@ class LazyIds(Sequence[str]):
 
     def __repr__(self) -> str:
         return f"<{len(self):,} ids: {', '.join(self[:3])}{', ...' if len(self) > 3 else ''}>"
-
-
-class RowIds(LazyIds):
-    def __init__(self, paths: Sequence[str], starts: Int64s) -> None:
-        super().__init__(starts, lambda owner, rows: [f"{paths[owner]}:{n}" for n in rows.tolist()])

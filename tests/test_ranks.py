@@ -4,7 +4,7 @@ import os
 import shutil
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 from helpers import (
@@ -12,6 +12,7 @@ from helpers import (
     assert_store_holds,
     flip_byte,
     output_of,
+    wait_for,
     write_episode,
     write_episodes,
 )
@@ -20,6 +21,7 @@ from pylatent import PylatentError, extract, load_model, open_store, verify
 from pylatent.datasets import npz
 from pylatent.extraction import pipeline, plan, shares
 from pylatent.extraction.shares import Share, find_share
+from pylatent.store.manifest import read_manifest
 
 
 @pytest.fixture
@@ -85,6 +87,25 @@ def test_ranks_work_at_the_same_time_and_keep_other_jobs_out(tmp_path, monkeypat
         finally:
             go_on.set()
     assert_store_holds(jobs[0].result(), episodes)
+
+
+def test_a_rank_with_a_bad_file_fails_only_after_the_others(tmp_path, monkeypatch, episodes, rank):
+    (tmp_path / "in/0.npz").write_bytes(b"")
+    inside, write = threading.Event(), pipeline.write_unit
+
+    def held_up(job, *arguments):
+        if job.settings.share.rank == 1:
+            inside.set()
+            wait_for(lambda: read_manifest(job.folder)["failures"])
+            assert not wait([failing], timeout=0.3).done
+        return write(job, *arguments)
+
+    monkeypatch.setattr(pipeline, "write_unit", held_up)
+    with ThreadPoolExecutor(2) as pool:
+        other = pool.submit(rank, "1/2")
+        failing = pool.submit(lambda: inside.wait(60) and rank("0/2"))
+        other.result()
+        assert "0.npz: is damaged" in str(failing.exception())
 
 
 def test_a_job_goes_on_with_another_number_of_ranks_and_a_changed_source(tmp_path, episodes, rank):

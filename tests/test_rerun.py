@@ -11,6 +11,7 @@ import pytest
 import safetensors.numpy
 from helpers import EXAMPLES, assert_store_holds, flip_byte, snapshot, write_episode
 
+from benchmarks import endurance
 from pylatent import PylatentError, extract, load_model, open_store
 from pylatent.datasets import npz
 from pylatent.datasets.rollouts import Rollout
@@ -286,3 +287,8 @@ def test_a_second_job_on_one_store_is_refused(job):
     with StoreLock(job.out), pytest.raises(PylatentError, match="another extraction"):
         job.run()
     assert job.run() == 0
+
+
+def test_seeded_kills_each_end_in_the_clean_runs_store(capsys):
+    endurance.kills(count=4, seed=1, devices="cpu")
+    assert float(capsys.readouterr().out.split()[-1]) <= 1e-5

@@ -5,11 +5,22 @@ import re
 import stat
 
 import numpy as np
+import pyarrow.parquet
 import pytest
-from helpers import ROOT, assert_same_array, example_latents, flip_byte, snapshot, write_episode
+import torch
+from helpers import (
+    ROOT,
+    assert_same_array,
+    example_latents,
+    flip_byte,
+    random_images,
+    snapshot,
+    write_episode,
+)
 
-from pylatent import PylatentError, export, extract, open_store
+from pylatent import PylatentError, export, extract, open_store, wrap_module
 from pylatent.extraction import plan
+from pylatent.store import tables
 
 FILES = {"a.npz": (3, "zhoubin"), "b/1.NPZ": (20, "ctallec"), "c/1.npz": (4, "hardmaru")}
 
@@ -162,3 +173,31 @@ def test_export_refuses_a_used_folder_and_a_damaged_store(store, tmp_path):
     with pytest.raises(PylatentError, match="fails its checksum"):
         export(store.path, "npz", tmp_path / "npz")
     assert not (tmp_path / "npz").exists()
+
+
+def test_npy_and_parquet_exports_hold_every_row(store, tmp_path, monkeypatch, episodes):
+    monkeypatch.setattr(tables, "_BLOCK_ROWS", 5)
+    export(store, "npy", tmp_path / "npy")
+    export(store, "parquet", tmp_path / "new/latents.parquet")
+    table = pyarrow.parquet.read_table(tmp_path / "new/latents.parquet").to_pydict()
+    ids = [f"{path}:{t}" for path, (length, _) in FILES.items() for t in range(length)]
+    assert np.load(tmp_path / "npy/ids.npy").tolist() == table["id"] == ids
+    assert np.load(tmp_path / "npy/episode_starts.npy").tolist() == [0, 3, 23, 27]
+    frames = np.concatenate([next(iter(arrays.values())) for arrays in episodes])
+    for field, expected in example_latents(frames).items():
+        np.testing.assert_allclose(np.load(tmp_path / f"npy/{field}.npy"), expected, atol=2e-4)
+        assert_same_array(np.float32(table[field]), store[field][:])
+    with pytest.raises(PylatentError, match=r"latents\.parquet: exists"):
+        export(store, "parquet", tmp_path / "new")
+
+
+def test_exports_keep_labels_float16_and_the_shape_of_a_row(tmp_path):
+    images, model = random_images(3, 8, 8, 3), wrap_module(torch.nn.Identity(), size=8)
+    store = extract(images, model, tmp_path / "out", labels=[2, 0, 1], store_dtype="float16")
+    export(store, "npz", tmp_path / "npz")
+    export(store, "parquet", tmp_path / "a.parquet")
+    expected = (images.transpose(0, 3, 1, 2) / 255).astype(np.float16)
+    table = pyarrow.parquet.read_table(tmp_path / "a.parquet").to_pydict()
+    for exported in table, dict(np.load(tmp_path / "npz/latents.npz")):
+        assert_same_array(np.float16(exported["features"]), expected)
+        assert list(exported["labels"]) == [2, 0, 1]

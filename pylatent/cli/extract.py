@@ -9,6 +9,7 @@ from ..extraction.shares import find_share
 from ..models.precision import PRECISIONS
 from ..store import Store
 from ..store.summary import counted
+from .sources import with_source_options
 
 _SKIPS_SHOWN = 20
 
@@ -17,6 +18,7 @@ def _option(panel: str, help: str, default: str | bool = True) -> object:
     return typer.Option(help=help, show_default=default, rich_help_panel=panel)
 
 
+@with_source_options
 def extract(
     context: typer.Context,
     source: Annotated[Path, typer.Argument(help="A folder or file of images or rollouts.")],
@@ -60,11 +62,12 @@ def extract(
         int | None, _option("Latents", "The side of the views' square.", "a quarter of the image's")
     ] = None,
     seed: Annotated[int, _option("Latents", "For the views.")] = 0,
-    size: Annotated[int | None, _option("Source", "The side.")] = None,
+    *,
+    source_options: dict[str, Any],
 ) -> None:
     """Encode every image of SOURCE into a store. Run it again to resume or update."""
     try:
-        store = extraction.extract(**context.params)
+        store = extraction.extract(**context.params)  # whose keywords are the options
     except KeyboardInterrupt:
         typer.echo("Interrupted. Run it again, without --overwrite, to resume.", err=True)
         os._exit(130)  # a normal exit aborts if a thread is still inside torch

@@ -1,5 +1,6 @@
 """A source and a model, given as names or objects, and how to find them again."""
 
+import dataclasses
 import os
 from pathlib import Path
 from typing import Any
@@ -31,8 +32,8 @@ def as_dataset(source: Source, options: dict[str, Any]) -> tuple[Dataset, dict[s
     if not isinstance(source, str | os.PathLike | np.ndarray | torch.Tensor):
         raise TypeError(f"source must be a path, an array or from open_dataset, got {type(source)}")
     dataset = open_dataset(source, **options)
-    options.pop("download", None)
-    return dataset, options if dataset.source else None
+    again = {name: value for name, value in options.items() if not name.startswith("download")}
+    return dataset, again if dataset.source else None
 
 
 def as_model(model: Model | Name, options: dict[str, Any]) -> tuple[Model, dict[str, Any]]:
@@ -65,3 +66,12 @@ def plain_form(model: Model) -> Model:
             f"the model's weights are {dtypes.pop()}. Pass it in float32, and choose a `precision`."
         )
     return in_eval_mode(model) if model.device == CPU else plain_copy(model)
+
+
+def fitted_together(dataset: Dataset, model: Model) -> tuple[Dataset, Model]:
+    """By the model's rule, but for what the user set when opening the dataset."""
+    dataset = dataset.fitted_to(model.input.fitting)
+    rule = dataclasses.asdict(dataset.fitting)
+    model = model.fitted((rule["height"], rule["width"]))
+    model.input = dataclasses.replace(model.input, **rule)
+    return dataset, model

@@ -14,7 +14,7 @@ from ..models.inputs import Size
 from ..store import Store
 from ..store.writer import existing_manifest
 from . import ray_actors
-from .arguments import Name, Source, as_dataset, as_model, plain_form
+from .arguments import Name, Source, as_dataset, as_model, fitted_together, plain_form
 from .finish import listed
 from .record import new_manifest
 from .settings import Devices, Settings, local_devices
@@ -75,8 +75,9 @@ def extract(
             bool(overwrite), bool(allow_skips),
         )  # fmt: skip
         network = plain_form(network).fitted(size, fit, channel_order)
-        augmented = find_views(views, cutout, seed, network.input)
         dataset, reopening = as_dataset(source, source_options)
+        dataset, network = fitted_together(dataset, network)
+        augmented = find_views(views, cutout, seed, network.input)
         wanted = new_manifest(dataset, network, settings, augmented, reopening, origin)
         update = Update(folder, dataset, settings, wanted)
         update.perform(network, augmented, quiet)

@@ -62,6 +62,8 @@ class Update:
             self._begin()
             bar.close()
             self._end()
+            if self.run.failures and not self._settings.allow_skips:
+                self._lock.outlast_other_ranks()  # torchrun ends them all when one fails
 
     def ready(self, checked: Checked) -> None:
         self.run.checks.append(checked)

@@ -87,7 +87,7 @@ def _source_problems(store: Store, shards: Shards, dataset: Dataset) -> Iterator
             if piece.path not in paths:
                 yield f"{piece.path}: is in the store, but not in the source. {remedy}"
             elif now is None or now.labels_hash != piece.labels_hash:
-                yield f"{piece.path}: it or its labels have changed since it was stored. {remedy}"
+                yield f"{piece.path}: it or its labels have changed. Touch it, and extract again."
     for one in dataset.inputs:
         if not (one.path in stored or one.path in failures or f"{one.path}:0" in failures):
             yield f"{one.path}: is in the source, but not in the store. {remedy}"

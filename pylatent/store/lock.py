@@ -1,12 +1,15 @@
 """Who may write to a store. The kernel holds the locks, so none outlives its process."""
 
 import fcntl
+import time
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
 from ..errors import PylatentError
 from .files import LOCK, TURN
+
+_POLL_SECONDS = 0.5
 
 
 class StoreLock(ExitStack):
@@ -46,6 +49,12 @@ class StoreLock(ExitStack):
         if self._shared and self.alone:
             self.alone = False
             self._join()
+
+    def outlast_other_ranks(self) -> None:
+        while not self.alone:
+            fcntl.flock(self._turn, fcntl.LOCK_UN)
+            time.sleep(_POLL_SECONDS)
+            self.take_turn()
 
     def _join(self) -> None:
         if not (self._shared and self._try(fcntl.LOCK_SH)):
