@@ -203,6 +203,24 @@ def test_files_of_several_splits_keep_their_labels_and_a_broken_one_fails_alone(
             read_forwards(one, Fitting())
 
 
+@pytest.mark.parametrize("labels", ["labels.npy", "digits_labels.npy"])
+def test_labels_lie_beside_an_npy_file(tmp_path, labels):
+    np.save(tmp_path / "digits.npy", IMAGES)
+    np.save(tmp_path / labels, LABELS)
+    assert_same_array(open_dataset(tmp_path).labels, LABELS)
+
+
+def test_a_stray_array_or_late_labels_fail_in_their_turn(tmp_path):
+    np.savez(tmp_path / "a.npz", images=IMAGES)
+    np.savez(tmp_path / "b.npz", images=IMAGES, labels=LABELS)
+    np.savez(tmp_path / "test_mean.npz", mean=LABELS)
+    _, labelled, stray = open_dataset(tmp_path).inputs
+    with pytest.raises(PylatentError, match=r"b\.npz: has labels, but the first file has none"):
+        labelled.labels(0, 1)
+    with pytest.raises(PylatentError, match=r"test_mean\.npz: holds mean \(11,\)"):
+        _ = stray.rows
+
+
 class Trap:
     def __init__(self, folder):
         self.folder = str(folder / "ran")

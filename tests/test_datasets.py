@@ -51,6 +51,7 @@ def test_a_subset_keeps_ids_and_labels_for_indexing_and_extraction(data, rows, l
     assert some.ids == np.array(data.ids)[rows].tolist()
     assert_same_array(some[:], IMAGES[rows])
     assert_same_array(some.labels, LABELS[rows])
+    assert some.nbytes == IMAGES[rows].nbytes
     assert_same_array(some.subset([2, 1]).in_memory().frames, IMAGES[rows][[2, 1]])
     extracted = as_extracted(some.fitted_to(Fitting(4, 4, 1)))
     assert sorted(extracted) == sorted(some.ids)
@@ -134,12 +135,12 @@ def test_the_users_options_override_the_models_rule():
 def test_a_mix_of_formats_is_never_guessed_at(tmp_path, caplog):
     np.save(tmp_path / "a.npy", IMAGES)
     write(tmp_path / "a.png", encoded(IMAGES[0]))
-    with pytest.raises(PylatentError, match=r"npy \(1, such as a.npy\) and images.*--format"):
+    with pytest.raises(PylatentError, match=r"images \(1, such as a.png\) and npy.*--format"):
         open_dataset(tmp_path)
     assert open_dataset(tmp_path, format="images").ids == ["a.png"]
     write_mnist(tmp_path)
     assert open_dataset(tmp_path).format == "idx"
-    assert "Passed over: a.npy, a.png" in caplog.text
+    assert "Passed over: a.png, a.npy" in caplog.text
     write_files(tmp_path, cifar_files())
     with pytest.raises(PylatentError, match=r"idx .* and cifar10"):
         open_dataset(tmp_path)
@@ -149,7 +150,10 @@ def test_a_source_with_nothing_to_read_says_what_was_looked_for(tmp_path):
     with pytest.raises(PylatentError, match="is empty"):
         open_dataset(tmp_path)
     write(tmp_path / "notes.txt", b"")
-    with pytest.raises(PylatentError, match=r"holds nothing.*idx3.*CIFAR-10.*\.npy.*image files"):
+    with pytest.raises(PylatentError, match=r"holds nothing.*image files.*idx3.*CIFAR-10.*\.npy"):
+        open_dataset(tmp_path)
+    write(tmp_path / "photos.zip", b"")
+    with pytest.raises(PylatentError, match=r"Unpack photos\.zip"):
         open_dataset(tmp_path)
     write_files(tmp_path, {"manifest.json": b"{}", "shards/0.safetensors": b""})
     with pytest.raises(PylatentError, match="is a store"):

@@ -191,6 +191,7 @@ def absurd_png(file):
         (lambda file: file.write_text("<html>"), "not an image"),
         (lambda file: write(file, encoded(PHOTO, "EPS")), "not an image"),
         (lambda file: write(file, encoded(GREY.astype(np.int32), "TIFF")), "--pixel-range"),
+        (lambda file: write(file, encoded(GREY.astype(np.uint16))), "16 bits.*--pixel-range"),
         (lambda file: file.symlink_to("gone"), "No such file"),
         (os.mkfifo, "not a regular file"),
         (absurd_png, "over the limit"),

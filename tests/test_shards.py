@@ -97,6 +97,15 @@ def test_several_images_a_sample_need_a_key(tmp_path):
     assert_same_array(data[:], FRAMES[1:2])
 
 
+def test_labels_that_start_late_are_not_lost(tmp_path):
+    write(tmp_path / "a.tar", tar({f"{n}.jpg": FILES[0] for n in range(20)} | {"19.cls": b"4"}))
+    with pytest.raises(PylatentError, match="--label-key cls"):
+        len(open_dataset(tmp_path))
+    assert open_dataset(tmp_path, label_key="cls").labels.tolist() == [-1] * 19 + [4]
+    with pytest.raises(PylatentError, match="has no kind"):
+        open_dataset(tmp_path, label_key="kind")
+
+
 def test_both_checksums_of_a_record_are_checked(tmp_path):
     file = write(tmp_path / "train-00000-of-00001", tfrecords())
     flip_byte(file, 40)

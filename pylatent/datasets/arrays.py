@@ -24,6 +24,7 @@ from .stored import Array, ReadRange, StoredArray
 MAX_ROWS = 1 << 31
 # Each map holds a file open, so it counts as this share of the cache. Smaller files are loaded.
 _MAPS = 256
+_MAX_DOUBTS = 16
 
 
 class _Header(NamedTuple):
@@ -38,7 +39,7 @@ class ArrayInput(Input):
     # Set by `settle`, so that all inputs of a dataset agree.
     label_columns: Mapping[str, Column] = {}
     classes: Sequence[str] = ()
-    model: "_Header | None" = None
+    first: _Header | None = None  # of the first sound file
 
     def __init__(self, file: Path, path: str, options: Options) -> None:
         super().__init__(file, path)
@@ -157,24 +158,24 @@ class ArrayInput(Input):
                 f"the shape {array.shape} is over the limits of 256 MiB a frame and "
                 f"{MAX_ROWS:,} frames a file. Save smaller or fewer frames."
             )
-        if (model := self.model) and pixels != model.pixels:
+        if (first := self.first) and pixels != first.pixels:
             raise self.refusal(
-                f"holds {array.dtype.name}, but other files hold {model.array.dtype.name}. "
+                f"holds {array.dtype.name}, but other files hold {first.array.dtype.name}. "
                 "Save them alike, or read them separately."
             )
         if (
-            model
+            first
             and pixels.dtype == np.uint8
             and pixels.white < 255
-            and shape[1:] != model.shape[1:]
+            and shape[1:] != first.shape[1:]
         ):
             raise self.refusal("its masks differ in size from other files'. Read it separately.")
         return _Header(array, layout, shape, pixels)
 
     def _usual_layout(self, array: StoredArray) -> str | None:
         """Frames shaped like those of the other files lie as theirs do, however few they are."""
-        model = self.model
-        return model.layout if model and array.shape[1:] == model.array.shape[1:] else None
+        first = self.first
+        return first.layout if first and array.shape[1:] == first.array.shape[1:] else None
 
     @cached_property
     def _has_plain_range(self) -> bool:
@@ -196,7 +197,11 @@ class ArrayInput(Input):
     @cached_property
     def _labels(self) -> Arrays:
         with self.naming_the_file():
-            found = self.find_labels() if self.label_columns else {}
+            found = self.find_labels()
+            if found and not self.label_columns:
+                raise self.refusal(
+                    "has labels, but the first file has none. Give all of them some."
+                )
             return {
                 name: column_of(found, name, column, self.rows, self.classes)
                 for name, column in self.label_columns.items()
@@ -223,12 +228,15 @@ def settle(
     """The first sound file of each split says what the dataset holds. No other is touched."""
     by_path = {one.path: one for one in inputs}
     groups = [list(by_path), *by_split(by_path).values()]
-    firsts = dict.fromkeys(_first_sound([by_path[path] for path in group]) for group in groups)
-    sound = [one for one in firsts if one]
-    model = (sound or inputs)[0]._header  # with none sound, this raises the first one's failure
+    doubts: list[Ambiguous] = []
+    firsts = (_first_sound([by_path[path] for path in group], doubts) for group in groups)
+    sound = [one for one in dict.fromkeys(firsts) if one]
+    if doubts and not sound:
+        raise doubts[0]
+    first = (sound or inputs)[0]._header  # with none sound, this raises the first one's failure
     dataset = Dataset(source, inputs[0].format, inputs)
-    dataset.stored_dtype, dataset.max_value = model.pixels.dtype, model.pixels.max_value
-    dataset.stored_shape, dataset.splits = model.shape[1:], splits
+    dataset.stored_dtype, dataset.max_value = first.pixels.dtype, first.pixels.max_value
+    dataset.stored_shape, dataset.splits = first.shape[1:], splits
     dataset.label_columns = columns or {}
     for one in sound if columns is None else ():
         with one.naming_the_file():
@@ -239,25 +247,23 @@ def settle(
     for one in inputs:
         one.label_columns, one.classes = dataset.label_columns, dataset.classes
         if len(inputs) > 1:
-            one.model = model
+            one.first = first
             if one in sound[1:]:  # to be compared with the first
                 del one._header
     return dataset
 
 
-def _first_sound(inputs: Sequence[ArrayInput]) -> ArrayInput | None:
-    """An ambiguity is raised, unless another file near the start settles it."""
-    doubts: list[Ambiguous] = []
+def _first_sound(inputs: Sequence[ArrayInput], doubts: list[Ambiguous]) -> ArrayInput | None:
+    """Gives up after a few that are ambiguous, since the rest will be too."""
+    before = len(doubts)
     for one in inputs:
         try:
             _ = one._has_plain_range
             return one
         except Ambiguous as doubt:
             doubts.append(doubt)
-            if len(doubts) == 4:
+            if len(doubts) == before + _MAX_DOUBTS:
                 break
-        except PylatentError:
+        except PylatentError:  # it fails in its turn
             continue
-    if doubts:
-        raise doubts[0]
     return None

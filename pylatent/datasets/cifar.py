@@ -41,9 +41,7 @@ class Family:
 
     def find(self, listing: Listing, options: Options) -> list[str]:
         named = re.compile(f"(?:^|/)(?:{self.batch}|{self.archive})$", re.IGNORECASE)
-        hints = ("batch", "train", "test", "val", "cifar")  # much faster than the pattern
-        likely = (p for p in listing.paths if not p.endswith((".jpg", ".png", ".JPEG")))
-        paths = [p for p in likely if any(h in p.lower() for h in hints) and named.search(p)]
+        paths = list(filter(named.search, listing.paths))
         # Nothing else tells CIFAR-100's `train` and `test` from any other file.
         plain = [path for path in paths if name_of(path).lower() in ("train", "test")]
         homes = {path: (listing.root / path).absolute().parent for path in plain}

@@ -1,6 +1,7 @@
 """From the bytes of an image file to fitted pixels."""
 
 import io
+from contextlib import suppress
 from functools import cache
 
 import numpy as np
@@ -19,6 +20,9 @@ SUFFIXES = (
 MAX_FILE_BYTES = 1 << 30
 # Not all of Pillow's: for EPS it would run Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVIF", "HEIF")
+# Where an orientation may be. Pillow turns a TIFF as it loads it.
+_ORIENTING = frozenset({"exif", "xmp", "XML:com.adobe.xmp", "Raw profile type exif"})
+_BITS_PER_SAMPLE = 258
 
 
 @cache
@@ -40,8 +44,9 @@ def decode(
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
         image.load()
-        if upright and ("exif" in image.info or image.format == "TIFF"):
-            ImageOps.exif_transpose(image, in_place=True)
+        if upright and not _ORIENTING.isdisjoint(image.info):
+            with suppress(Exception):  # broken metadata leaves the pixels sound
+                ImageOps.exif_transpose(image, in_place=True)
         image = _as_bytes(image, pixel_range)
     except Ambiguous as error:
         raise BadImage(str(error)) from None
@@ -64,14 +69,13 @@ def decode(
 def _as_bytes(image: Image.Image, pixel_range: Range | None) -> Image.Image:
     """Mode L or RGB. Alpha is dropped."""
     is_deep = image.mode in ("I", "F") or image.mode.startswith("I;16")
-    if is_deep and pixel_range is None and image.mode != "F":
+    if pixel_range is None:
         # Pillow gives 16-bit PNG and PGM files as 32-bit integers.
-        if image.mode != "I" or image.format in ("PNG", "PPM"):
-            return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    elif image.mode == "L" and pixel_range is None and image.format != "JPEG":
-        if image.getextrema()[1] == 1:
+        if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")):
+            return _top_bytes(image)
+        if image.mode == "L" and image.format != "JPEG" and image.getextrema()[1] == 1:
             raise maybe_a_mask()
-    elif image.mode in ("P", "PA"):
+    if image.mode in ("P", "PA"):
         image = image.convert("RGBA")
     if not is_deep and image.mode not in ("L", "RGB"):
         image = image.convert("L" if image.mode in ("1", "LA") else "RGB")
@@ -81,3 +85,15 @@ def _as_bytes(image: Image.Image, pixel_range: Range | None) -> Image.Image:
         scaled = pixels.convert(values) * np.float32(255 / pixels.max_value)
         return Image.fromarray(scaled.round().astype(np.uint8))
     return image
+
+
+def _top_bytes(image: Image.Image) -> Image.Image:
+    bits = getattr(image, "tag_v2", {}).get(_BITS_PER_SAMPLE, [16])[0]  # a TIFF may have 12
+    values = np.asarray(image)
+    top = (values >> (bits - 8)).astype(np.uint8)
+    if not top.any() and values.any():
+        raise Ambiguous(
+            f"has {bits} bits a pixel, but none is over {values.max()}. "
+            f"Say what white is with --pixel-range, as in 0,255 or 0,{2**bits - 1}."
+        )
+    return Image.fromarray(top)

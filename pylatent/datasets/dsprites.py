@@ -84,6 +84,8 @@ class _DSprites(ArrayInput):
         return npz.locate_arrays(self.file)["imgs"]
 
     def find_labels(self) -> Arrays:
+        if not self.label_columns:
+            return {}
         arrays = npz.locate_arrays(self.file)
         found = {name: arrays[name].whole() for name in ("latents_classes", "latents_values")}
         found["labels"] = found["latents_classes"][:, FACTORS.index("shape")]

@@ -40,7 +40,9 @@ _ARRAY = ("layout", "pixel_range")
 _SHARD = ("key", "label_key", "pixel_range")
 _NAMED_ARRAY = ("key", "label_key", *_ARRAY)
 
+# Each is offered the files that those above it left. Images come first, as they may be millions.
 FORMATS = {
+    "images": Format("image files", images.find_images, images.open_images, ("pixel_range",)),
     "idx": Format("MNIST's *-idx3-ubyte", idx.find_idx, idx.open_idx, _ARRAY, True),
     "cifar10": Format("CIFAR-10", cifar.CIFAR10.find, cifar.CIFAR10.open, (), True),
     "cifar100": Format("CIFAR-100", cifar.CIFAR100.find, cifar.CIFAR100.open, (), True),
@@ -64,7 +66,6 @@ FORMATS = {
     "hdf5": Format(".h5", containers.find_hdf5, containers.Hdf5File.open_all, _NAMED_ARRAY),
     "pt": Format(".pt tensors", sprites.find_tensors, sprites.open_tensors, _NAMED_ARRAY),
     "webdataset": Format(".tar shards", webdataset.find_tars, webdataset.open_tars, _SHARD),
-    "images": Format("image files", images.find_images, images.open_images, ("pixel_range",)),
     "tgz": Format(
         ".tar.gz shards", webdataset.find_gzipped, webdataset.open_tars, _SHARD, is_last_resort=True
     ),
@@ -83,6 +84,8 @@ def open_files(listing: Listing, format: str | None, options: Options) -> Datase
             left = left._replace(paths=[path for path in left.paths if path not in taken])
     if not found:
         problem = "holds nothing that pylatent reads" if listing.paths else "is empty"
+        if archives := listing.ending_in(".zip", ".7z", ".rar", ".xz", ".bz2"):
+            raise PylatentError(f"{listing.source}: {problem}. Unpack {archives[0]} first.")
         wanted = "; ".join(candidate.looks_for for candidate in candidates.values())
         raise PylatentError(f"{listing.source}: {problem}. Name a folder with one of: {wanted}.")
     name = _only_one(listing, found)

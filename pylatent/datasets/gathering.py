@@ -66,6 +66,10 @@ def gather(
         with _opened(one, len(rows), fitting, cache) as read:
             for start in range(0, len(rows), step := one.frames_per_read):
                 some = read(rows[start : start + step], start + step >= len(rows))
+                if some.shape[3] > 1 and some.strides[3] > some.strides[2] > 0:
+                    some = np.stack(
+                        list(np.moveaxis(some, 3, 0)), 3
+                    )  # faster than one strided copy
                 with making:
                     if not made:
                         made.append((np.empty((len(numbers), *some.shape[1:]), some.dtype), one))

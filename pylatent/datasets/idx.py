@@ -21,7 +21,7 @@ _DTYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 
 
 def find_idx(listing: Listing, options: Options) -> list[str]:
-    return [p for p in listing.paths if "idx" in p.lower() and _NAME.fullmatch(name_of(p))]
+    return [path for path in listing.paths if _NAME.fullmatch(name_of(path))]
 
 
 def _parts(name: str) -> tuple[str, int]:

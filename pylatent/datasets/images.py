@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import xxhash
 
-from ..errors import PylatentError
 from ..fingerprint import Stamp
 from ..fitting import Fitting, Frames
 from . import decoding
@@ -95,17 +95,23 @@ class ImageFile(Input):
     def open_rows(self, fitting: Fitting, on_bad_row: OnBadRow | None = None) -> Iterator[ReadRows]:
         yield lambda rows, _: self._decode(fitting)
 
+    def content_hash(self) -> int:
+        return int.from_bytes(xxhash.xxh3_64_digest(self._bytes()), signed=True)
+
+    def _bytes(self) -> bytes:
+        descriptor = os.open(f"{self._root}/{self.path}", os.O_RDONLY | os.O_NONBLOCK)
+        with io.FileIO(descriptor) as opened:
+            status = os.fstat(descriptor)
+            if not stat.S_ISREG(status.st_mode):
+                self.check_regular()
+            if status.st_size > decoding.MAX_FILE_BYTES:
+                raise self.refusal("is over the limit of 1 GiB. Save it smaller.")
+            return opened.readall()
+
     def _decode(self, fitting: Fitting) -> Frames:
         with self.naming_the_file():
-            descriptor = os.open(f"{self._root}/{self.path}", os.O_RDONLY | os.O_NONBLOCK)
-            with io.FileIO(descriptor) as opened:
-                status = os.fstat(descriptor)
-                if not stat.S_ISREG(status.st_mode):
-                    self.check_regular()
-                if status.st_size > decoding.MAX_FILE_BYTES:
-                    raise self.refusal("is over the limit of 1 GiB. Save it smaller.")
-                data = opened.readall()
+            data = self._bytes()
         try:
             return decoding.decode(data, fitting, self._pixel_range)[None]
         except decoding.BadImage as error:
-            raise PylatentError(f"{self.file}: {error}") from error
+            raise self.refusal(str(error)) from error

@@ -14,9 +14,10 @@ _LABEL_WORDS = ("labels", "label", "y", "targets", "target")
 
 
 def label_names(frames: str, names: Iterable[str], alone: bool) -> list[str]:
-    """`y_train` for `x_train`, `val/labels` for `val/images`; or, if `alone`, plain `labels`."""
+    """`y_train` for `x_train`, `a_labels` for `a`; or, if it is `alone`, plain `labels`."""
     folder, slash, name = frames.lower().rpartition("/")
     paired = {folder + slash + _FRAME_WORD.sub(word, name) for word in _LABEL_WORDS}
+    paired |= {f"{frames.lower()}{joint}labels" for joint in "_-"}
     plain = {folder + slash + word for word in _LABEL_WORDS if alone}
     wanted = (paired | plain) - {frames.lower()}
     return [name for name in names if name.lower() in wanted]

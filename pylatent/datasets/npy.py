@@ -1,6 +1,7 @@
 """.npy files: an array each, with labels in a file beside it."""
 
 import functools
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any
@@ -9,7 +10,7 @@ import numpy as np
 
 from .arrays import ArrayInput, settle
 from .base import Arrays, Dataset
-from .files import Listing, folder_of
+from .files import Listing, folder_of, name_of
 from .labels import label_names
 from .options import Ambiguous, Options
 from .splits import by_split, choose
@@ -32,8 +33,10 @@ def open_npy(listing: Listing, paths: list[str], options: Options) -> Dataset:
 
     def labels_of(path: str) -> list[str]:
         beside = neighbours(folder_of(path))
-        return [beside[name] for name in label_names(path[:-4], beside, False)] if beside else []
+        alone = counts[folder_of(path)] == 2 and not label_names("", [name_of(path)[:-4]], True)
+        return [beside[name] for name in label_names(path[:-4], beside, alone)] if beside else []
 
+    counts = Counter(map(folder_of, paths))
     labels = {path: labels_of(path) for path in paths}
     taken = {path for some in labels.values() for path in some}
     paths = listing.and_broken_links([path for path in paths if path not in taken])

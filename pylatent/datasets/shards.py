@@ -55,6 +55,8 @@ class Shard(Input):
         inputs = {path: cls(listing.root / path, path, options) for path in chosen}
         groups = [chosen, *by_split(chosen).values()]
         is_labelled = any(cls._has_labels([inputs[path] for path in group]) for group in groups)
+        if options.label_key and not is_labelled:
+            raise Ambiguous(f"{listing.source}: has no {options.label_key}. Check --label-key.")
         for one in inputs.values():
             one.is_labelled = is_labelled
         dataset = Dataset(listing.source, cls.format, list(inputs.values()))
@@ -67,7 +69,10 @@ class Shard(Input):
             try:
                 one.check_regular()
                 with one.naming_the_file():
-                    return one.starts_with_a_label()
+                    if one.starts_with_a_label():
+                        return True
+                if not one.options.label_key:
+                    break
             except Ambiguous:
                 raise
             except PylatentError:  # it fails in its turn

@@ -29,8 +29,7 @@ _UNREAD = -2
 
 
 def find_tfrecords(listing: Listing, options: Options) -> list[str]:
-    likely = (path for path in listing.paths if "-of-" in path or ".tfrec" in path.lower())
-    return [path for path in likely if _NAME.search(path)]
+    return list(filter(_NAME.search, listing.paths))
 
 
 def open_tfrecords(listing: Listing, paths: list[str], options: Options) -> Dataset:
@@ -147,14 +146,14 @@ class _Records(Shard):
                     break
             else:
                 raise ValueError("it holds no sound record")
-        wanted = ("--key", self.options.key or _IMAGE), ("--label-key", self.options.label_key)
-        for option, name in wanted:
-            if name and name not in features:
-                raise Ambiguous(
-                    f"{self.file}: has no {name!r}, but {', '.join(sorted(features)[:12])}. "
-                    f"Name one of those with {option}."
-                )
-        return self.options.key is None or (self.options.label_key or _LABEL) in features
+        if (key := self.options.key or _IMAGE) not in features:
+            raise Ambiguous(
+                f"{self.file}: has no {key!r}, but {', '.join(sorted(features)[:12])}. "
+                "Name the images with --key, and any labels with --label-key."
+            )
+        if self.options.label_key:
+            return self.options.label_key in features
+        return key == _IMAGE or _LABEL in features  # ImageNet's may lack one here and there
 
     def image_in(self, row: int, data: bytes) -> bytes:
         self._known_labels[row] = -1

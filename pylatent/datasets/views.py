@@ -59,7 +59,7 @@ class Subset(_View):
 
     @cached_property
     def frame_shape(self) -> tuple[int, ...]:
-        return self._read(self._numbers[:1], False).shape[1:] if self else self._whole.frame_shape
+        return super().frame_shape if self else self._whole.frame_shape
 
     def __len__(self) -> int:
         return len(self._numbers)

@@ -64,10 +64,10 @@ class _Tar(Shard):
 
     def starts_with_a_label(self) -> bool:
         with closing(self._members()) as members:
-            first = list(islice(members, _FIRST_MEMBERS))
-        is_labelled = bool((self._grouped(iter(first)).labels >= 0).any())
+            is_labelled = bool((self._grouped(islice(members, _FIRST_MEMBERS)).labels >= 0).any())
         if self.options.label_key and not is_labelled:
-            raise Ambiguous(f"{self.file}: has no *.{self.options.label_key}. Check --label-key.")
+            self.is_labelled = True
+            return bool((self._index.labels >= 0).any())
         return is_labelled
 
     @cached_property
@@ -78,6 +78,8 @@ class _Tar(Shard):
         if not index.extents[:, 1].any():
             wanted = f"*.{self.options.key}" if self.options.key else "images"
             raise self.refusal(f"holds no {wanted}. Check --key, or move it out of the source.")
+        if not self.is_labelled and (index.labels >= 0).any():
+            raise self.refusal("has labels, but the first samples have none. Say --label-key cls.")
         return index
 
     def _grouped(self, members: Iterator[_Member]) -> _Index:
