@@ -10,7 +10,7 @@ namespace pylatent::cpu {
 namespace {
 
 constexpr int kLanes = 64;  // enough chains to hide a multiplication's latency
-constexpr int64_t kRound = kLanes * 4, kPiece = 128 << 10, kPiecesPerThread = 4;
+constexpr int64_t kRound = kLanes * 4, kPiece = 128 << 10, kPiecesPerThread = 3;
 
 struct Piece {
   const uint8_t* bytes;
@@ -64,12 +64,15 @@ uint64_t digest(const std::vector<std::pair<uintptr_t, int64_t>>& spans, int thr
           {reinterpret_cast<const uint8_t*>(address) + at, std::min(kPiece, size - at)});
     total += size;
   }
-  std::atomic<uint64_t> sum{0}, taken{0};
-  run_parts(static_cast<int>(std::clamp<int64_t>(total / kPiece / kPiecesPerThread, 1, threads)),
-            [&](int) {
-              for (uint64_t i; (i = taken++) < pieces.size();)
-                sum += quickest_hash(pieces[i], static_cast<uint32_t>(i));
-            });
+  const int parts =
+      static_cast<int>(std::clamp<int64_t>(total / kPiece / kPiecesPerThread, 1, threads));
+  std::atomic<uint64_t> sum{0};
+  run_parts(parts, [&](int part) {
+    uint64_t own = 0;
+    for (size_t i = part; i < pieces.size(); i += parts)
+      own += quickest_hash(pieces[i], static_cast<uint32_t>(i));
+    sum += own;
+  });
   return sum;
 }
 

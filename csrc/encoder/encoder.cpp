@@ -10,7 +10,6 @@ namespace pylatent::encoder {
 namespace {
 
 constexpr int kLongestRow = 64 * 3;
-constexpr int kLargestTeam = 4;  // more would mostly wait for each other
 
 // For each byte of a row.
 struct Scaling {
@@ -26,12 +25,12 @@ struct Pass {
   float* shared;  // scratch memory: the whole team's
   float* own;
 
-  void scale(int64_t frame, Range rows, float* to) const {
+  void scale(int64_t frame, float* to) const {
     const int channels = network.channels, length = network.size * channels;
     const auto [next_frame, next_row, next_pixel, next_channel] = batch.strides;
     const bool dense = next_pixel == channels && (next_channel == 1 || channels == 1);
     uint8_t staged[kLongestRow];
-    for (int y = rows.first; y < rows.last; ++y) {
+    for (int y = 0; y < network.size; ++y) {
       const uint8_t* row = batch.images + frame * next_frame + y * next_row;
       for (int c = 0; !dense && c < channels; ++c)
         for (int x = 0; x < network.size; ++x)
@@ -41,59 +40,60 @@ struct Pass {
     }
   }
 
-  // Takes tiles through the three steps. `team` shares each step, and `scratch` is its memory.
-  void take_steps(const Stage& stage, Range all, Member& team, float* scratch,
+  void take_steps(const Plan& plan, int block, const float* input, Range all, Range lines,
                   float* output) const {
     const Kernel& kernel = network.kernel;
-    const Plan& plan = stage.plan;
-    float *values = scratch + network.values, *products = scratch + network.products;
-    for (int first = all.first; first < all.last; first += stage.block) {
-      const Range tiles{first, std::min(first + stage.block, all.last)};
-      team.share(plan.values.lines, [&](Range lines) {
-        kernel.to_points(plan, shared + stage.input, tiles, lines, values);
-      });
-      team.share(plan.points * plan.products.lines * kLine / kernel.columns, [&](Range panels) {
-        kernel.multiply(plan, values, tiles.last - first, panels, products);
-      });
-      team.share(plan.products.lines,
-                 [&](Range lines) { kernel.from_points(plan, products, tiles, lines, output); });
+    float *values = own + network.values, *products = own + network.products;
+    for (int first = all.first; first < all.last; first += block) {
+      const Range tiles{first, std::min(first + block, all.last)};
+      kernel.to_points(plan, input, tiles, values);
+      kernel.multiply(plan, values, tiles.last - first, lines, products);
+      kernel.from_points(plan, products, tiles, lines, output);
     }
   }
 
-  // A team shares out the tiles if there are plenty, and otherwise the weights.
-  void apply(const Stage& stage, int frames, float* output) {
-    const int tiles = frames * stage.plan.tiles * stage.plan.tiles;
-    if (tiles < 4 * member.team_size())
-      return take_steps(stage, {0, tiles}, member, shared, output);
-    Member alone(nullptr);
-    member.share(tiles, [&](Range part) { take_steps(stage, part, alone, own, output); });
+  // A team shares out the tiles if there are plenty, and otherwise the output channels.
+  void apply(const Stage& stage, const float* input, int frames, float* output) {
+    const Plan& plan = stage.plan;
+    const int tiles = frames * plan.tiles * plan.tiles, wide = network.kernel.columns / kLine;
+    const bool by_tiles = tiles >= 4 * member.team_size();
+    member.share(by_tiles ? tiles : plan.products.lines / wide, [&](Range part) {
+      take_steps(
+          plan, stage.block, input, by_tiles ? part : Range{0, tiles},
+          by_tiles ? Range{0, plan.products.lines} : Range{part.first * wide, part.last * wide},
+          output);
+    });
   }
 
-  // Gives a stage its input for a group of frames, from the smaller groups of the stages before it.
-  void fill(size_t index, int64_t first, int frames) {
+  // A stage's input for a group of frames, made from the smaller groups of the stages before it.
+  const float* input_of(size_t index, int64_t first, int frames) {
     const Stage& stage = network.stages[index];
+    // Each member scales the frame itself, which is quicker than fetching it from another core.
+    float* input = (index ? shared : own) + stage.input;
     const int group = index ? network.stages[index - 1].group : 1;
     for (int done = 0; done < frames; done += group) {
-      float* to = shared + stage.input + stage.inside + done * stage.plan.input.frame;
+      const int count = std::min(group, frames - done);
+      float* to = input + stage.inside + done * stage.plan.input.frame;
       if (index == 0) {
-        member.share(network.size, [&](Range rows) { scale(first + done, rows, to); });
+        scale(first + done, to);
       } else {
-        fill(index - 1, first + done, std::min(group, frames - done));
-        apply(network.stages[index - 1], std::min(group, frames - done), to);
+        apply(network.stages[index - 1], input_of(index - 1, first + done, count), count, to);
       }
     }
+    return input;
   }
 
+  // `out` is null for all of a team but one.
   void encode(int64_t first, int64_t last, float* out) {
     const Stage& result = network.stages.back();
+    const int half = network.outputs / 2;
     for (; first < last; first += result.group) {
       const int frames = static_cast<int>(std::min<int64_t>(result.group, last - first));
-      fill(network.stages.size() - 1, first, frames);
-      member.share(frames, [&](Range part) {
-        for (int i = part.first; i < part.last; ++i)
-          std::copy_n(shared + result.input + i * result.plan.input.frame, network.outputs,
-                      out + (first + i) * network.outputs);
-      });
+      const float* from = input_of(network.stages.size() - 1, first, frames);
+      for (int i = 0; out && i < frames; ++i, from += result.plan.input.frame) {
+        std::copy_n(from, half, out + (first + i) * half);
+        std::copy_n(from + half, half, out + (batch.count + first + i) * half);
+      }
     }
   }
 };
@@ -131,13 +131,15 @@ void Encoder::encode(const Frames& batch, float* out, int threads) {
       scaling.gains[at] = batch.constants[network.channels + c];
     }
   }
-  Member::Team team{parts};
+  Team team{parts};
   cpu::run_parts(parts, [&](int part) {
     float* own = scratch[part].get();
     if (together) {
-      Pass{network, batch, scaling, Member(&team), scratch[0].get(), own}.encode(0, 1, out);
+      Pass{network, batch, scaling, {team, part}, scratch[0].get(), own}.encode(
+          0, 1, part ? nullptr : out);
     } else {
-      Pass{network, batch, scaling, Member(nullptr), own, own}.encode(
+      Team alone{1};
+      Pass{network, batch, scaling, {alone, 0}, own, own}.encode(
           batch.count * part / parts, batch.count * (part + 1) / parts, out);
     }
   });

@@ -25,7 +25,7 @@ class Encoder {
  public:
   Encoder(const Architecture& architecture, const Kernel& kernel) : network(architecture, kernel) {}
 
-  // Writes the last layer's outputs, (count, outputs).
+  // Writes the two halves of the last layer's outputs apart, as (2, count, outputs / 2).
   void encode(const Frames& batch, float* out, int threads);
 
   const Network network;

@@ -54,28 +54,29 @@ PYLATENT_INLINE inline void multiply_rows(const Plan& plan, const float* values,
 
 template <class V, int Depth>
 __attribute__((noinline)) void multiply_panels(const Plan& plan, const float* values, int tiles,
-                                               Range panels, float* products) {
-  const int each = plan.products.lines * kLine / kColumns<V>;
-  int point = panels.first / each, panel = panels.first % each;
-  for (int64_t at = panels.first; at < panels.last; ++at) {
-    const float* from = values + point * plan.values.point;
-    const float* weights = plan.weights + at * plan.values.lines * Depth * kColumns<V>;
-    float* to =
-        products + point * plan.products.point + panel * (kColumns<V> / kLine) * plan.products.line;
-    if (Depth == kLine && tiles == 1 && panel + 1 < each && at + 1 < panels.last) {
-      multiply_block<V, Depth, 1, 2>(plan, from, weights, to);  // twice the sums for a lone tile
-      ++at, ++panel;
-    } else {
-      multiply_rows<V, Depth>(plan, from, weights, to, tiles);
+                                               Range lines, float* products) {
+  constexpr int wide = kColumns<V> / kLine;  // a panel, in lines
+  const int64_t line_of_weights = plan.values.lines * Depth * kLine;
+  for (int point = 0; point < plan.points; ++point) {
+    for (int line = lines.first; line < lines.last; line += wide) {
+      const float* weights = plan.weights + (point * plan.products.lines + line) * line_of_weights;
+      float* to = products + line * plan.products.line;
+      if (Depth == kLine && tiles == 1 && line + wide < lines.last) {
+        multiply_block<V, Depth, 1, 2>(plan, values, weights, to);  // more sums for a lone tile
+        line += wide;
+      } else {
+        multiply_rows<V, Depth>(plan, values, weights, to, tiles);
+      }
     }
-    if (++panel == each) panel = 0, ++point;
+    values += plan.values.point;
+    products += plan.products.point;
   }
 }
 
 template <class V>
-void multiply(const Plan& plan, const float* values, int tiles, Range panels, float* products) {
+void multiply(const Plan& plan, const float* values, int tiles, Range lines, float* products) {
   with_constant<2, 6, kLine>(plan.depth, [&](auto depth) {
-    multiply_panels<V, depth>(plan, values, tiles, panels, products);
+    multiply_panels<V, depth>(plan, values, tiles, lines, products);
   });
 }
 

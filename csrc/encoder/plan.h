@@ -39,13 +39,13 @@ struct Range {
   int first, last;
 };
 
-// `tiles` counts through all frames of the maps, and `panels` through all points.
+// `tiles` counts through all frames of the maps, and `lines` are those of whole panels.
 struct Kernel {
   int lanes, columns;  // of a vector, and of a panel of weights
   void (*scale)(const uint8_t* bytes, const float* offsets, const float* gains, int count,
                 float* out);
-  void (*to_points)(const Plan&, const float* input, Range tiles, Range lines, float* values);
-  void (*multiply)(const Plan&, const float* values, int tiles, Range panels, float* products);
+  void (*to_points)(const Plan&, const float* input, Range tiles, float* values);
+  void (*multiply)(const Plan&, const float* values, int tiles, Range lines, float* products);
   void (*from_points)(const Plan&, const float* products, Range tiles, Range lines, float* output);
   // Does nothing but multiply-adds, as fast as the core can. Returns how many.
   double (*fma_loop)(int64_t rounds);

@@ -78,10 +78,10 @@ int64_t tile_start(const Maps& maps, int side, int step, int tile) {
 // A 4x4 convolution of stride 2 is a 2x2 convolution over cells of 2x2 pixels. Half of a cell's
 // lines lie in its upper row, and half in its lower.
 template <class V, int M>
-__attribute__((noinline)) void lines_to_points(const Plan& plan, const float* input, Range lines,
+__attribute__((noinline)) void lines_to_points(const Plan& plan, const float* input,
                                                float* values) {
   const int depth = plan.depth, upper = plan.values.lines / 2;
-  for (int line = lines.first; line < lines.last; ++line) {
+  for (int line = 0; line < 2 * upper; ++line) {
     const float* from =
         input + (M == 1 || line < upper ? line * kLine : plan.input.row + (line - upper) * kLine);
     float* to = values + line * plan.values.line;
@@ -114,12 +114,11 @@ __attribute__((noinline)) void lines_from_points(const Plan& plan, const float* 
 }
 
 template <class V>
-void to_points(const Plan& plan, const float* input, Range tiles, Range lines, float* values) {
+void to_points(const Plan& plan, const float* input, Range tiles, float* values) {
   with_constant<1, 2, 3, 4, 5, 7>(plan.tile, [&](auto m) {
     for (int tile = tiles.first; tile < tiles.last;
          ++tile, values += slot_size(plan.depth, kLanes<V>))
-      lines_to_points<V, m>(plan, input + tile_start(plan.input, plan.tiles, 2 * m, tile), lines,
-                            values);
+      lines_to_points<V, m>(plan, input + tile_start(plan.input, plan.tiles, 2 * m, tile), values);
   });
 }
 

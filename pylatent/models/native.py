@@ -1,6 +1,7 @@
 """The VAEs' encoders in C++, from bytes to latents. docs/encoder.md says how."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,6 +69,9 @@ class NativeEncoder:
         dense = [(weight.contiguous(), bias.contiguous()) for weight, bias in layers]
         listed = [(weight.data_ptr(), bias.data_ptr(), len(bias)) for weight, bias in dense]
         self._spec = spec = model.input
+        self._constants = lru_cache(8)(
+            partial(channel_constants, spec.mean, spec.std, fill=0, shape=spec.shape)
+        )
         self._latent_size = len(layers[-1].bias) // 2
         self._kernel = _cpu.Encoder(
             spec.width, spec.channels, padding, listed[:count], listed[count:], instruction_set
@@ -88,15 +92,11 @@ class NativeEncoder:
         address, shape, strides = memory_layout(frames)
         if shape[0] and not address:
             raise ValueError("encode: the storage of the images has been freed")
-        constants = channel_constants(spec.mean, spec.std, max_value, 0, shape)
-        out = np.empty((shape[0], 2 * size), np.float32)
-        self._kernel.encode(
-            address, shape[0], strides, constants, out.ctypes.data, torch.get_num_threads()
-        )
-        return {
-            "mu": torch.from_numpy(out[:, :size].copy()),
-            "logvar": torch.from_numpy(out[:, size:].copy()),
-        }
+        out = np.empty((2, shape[0], size), np.float32)
+        mu, logvar = map(torch.from_numpy, out)
+        constants, threads = self._constants(max_value), torch.get_num_threads()
+        self._kernel.encode(address, shape[0], strides, constants, mu.data_ptr(), threads)
+        return {"mu": mu, "logvar": logvar}
 
 
 def native_encoder(model: Model) -> NativeEncoder | None:
