@@ -39,6 +39,7 @@ class Watch:
 
     def __init__(self, module: nn.Module, ignored: Collection[nn.Module] = ()) -> None:
         self._views: list[Iterable[object]] = []
+        self._empty: list[Iterable[object]] = []  # most of a module's tables, and quicker to check
         self._tensors: list[torch.Tensor] = []
         self._visit(module, set(map(id, ignored)))
         self._values = list(chain.from_iterable(self._views))
@@ -58,14 +59,15 @@ class Watch:
         elif isinstance(value, dict | list | tuple):
             members = value.values() if isinstance(value, dict) else value
             if not isinstance(value, tuple):
-                self._views.append(members)
+                (self._views if value else self._empty).append(members)
             for member in members:
                 self._visit(member, seen)
 
     def unchanged(self) -> bool:
         values = list(chain.from_iterable(self._views))
         return (
-            len(values) == len(self._values)
+            not any(self._empty)
+            and len(values) == len(self._values)
             and all(map(is_, values, self._values))
             # Before the memory is read, since it may have moved.
             and list(map(torch.Tensor.data_ptr, self._tensors)) == self._addresses
