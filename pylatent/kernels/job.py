@@ -73,6 +73,8 @@ def is_traced() -> bool:
 
 def as_tensor(values: Any) -> torch.Tensor:
     """Like torch.as_tensor, but also for read-only arrays and negative strides."""
+    if isinstance(values, torch.Tensor):
+        return values
     if isinstance(values, np.ndarray) and not torch.compiler.is_compiling():
         return torch.from_numpy(np.array(values, order="C"))
     return torch.as_tensor(values)

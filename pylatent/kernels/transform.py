@@ -7,7 +7,7 @@ import torch
 
 from .checks import check_images, check_output_format
 from .constants import channel_constants, plain
-from .draws import Augmentation, Ids, draw, id_numbers
+from .draws import Augmentation, Draws, Ids, draw, id_numbers
 from .job import Images, PerChannel
 from .operation import preprocess
 
@@ -61,26 +61,34 @@ class Preprocess(torch.nn.Module):
         """With `ids` and `epoch` the draws depend on nothing else; without, on torch's seed."""
         if (ids is None) != (epoch is None):
             raise TypeError("Preprocess: give both ids and epoch, or neither")
-        boxes = shifts = flips = None
-        cutout, crop = self.augmentation.cutout > 0, self.augmentation.crop_padding > 0
-        if self.training and (cutout or crop or self.mirror):
-            check_images(images, "Preprocess", self.max_value)
-            count = images.shape[0] if images.ndim == 4 else 1
-            numbers = (
-                torch.randint(2**62, (count,), device="cpu") if ids is None else id_numbers(ids)
-            )
-            if numbers.numel() != count:
-                raise ValueError(f"Preprocess: got {numbers.numel()} ids for {count} images")
-            height, width = images.shape[-3:-1]
-            boxes, shifts, flips = draw(numbers, height, width, epoch, self.seed, self.augmentation)
+        if not self.augments:
+            return self.with_draws(images, None, out)
+        check_images(images, "Preprocess", self.max_value)
+        count = images.shape[0] if images.ndim == 4 else 1
+        numbers = torch.randint(2**62, (count,), device="cpu") if ids is None else id_numbers(ids)
+        if numbers.numel() != count:
+            raise ValueError(f"Preprocess: got {numbers.numel()} ids for {count} images")
+        height, width = images.shape[-3:-1]
+        draws = draw(numbers, height, width, epoch, self.seed, self.augmentation)
+        return self.with_draws(images, draws, out)
+
+    @property
+    def augments(self) -> bool:
+        cutout, _, _, crop_padding = self.augmentation
+        return self.training and (cutout > 0 or crop_padding > 0 or self.mirror)
+
+    def with_draws(
+        self, images: Images, draws: Draws | None, out: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        boxes, shifts, flips = (None, None, None) if draws is None else draws
         return preprocess(
             images,
             self.mean,
             self.std,
             self.max_value,
-            boxes if cutout else None,
+            boxes if self.augmentation.cutout else None,
             self.fill,
-            shifts if crop else None,
+            shifts if self.augmentation.crop_padding else None,
             flips if self.mirror else None,
             self.dtype,
             torch.channels_last if self.channels_last else torch.contiguous_format,

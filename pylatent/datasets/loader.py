@@ -1,0 +1,151 @@
+"""`Loader`: batches gathered as bytes, and transformed in one call."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from ..kernels import Preprocess
+from ..kernels.checks import to_device
+from ..kernels.draws import draw
+from ..kernels.job import CPU
+from ..rows import Int64s
+from . import fetching
+from .base import Dataset
+from .recipes import EbmRecipe
+from .sampling import place_among_ranks, rank_batches, step_count
+
+# Larger data is read a batch at a time, unless `in_memory` says otherwise.
+MEMORY_BYTES = 4 << 30
+
+Module = TypeVar("Module", bound=torch.nn.Module)
+
+
+class Loader:
+    """Gives (images, labels), or an `EbmRecipe`'s triples. Each pass is a new epoch.
+
+    Args:
+        batch_size: for each rank. The last batch is kept.
+        transform: a `Preprocess` (by default, scaling to [0, 1]), an `EbmRecipe`, or a function
+            of the unscaled NHWC batch.
+        train: shuffle and augment.
+        seed: with the epoch, it decides the order, and the draws of a transform that has no seed.
+        labels: one of `data.columns`. By default the classes, with -1 where there is none.
+        rank, world_size: by default those of torch.distributed, or else of the environment.
+        in_memory: whether to read all images once, now. By default, if they take 4 GiB or less.
+    """
+
+    def __init__(
+        self,
+        data: Dataset,
+        batch_size: int = 256,
+        transform: Preprocess | EbmRecipe | Callable[[torch.Tensor], Any] | None = None,
+        train: bool = False,
+        *,
+        device: str | torch.device = "cpu",
+        seed: int = 0,
+        labels: str | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        in_memory: bool | None = None,
+    ) -> None:
+        if not isinstance(data, Dataset):
+            raise TypeError(f"Loader: data must come from open_dataset, got {type(data).__name__}")
+        if not isinstance(batch_size, int | np.integer) or batch_size < 1:
+            raise ValueError(
+                f"Loader: batch_size must be a whole number from 1, got {batch_size!r}"
+            )
+        if (rank is None) != (world_size is None):
+            raise TypeError("Loader: give both rank and world_size, or neither")
+        if labels is not None and labels not in data.label_columns:
+            known = ", ".join(data.label_columns) or "none"
+            raise ValueError(f"Loader: the data has no labels named {labels!r}; it has {known}")
+        self.data, self.batch_size, self.train = data, batch_size, train
+        self.transform = Preprocess() if transform is None else transform
+        self.device, self.seed = torch.device(device), seed
+        self.epoch = 0  # of the next pass
+        self._place = None if rank is None or world_size is None else (rank, world_size)
+        self._labels = data.columns.get(labels or "labels", np.broadcast_to(-1, len(data)))
+        self._gather = None
+        if len(data) and (data.nbytes <= MEMORY_BYTES if in_memory is None else in_memory):
+            self._gather = fetching.Gather(data.in_memory().frames)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass that epoch, as when resuming."""
+        self.epoch = epoch
+
+    def __len__(self) -> int:
+        return step_count(len(self.data), self.batch_size, self._ranks()[1])
+
+    def __iter__(self) -> Iterator[Any]:
+        self.epoch += 1
+        return self._transformed(self.epoch - 1)
+
+    def raw_batches(self, epoch: int) -> Iterator[tuple[Int64s, torch.Tensor]]:
+        """Each batch's row numbers, and its unscaled NHWC images on the device."""
+        batches = self._rows(epoch)
+        return zip(batches, self._images(batches), strict=True)
+
+    def _transformed(self, epoch: int) -> Iterator[Any]:
+        transform, batches = self.transform, self._rows(epoch)
+        if isinstance(transform, torch.nn.Module):
+            transform = adapted(transform, self.data, self.train, self.seed)
+        all_draws = self._draws(transform, batches, epoch)
+        for rows, images, draws in zip(batches, self._images(batches), all_draws, strict=True):
+            labels = torch.from_numpy(self._labels[rows])
+            if isinstance(transform, EbmRecipe):
+                yield transform(images, labels, rows, epoch)
+                continue
+            if isinstance(transform, Preprocess):
+                x = transform.with_draws(images, draws) if draws else transform(images, rows, epoch)
+            else:
+                x = transform(images)
+            yield x, to_device(labels, self.device)
+
+    def _rows(self, epoch: int) -> list[Int64s]:
+        order = np.arange(len(self.data))
+        if self.train:
+            np.random.default_rng([self.seed % 2**64, epoch]).shuffle(order)
+        return rank_batches(order, self.batch_size, *self._ranks(), pad=self.train)
+
+    def _draws(self, transform: object, batches: list[Int64s], epoch: int) -> Iterable[Any]:
+        """A whole epoch's in one call, if the images share a size, to save each batch's call."""
+        if type(transform) is not Preprocess or not transform.augments or self._gather is None:
+            return [None] * len(batches)
+        ids, (height, width, _) = torch.from_numpy(np.concatenate(batches)), self.data.frame_shape
+        draws = draw(ids, height, width, epoch, transform.seed, transform.augmentation)
+        sizes = list(map(len, batches))
+        return zip(*(values.split(sizes) for values in draws), strict=True)
+
+    def _images(self, batches: list[Int64s]) -> Iterator[torch.Tensor]:
+        if self.device.type == "cuda":
+            return fetching.on_gpu(self._read, batches, self.device)
+        # From memory, a thread would only take a core from the kernel.
+        read = (fetching.ahead if self._gather is None else map)(self._read, batches)
+        return read if self.device == CPU else (images.to(self.device) for images in read)
+
+    def _read(self, rows: Int64s) -> torch.Tensor:
+        if self._gather is None:
+            return torch.from_numpy(np.require(self.data[rows], None, ["C", "W"]))
+        return self._gather(rows)
+
+    def _ranks(self) -> tuple[int, int]:
+        rank, world_size = self._place or place_among_ranks()
+        if not 0 <= rank < world_size:
+            raise ValueError(f"Loader: there is no rank {rank} in a world of {world_size}")
+        return rank, world_size
+
+
+def adapted(transform: Module, data: Dataset, train: bool, seed: int) -> Module:
+    """A copy, so that one transform can serve both training and evaluation, on any data."""
+    transform = copy.deepcopy(transform).train(train)
+    for part in transform.modules():
+        if isinstance(part, Preprocess):
+            part.seed = part.seed or seed
+            if part.max_value == 255 != data.max_value:
+                part.max_value = data.max_value
+                if not isinstance(part.fill, str):
+                    part.fill = (np.asarray(part.fill) * data.max_value / 255).tolist()
+    return transform
