@@ -1,0 +1,5 @@
+"""Training a beta-VAE."""
+
+from .run import train
+
+__all__ = ["train"]

@@ -1,0 +1,106 @@
+"""The folder of a training run. Its state is written first, and the other files follow from it."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+import torch
+
+from ..atomic import PARTIAL_FILES, publish, replacing
+from ..errors import PylatentError, cause
+from ..models import Snapshots, load_model, save_model
+from .steps import Trainer
+
+STATE = "training.pt"
+LOSSES = "losses.csv"
+_MODEL_FILE = re.compile(r"model(-[0-9]+)?\.pt|specs\.json|losses\.csv")
+_REMEDY = "Give --out another folder, or replace it with --overwrite."
+
+
+class RunFolder:
+    """`identity` is all that must be the same for a run to be the continuation of this one."""
+
+    def __init__(self, path: Path, trainer: Trainer, identity: dict[str, Any]) -> None:
+        self.path, self.trainer, self.identity = path, trainer, identity
+        self.losses: list[dict[str, float]] = []  # of each finished epoch
+        self._hashes: list[str] = []  # of the weights after each
+
+    def resume(self) -> None:
+        """Load the last finished epoch, if there is one. Raises if the folder holds other work."""
+        file = self.path / STATE
+        if not file.exists():
+            if found := self._model_files():
+                raise PylatentError(
+                    f"{self.path}: already holds {found[0].name}, with no {STATE} to resume from. "
+                    f"{_REMEDY}"
+                )
+            return
+        try:
+            state = torch.load(file, "cpu", weights_only=True)
+            saved = state["identity"]
+            changes = [
+                "other images" if name == "images" else f"{name} {saved[name]}, not {value}"
+                for name, value in self.identity.items()
+                if saved[name] != value
+            ]
+            if not changes:
+                self.trainer.load_state_dict(state["weights"])
+                self.trainer.optimizer.load_state_dict(state["optimizer"])
+                self.losses, self._hashes = state["losses"], state["hashes"]
+        except Exception as error:  # A damaged pickle can raise anything.
+            raise PylatentError(f"{file}: cannot be resumed ({cause(error)}). {_REMEDY}") from error
+        if changes:
+            raise PylatentError(f"{self.path}: was trained with {changes[0]}. {_REMEDY}")
+        model = self.path / "model.pt"
+        if model.exists() and load_model(model).weights_hash() not in self._hashes:
+            raise PylatentError(f"{model}: is not from the run in {STATE}. {_REMEDY}")
+
+    def add_epoch(self, losses: dict[str, float]) -> None:
+        if not self.losses:  # only now, so that a run that fails at once replaces nothing
+            for file in self._model_files():
+                file.unlink()
+        self.losses.append(losses)
+        self._hashes.append(self.trainer.average.weights_hash())
+        state = {
+            "identity": self.identity,
+            "weights": self.trainer.state_dict(),
+            "optimizer": self.trainer.optimizer.state_dict(),
+            "losses": self.losses,
+            "hashes": self._hashes,
+        }
+        with replacing(self.path / STATE) as opened:
+            torch.save(state, opened)
+
+    def write_model(self, source_name: str, snapshot_every: int) -> None:
+        epochs, model = len(self.losses), self.trainer.average
+        specs = {"dataset": source_name, "epochs": epochs, **self.trainer.settings._asdict()}
+        save_model(model, self.path, specs)
+        if snapshot_every and epochs % snapshot_every == 0:
+            Snapshots(self.path, model).save(epochs)
+        rows = [["epoch", *self.losses[0]]]
+        for epoch, losses in enumerate(self.losses, 1):
+            rows.append([str(epoch), *(f"{value:.4f}" for value in losses.values())])
+        publish(self.path / LOSSES, "".join(",".join(row) + "\n" for row in rows).encode())
+
+    def _model_files(self) -> list[Path]:
+        return sorted(file for file in self.path.iterdir() if _MODEL_FILE.fullmatch(file.name))
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    if folder.exists() and not folder.is_dir():
+        raise PylatentError(f"{folder}: is a file. Give --out a folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        held = filelock.FileLock(folder / ".lock").acquire(timeout=0)
+    except filelock.Timeout:
+        raise PylatentError(
+            f"{folder}: another process is writing to it. Wait for that one, or stop it."
+        ) from None
+    with held:
+        for file in folder.glob(PARTIAL_FILES):
+            file.unlink()
+        yield

@@ -1,0 +1,123 @@
+"""`train`: from a source to a model folder."""
+
+import dataclasses
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..datasets import Dataset, open_dataset
+from ..errors import PylatentError
+from ..models import Model, load_model
+from ..progress import progress_bar
+from .folder import RunFolder, locked
+from .setup import choose_device, new_model, pixels_hash, split_loaders
+from .steps import Settings, Trainer
+
+_TERMS = ("loss", "reconstruction", "kl")
+
+
+def train(
+    source: str | os.PathLike[str] | Dataset,
+    out: str | os.PathLike[str],
+    *,
+    arch: str = "burgess",
+    latent_size: int = 32,
+    epochs: int = 20,
+    batch_size: int = 64,
+    lr: float = 1e-3,
+    beta: float = 1.0,
+    cutout: int = 0,
+    validation: float = 0.05,
+    snapshot_every: int = 10,
+    seed: int = 0,
+    device: str | torch.device | None = None,
+    overwrite: bool = False,
+    quiet: bool = False,
+    **source_options: Any,
+) -> Model:
+    """Train a beta-VAE into the folder `out`, and return it. Call again to resume or go further.
+
+    The options are those of `pylatent train`; `source_options` go to `open_dataset`.
+    """
+    settings = Settings(batch_size, lr, beta, cutout, validation, seed)
+    _check_options(settings, latent_size, epochs, snapshot_every)
+    device = choose_device(device)
+    model, data = new_model(arch, latent_size, _training_data(source, source_options, quiet), seed)
+    training, held_out = split_loaders(data, settings, device)
+    trainer = Trainer(model.to(device), settings, data.max_value)
+    identity = {"arch": arch, "latent_size": latent_size, **settings._asdict()}
+    identity |= dataclasses.asdict(model.input) | {"images": pixels_hash(training, held_out)}
+    folder = RunFolder(Path(out).expanduser(), trainer, identity)
+    name = data.source.resolve().name if data.source else "arrays"
+
+    with locked(folder.path):
+        if not overwrite:
+            folder.resume()
+        if done := len(folder.losses):
+            if done > epochs:
+                raise PylatentError(
+                    f"{folder.path}: has had {done} epochs already. Ask for {done} or more, or "
+                    "give --out another folder."
+                )
+            folder.write_model(name, snapshot_every)  # a kill may have come between the two
+            _say(f"{done} of {epochs} epochs are done already.", quiet)
+        for epoch in range(done, epochs):
+            title = f"epoch {epoch + 1}/{epochs}"
+            with progress_bar(title, len(training.data), "images", quiet) as advance:
+                losses = dict(zip(_TERMS, trainer.run_epoch(training, epoch, advance), strict=True))
+            if len(held_out):
+                terms = zip(_TERMS, trainer.validate(held_out), strict=True)
+                losses |= {f"validation_{term}": value for term, value in terms}
+            if not (all(map(math.isfinite, losses.values())) and trainer.is_finite()):
+                raise PylatentError(
+                    f"{folder.path}: the loss is not finite in epoch {epoch + 1}, which is not "
+                    "saved. Train afresh with a lower --lr."
+                )
+            folder.add_epoch(losses)
+            folder.write_model(name, snapshot_every)
+            _say(f"{title}: {_summary(losses)}", quiet)
+        return load_model(folder.path, device)
+
+
+def _training_data(
+    source: str | os.PathLike[str] | Dataset, options: dict[str, Any], quiet: bool
+) -> Dataset:
+    if isinstance(source, Dataset):
+        if options:
+            raise TypeError(f"train: {min(options)} is for a path, not an open dataset")
+        return source
+    data = open_dataset(source, **options)
+    if data.split is None and len(data.splits) > 1 and "train" in data.splits:
+        _say("Training on the train split; --split chooses others.", quiet)
+        return _training_data(source, options | {"split": "train"}, quiet)
+    return data
+
+
+def _check_options(settings: Settings, latent_size: int, epochs: int, snapshot_every: int) -> None:
+    for option, value, is_fine, wanted in (
+        ("latent-size", latent_size, 1 <= latent_size <= 2**16, "from 1 to 65,536"),
+        ("epochs", epochs, epochs >= 1, "1 or more"),
+        ("batch-size", settings.batch_size, settings.batch_size >= 1, "1 or more"),
+        ("lr", settings.lr, 0 < settings.lr < math.inf, "above 0"),
+        ("beta", settings.beta, 0 <= settings.beta < math.inf, "0 or more"),
+        ("cutout", settings.cutout, 0 <= settings.cutout <= 64, "from 0 to 64"),
+        ("validation", settings.validation, 0 <= settings.validation < 1, "from 0 to under 1"),
+        ("snapshot-every", snapshot_every, snapshot_every >= 0, "0 or more"),
+    ):
+        if not is_fine:
+            raise PylatentError(f"--{option} {value}: is out of range. Give a number {wanted}.")
+
+
+def _summary(losses: dict[str, float]) -> str:
+    text = "loss {loss:.2f} (reconstruction {reconstruction:.2f}, KL {kl:.2f})"
+    if "validation_loss" in losses:
+        text += ", validation {validation_loss:.2f}"
+    return text.format_map(losses)
+
+
+def _say(text: str, quiet: bool) -> None:
+    if not quiet:
+        print(text, flush=True)
