@@ -1,0 +1,97 @@
+"""A store: what each dimension carries, and a map of the rows."""
+
+import math
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from ..errors import PylatentError
+from ..rows import Int64s
+from ..store import Store
+from ..store.tensors import Array
+from .captions import caption, class_caption, path_caption
+from .embedding import neighbour_map
+
+_MOST_VALUES = 1 << 24  # read from a field; a larger store is sampled
+_MOST_POINTS = 4000
+_MOST_NAMES = 20
+
+
+def store_figure(store: Store, seed: int) -> Figure:
+    if not len(store):
+        raise PylatentError(f"{store.path}: has no rows, so there is nothing to show.")
+    is_gaussian = {"mu", "logvar"} <= set(store.fields)
+    field = "mu" if is_gaussian else store.fields[0]
+    count = min(len(store), max(100, _MOST_VALUES // math.prod(store[field].shape[1:])))
+    rows = np.random.default_rng(seed).choice(len(store), count, replace=False)
+
+    def read(name: str) -> Array:
+        """(N, channels, positions), of the first view."""
+        values = (store[name][rows, 0] if store.views else store[name][rows]).astype(np.float32)
+        return values.reshape(*values.shape[:2], -1)
+
+    values = read(field)
+    figure = Figure((9, 3.8), layout="constrained")
+    bars, points = figure.subplots(1, 2, width_ratios=(1, 1.1))
+    share = f"{count:,} of " * (count < len(store))
+    figure.suptitle(f"{path_caption(store.path)}: {share}{len(store):,} rows")
+    unit = "dimension" if values.shape[2] == 1 else "channel"
+    if is_gaussian:
+        logvar = read("logvar").astype(np.float64)
+        heights = ((values**2 + np.expm1(logvar) - logvar) / 2).sum(2).mean(0)
+        bars.set(title=f"KL by {unit}: {heights.sum():.2f} in all", ylabel="nats")
+    else:
+        heights = values.std((0, 2))
+        bars.set(title=f"Spread by {unit}", ylabel="standard deviation")
+    _draw_bars(bars, heights, unit)
+    rows = rows[:_MOST_POINTS]
+    points.set_title(f"{caption(field)} of {len(rows):,} rows, near ones together")
+    _draw_map(points, neighbour_map(values[: len(rows)].reshape(len(rows), -1), seed), store, rows)
+    return figure
+
+
+def _draw_bars(axes: Axes, heights: Array, unit: str) -> None:
+    order = np.argsort(-heights, kind="stable")
+    if len(order) <= 64:
+        axes.bar(range(len(order)), heights[order])
+        size = min(9, 210 / len(order))
+        axes.set_xticks(range(len(order)), map(str, order), size=size, rotation=90 * (size < 6))
+        axes.set(xlabel=unit, xlim=(-0.8, len(order) - 0.2))
+    else:
+        axes.stairs(heights[order], fill=True)
+        axes.set_xlabel(f"{unit}s, highest first")
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def _draw_map(axes: Axes, places: Array, store: Store, rows: Int64s) -> None:
+    axes.set_axis_off()
+    axes.set_aspect("equal", "datalim")
+    if "labels" in store.label_fields:
+        kind, groups = "label", store["labels"][rows]
+    elif store.has_episodes:
+        kind, groups = "episode", np.searchsorted(store.episode_starts, rows, "right") - 1
+    else:
+        kind, groups = "", np.zeros(len(rows), np.int64)
+    found, numbers = np.unique(groups, return_inverse=True)
+    named = len(found) <= _MOST_NAMES
+    if named:
+        palette = colormaps["tab10" if len(found) <= 10 else "tab20"](np.arange(len(found)))
+    else:
+        palette = colormaps["turbo"](np.linspace(0, 1, len(found)))
+    palette[found < 0] = 0.8, 0.8, 0.8, 1
+    area = np.clip(8000 / len(rows), 4, 30)
+    axes.scatter(places[:, 0], places[:, 1], area, palette[numbers], linewidths=0)
+    if kind and named:
+        names = store.manifest["classes"] if kind == "label" else store.episodes
+        axes.legend(
+            [Line2D([], [], color=colour, marker="o", linestyle="") for colour in palette],
+            # The space keeps a name that starts with "_" from being taken for a hidden one.
+            [f" {class_caption(group, names)}" for group in found.tolist()],
+            title=kind, loc="center left", bbox_to_anchor=(1, 0.5), frameon=False,
+            handletextpad=0, fontsize=9 if len(found) <= 12 else 7,
+        )  # fmt: skip
+    elif kind:
+        axes.set_title(f"{axes.get_title()}\ncoloured by {kind}")

@@ -1,0 +1,103 @@
+"""`show`: choosing the picture, and saving it."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..atomic import replacing
+from ..datasets import Dataset, open_dataset
+from ..errors import PylatentError
+from ..kernels import Preprocess
+from ..models import VAE, Model, load_model
+from ..store import Store, open_store
+from ..store.files import MANIFEST, SHARDS
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".pdf", ".svg")
+MOST_LINES = 100
+# Names such as "$5" are text, whatever the user's matplotlibrc says.
+_STYLE = {"text.parse_math": False, "font.size": 9}
+
+PathLike = str | os.PathLike[str]
+
+
+def show(
+    what: PathLike | Dataset | Store,
+    out: PathLike | None = None,
+    *,
+    model: PathLike | Model | None = None,
+    transform: Preprocess | None = None,
+    rows: int | None = None,
+    columns: int = 10,
+    seed: int = 0,
+    **source_options: Any,
+) -> "Figure":
+    """Draw a source's samples, their reconstructions by `model`, or a store; save it if asked.
+
+    `transform`'s augmentation is shown and its scaling undone. `source_options` go to
+    `open_dataset`.
+    """
+    # Late, since Matplotlib takes a while to import.
+    from matplotlib import style
+
+    from .latents import store_figure
+    from .samples import reconstruction_figure, sample_figure
+
+    file = None if out is None else Path(out).expanduser()
+    if file and file.suffix.lower() not in SUFFIXES:
+        raise PylatentError(f"{file}: is not a picture's name. End it in {', '.join(SUFFIXES)}.")
+    for option, count in ("rows", rows), ("columns", columns):
+        if count is not None and not 1 <= count <= MOST_LINES:
+            raise PylatentError(f"--{option} {count}: is out of range. Give 1 to {MOST_LINES}.")
+    seed %= 2**64
+    with style.context(["default", _STYLE]):
+        if isinstance(what, str | os.PathLike) and _is_store(Path(what).expanduser()):
+            what = open_store(what)
+        if isinstance(what, Store):
+            if model is not None or transform is not None or source_options:
+                raise PylatentError(
+                    f"{what.path}: is a store, which has no images. Leave out the model, "
+                    "the augmentation and the source's options, or name the source."
+                )
+            figure = store_figure(what, seed)
+        else:
+            if isinstance(what, Dataset) and source_options:
+                raise TypeError(f"show: {min(source_options)} is for a path, not an open dataset")
+            data = what if isinstance(what, Dataset) else open_dataset(what, **source_options)
+            if not len(data):
+                raise PylatentError(f"{data.source or 'array'}: holds no images. Name a source.")
+            if file:
+                _spare_the_source(file, data)
+            grid = transform or Preprocess(), columns, seed
+            if model is None:
+                figure = sample_figure(data, rows, *grid)
+            else:
+                figure = reconstruction_figure(data, _as_vae(model), rows or 3, *grid)
+        if file:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(file) as opened:
+                figure.savefig(opened, format=file.suffix[1:].lower())
+    return figure
+
+
+def _is_store(folder: Path) -> bool:
+    return (folder / MANIFEST).is_file() and (folder / SHARDS).is_dir()
+
+
+def _as_vae(model: PathLike | Model) -> VAE:
+    loaded = model if isinstance(model, Model) else load_model(model)
+    if not isinstance(loaded, VAE):
+        raise PylatentError(
+            f"{loaded.file or 'model'}: is a {loaded.architecture} model, which has no decoder. "
+            "Name a VAE, or extract with it and show the store."
+        )
+    return loaded
+
+
+def _spare_the_source(file: Path, data: Dataset) -> None:
+    """A picture among image files would replace one, or be read as one from then on."""
+    images = data.source.resolve() if data.source and data.format == "images" else None
+    if images and (file.parent.resolve() / file.name).is_relative_to(images):
+        raise PylatentError(f"{file}: would be among the source's images. Give --out another path.")

@@ -1,0 +1,118 @@
+"""A source: a grid of samples, or of inputs over their reconstructions."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from PIL import Image, ImageOps
+
+from ..datasets import Dataset
+from ..datasets.loader import adapted
+from ..kernels import Preprocess
+from ..models import VAE
+from ..rows import Int64s, grouped
+from .captions import class_caption, path_caption
+
+DPI = 100
+_SMALLEST_CELL, _LARGEST_CELL, _GAP = 56, 160, 4
+
+
+def sample_figure(
+    data: Dataset, rows: int | None, transform: Preprocess, columns: int, seed: int
+) -> Figure:
+    """A line for each class, where there are several."""
+    rng = np.random.default_rng(seed)
+    classes = _classes(data, rng)
+    title = f"{path_caption(data.source)}: {len(data):,} images"
+    rows = rows or (10 if len(classes) > 1 else 5)
+    if len(classes) > 1:
+        shown = list(classes.items())[:rows]
+        lines = [members[:columns] for _, members in shown]
+        names = [class_caption(label, data.classes) for label, _ in shown]
+        title += f", {f'{rows} of ' * (rows < len(classes))}{len(classes):,} classes"
+    else:
+        picks = np.sort(rng.choice(len(data), min(len(data), rows * columns), replace=False))
+        lines, names = np.split(picks, range(columns, len(picks), columns)), []
+    cells = map(_cell, _unscaled(data, np.concatenate(lines), transform, seed))
+    return _grid([[next(cells) for _ in line] for line in lines], names, title)
+
+
+def reconstruction_figure(
+    data: Dataset, model: VAE, rows: int, transform: Preprocess, columns: int, seed: int
+) -> Figure:
+    """The classes take turns."""
+    data = data.fitted_to(model.input.fitting)
+    model = model.fitted(data.frame_shape[:2], "squash", "rgb")  # so nothing is fitted twice
+    rng = np.random.default_rng(seed)
+    count = min(len(data), rows * columns)
+    turns = [
+        (turn, row)
+        for members in _classes(data, rng).values()
+        for turn, row in enumerate(members[:count])
+    ]
+    picks = np.array([row for _, row in sorted(turns, key=lambda entry: entry[0])[:count]])
+    inputs = torch.stack(list(_unscaled(data, picks, transform, seed)))
+    outputs = model.reconstruct(inputs.permute(0, 2, 3, 1), max_value=1).float().cpu()
+    clean = torch.stack(list(_unscaled(data, picks, Preprocess(), seed)))
+    psnr = -10 * (outputs - clean).square().mean().log10()
+    if data.fitting.channel_order == "bgr":  # back to the source's colours
+        inputs, outputs = inputs.flip(1), outputs.flip(1)
+    lines = [
+        list(map(_cell, images[start : start + columns]))
+        for start in range(0, count, columns)
+        for images in (inputs, outputs)
+    ]
+    title = f"{path_caption(data.source)} through {model.architecture}: PSNR {psnr:.1f} dB"
+    return _grid(lines, ["input", "decoded"] * (len(lines) // 2), title)
+
+
+def _classes(data: Dataset, rng: np.random.Generator) -> dict[int, Int64s]:
+    """Each label's rows, shuffled."""
+    labels = np.zeros(len(data), np.int64) if data.labels is None else data.labels
+    return {label: rng.permutation(members) for label, members in grouped(labels)}
+
+
+def _unscaled(
+    data: Dataset, rows: Int64s, transform: Preprocess, seed: int
+) -> Iterator[torch.Tensor]:
+    """(C, H, W) in [0, 1], augmented as in a Loader's first epoch."""
+    transform = adapted(transform, data, transform.training, seed)
+    mean, std = (torch.tensor(x).reshape(-1, 1, 1) for x in (transform.mean, transform.std))
+    # Images may differ in size, but an episode's frames are far quicker to read together.
+    apart = data.format != "rollouts"
+    images = (data[row] for row in rows.tolist()) if apart else data[rows]
+    for row, image in zip(rows.tolist(), images, strict=True):
+        x = transform(image, [row], 0).float() * std + mean
+        yield (x * (transform.max_value / data.max_value)).clamp(0, 1)
+
+
+def _cell(image: torch.Tensor) -> Image.Image:
+    """Enlarged by a whole factor, so that pixels stay square. Of odd channel counts, the first."""
+    planes = image if len(image) == 3 else image[:1].expand(3, -1, -1)
+    cell = Image.fromarray(planes.mul(255).round().byte().permute(1, 2, 0).numpy())
+    if max(cell.size) > _LARGEST_CELL:
+        cell.thumbnail((_LARGEST_CELL, _LARGEST_CELL))
+        return cell
+    return ImageOps.scale(cell, -(-_SMALLEST_CELL // max(cell.size)), Image.Resampling.NEAREST)
+
+
+def _grid(lines: Sequence[Sequence[Image.Image]], names: Sequence[str], title: str) -> Figure:
+    """Laid out in pixels, so that the saved picture has the images' own."""
+    width, height = np.max([cell.size for line in lines for cell in line], 0) + _GAP
+    sheet = Image.new("RGB", (width * max(map(len, lines)), height * len(lines)), "white")
+    for y, line in enumerate(lines):
+        for x, cell in enumerate(line):
+            corner = x * width + (width - cell.width) // 2, y * height + (height - cell.height) // 2
+            sheet.paste(cell, corner)
+    left = 8 + (8 + 9 * max(map(len, names)) if names else 0)
+    size = max(left + sheet.width, left + 9 * len(title)) + 8, sheet.height + 42
+    figure = Figure((size[0] / DPI, size[1] / DPI), DPI)
+    across, up = 1 / size[0], 1 / size[1]
+    axes = figure.add_axes((left * across, 8 * up, sheet.width * across, sheet.height * up))
+    axes.imshow(sheet, interpolation="none")
+    axes.set_title(title, loc="left", size=11)
+    axes.set(xticks=[], frame_on=False)
+    axes.set_yticks((np.arange(len(names)) + 0.5) * height, names, size=10)
+    axes.tick_params(length=0)
+    return figure
