@@ -60,11 +60,11 @@ class _OpenInput(ExitStack):
             if self._failure:
                 raise PylatentError(self._failure)
             if self._read is None:
-                with one.naming_the_file():
-                    self._content_hash = one.content_hash()
                 self._read = self.enter_context(
                     one.open(self._job.fitting, self._bad_rows.__setitem__)
                 )
+                with one.naming_the_file():
+                    self._content_hash = one.content_hash()
             for start in range(task.start, task.stop, one.frames_per_read):
                 frames = self._read(start, stop := min(start + one.frames_per_read, task.stop))
                 rows += stop - start
