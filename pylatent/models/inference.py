@@ -37,6 +37,9 @@ def cpu_encoder(model: "Model", dtype: torch.dtype = torch.float32) -> Encode:
 
     spec = model.input
     if dtype != torch.float32 or (native := native_encoder(model)) is None:
+        # Once it has freed a block this large, glibc keeps such memory for reuse. Otherwise every
+        # batch faults its activations in afresh, which takes up to a fifth of the time.
+        torch.empty(31 << 20, dtype=torch.uint8, device=CPU)
         return partial(encode_with, fast_copy(model, CPU, dtype), spec, CPU, dtype)
     for_floats = partial(encode_with, private_copy(model, model.decoder_layers()), spec, CPU, dtype)
 

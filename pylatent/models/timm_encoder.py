@@ -1,10 +1,10 @@
 """timm:NAME: a timm network without its classifier, under timm's own evaluation transform."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 import torch
-import xxhash
 
 from ..errors import PylatentError, cause, import_extra
 from .base import Model
@@ -24,7 +24,7 @@ class TimmEncoder(Model):
         super().__init__()
         timm = import_extra("timm", "timm")
         try:
-            self.network, self.file = _pretrained(timm, name)
+            self.network, self.file, self.options = _pretrained(timm, name)
         except Exception as error:  # timm and the hub's client raise many kinds
             raise PylatentError(
                 f"timm:{name}: cannot be loaded ({cause(error)}). Name one of "
@@ -55,11 +55,11 @@ class TimmEncoder(Model):
         return super().recipe() | {
             "name": ".".join(filter(None, (config["architecture"], config.get("tag")))),
             "pooling": getattr(pool, "pool_type", pool if isinstance(pool, str) else "default"),
-            "structure": xxhash.xxh3_128_hexdigest(repr(self.network).encode()),
+            "options": self.options,
         }
 
 
-def _pretrained(timm: Any, name: str) -> tuple[Any, Path]:
+def _pretrained(timm: Any, name: str) -> tuple[Any, Path, dict[str, Any]]:
     """The weights are always a safetensors file, since timm would fall back on pickles."""
     download = import_extra("huggingface_hub", "timm").hf_hub_download
     name = name.removeprefix("hf-hub:").removeprefix("hf_hub:").removeprefix("local-dir:")
@@ -71,7 +71,7 @@ def _pretrained(timm: Any, name: str) -> tuple[Any, Path]:
         stem = Path(config.hf_hub_filename or _WEIGHTS).stem.replace("pytorch_model", "model")
         file = Path(download(config.hf_hub_id, f"{stem}.safetensors"))
         source = {"file": str(file), "custom_load": False}
-        return timm.create_model(name, pretrained=True, pretrained_cfg_overlay=source), file
+        return timm.create_model(name, pretrained=True, pretrained_cfg_overlay=source), file, {}
     if not folder.is_dir():
         if name.count("/") != 1 or name.startswith((".", "/", "~")):
             raise ValueError("there is no such model or folder")
@@ -79,4 +79,6 @@ def _pretrained(timm: Any, name: str) -> tuple[Any, Path]:
         folder = Path(download(name, _WEIGHTS)).parent
     if not (folder / _WEIGHTS).is_file():
         raise ValueError(f"it has no {_WEIGHTS}, and pickled weights are never loaded")
-    return timm.create_model(f"local-dir:{folder}", pretrained=True), folder.resolve() / _WEIGHTS
+    options = json.loads((folder / "config.json").read_bytes()).get("model_args") or {}
+    network = timm.create_model(f"local-dir:{folder}", pretrained=True)
+    return network, folder.resolve() / _WEIGHTS, options

@@ -15,7 +15,7 @@ from torch import nn
 _TILE, _PATCH = 4, 6
 _POINTS = np.array([0, 1, -1, 2, -0.5])
 # Under these the transforms, or reading weights that are four times the size, cost what is saved.
-_MIN_CHANNELS, _MIN_TILES = 128, 16
+_MIN_CHANNELS, _MIN_CHANNEL_PAIRS, _MIN_TILES = 64, 128 * 128, 16
 _TILES_AT_ONCE = 128  # enough to reuse each weight, and few enough to stay in the cache
 
 
@@ -41,6 +41,7 @@ def pays_off(layer: nn.Conv2d, x: torch.Tensor) -> bool:
         and layer.padding == layer.stride == layer.dilation == (1, 1)
         and layer.groups == 1
         and min(layer.weight.shape[:2]) >= _MIN_CHANNELS
+        and math.prod(layer.weight.shape[:2]) >= _MIN_CHANNEL_PAIRS
         and math.prod(-(-side // _TILE) for side in x.shape[2:]) >= _MIN_TILES
     )
 
