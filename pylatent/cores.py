@@ -15,6 +15,8 @@ R = TypeVar("R")
 _NAME = "pylatent-core"
 # Runs of items for each thread: enough to even out unequal items, few enough to cost nothing.
 _RUNS = 4
+# An error or Ctrl-C waits for the runs that have begun.
+_MAX_RUN = 32
 
 
 @cache
@@ -30,7 +32,7 @@ def on_every_core(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
     threads = torch.get_num_threads()
     if threads == 1 or len(items) < 2 or threading.current_thread().name.startswith(_NAME):
         return [function(item) for item in items]
-    step = -(-len(items) // (threads * _RUNS))
+    step = min(-(-len(items) // (threads * _RUNS)), _MAX_RUN)
     runs = _pool(threads).map(
         lambda start: [function(item) for item in items[start : start + step]],
         range(0, len(items), step),

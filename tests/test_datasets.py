@@ -3,6 +3,7 @@
 import inspect
 import json
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -110,6 +111,21 @@ def test_files_are_inflated_once_while_the_cache_has_room(tmp_path, monkeypatch)
         assert_same_array(data[row], np.concatenate(frames)[row])
     assert inflated == ["0", "1", "2", "1"]
     assert len(pickle.dumps(data)) < 5000
+
+
+def test_uncompressed_files_are_mapped_without_running_out_of_descriptors(tmp_path, monkeypatch):
+    monkeypatch.setattr(gathering, "_MAPS", 4)
+    monkeypatch.delattr(npz, "_read_whole")
+    episodes = [write_episode(tmp_path / f"{n}.npz", 2, n, "ctallec") for n in range(20)]
+    data, before = open_dataset(tmp_path), len(list(Path("/dev/fd").iterdir()))
+    assert_same_array(data[1::2], np.stack([one["observations"][1] for one in episodes]))
+    assert len(list(Path("/dev/fd").iterdir())) - before <= 4
+
+
+def test_files_named_like_other_formats_do_not_hide_rollouts(tmp_path):
+    write_episode(tmp_path / "run_idx3.npz", 2)
+    write_files(tmp_path, {"vae.ckpt.data-00000-of-00001": b"x", "frames.idx": b"0 1\n"})
+    assert open_dataset(tmp_path).ids == ["run_idx3.npz:0", "run_idx3.npz:1"]
 
 
 def test_part_of_an_episode_is_no_episode(tmp_path):

@@ -79,6 +79,29 @@ def test_split_folders_share_their_classes(tmp_path):
         open_dataset(tmp_path, split="val+validation")
 
 
+@pytest.mark.parametrize(
+    ("paths", "labels", "splits"),
+    [
+        (["a.png", "b.png"], None, []),
+        (["a.png", "cats/b.png"], [-1, 0], []),
+        (["freight_train/a.png", "steam_train/a.png"], [0, 1], []),
+        (["train2017/a.png", "val2017/a.png"], None, ["train", "val"]),
+        (
+            ["test/images/a.png", "train/a/images/a.png", "train/b/a.png"],
+            [-1, 0, 1],
+            ["test", "train"],
+        ),
+    ],
+)
+def test_what_folders_stand_for(tmp_path, paths, labels, splits):
+    write_images(tmp_path, paths)
+    data = open_dataset(tmp_path)
+    assert (data.labels if labels is None else data.labels.tolist(), data.splits) == (
+        labels,
+        splits,
+    )
+
+
 def test_dtd_is_torchvisions(tmp_path):
     home = tmp_path / "dtd/dtd"
     names = [f"{kind}/{kind}_{n}.jpg" for kind in ("banded", "dotted", "woven") for n in range(3)]

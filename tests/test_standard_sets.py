@@ -75,8 +75,8 @@ def test_real_mnist(real_data):
 
 def test_idx_of_other_types(tmp_path):
     images = random_images(3, 5, 6, 1)
-    write(tmp_path / "a-idx3-float", idx(images[..., 0] / 255))
-    assert_same_array(open_dataset(tmp_path / "a-idx3-float")[:], (images / 255).astype(np.float32))
+    write(tmp_path / "a.idx", idx(images[..., 0] / 255))
+    assert_same_array(open_dataset(tmp_path / "a.idx")[:], (images / 255).astype(np.float32))
     write(tmp_path / "b-idx3-short.gz", idx(images[..., 0].astype(np.int16)))
     assert_same_array(open_dataset(tmp_path / "b-idx3-short.gz", pixel_range="0,255")[:], images)
 

@@ -12,18 +12,16 @@ import numpy as np
 
 from ..errors import PylatentError
 from ..fitting import Fitting, Frames
-from . import base, gathering
+from . import base
 from .base import Arrays, Column, Dataset, Input, OnBadRow, ReadFrames, ReadRows
 from .gathering import Cache
 from .labels import class_names, column_of, columns_of
 from .options import Ambiguous, Options
 from .pixels import Pixels, as_nhwc, find_layout, maybe_a_mask
 from .splits import by_split
-from .stored import Array, ReadRange, StoredArray
+from .stored import Array, FileArray, ReadRange, StoredArray
 
 MAX_ROWS = 1 << 31
-# Each map holds a file open, so it counts as this share of the cache. Smaller files are loaded.
-_MAPS = 256
 _MAX_DOUBTS = 16
 
 
@@ -100,14 +98,11 @@ class ArrayInput(Input):
             yield read_frames
 
     def at_random(self, fitting: Fitting, cache: Cache) -> ReadRows | None:
-        array, layout, *_ = self._header
-        share = gathering.CACHE_BYTES // _MAPS
-        mapper = array.mapper() if array.nbytes > share else None
-        if mapper is None:
-            return super().at_random(fitting, cache)
         self.check(fitting)
         with self.naming_the_file():
-            mapped = as_nhwc(cache.get(self, share, mapper), layout)
+            if self._in_place is None:
+                return super().at_random(fitting, cache)
+            mapped = as_nhwc(cache.mapped(self, self._in_place.mapped), self._header.layout)
         return lambda rows, _: self._frames(mapped[rows], fitting)
 
     def labels(self, start: int, stop: int) -> Arrays:
@@ -171,6 +166,10 @@ class ArrayInput(Input):
         ):
             raise self.refusal("its masks differ in size from other files'. Read it separately.")
         return _Header(array, layout, shape, pixels)
+
+    @cached_property
+    def _in_place(self) -> FileArray | None:
+        return self._header.array.in_place()
 
     def _usual_layout(self, array: StoredArray) -> str | None:
         """Frames shaped like those of the other files lie as theirs do, however few they are."""

@@ -91,8 +91,8 @@ class Input(ABC):
             def read_rows(rows: Int64s, last: bool) -> Frames:
                 blocks = [rows[at] for _, at in grouped((rows - rows[:1]) // self.frames_per_read)]
                 parts = [_picked(read(int(b[0]), int(b[-1]) + 1), b - b[0]) for b in blocks]
-                if last:  # a streamed file's checksum is at its end
-                    nothing = read(self.rows, self.rows)
+                if last or not parts:  # a streamed file's checksum is at its end
+                    nothing = read(self.rows, self.rows) if last else read(0, 0)
                     parts = parts or [nothing]
                 frames = parts[0] if len(parts) == 1 else np.concatenate(parts)
                 return fitting.apply(frames, self.max_value)

@@ -1,6 +1,7 @@
 """CIFAR-10, CIFAR-100 and downsampled ImageNet: pickled batches of planar rows."""
 
 import io
+import logging
 import math
 import re
 import tarfile
@@ -26,6 +27,8 @@ from .splits import by_split, choose, split_in_name
 from .stored import MAX_LOADED_BYTES, Array, LoadedArray, StoredArray
 
 _PLANAR_BYTES = Options(layout="NCHW", pixel_range=BYTES)
+
+_log = logging.getLogger("pylatent")
 
 
 @dataclass(frozen=True)
@@ -64,8 +67,11 @@ class Family:
         columns = {name: Column("int64") for name in self.labels}
         dataset = of_bytes(listing.source, inputs, list(splits), columns)
         for meta in (one for path, one in files.items() if path not in batches):
-            with meta.naming_the_file():
-                dataset.classes = plain(meta.read()[self.names_key]).astype(str).tolist()
+            try:
+                with meta.naming_the_file():
+                    dataset.classes = plain(meta.read()[self.names_key]).astype(str).tolist()
+            except PylatentError as error:
+                _log.warning("%s Until then the classes have no names.", error)
         return dataset
 
     def _files(self, listing: Listing, paths: list[str]) -> dict[str, "_Batch"]:

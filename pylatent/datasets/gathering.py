@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 # Room for all of dSprites, SVHN or ImageNet 32.
 CACHE_BYTES = 4 << 30
+# Each map holds a file open, so it counts as this share of the cache.
+_MAPS = 128
 
 
 class Cache:
@@ -32,6 +34,9 @@ class Cache:
 
     def __contains__(self, key: object) -> bool:
         return key in self._entries
+
+    def mapped(self, key: object, map_file: Callable[[], T]) -> T:
+        return self.get(key, CACHE_BYTES // _MAPS + 1, map_file)
 
     def get(self, key: object, size: int, load: Callable[[], T]) -> T:
         entry = self._entries.pop(key, None)

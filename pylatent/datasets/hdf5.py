@@ -1,6 +1,6 @@
 """Arrays in an HDF5 file."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
@@ -79,7 +79,7 @@ class _Hdf5Array(StoredArray):
 
             yield read
 
-    def mapper(self) -> Callable[[], Array] | None:
+    def in_place(self) -> FileArray | None:
         if self._offset is None:
             return None
-        return FileArray(self._file, self._offset, self.shape, self.dtype).mapper()
+        return FileArray(self._file, self._offset, self.shape, self.dtype)

@@ -4,7 +4,7 @@ import dataclasses
 import re
 import struct
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from ..errors import PylatentError
@@ -16,27 +16,39 @@ from .packed import is_gzipped, open_unpacked
 from .splits import by_split, choose, split_in_name
 from .stored import MAX_DEFLATE_RATIO, Array, FileArray, ReadRange, StoredArray, read_forwards
 
-_NAME = re.compile(r"(.*?)[-._]idx(\d)(?:[-._][a-z]+)??(\.gz)?", re.IGNORECASE)
+_NAME = re.compile(
+    r"(.*?)[-._](?:idx(\d)?(?:[-._](?:u?byte|short|int|float|double))?|ubyte)(\.gz)?", re.IGNORECASE
+)
 _DTYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 
 
 def find_idx(listing: Listing, options: Options) -> list[str]:
-    return [path for path in listing.paths if _NAME.fullmatch(name_of(path))]
+    named = (path for path in listing.paths if _NAME.fullmatch(name_of(path)))
+    return [path for path in named if _rank(listing.root / path)]
 
 
-def _parts(name: str) -> tuple[str, int]:
-    """What the file holds, such as `train-images`, and its rank."""
-    match = _NAME.fullmatch(name)
-    return (match[1].lower(), int(match[2])) if match else ("", 0)
+def _stem(file: Path) -> str:
+    """What the file holds, such as `train-images`."""
+    match = _NAME.fullmatch(file.name)
+    return match[1].lower() if match else ""
+
+
+def _rank(file: Path) -> int:
+    """By its name, or else its header. It is 0 for the other kinds of file that end in .idx."""
+    match = _NAME.fullmatch(file.name)
+    if match and match[2]:
+        return int(match[2])
+    with suppress(Exception):
+        return len(_locate(file).shape) if file.is_file() else 0
+    return 0
 
 
 def open_idx(listing: Listing, paths: list[str], options: Options) -> Dataset:
     # torchvision keeps each file both gzipped and plain. The plain one is faster.
     copies: dict[tuple[Path, str], str] = {}
     for path in sorted(paths, key=len):
-        stem, rank = _parts(name_of(path))
-        if rank >= 3:
-            copies.setdefault((_home(listing.root / path), stem), path)
+        if _rank(file := listing.root / path) >= 3:
+            copies.setdefault((_home(file), _stem(file)), path)
     paths = [path for path in paths if path in copies.values()]
     if not paths:
         raise PylatentError(f"{listing.source}: has labels, but no idx3 file of images. Add it.")
@@ -63,12 +75,12 @@ class _Idx(ArrayInput):
     format = "idx"
 
     def __init__(self, file: Path, path: str, options: Options) -> None:
-        stem, rank = _parts(file.name)
+        stem, rank = _stem(file), _rank(file)
         layout = options.layout or ("NHW" if rank == 3 else None)
         super().__init__(file, path, dataclasses.replace(options, layout=layout))
         home, wanted = _home(file), stem.replace("images", "labels")
         beside = [*home.iterdir(), *home.glob("*idx*/*")] if wanted != stem else []
-        labels = [other for other in beside if _parts(other.name)[0] == wanted and other.is_file()]
+        labels = [other for other in beside if _stem(other) == wanted and not other.is_dir()]
         self._label_files = sorted(labels, key=lambda other: (len(str(other)), other))[:1]
 
     @property
@@ -80,7 +92,8 @@ class _Idx(ArrayInput):
 
     def find_labels(self) -> Arrays:
         for file in self._label_files:
-            with _Idx(file, self.path, self.options).naming_the_file():
+            with (other := _Idx(file, self.path, self.options)).naming_the_file():
+                other.check_regular()
                 labels = _locate(file).whole()
             return {"labels": labels[:, 0] if labels.ndim == 2 else labels}  # QMNIST has 8 columns
         return {}

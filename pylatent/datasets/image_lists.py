@@ -72,12 +72,13 @@ class CelebA:
 
 
 def read_celeba(listing: Listing, paths: list[str]) -> CelebA:
-    files = [listing.root / path for path in listing.ending_in(".txt", ".csv")]
+    names = (name + suffix for name in _CELEBA_LISTS for suffix in (".txt", ".csv"))
+    files = [listing.root / path for path in listing.ending_in(*names)]
     if listing.source.is_dir() and (folder := listing.source.absolute()).name.startswith("img_"):
         files += [*folder.parent.glob("*.txt"), *folder.parent.glob("*.csv")]
     celeba = CelebA()
     for name in _CELEBA_LISTS:
-        if file := next((file for file in files if file.stem.lower() == name), None):
+        if file := next((f for f in files if f.stem.lower() == name), None):
             celeba._read(file, paths)
     return celeba
 

@@ -2,7 +2,7 @@
 
 import math
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +11,6 @@ import deflate
 import numpy as np
 
 from ..zips import data_offset
-from . import gathering
 from .npy import never_loaded, read_header
 from .stored import (
     MAX_DEFLATE_RATIO,
@@ -119,19 +118,17 @@ class NpzArray(StoredArray):
         ):
             yield read
 
-    def mapper(self) -> Callable[[], Array] | None:
-        """Only for what is too large to load, since a map proves no checksum."""
+    def in_place(self) -> FileArray | None:
         info = self._member.info
-        if info.compress_type != zipfile.ZIP_STORED or self.nbytes <= gathering.CACHE_BYTES:
+        if info.compress_type != zipfile.ZIP_STORED:
             return None
-
-        def mapped() -> Array:
-            with zipfile.ZipFile(self._file) as archive:
-                offset = data_offset(archive, info) + self._member.header_bytes
-            strides = strides_of(self.shape, self.dtype.itemsize, self._member.column_major)
-            return FileArray(self._file, offset, self.shape, self.dtype, strides).mapper()()
-
-        return mapped
+        with zipfile.ZipFile(self._file) as archive:
+            with archive.open(info) as stream:  # to the end, which proves its checksum
+                while stream.read(4 << 20):
+                    pass
+            offset = data_offset(archive, info) + self._member.header_bytes
+        strides = strides_of(self.shape, self.dtype.itemsize, self._member.column_major)
+        return FileArray(self._file, offset, self.shape, self.dtype, strides)
 
 
 def locate_arrays(file: Path) -> dict[str, StoredArray]:

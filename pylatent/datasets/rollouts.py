@@ -13,10 +13,12 @@ import numpy as np
 from ..fitting import Fitting, Frames
 from ..layouts import LAYOUTS
 from . import base, npz
-from .base import Arrays, Dataset, Input, OnBadRow, ReadFrames
+from .base import Arrays, Dataset, Input, OnBadRow, ReadFrames, ReadRows
 from .files import Listing
+from .gathering import Cache
 from .options import Options
 from .splits import by_split, choose
+from .stored import FileArray
 
 MAX_SIDE_BYTES = 1 << 30
 _SAMPLE = 16
@@ -101,6 +103,22 @@ class Rollout(Input):
                 return fitting.apply(frames)
 
             yield read
+
+    def at_random(self, fitting: Fitting, cache: Cache) -> ReadRows | None:
+        self.check(fitting)
+        with self.naming_the_file():
+            if self._in_place is None:
+                return super().at_random(fitting, cache)
+            mapped = cache.mapped(self, self._in_place.mapped)
+        return lambda rows, _: fitting.apply(mapped[rows])
+
+    @cached_property
+    def _in_place(self) -> FileArray | None:
+        with zipfile.ZipFile(self.file) as archive:
+            member = npz.describe(archive, LAYOUTS[self.layout].frames)
+        if member.shape != self.shape:
+            raise self.refusal("changed since it was opened. Open the source again.")
+        return npz.NpzArray(self.file, member).in_place()
 
     def side_arrays(self) -> Arrays:
         arrays = {}

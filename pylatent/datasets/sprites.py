@@ -55,8 +55,12 @@ class _TorchFile(Container):
 
     def find_arrays(self) -> Mapping[str, StoredArray]:
         saved, offsets = locate_tensors(self.file)
-        if isinstance(saved, list | tuple) and not isinstance(saved, Place) and len(saved) == 2:
-            saved = dict(zip(("images", "labels"), saved, strict=True))
+        if isinstance(saved, list | tuple) and not isinstance(saved, Place):
+            saved = dict(
+                zip(("images", "labels"), saved, strict=True)
+                if len(saved) == 2
+                else enumerate(saved)
+            )
         elif not isinstance(saved, dict):
             saved = {"images": saved}
         arrays: dict[str, StoredArray] = {}

@@ -56,8 +56,8 @@ class StoredArray(ABC):
         """A `reader` for when only the first rows may be wanted."""
         return self.reader(axis)
 
-    def mapper(self) -> Callable[[], Array] | None:
-        """How to have all of it without reading it, if there is a way."""
+    def in_place(self) -> "FileArray | None":
+        """For reading in any order, if it lies uncompressed in its file."""
         return None
 
     def unfilled(self) -> ValueError:
@@ -151,13 +151,14 @@ class FileArray(StoredArray):
         with io.BufferedReader(io.FileIO(self._file), 512) as opened:
             yield read
 
-    def mapper(self) -> Callable[[], Array]:
-        def mapped() -> Array:
-            with self._file.open("rb") as opened:
-                pages = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
-            return np.ndarray(self.shape, self.dtype, pages, self._offset, self._strides)
+    def in_place(self) -> "FileArray":
+        return self
 
-        return mapped
+    def mapped(self) -> Array:
+        """The file is open for as long as the array lives."""
+        with self._file.open("rb") as opened:
+            pages = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
+        return np.ndarray(self.shape, self.dtype, pages, self._offset, self._strides)
 
 
 def read_forwards(

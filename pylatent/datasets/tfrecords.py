@@ -21,7 +21,8 @@ from .packed import open_unpacked
 from .shards import Shard
 from .splits import split_in_name, split_parts
 
-_NAME = re.compile(r"(-\d+-of-\d+|\.tfrec(ords?)?)(\.gz)?$", re.IGNORECASE)
+# A TensorFlow checkpoint is named like a shard: model.data-00000-of-00001.
+_NAME = re.compile(r"((?<!\.data)-\d+-of-\d+|\.tfrec(ords?)?)(\.gz)?$", re.IGNORECASE)
 _HEADER = struct.Struct("<QI")  # the payload's length, and the checksum of that
 _CHECKSUM_BYTES = 4
 _IMAGE, _LABEL = "image/encoded", "image/class/label"
