@@ -1,60 +1,62 @@
-import json
-import os
-import subprocess
 import sys
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
 import torch
 import typer
 
-import pylatent
-from pylatent.models.burgess import BurgessVAE
-from pylatent.models.world_models import WorldModelsVAE
+from pylatent.kernels.cuda import gpu_problem
 
-from . import extraction, preprocess, report
-from .machine import describe_machine
+from . import encoders, extraction, gpu, images, preprocess, report, scaling
+from .contest import Table
+from .record import load, new_section, save
 
-ROOT = Path(__file__).parents[1]
+_ONLY = "Run this section, and keep the others that --out holds. May be repeated."
+_ROLLOUTS = "Episodes to extract: a flat folder in zhoubin's layout, at 64x64."
 
 
 def main(
     out: Annotated[Path | None, typer.Option(help="Write the results here, as JSON.")] = None,
-    rollouts: Annotated[Path, typer.Option(help="A flat folder in zhoubin's layout.")] = ROOT
-    / "examples/rollouts",
-    rounds: Annotated[int, typer.Option(min=2)] = 31,
-    batches_only: Annotated[bool, typer.Option(hidden=True)] = False,
+    only: Annotated[list[str] | None, typer.Option(metavar="SECTION", help=_ONLY)] = None,
+    rollouts: Annotated[
+        Path | None, typer.Option(exists=True, file_okay=False, help=_ROLLOUTS)
+    ] = None,
+    rounds: Annotated[int, typer.Option(min=2, help="Slow contests take about half.")] = 9,
+    quick: Annotated[bool, typer.Option("--quick", help="Only check that outputs agree.")] = False,
 ) -> None:
-    """Run the benchmarks and print their tables. Run nothing else meanwhile."""
-    torch.manual_seed(0)
-    shapes = {"x".join(map(str, shape)): shape for shape in preprocess.SHAPES}
-    batches = {name: preprocess.batch(shape, rounds) for name, shape in shapes.items()}
-    if batches_only:
-        print(json.dumps(batches))
-        return
-    # torch reads this setting once, so it takes a process of its own.
-    huge_pages = subprocess.check_output(
-        [sys.executable, "-m", "benchmarks", "--batches-only", f"--rounds={rounds}"],
-        env=os.environ | {"THP_MEM_ALLOC_ENABLE": "1"},
-        cwd=ROOT,
-    )
-    few = max(2, rounds // 4)
-    results = {
-        "machine": describe_machine("torchvision"),
-        "batches": batches,
-        "kept": {name: preprocess.batch(shape, few, keep=True) for name, shape in shapes.items()},
-        "huge_pages": json.loads(huge_pages),
-        "one_frame": preprocess.one_frame(rounds),
-        "extraction_frames": len(pylatent.open_dataset(rollouts)),
-        "extraction": {
-            model.architecture: extraction.whole_extraction(rollouts, model, few)
-            for model in (WorldModelsVAE(), BurgessVAE())
-        },
+    """Run the benchmarks and print their tables. Run nothing else meanwhile.
+
+    The sections are kernel, loader, encoders, extraction, images, scaling and gpu.
+    """
+    rounds = 1 if quick else rounds
+    sections: dict[str, Callable[[int], dict[str, Table]]] = {
+        "kernel": preprocess.measure,
+        "encoders": encoders.measure,
+        "extraction": lambda rounds: extraction.measure(rounds, rollouts),
+        "images": images.measure,
+        "scaling": scaling.measure,
+        "gpu": gpu.measure,
     }
-    print(*report.tables(results), sep="\n")
-    if out:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        out.write_text(json.dumps(results, indent=1) + "\n")
+    if unknown := set(only or ()) - sections.keys():
+        sys.exit(f"error: --only {unknown.pop()}: is unknown. Choose from: {', '.join(sections)}.")
+    if rollouts and not any(rollouts.glob("*.npz")):
+        sys.exit(f"error: --rollouts {rollouts}: holds no .npz file. Name the episodes' folder.")
+    results = load(out) if only and out and out.exists() else {}
+    for name in only or sections:
+        torch.manual_seed(0)
+        section, start = new_section(rounds), time.monotonic()
+        if name == "gpu" and (reason := gpu_problem()):
+            section["absent"] = reason
+        else:
+            section["tables"] = sections[name](rounds)
+        section["seconds"] = round(time.monotonic() - start)
+        print(f"{name}: {section.get('absent', 'done')}, {section['seconds']} s", file=sys.stderr)
+        results[name] = section
+        if out:  # after each section, so that a later failure loses nothing
+            save(results, out)
+    print("All outputs agree." if quick else report.page(results))
 
 
 typer.run(main)

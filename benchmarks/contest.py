@@ -4,34 +4,55 @@ A contender that can run in several ways is entered in each, as "name: way", and
 """
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import NotRequired, TypedDict, TypeVar
 
 from .timing import Timing, race
 
 OURS = "pylatent"
-# The module that a peer needs, where torch alone will not do.
+ENCODE = "model.encode"
+LIMIT = "limit"  # the least time that the job could take
+EAGER, COMPILED, ORT, OPENVINO = "eager torch", "torch.compile", "ONNX Runtime", "OpenVINO"
+TORCHVISION, KORNIA, OPENCV, DALI, CV_CUDA = "torchvision v2", "Kornia", "OpenCV", "DALI", "CV-CUDA"
 _MODULES = {
-    "CV-CUDA": "cvcuda",
-    "DALI": "nvidia.dali",
-    "Kornia": "kornia",
-    "ONNX Runtime": "onnxruntime",
-    "OpenCV": "cv2",
-    "OpenVINO": "openvino",
-    "torchvision v2": "torchvision",
+    CV_CUDA: "cvcuda",
+    DALI: "nvidia.dali",
+    KORNIA: "kornia",
+    OPENCV: "cv2",
+    OPENVINO: "openvino",
+    ORT: "onnxruntime",
+    TORCHVISION: "torchvision",
 }
 
 Race = dict[str, Timing]
+Ways = Mapping[str, Callable[[], object]]
 Call = TypeVar("Call", bound=Callable[[], object])
 
 
 class Contest(TypedDict):
-    items: int  # images in each timed call
+    items: int  # images in the job
     times: Race
     absent: dict[str, str]  # who could not take part, and why
     heats: NotRequired[dict[str, float]]  # the time of every way that was tried
     errors: NotRequired[dict[str, float]]  # relative L2, from float64
-    bytes: NotRequired[int]  # read and written in each call
+    bytes: NotRequired[int]  # that the limit moves
+    multiply_adds: NotRequired[int]  # that the limit does: those of plain convolutions
+    our_multiply_adds: NotRequired[int]
+
+
+Table = dict[str, Contest]
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """A call that stands for a job `factor` times its size."""
+
+    call: Callable[[], object]
+    factor: float
+
+    def __call__(self) -> object:
+        return self.call()
 
 
 def not_installed(peers: Iterable[str]) -> dict[str, str]:
@@ -54,6 +75,30 @@ def best_of(times: Race, contender: str) -> Timing:
     return times[best_way(times, contender) or contender]
 
 
+def contenders(contest: Contest) -> tuple[list[str], list[str]]:
+    """Ours, and the peers, whether present or absent."""
+    names = dict.fromkeys([*map(entrant, contest["times"]), *contest["absent"]])
+    ours = [name for name in names if name.startswith((OURS, ENCODE))]
+    return ours, [name for name in names if name not in (*ours, LIMIT)]
+
+
+def fastest(contest: Contest, names: Iterable[str]) -> str | None:
+    present = (name for name in names if best_way(contest["times"], name))
+    return min(present, key=lambda name: seconds_of(contest, name), default=None)
+
+
+def seconds_of(contest: Contest, contender: str) -> float:
+    return best_of(contest["times"], contender)["median"]
+
+
+def rate_of(contest: Contest, contender: str) -> float:
+    return contest["items"] / seconds_of(contest, contender)
+
+
+def speed_up(contest: Contest, ours: str, peer: str) -> float:
+    return seconds_of(contest, peer) / seconds_of(contest, ours)
+
+
 def heats(
     ways: Mapping[str, Call], rounds: int, keep: int
 ) -> tuple[dict[str, Call], dict[str, float]]:
@@ -64,7 +109,7 @@ def heats(
         if sum(entrant(other) == entrant(name) for other in ways) > keep
     }
     # The lower quartile, because noise only ever adds time.
-    seconds = {name: timing["low"] for name, timing in race(rivals, min(rounds, 3)).items()}
+    seconds = {name: timing["low"] for name, timing in _times(rivals, min(rounds, 3)).items()}
     ranked = sorted(seconds, key=seconds.__getitem__)
     beaten = {
         name
@@ -74,9 +119,41 @@ def heats(
     return {name: call for name, call in ways.items() if name not in beaten}, seconds
 
 
-def tuned_contest(
-    ways: Mapping[str, Callable[[], object]], items: int, rounds: int, absent: dict[str, str]
-) -> Contest:
+def side_by_side(
+    rows: Mapping[str, tuple[Ways, int]], rounds: int, absent: dict[str, str]
+) -> Table:
+    """Contests, each given as its ways and its items, in one race. A shared call is timed once."""
+
+    def scaled(call: Callable[[], object]) -> Scaled:
+        return call if isinstance(call, Scaled) else Scaled(call, 1)
+
+    calls = [scaled(call).call for ways, _ in rows.values() for call in ways.values()]
+    timings = race({call: call for call in calls}, rounds)
+
+    def timing(way: Scaled) -> Timing:
+        found, by = timings[way.call], way.factor
+        return Timing(median=found["median"] * by, low=found["low"] * by, high=found["high"] * by)
+
+    return {
+        row: Contest(
+            items=items,
+            times={name: timing(scaled(call)) for name, call in ways.items()},
+            absent=dict(absent),
+        )
+        for row, (ways, items) in rows.items()
+    }
+
+
+def tuned_contest(ways: Ways, items: int, rounds: int, absent: dict[str, str]) -> Contest:
     """Two ways of each contender reach the final, in case noise misjudged a heat."""
     finalists, seconds = heats(ways, rounds, keep=2)
-    return Contest(items=items, times=race(finalists, rounds), absent=absent, heats=seconds)
+    return Contest(items=items, times=_times(finalists, rounds), absent=dict(absent), heats=seconds)
+
+
+def _times(ways: Ways, rounds: int) -> Race:
+    return side_by_side({"": (ways, 0)}, rounds, {})[""]["times"]
+
+
+def fewer(rounds: int) -> int:
+    """The rounds for a slow contest."""
+    return min(rounds, max(3, (rounds + 1) // 2))

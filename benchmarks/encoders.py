@@ -10,14 +10,26 @@ import typer
 from pylatent.fitting import Frames
 from pylatent.models import Model
 from pylatent.models.inference import cpu_encoder
+from pylatent.models.native import native_encoder
 from pylatent.models.precision import PRECISIONS
 
-from .contest import OURS, Contest, tuned_contest
-from .runtimes import COMPILED, EAGER, OPENVINO, ORT, FromBytes, Run, Runtimes
-from .subjects import SUBJECTS, Subject, example_frames
+from .contest import (
+    COMPILED,
+    EAGER,
+    ENCODE,
+    OPENVINO,
+    ORT,
+    OURS,
+    Contest,
+    Table,
+    Ways,
+    tuned_contest,
+)
+from .limits import fma_limit, multiply_adds
+from .runtimes import FromBytes, Run, Runtimes
+from .subjects import SUBJECTS, VAES, Subject, example_frames
 from .threads import Setting, in_batches
 
-ENCODE = "model.encode"
 PEERS = EAGER, COMPILED, ORT, OPENVINO
 
 
@@ -28,7 +40,7 @@ def as_in_extraction(model: Model, workers: int, dtype: torch.dtype = torch.floa
 
 
 def as_users_call_it(model: Model) -> Run:
-    return lambda frames: [[x.cpu() for x in model.encode(frames).values()]]
+    return lambda frames: [[*model.encode(frames).values()]]
 
 
 def peer_runs(
@@ -43,7 +55,7 @@ def peer_runs(
 
 
 def checked_errors(
-    runs: Mapping[str, Run], model: Model, frames: Frames, tolerance: float
+    runs: Mapping[str, Run], model: Model, frames: Frames | torch.Tensor, tolerance: float
 ) -> dict[str, float]:
     """Each run's relative L2 error from the model in float64, which must be within `tolerance`."""
 
@@ -51,34 +63,42 @@ def checked_errors(
         fields = zip(*run(frames), strict=True)
         return torch.hstack([torch.cat([*map(torch.as_tensor, x)]).flatten(1) for x in fields])
 
-    exact = table(FromBytes(model, torch.float64).run(Setting(16, torch.get_num_threads())))
+    exact = table(FromBytes(model, torch.float64).run(Setting(16, threads=torch.get_num_threads())))
     errors = {name: float((table(run) - exact).norm() / exact.norm()) for name, run in runs.items()}
     if wrong := {name: error for name, error in errors.items() if not error <= tolerance}:
         raise AssertionError(f"these differ from the model in float64: {wrong}")
     return errors
 
 
-def contest(runs: Mapping[str, Run], runtimes: Runtimes, frames: Frames, rounds: int) -> Contest:
-    tolerance = next(x.tolerance for x in PRECISIONS.values() if x.dtype == runtimes.dtype)
+def _contest(
+    runs: Mapping[str, Run], runtimes: Runtimes, frames: Frames, rounds: int, limit: Ways
+) -> Contest:
+    tolerance = PRECISIONS["fp32" if runtimes.dtype == torch.float32 else "bf16"].tolerance
     errors = checked_errors(runs, runtimes.model, frames, tolerance)
     ways = {name: partial(run, frames) for name, run in runs.items()}
-    result = tuned_contest(ways, len(frames), rounds, runtimes.absent)
+    result = tuned_contest({**ways, **limit}, len(frames), rounds, runtimes.absent)
     result["errors"] = {name: errors[name] for name in errors if name in result["times"]}
     return result
 
 
 def batches(subject: Subject, runtimes: Runtimes, peers: Iterable[str], rounds: int) -> Contest:
     model, cores = runtimes.model, torch.get_num_threads()
-    runs = {OURS: as_in_extraction(model, cores, runtimes.dtype)}
-    if runtimes.dtype == torch.float32:
-        runs[ENCODE] = as_users_call_it(model)
+    frames = example_frames(subject.frames_a_core * cores, model)
     settings = [
         setting
         for size in subject.batch_sizes
         for setting in (Setting(size, workers=cores), Setting(size, threads=cores))
     ]
-    frames = example_frames(subject.frames_a_core * cores, model)
-    return contest(runs | peer_runs(runtimes, peers, settings), runtimes, frames, rounds)
+    ours = {OURS: as_in_extraction(model, cores, runtimes.dtype)}
+    runs = peer_runs(runtimes, peers, settings)
+    if runtimes.dtype != torch.float32:
+        return _contest(ours | runs, runtimes, frames, rounds, {})
+    ours[ENCODE] = as_users_call_it(model)
+    work, native = len(frames) * multiply_adds(model), native_encoder(model)
+    result = _contest(ours | runs, runtimes, frames, rounds, fma_limit(work, cores))
+    result["multiply_adds"] = work
+    result["our_multiply_adds"] = len(frames) * native.multiplications if native else work
+    return result
 
 
 def single_frames(
@@ -91,8 +111,35 @@ def single_frames(
         return [[*model.encode(frame).values()] for frame in frames[:, None]]
 
     settings = [Setting(1, threads=count) for count in sorted({1, torch.get_num_threads()})]
-    runs: dict[str, Run] = {ENCODE: ours, **peer_runs(runtimes, peers, settings)}
-    return contest(runs, runtimes, example_frames(subject.frames_a_core // 8 or 1, model), rounds)
+    runs = {ENCODE: ours, **peer_runs(runtimes, peers, settings)}
+    frames = example_frames(subject.frames_a_core // 8 or 1, model)
+    return _contest(runs, runtimes, frames, rounds, {})
+
+
+def has_bfloat16() -> bool:
+    """Whether the CPU multiplies in it. Elsewhere it is emulated, and slower than float32."""
+    features = torch.cpu.get_capabilities()
+    return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
+def measure(rounds: int) -> dict[str, Table]:
+    tables: dict[str, Table] = {"float32": {}, "single frames": {}, "bfloat16": {}}
+    for name, subject in SUBJECTS.items():
+        model, peers = subject.model(), list(PEERS)
+        if rounds == 1:
+            subject = subject._replace(batch_sizes=(1,), frames_a_core=1)
+            if name != VAES[0]:  # compiling takes too long
+                peers.remove(COMPILED)
+        runtimes = Runtimes(model)
+        tables["float32"][name] = batches(subject, runtimes, peers, rounds)
+        tables["single frames"][name] = single_frames(subject, runtimes, peers, rounds)
+        if has_bfloat16():
+            lower = batches(subject, Runtimes(model, torch.bfloat16), peers, rounds)
+        else:
+            absent = dict.fromkeys((OURS, *PEERS), "this CPU has no bfloat16")
+            lower = Contest(items=0, times={}, absent=absent)
+        tables["bfloat16"][name] = lower
+    return tables
 
 
 def main(
@@ -105,12 +152,12 @@ def main(
     subject = SUBJECTS[model]
     subject = subject._replace(batch_sizes=tuple(batch or subject.batch_sizes))
     runtimes = Runtimes(subject.model())
-    for measure in batches, single_frames:
-        result = measure(subject, runtimes, peer or PEERS, rounds)
+    for job in batches, single_frames:
+        result = job(subject, runtimes, peer or PEERS, rounds)
         final = {name: timing["median"] for name, timing in result["times"].items()}
-        print(f"\n{measure.__name__}: frames/s, time over ours, error")
+        print(f"\n{job.__name__}: frames/s, time over ours, error")
         for name, seconds in sorted((result["heats"] | final).items(), key=lambda x: x[1]):
-            error = f"{result['errors'][name]:.0e}" if name in result["errors"] else "(heat)"
+            error = f"{result['errors'][name]:.0e}" if name in result["errors"] else ""
             ratio = seconds / next(iter(final.values()))
             print(f"{result['items'] / seconds:10,.1f} {ratio:6.2f}x {error:7} {name}")
 

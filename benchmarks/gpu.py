@@ -1,27 +1,45 @@
-"""The GPU benchmarks that `make gpu-check` runs, on generated data."""
+"""The benchmarks on a GPU, on generated data. As a program: the part that `make gpu-check` runs."""
 
-import json
-import shutil
 import sys
-import tempfile
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from tempfile import TemporaryDirectory
+from typing import Annotated
 
-import numpy as np
 import torch
 import typer
 
 import pylatent
 from pylatent.kernels.cuda import gpu_problem
-from pylatent.models.world_models import WorldModelsVAE
+from pylatent.models.precision import PRECISIONS, arithmetic
 
-from .extraction import whole_extraction
-from .machine import describe_machine
-from .preprocess import GAIN, MEAN, OFFSET, STD, Contenders, check_agreement, expression
-from .report import Race, best_of
-from .timing import race
+from . import report
+from .contest import (
+    COMPILED,
+    CV_CUDA,
+    DALI,
+    EAGER,
+    ENCODE,
+    KORNIA,
+    LIMIT,
+    OURS,
+    TORCHVISION,
+    Contest,
+    Scaled,
+    Table,
+    fewer,
+    not_installed,
+    tuned_contest,
+)  # fmt: skip
+from .encoders import checked_errors, peer_runs
+from .extraction import checked_ways, example_rollouts, extractor, torch_scripts
+from .preprocess import Shape, check_agreement, images_and_boxes, label
+from .preprocess_peers import MEAN, STD, Contenders, peer_ways
+from .record import Results, new_section, save
+from .runtimes import Runtimes
+from .subjects import SUBJECTS, Subject, example_frames
+from .threads import Setting
 
 # Each moves 500 MB, ten times an H100's L2.
 SHAPES = ((32768, 32, 32, 3), (8192, 64, 64, 3), (512, 256, 256, 3))
@@ -30,95 +48,103 @@ BACKENDS = ("cuda", "triton")
 _QUEUED = 20
 
 
-def kernel(
-    shape: Sequence[int], device: torch.device, backends: Sequence[str], rounds: int
-) -> Race:
-    """Cutout and normalisation to a fresh float32 NCHW tensor. Times are for _QUEUED calls."""
-    count, height, width, _ = shape
-    images = torch.randint(256, shape, dtype=torch.uint8, device=device)
-    boxes = pylatent.cutout_boxes(range(count), height, width, epoch=0, size=height // 2).to(device)
-    arguments = images, boxes, OFFSET.to(device), GAIN.to(device)
-    torch.compiler.reset()
-    compiled = torch.compile(expression, fullgraph=True, dynamic=False)
-    contenders: Contenders = {
-        name: partial(pylatent.preprocess, images, MEAN, STD, boxes=boxes, backend=name)
-        for name in backends
-    }
-    for way, bytes_first in ("permute last", False), ("permute first", True):
-        contenders[f"eager torch: {way}"] = partial(expression, *arguments, bytes_first)
-        contenders[f"torch.compile: {way}"] = partial(compiled, *arguments, bytes_first)
-    check_agreement(contenders)
-    # The kernel reads one byte and writes four; this copy moves as many in all.
-    source = torch.randint(256, (images.numel() * 5 // 2,), dtype=torch.uint8, device=device)
-    contenders["copy"] = partial(torch.empty_like(source).copy_, source)
-
-    def queued(call: Callable[[], object]) -> None:
-        for _ in range(_QUEUED):
+def _queued(call: Callable[[], object], device: torch.device, calls: int = _QUEUED) -> Scaled:
+    def several() -> None:
+        for _ in range(calls):
             call()
         torch.get_device_module(device).synchronize(device)
 
-    return race({name: partial(queued, call) for name, call in contenders.items()}, rounds)
+    return Scaled(several, 1 / calls)
+
+
+def kernel(
+    shape: Shape, device: torch.device, backends: Sequence[str], peers: Sequence[str], rounds: int
+) -> Contest:
+    images, boxes = images_and_boxes(shape, device)
+    ours = partial(pylatent.preprocess, images, MEAN, STD, boxes=boxes)
+    ways: Contenders = {f"{OURS}, {name}": partial(ours, backend=name) for name in backends}
+    absent = not_installed(peers)
+    ways |= peer_ways([peer for peer in peers if peer not in absent], images, boxes)
+    check_agreement(ways)
+    # The kernel reads one byte and writes four; this copy moves as many in all.
+    source = torch.randint(256, (images.numel() * 5 // 2,), dtype=torch.uint8, device=device)
+    ways[LIMIT] = partial(torch.empty_like(source).copy_, source)
+    # torchvision launches once an image, so one call fills the queue.
+    queued = {
+        name: _queued(call, device, 1 if name.startswith(TORCHVISION) else _QUEUED)
+        for name, call in ways.items()
+    }
+    result = tuned_contest(queued, len(images), rounds, absent)
+    result["bytes"] = 2 * source.nbytes
+    return result
+
+
+def encoder(
+    subject: Subject, device: torch.device, precision: str, peers: Sequence[str], rounds: int
+) -> Contest:
+    """Frames and latents stay on the device, so that the bus is left out."""
+    dtype, _, tolerance, _ = PRECISIONS[precision]
+    model, lowered = subject.model().to(device), subject.model().to(device, dtype)
+    size = model.batch_size_on(device)
+    frames = torch.from_numpy(example_frames(2 * size, model)).to(device)
+    with arithmetic(device, tune=True):
+        runs = peer_runs(Runtimes(model, dtype), peers, [Setting(size)])
+        runs = {ENCODE: lambda batch: [[*lowered.encode(batch).values()]], **runs}
+        errors = checked_errors(runs, model, frames, tolerance)
+        ways = {name: _queued(partial(run, frames), device, 2) for name, run in runs.items()}
+        result = tuned_contest(ways, len(frames), rounds, {})
+    result["errors"] = errors
+    return result
 
 
 def extraction(
-    device: torch.device, episodes: int, frames: int, rounds: int, precisions: Sequence[str]
-) -> Race:
-    """The example frames, repeated to fill compressed episodes."""
-    examples = pylatent.open_dataset(Path(__file__).parents[1] / "examples/rollouts")[:]
-    with tempfile.TemporaryDirectory() as scratch:
-        source = Path(scratch)
-        np.savez_compressed(source / "0.npz", sx=examples[np.arange(frames) % len(examples)])
-        for number in range(1, episodes):
-            shutil.copy(source / "0.npz", source / f"{number}.npz")
-        return whole_extraction(source, WorldModelsVAE().to(device), rounds, [frames], precisions)
+    device: torch.device, episodes: int, frames: int, precisions: Sequence[str], rounds: int
+) -> Contest:
+    model = SUBJECTS["World Models"].model().to(device)
+    with TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        source = example_rollouts(scratch / "episodes", episodes, frames)
+        ours = extractor(source, model, scratch)
+        lower = {f"{OURS}, {name}": partial(ours, precision=name) for name in precisions}
+        ways = checked_ways(torch_scripts(model, [frames]), source, model, scratch)
+        return tuned_contest({**ways, **lower}, episodes * frames, rounds, {})
 
 
-def targets(kernels: dict[str, Race], whole: Race, backends: Sequence[str]) -> list[dict[str, Any]]:
-    """Each is a peer's time over ours."""
-    goals = [
-        (f"{backend} at {shape}", times, backend, peer, goal)
-        for shape, times in kernels.items()
-        for backend in backends
-        for peer, goal in (("copy", 0.85), ("eager torch", 4), ("torch.compile", 1))
-    ]
-    goals.append(("extraction", whole, "pylatent", "research script", 10))
-    found = []
-    for what, times, ours, peer, goal in goals:
-        ratio = best_of(times, peer)["median"] / times[ours]["median"]
-        found.append(
-            {"what": what, "peer": peer, "ratio": ratio, "goal": goal, "met": ratio >= goal}
-        )
-    return found
+def _kernels(device: torch.device, peers: Sequence[str], rounds: int) -> Table:
+    return {label(shape): kernel(shape, device, BACKENDS, peers, rounds) for shape in SHAPES}
+
+
+def _extractions(device: torch.device, rounds: int) -> Table:
+    episodes = 100 if rounds > 1 else 2
+    return {"World Models": extraction(device, episodes, 1000, ("tf32", "fp16", "bf16"), rounds)}
+
+
+def measure(rounds: int) -> dict[str, Table]:
+    device, torches = torch.device("cuda:0"), (EAGER, COMPILED)
+    return {
+        "gpu kernels": _kernels(device, (*torches, TORCHVISION, KORNIA, DALI, CV_CUDA), rounds),
+        "gpu encoders": {
+            f"{name}, {precision}": encoder(subject, device, precision, torches, rounds)
+            for name, subject in SUBJECTS.items()
+            for precision in ("fp32", "bf16")
+        },
+        "gpu episodes": _extractions(device, fewer(rounds)),
+    }
 
 
 def main(out: Annotated[Path, typer.Option()], test_status: int | None = None) -> None:
+    """What needs no package but torch, and fits in a few minutes."""
     if reason := gpu_problem():
         sys.exit(f"error: the GPU benchmarks cannot run: {reason}.")
-    device, episodes, frames = torch.device("cuda:0"), 100, 1000
-    results: dict[str, Any] = {
-        "machine": describe_machine("triton") | {"gpu": torch.cuda.get_device_name(device)},
-        "tests_passed": None if test_status is None else test_status == 0,
-        "calls_per_kernel_time": _QUEUED,
-        "extraction_frames": episodes * frames,
-    }
-
-    def record(**sections: object) -> None:
-        """After each section, so that a later failure loses nothing."""
-        results.update(sections)
-        out.parent.mkdir(parents=True, exist_ok=True)
-        out.write_text(json.dumps(results, indent=1) + "\n")
-
-    torch.manual_seed(0)
-    kernels = {"x".join(map(str, shape)): kernel(shape, device, BACKENDS, 11) for shape in SHAPES}
-    record(kernels=kernels)
-    whole = extraction(device, episodes, frames, 3, ("tf32", "fp16", "bf16"))
-    verdicts = targets(kernels, whole, BACKENDS)
-    record(extraction=whole, targets=verdicts)
-    for name, timing in whole.items():
-        print(f"{name}: {episodes * frames / timing['median']:,.0f} frames/s")
-    for one in verdicts:
-        verdict = "met" if one["met"] else "MISSED"
-        print(f"{one['what']}: {one['ratio']:.2f}x {one['peer']} (goal {one['goal']}, {verdict})")
+    device, section = torch.device("cuda:0"), new_section(rounds=11)
+    results: Results = {"gpu": section}
+    if test_status is not None:
+        section["tests_passed"] = test_status == 0
+    section["tables"]["gpu kernels"] = _kernels(device, (EAGER, COMPILED), 11)
+    save(results, out)  # so that a later failure loses nothing
+    section["tables"]["gpu episodes"] = _extractions(device, 3)
+    save(results, out)
+    print(report.page(results))
 
 
 if __name__ == "__main__":

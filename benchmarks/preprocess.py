@@ -1,53 +1,66 @@
-"""The kernel against its peers: cutout and normalisation, uint8 NHWC to float32 NCHW.
+"""The kernel against its peers on the CPU."""
 
-A peer that can be written in several ways runs in each, as "peer: way", and its best one counts.
-"""
-
-from collections.abc import Callable
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
-from torchvision.transforms.v2 import functional as torchvision
 
 import pylatent
 from pylatent.kernels import memory
+from pylatent.kernels.job import CPU
 
-from .timing import Timing, race
+from .contest import (
+    COMPILED,
+    EAGER,
+    KORNIA,
+    OPENCV,
+    OURS,
+    TORCHVISION,
+    Contest,
+    Table,
+    fewer,
+    heats,
+    not_installed,
+    tuned_contest,
+)  # fmt: skip
+from .limits import memory_limit
+from .preprocess_peers import GAIN, MEAN, OFFSET, STD, Contenders, peer_ways
+from .subjects import ROOT
+
+Shape = Sequence[int]
 
 SHAPES = ((512, 32, 32, 3), (1000, 64, 64, 3), (64, 256, 256, 3))
+PEERS = EAGER, COMPILED, TORCHVISION, KORNIA, OPENCV
 KEPT = 8
-MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
-OFFSET = torch.tensor(MEAN).view(3, 1, 1) * 255
-GAIN = 1 / (torch.tensor(STD).view(3, 1, 1) * 255)
-
-Contenders = dict[str, Callable[[], torch.Tensor]]
 
 
-def expression(
-    images: torch.Tensor,
-    boxes: torch.Tensor,
-    offset: torch.Tensor,
-    gain: torch.Tensor,
-    bytes_first: bool,
-) -> torch.Tensor:
-    top, left, bottom, right = boxes.T[..., None, None, None]
-    rows, columns = (torch.arange(size, device=images.device) for size in images.shape[1:3])
-    rows = rows[:, None]
-    covered = (rows >= top) & (rows < bottom) & (columns >= left) & (columns < right)
-    planes = images.permute(0, 3, 1, 2)
-    if bytes_first:
-        planes = planes.contiguous()
-    return ((torch.where(covered, 0.0, planes.float()) - offset) * gain).contiguous()
+def label(shape: Shape) -> str:
+    return "x".join(map(str, shape))
 
 
-def with_torchvision(images: torch.Tensor, boxes: list[list[int]], in_place: bool) -> torch.Tensor:
-    """Its batched erasing gives all images one box, so that step alone goes an image at a time."""
-    planes, black = images.permute(0, 3, 1, 2).contiguous(), torch.zeros((), dtype=torch.uint8)
-    for image, (top, left, bottom, right) in zip(planes, boxes, strict=True):
-        torchvision.erase(image, top, left, bottom - top, right - left, black, inplace=True)
-    scaled = torchvision.to_dtype(planes, torch.float32, scale=True)
-    result: torch.Tensor = torchvision.normalize(scaled, MEAN, STD, inplace=in_place)
-    return result
+def images_and_boxes(shape: Shape, device: torch.device = CPU) -> tuple[torch.Tensor, torch.Tensor]:
+    count, height, width, _ = shape
+    boxes = pylatent.cutout_boxes(range(count), height, width, epoch=0, size=height // 2)
+    return torch.randint(256, shape, dtype=torch.uint8, device=device), boxes.to(device)
+
+
+def check_agreement(contenders: Contenders) -> None:
+    expected = next(iter(contenders.values()))()
+    for call in contenders.values():
+        torch.testing.assert_close(call(), expected, atol=1e-5, rtol=0, check_stride=True)
+
+
+def checked_ways(shape: Shape, peers: Sequence[str]) -> Contenders:
+    images, boxes = images_and_boxes(shape)
+    present = [peer for peer in peers if not not_installed([peer])]
+    ours = partial(pylatent.preprocess, images, MEAN, STD, boxes=boxes)
+    ways: Contenders = {OURS: ours, **peer_ways(present, images, boxes)}
+    check_agreement(ways)
+    return ways
 
 
 def _several_at_once(call: Callable[[], torch.Tensor]) -> list[torch.Tensor]:
@@ -56,44 +69,72 @@ def _several_at_once(call: Callable[[], torch.Tensor]) -> list[torch.Tensor]:
     return [call() for _ in range(KEPT)]
 
 
-def batch(shape: tuple[int, int, int, int], rounds: int, keep: bool = False) -> dict[str, Timing]:
-    count, height, width, channels = shape
-    images = torch.randint(256, shape, dtype=torch.uint8)
-    boxes = pylatent.cutout_boxes(range(count), height, width, epoch=0, size=height // 2)
-    out = torch.empty(count, channels, height, width)
-    torch.compiler.reset()
-    compiled = torch.compile(expression, fullgraph=True, dynamic=False)
-    ours = partial(pylatent.preprocess, images, MEAN, STD, boxes=boxes)
-    contenders: Contenders = {
-        "pylatent": ours,
-        "pylatent, out=": partial(ours, out=out),
-        "torch.compile: permute last": partial(compiled, images, boxes, OFFSET, GAIN, False),
-        "torch.compile: permute first": partial(compiled, images, boxes, OFFSET, GAIN, True),
-        "torchvision v2: defaults": partial(with_torchvision, images, boxes.tolist(), False),
-        "torchvision v2: in place": partial(with_torchvision, images, boxes.tolist(), True),
+def _batch(shape: Shape, rounds: int) -> dict[str, Contest]:
+    ways, absent = checked_ways(shape, PEERS), not_installed(PEERS)
+    out = ways[OURS]().clone()
+    into = partial(ways[OURS], out=out)  # type: ignore[call-arg]
+    kept = {name: partial(_several_at_once, f) for name, f in heats(ways, rounds, 1)[0].items()}
+    results = {
+        "fresh": tuned_contest(ways, shape[0], rounds, absent),
+        "kept": tuned_contest(kept, KEPT * shape[0], min(rounds, 3), absent),
+        "out": tuned_contest({OURS: into, **memory_limit(out)}, shape[0], rounds, {}),
     }
-    check_agreement(contenders)
-    if keep:
-        del contenders["pylatent, out="]
-        return race({name: partial(_several_at_once, f) for name, f in contenders.items()}, rounds)
-    return race(contenders | {"out.fill_": partial(out.fill_, 1.5)}, rounds)
+    results["out"]["bytes"] = out.nbytes
+    return results
 
 
-def one_frame(rounds: int) -> dict[str, Timing]:
+def _one_frame(rounds: int) -> Contest:
     frame = torch.randint(256, (64, 64, 3), dtype=torch.uint8)
     dense = torch.contiguous_format
-    contenders: Contenders = {
-        "pylatent": lambda: pylatent.preprocess(frame, MEAN, STD),
-        "eager torch: operators": lambda: (frame.permute(2, 0, 1).contiguous() - OFFSET) * GAIN,
-        "eager torch: in place": lambda: (
+    ways: Contenders = {
+        OURS: lambda: pylatent.preprocess(frame, MEAN, STD),
+        f"{EAGER}: operators": lambda: (frame.permute(2, 0, 1).contiguous() - OFFSET) * GAIN,
+        f"{EAGER}: in place": lambda: (
             frame.permute(2, 0, 1).to(torch.float32, memory_format=dense).sub_(OFFSET).mul_(GAIN)
         ),
     }
-    check_agreement(contenders)
-    return race(contenders, rounds)
+    if not (absent := not_installed([OPENCV])):
+        import cv2
+
+        scaling = cv2.dnn.Image2BlobParams(GAIN.flatten().tolist(), mean=OFFSET.flatten().tolist())
+        blob = partial(cv2.dnn.blobFromImageWithParams, frame.numpy(), scaling)
+        ways[OPENCV] = lambda: torch.from_numpy(blob()[0])
+    check_agreement(ways)
+    return tuned_contest(ways, 1, rounds, absent)
 
 
-def check_agreement(contenders: Contenders) -> None:
-    expected = next(iter(contenders.values()))()
-    for call in contenders.values():
-        torch.testing.assert_close(call(), expected, atol=1e-5, rtol=0, check_stride=True)
+def _with_huge_pages(rounds: int) -> Table:
+    """torch reads this setting once, so it takes a process of its own."""
+    output = subprocess.check_output(
+        [sys.executable, "-m", __name__, str(rounds)],
+        env=os.environ | {"THP_MEM_ALLOC_ENABLE": "1"},
+        cwd=ROOT,
+    )
+    table: Table = json.loads(output)
+    return table
+
+
+def _shapes(rounds: int) -> Sequence[Shape]:
+    return SHAPES if rounds > 1 else [(4, 16, 16, 3)]
+
+
+def measure(rounds: int) -> dict[str, Table]:
+    batches = {label(shape): _batch(shape, rounds) for shape in _shapes(rounds)}
+    return {
+        **{key: {row: x[key] for row, x in batches.items()} for key in ("fresh", "kept", "out")},
+        "huge pages": _with_huge_pages(fewer(rounds)),
+        "one frame": {"64x64x3": _one_frame(rounds)},
+    }
+
+
+def _print_fresh(rounds: int) -> None:
+    absent = not_installed(PEERS)
+    table = {
+        label(shape): tuned_contest(checked_ways(shape, PEERS), shape[0], rounds, absent)
+        for shape in _shapes(rounds)
+    }
+    print(json.dumps(table))
+
+
+if __name__ == "__main__":
+    _print_fresh(int(sys.argv[1]))

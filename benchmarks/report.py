@@ -1,66 +1,205 @@
-"""Results as the Markdown tables of docs/performance.md."""
+"""Results as Markdown."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
+from . import targets
+from .contest import (
+    LIMIT,
+    OURS,
+    Contest,
+    Table,
+    best_of,
+    best_way,
+    contenders,
+    fastest,
+    rate_of,
+    seconds_of,
+    speed_up,
+)  # fmt: skip
+from .record import Results, all_tables
 from .timing import Timing
 
-Race = dict[str, Timing]
+
+class Layout(NamedTuple):
+    title: str
+    rows: str  # the first column's heading
+    unit: str  # "call" or "frame" for the time of one, or what a rate counts
+    limit: str = ""
 
 
-def tables(results: dict[str, Any]) -> list[str]:
-    peers = "torch.compile", "torchvision v2"
-    found = [
-        _table(
-            ["Batch", "pylatent", *peers],
-            ([shape, *_against(race, *peers)] for shape, race in results[key].items()),
-            title,
-        )
-        for key, title in (
-            ("batches", "A fresh tensor, the last one dropped"),
-            ("huge_pages", "The same, with huge pages for torch"),
-            ("kept", "Eight fresh tensors, all kept"),
-        )
-    ]
-    rows = []
-    for shape, race in results["batches"].items():
-        ours, fill = race["pylatent, out="], race["out.fill_"]
-        rows.append([shape, _time(ours), _time(fill), f"{ours['median'] / fill['median']:.2f}"])
-    found.append(_table(["Batch", "pylatent", "`out.fill_()`", "Ratio"], rows, "With `out=`"))
-    one = [["64x64x3", *_against(results["one_frame"], "eager torch")]]
-    found.append(_table(["Frame", "pylatent", "eager torch"], one, "One frame, without cutout"))
-    frames = results["extraction_frames"]
-    rows = [
-        [
-            name,
-            f"{frames / race['pylatent']['median']:,.0f}",
-            *_against(race, "careful torch", "research script"),
-        ]
-        for name, race in results["extraction"].items()
-    ]
-    header = ["Model", "Frames/s", "pylatent", "careful torch", "research script"]
-    return [*found, _table(header, rows, f"Extracting {frames:,} frames")]
+_FILL, _FMA = "`out.fill_()`", "FMA peak"
+LAYOUTS = {
+    "float32": Layout("Encoders in float32", "Model", "frames/s", _FMA),
+    "single frames": Layout("Encoders on a single frame", "Model", "frame"),
+    "bfloat16": Layout("Encoders in bfloat16", "Model", "frames/s"),
+    "episodes": Layout("Extracting episodes", "Model, source", "frames/s", "our encoder alone"),
+    "images": Layout("Extracting a folder of JPEGs", "Model", "images/s"),
+    "loader": Layout("Training loader", "Data", "images/s"),
+    "fresh": Layout("Kernel, each result dropped", "Batch", "call"),
+    "huge pages": Layout("Kernel, with huge pages for torch", "Batch", "call"),
+    "kept": Layout("Kernel, eight results kept", "Batch", "call"),
+    "out": Layout("Kernel, with `out=`", "Batch", "call", _FILL),
+    "one frame": Layout("Kernel on one frame, without cutout", "Frame", "call"),
+    "kernel by threads": Layout("Kernel by threads", "Threads", "images/s", _FILL),
+    "encoder by threads": Layout("World Models encoder by threads", "Threads", "frames/s", _FMA),
+    "extraction by threads": Layout("World Models extraction by threads", "Threads", "frames/s"),
+    "kernel by size": Layout("Kernel by data size", "Images", "images/s", _FILL),
+    "encoder by size": Layout("World Models encoder by data size", "Frames", "frames/s"),
+    "gpu kernels": Layout("Kernels on a GPU", "Batch", "call", "a copy"),
+    "gpu encoders": Layout("Encoders on a GPU", "Model", "frames/s"),
+    "gpu episodes": Layout("Extracting episodes on a GPU", "Model", "frames/s"),
+}
 
 
-def best_of(race: Race, peer: str) -> Timing:
-    ways = [timing for name, timing in race.items() if name.partition(":")[0] == peer]
-    return min(ways, key=lambda timing: timing["median"])
+def page(results: Results) -> str:
+    tables = all_tables(results)
+    parts = ["## Targets", *_targets(tables), "## Where pylatent loses", _losses(tables)]
+    parts.append("## Results")
+    for key, layout in LAYOUTS.items():
+        if key in tables:
+            parts += [f"### {layout.title}", *_results(tables[key], layout)]
+    if "float32" in tables:
+        parts += ["### Arithmetic of the float32 encoders", _arithmetic(tables["float32"])]
+    if settings := list(_settings(tables)):
+        header = ["Table", "Case", "Peer", "Fastest way", "Ways tried"]
+        parts += ["### The peers' best settings", markdown_table(header, settings)]
+    return "\n\n".join([*parts, "## Measured on", *_provenance(results)]) + "\n"
 
 
-def _against(race: Race, *peers: str) -> list[str]:
-    cells = [_time(race["pylatent"])]
-    for peer in peers:
-        best = best_of(race, peer)
-        cells.append(f"{_time(best)}, **{best['median'] / race['pylatent']['median']:.1f}x**")
-    return cells
+def rate(contest: Contest, contender: str) -> str:
+    value = rate_of(contest, contender)
+    return f"{float(f'{value:.3g}'):,.{0 if value >= 100 else 1}f}"
 
 
-def _time(timing: Timing) -> str:
-    seconds = timing["median"]
+def times(ratio: float) -> str:
+    return f"{ratio:.{0 if ratio >= 30 else 1 if ratio >= 3 else 2}f}x"
+
+
+def _results(table: Table, layout: Layout) -> Iterator[str]:
+    contests = table.values()
+    ours, peers = (
+        list(dict.fromkeys(name for contest in contests for name in contenders(contest)[side]))
+        for side in (0, 1)
+    )
+    names = ours + peers + [LIMIT] * any(LIMIT in contest["times"] for contest in contests)
+    counted = layout.unit.endswith("/s")
+    header = [layout.rows, *(layout.limit if name == LIMIT else name for name in names)]
+    rows = (
+        [row, *(_cell(contest, name, ours[0], name in peers, layout.unit) for name in names)]
+        for row, contest in table.items()
+    )
+    if counted and any(contest["times"] for contest in contests):
+        items = dict.fromkeys(f"{contest['items']:,}" for contest in contests)
+        yield f"{layout.unit.capitalize()}, in calls of {' or '.join(items)}."
+    yield markdown_table(header, rows)
+    absent = {name: why for contest in contests for name, why in contest["absent"].items()}
+    for why in dict.fromkeys(absent.values()):
+        yield f"Absent ({why}): {', '.join(name for name in absent if absent[name] == why)}."
+
+
+def _cell(contest: Contest, name: str, ours: str, is_peer: bool, unit: str) -> str:
+    if not best_way(contest["times"], name):
+        return "absent"
+    timing = best_of(contest["times"], name)
+    if unit.endswith("/s"):
+        cell = rate(contest, name)
+    else:
+        cell = _duration(timing["median"] / (contest["items"] if unit == "frame" else 1))
+    cell += f" ±{_spread(timing):.0%}"
+    if name == LIMIT and "bytes" in contest:
+        cell += f", {contest['bytes'] / timing['median'] / 1e9:,.0f} GB/s"
+    if name == LIMIT:
+        return f"{cell}, **{speed_up(contest, ours, name):.0%}**"
+    return f"{cell}, **{times(speed_up(contest, ours, name))}**" if is_peer else cell
+
+
+def _spread(timing: Timing) -> float:
+    return (timing["high"] - timing["low"]) / 2 / timing["median"]
+
+
+def _duration(seconds: float) -> str:
     scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
-    return f"{seconds * scale:.3g} {unit} ±{(timing['high'] - timing['low']) / 2 / seconds:.0%}"
+    return f"{float(f'{seconds * scale:.3g}'):g} {unit}"
 
 
-def _table(header: list[str], rows: Iterable[list[str]], title: str) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return f"### {title}\n\n" + "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+def _case(verdict: targets.Verdict) -> list[str]:
+    layout = LAYOUTS[verdict.table]
+    peer = layout.limit if verdict.peer == LIMIT else verdict.peer
+    return [layout.title, verdict.row, verdict.ours, peer]
+
+
+def _targets(tables: Mapping[str, Table]) -> Iterator[str]:
+    rows = []
+    for one in targets.verdicts(tables):
+        outcome = [times(one.ratio), _met(one.ratio >= one.goal)] if one.ratio else ["absent", "-"]
+        rows.append([*_case(one), times(one.goal), *outcome])
+    for model, error in targets.vae_errors(tables).items():
+        figures = f"{targets.MAX_ERROR:.0e}", f"{error:.0e}", _met(error < targets.MAX_ERROR)
+        rows.append(["Error in float32", model, OURS, "float64", *figures])
+    header = ["Table", "Case", "Ours", "Against", "Goal", "Measured", "Verdict"]
+    yield markdown_table(header, rows) if rows else "None applies to these results."
+
+
+def _met(met: bool) -> str:
+    return "met" if met else "**missed**"
+
+
+def _losses(tables: Mapping[str, Table]) -> str:
+    rows = [[*_case(loss), times(loss.ratio or 0)] for loss in targets.losses(tables)]
+    header = ["Table", "Case", "Ours", "Fastest peer", "Our speed over its"]
+    return markdown_table(header, rows) if rows else "Nowhere in these results."
+
+
+def _arithmetic(table: Table) -> str:
+    rows = []
+    for row, contest in table.items():
+        peer = fastest(contest, contenders(contest)[1])
+        if not peer or LIMIT not in contest["times"]:
+            continue
+        plain, fewer = contest["multiply_adds"], contest["our_multiply_adds"]
+        errors = (contest["errors"][best_way(contest["times"], x) or x] for x in (OURS, peer))
+        rows.append([
+            row,
+            f"{2 * plain / seconds_of(contest, LIMIT) / 1e9:,.0f} GFLOP/s",
+            f"{plain / contest['items'] / 1e6:,.1f} M",
+            f"{fewer / contest['items'] / 1e6:,.1f} M",
+            f"{speed_up(contest, OURS, LIMIT) * fewer / plain:.0%}",
+            f"{speed_up(contest, peer, LIMIT):.0%}",
+            *(f"{error:.0e}" for error in errors),
+        ])  # fmt: skip
+    header = [
+        "Model", _FMA, "Plain multiply-adds a frame", "Ours", "Our use of the peak",
+        "The fastest peer's", "Our error", "The fastest peer's",
+    ]  # fmt: skip
+    return markdown_table(header, rows)
+
+
+def _settings(tables: Mapping[str, Table]) -> Iterator[list[str]]:
+    for key in "float32", "bfloat16", "episodes", "images", "loader":
+        for row, contest in tables.get(key, {}).items():
+            for peer in contenders(contest)[1] if "heats" in contest else ():
+                ways = {*contest["heats"], *contest["times"]}
+                tried = sum(way.startswith(f"{peer}:") for way in ways)
+                if tried > 1:
+                    best = str(best_way(contest["times"], peer)).partition(": ")[2]
+                    yield [LAYOUTS[key].title, row, peer, best, str(tried)]
+
+
+def _provenance(results: Results) -> Iterator[str]:
+    rows = []
+    for name, part in results.items():
+        found = part["hardware"]
+        hardware = f"{found['cpu']} ({found['instruction_set']}), {found['threads']} threads"
+        hardware += f", {found['gpu']}" if found["gpu"] else ""
+        rounds = f"absent: {part['absent']}" if "absent" in part else str(part["rounds"])
+        rows.append([name, hardware, part["commit"], rounds])
+    yield markdown_table(["Section", "Hardware", "Commit", "Rounds"], rows)
+    versions = (
+        f"{x} {number}" for part in results.values() for x, number in part["versions"].items()
+    )
+    yield f"With {', '.join(dict.fromkeys(versions))}."
+
+
+def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * len(header), *rows])

@@ -4,52 +4,57 @@ import copy
 import io
 import warnings
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import torch
 
 from pylatent.fitting import Frames
-from pylatent.kernels.job import CPU
 from pylatent.models import Model
 
-from .contest import not_installed
+from .contest import COMPILED, EAGER, OPENVINO, ORT, not_installed
 from .threads import Setting, in_batches
 
-# Gives the latents of each batch, as arrays or tensors.
-Run = Callable[[Frames], Sequence[Sequence[Any]]]
-EAGER, COMPILED, ORT, OPENVINO = "eager torch", "torch.compile", "ONNX Runtime", "OpenVINO"
+# From frames to the latents of each batch. Both are arrays or tensors.
+Run = Callable[[Any], Sequence[Sequence[Any]]]
 
 
 class FromBytes(torch.nn.Module):
-    """The model on uint8 NHWC, channels_last."""
+    """The model on uint8 NHWC, channels_last, with the pixels' gain in its first weights."""
 
     def __init__(self, model: Model, dtype: torch.dtype) -> None:
         super().__init__()
-        network = copy.deepcopy(model).freeze().to(dtype)
-        self.network = network.to(memory_format=torch.channels_last)
-        self.dtype, self.centred = dtype, model.input.mean != 0
-        like = torch.empty(0, dtype=torch.promote_types(dtype, torch.float32), device=model.device)
-        self.offset = torch.nn.Buffer(255 * like.new_tensor(model.input.mean).view(-1, 1, 1))
-        self.gain = torch.nn.Buffer(1 / (255 * like.new_tensor(model.input.std).view(-1, 1, 1)))
+        network = copy.deepcopy(model).freeze().double()
+        first = next(x for x in network.modules() if isinstance(x, torch.nn.Conv2d)).weight
+        first.div_(255 * first.new_tensor(model.input.std).view(-1, 1, 1))
+        offset = 255 * first.new_tensor(model.input.mean).view(-1, 1, 1)
+        self.network = network.to(dtype).to(memory_format=torch.channels_last)
+        self.offset, self.centred = torch.nn.Buffer(offset.to(dtype)), bool(offset.any())
 
     def forward(self, frames: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        x = frames.permute(0, 3, 1, 2).to(self.gain.dtype)
-        x = (x.sub_(self.offset) if self.centred else x).mul_(self.gain)
-        return tuple(self.network(x.to(self.dtype)).values())
+        x = frames.permute(0, 3, 1, 2).to(self.offset.dtype)
+        return tuple(self.network(x.sub_(self.offset) if self.centred else x).values())
 
     def run(self, setting: Setting, compiled: Callable[..., Any] | None = None) -> Run:
-        forward, device = compiled or self.forward, self.gain.device
+        forward = compiled or self.forward
 
         @torch.inference_mode()
-        def step(frames: Frames) -> list[torch.Tensor]:
-            return [x.cpu() for x in forward(torch.from_numpy(frames).to(device))]
+        def step(frames: Frames) -> tuple[torch.Tensor, ...]:
+            return forward(torch.as_tensor(frames))
 
         return in_batches(step, setting)
 
 
+@cache
+def _openvino_core() -> Any:
+    """Each sets a signal stack, so freeing several out of order crashes the next signal."""
+    import openvino
+
+    return openvino.Core()
+
+
 class Runtimes:
-    """Makes each runtime's form of one model, at one precision, on the model's device."""
+    """Makes each runtime's form of one model, at one precision. torch's run on its device."""
 
     def __init__(self, model: Model, dtype: torch.dtype = torch.float32) -> None:
         self.model, self.dtype, self.device = model, dtype, model.device
@@ -68,19 +73,10 @@ class Runtimes:
 
     def _lack(self, peer: str) -> str | None:
         if peer == ORT and self.dtype != torch.float32:
-            return "its convolutions have no bfloat16"
-        if peer == ORT and self.device != CPU:
-            import onnxruntime
-
-            if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
-                return "this build has no CUDA"
-        if peer == OPENVINO and self.device != CPU:
-            return "it has no CUDA"
+            return "its CPU convolutions have no bfloat16"
         if peer == OPENVINO and self.dtype != torch.float32:
-            import openvino
-
-            if "BF16" not in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
-                return "it has no bfloat16 for this CPU"
+            kinds = _openvino_core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+            return None if "BF16" in kinds else "it has no bfloat16 for this CPU"
         return None
 
     def compiled(self, setting: Setting) -> Run:
@@ -109,9 +105,7 @@ class Runtimes:
         options.intra_op_num_threads = threads
         if batch:
             options.add_free_dimension_override_by_name("batch", batch)
-        on_gpu = "CUDAExecutionProvider", {"device_id": self.device.index, "use_tf32": 0}
-        provider = "CPUExecutionProvider" if self.device == CPU else on_gpu
-        session = onnxruntime.InferenceSession(self._onnx, options, providers=[provider])
+        session = onnxruntime.InferenceSession(self._onnx, options, ["CPUExecutionProvider"])
         return lambda frames: session.run(None, {"frames": frames})
 
     def onnx_runtime(self, setting: Setting) -> Run:
@@ -120,7 +114,7 @@ class Runtimes:
     def openvino(self, setting: Setting) -> Run:
         import openvino
 
-        core = openvino.Core()
+        core = _openvino_core()
         graph = core.read_model(self._onnx)
         graph.reshape([setting.batch, *self.model.input.shape])
         options = {

@@ -32,6 +32,7 @@ class Subject(NamedTuple):
         return model
 
 
+VAES = "World Models", "Burgess"
 SUBJECTS = {
     "World Models": Subject(WorldModelsVAE, (8, 32, 128), 384),
     "Burgess": Subject(BurgessVAE, (8, 32, 128), 384),

@@ -1,35 +1,173 @@
-"""The benchmarks' own logic. They check their contenders' outputs; no time is asserted."""
+"""The benchmarks' own logic. CI runs the suite itself with --quick. No speed is asserted."""
 
 import json
+import subprocess
+import sys
+from types import SimpleNamespace
 
+import pytest
 import torch
 from helpers import ROOT
+from PIL import Image
 
-from benchmarks import gpu, report
+from benchmarks import chart, contest, encoders, gpu, publish, record, report, targets, timing
+from benchmarks.contest import EAGER, LIMIT, ORT, OURS
+from benchmarks.runtimes import Runtimes
+from benchmarks.subjects import SUBJECTS, example_frames
 
-
-def test_the_gpu_benchmarks_run_on_a_cpu():
-    cpu = torch.device("cpu")
-    kernels = {"tiny": gpu.kernel((4, 16, 16, 3), cpu, ["cpu"], rounds=2)}
-    whole = gpu.extraction(cpu, episodes=2, frames=5, rounds=2, precisions=["bf16"])
-    peers = [target["peer"] for target in gpu.targets(kernels, whole, ["cpu"])]
-    assert peers == ["copy", "eager torch", "torch.compile", "research script"]
+CPU = torch.device("cpu")
 
 
-def test_a_target_is_judged_against_the_peers_best_form():
-    seconds = {
-        "cuda": 2,
-        "copy": 1.8,
-        "eager torch: a": 9,
-        "eager torch: b": 7,
-        "torch.compile: a": 3,
+def timed(seconds, absent=None):
+    times = {name: {"median": s, "low": 0.9 * s, "high": 1.1 * s} for name, s in seconds.items()}
+    return {"items": 1000, "times": times, "absent": absent or {}}
+
+
+def page_of(tables):
+    return report.page({"section": record.new_section(3) | {"tables": tables}})
+
+
+@pytest.fixture
+def taking(monkeypatch):
+    """Makes calls that take so long by a clock that nothing else moves."""
+    clock = SimpleNamespace(now=0.0, calls=[], sleep=lambda _: None, process_time=lambda: 0)
+    clock.perf_counter = lambda: clock.now
+    monkeypatch.setattr(timing, "time", clock)
+
+    def make(*seconds):
+        def call():
+            clock.now += seconds[clock.calls.count(call) % len(seconds)]
+            clock.calls.append(call)
+
+        return call
+
+    make.calls = clock.calls
+    return make
+
+
+def test_contenders_take_turns_and_get_the_median_and_quartiles(taking):
+    steady, noisy = taking(2), taking(1, 9, 3, 5, 4)
+    times = timing.race({"steady": steady, "noisy": noisy}, 5)
+    assert taking.calls == [steady, noisy] * 5
+    assert times["noisy"] == {"median": 4, "low": 3, "high": 5}
+
+
+def test_a_contenders_fastest_ways_reach_the_final(taking):
+    ways = {OURS: taking(9), **{f"peer: {s}": taking(s) for s in (4, 1, 3, 2)}}
+    result = contest.tuned_contest(ways, 1, 3, {})
+    assert list(result["times"]) == [OURS, "peer: 1", "peer: 2"]
+    assert result["heats"] == {f"peer: {s}": s for s in (1, 2, 3, 4)}
+
+
+def test_a_call_that_stands_for_a_larger_job_is_timed_once(taking):
+    call = taking(2)
+    rows = {"short": ({"a": call}, 1), "long": ({"a": contest.Scaled(call, 4)}, 4)}
+    table = contest.side_by_side(rows, 3, {})
+    assert [contest.seconds_of(x, "a") for x in table.values()] == [2, 8]
+    assert len(taking.calls) == 3
+
+
+def test_a_turn_waits_for_threads_that_still_spin(monkeypatch):
+    readings = iter([0, 0.012, 0.012, 0.02, 0.02, 0.02, "unread"])
+    clock = SimpleNamespace(sleep=lambda _: None, process_time=readings.__next__)
+    monkeypatch.setattr(timing, "time", clock)
+    timing.wait_until_idle()
+    assert list(readings) == ["unread"]
+
+
+@pytest.mark.parametrize(
+    "spoil", [lambda x: x * 1.001, lambda x: x.flip(0), lambda x: x * torch.nan]
+)
+def test_a_contender_that_disagrees_is_refused(spoil):
+    model, frames = SUBJECTS["Burgess"].model(), example_frames(200)[::50]
+    right = encoders.as_users_call_it(model)
+    runs = {"right": right, "wrong": lambda x: [[*map(spoil, right(x)[0])]]}
+    with pytest.raises(AssertionError, match=r"float64: \{'wrong': [^,]*\}"):
+        encoders.checked_errors(runs, model, frames, 1e-4)
+
+
+def test_bfloat16_is_raced_in_bfloat16_and_a_peer_without_it_is_absent():
+    subject = SUBJECTS["Burgess"]._replace(batch_sizes=(1,), frames_a_core=1)
+    runtimes = Runtimes(subject.model(), torch.bfloat16)
+    result = encoders.batches(subject, runtimes, [EAGER, ORT], rounds=1)
+    assert {*map(contest.entrant, result["times"])} == {OURS, EAGER}
+    assert "bfloat16" in result["absent"][ORT]
+    assert min(result["errors"].values()) > 1e-4
+
+
+def test_a_peer_that_is_not_installed_is_shown_as_absent(monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    absent = contest.not_installed([EAGER, ORT])
+    page = page_of({"episodes": {"m": timed({OURS: 1, "research script": 25}, absent)}})
+    assert "| m | 1,000 ±10% | 40.0 ±10%, **25.0x** | absent |" in page
+    assert "Absent (not installed): ONNX Runtime." in page
+    assert "| ONNX Runtime | 2.00x | absent | - |" in page
+
+
+def test_targets_and_losses_are_judged_against_the_best_way_of_the_best_peer():
+    seconds = {OURS: 1, "model.encode": 4, EAGER: 1.5, f"{ORT}: a": 9, f"{ORT}: b": 3, LIMIT: 0.1}
+    tables = {"float32": {"Burgess": timed(seconds | {"OpenVINO": 5})}}
+    judged = [(one.ours, one.peer, one.ratio, one.goal) for one in targets.verdicts(tables)]
+    assert judged == [(OURS, ORT, 3, 2), ("model.encode", ORT, 0.75, 2)]
+    assert [loss[2:5] for loss in targets.losses(tables)] == [("model.encode", EAGER, 0.375)]
+
+
+def test_telemetry_is_off_before_either_runtime_loads():
+    script = (
+        "import os, sys, benchmarks\n"
+        "assert not {'onnxruntime', 'openvino'} & sys.modules.keys()\n"
+        "from openvino.tools.ovc import telemetry_utils\n"
+        "print(telemetry_utils.tm.__name__, os.environ['ORT_DISABLE_TELEMETRY'])"
+    )
+    environment = {"OPENVINO_TELEMETRY_OPTOUT": "1"}  # so that a failure sends nothing either
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, env=environment)
+    assert output.split() == [b"openvino.tools.ovc.telemetry_stub", b"1"]
+
+
+def test_the_gpu_benchmarks_run_on_a_cpu_without_the_peers_packages(monkeypatch):
+    for module in "onnx", "onnxruntime", "openvino", "torchvision", "kornia", "cv2":
+        monkeypatch.setitem(sys.modules, module, None)
+    encoder = gpu.encoder(SUBJECTS["Burgess"], CPU, "bf16", [EAGER], 1)
+    tables = {
+        "gpu kernels": {"tiny": gpu.kernel((4, 16, 16, 3), CPU, ["cpu"], [EAGER, "DALI"], 1)},
+        "gpu encoders": {"Burgess": encoder},
+        "gpu episodes": {"few": gpu.extraction(CPU, 2, 5, ["bf16"], 1)},
     }
-    kernels = {"shape": {name: {"median": time} for name, time in seconds.items()}}
-    whole = {"pylatent": {"median": 1}, "research script": {"median": 12}}
-    judged = [(one["ratio"], one["met"]) for one in gpu.targets(kernels, whole, ["cuda"])]
-    assert judged == [(0.9, True), (3.5, False), (1.5, True), (12, True)]
+    peers = [(one.peer, one.ratio is not None) for one in targets.verdicts(tables)]
+    assert peers == [(LIMIT, 1), (EAGER, 1), ("torch.compile", 0), *[("research script", 1)] * 2]
+    assert "Absent (not installed): DALI." in page_of(tables)
+    assert min(encoder["errors"].values()) > 1e-4
 
 
-def test_the_documented_tables_are_the_committed_results():
-    results = json.loads((ROOT / "benchmarks/results/cpu.json").read_text())
-    assert "\n".join(report.tables(results)) in (ROOT / "docs/performance.md").read_text("utf-8")
+def test_the_docs_and_the_chart_show_the_committed_results():
+    results = record.load(ROOT / publish.JSON)
+    for file, expected in publish.documents(results, ROOT):
+        assert file.read_text("utf-8") == expected
+    with Image.open(ROOT / publish.CHART) as picture:
+        assert picture.info["Description"] == json.dumps(chart.contents(record.all_tables(results)))
+
+
+def test_publishing_changes_only_what_is_generated_and_refuses_a_quick_run(tmp_path):
+    (tmp_path / "docs").mkdir()
+    pages = [tmp_path / "README.md", tmp_path / "docs/performance.md"]
+    for page in pages:
+        page.write_text(f"before\n{publish.BEGIN}stale\n{publish.END}\nafter\n")
+    results = {name: record.new_section(2) for name in publish.SECTIONS}
+    results["loader"]["rounds"] = 1
+    with pytest.raises(SystemExit, match="no timings of loader"):
+        publish.publish(results, tmp_path)
+    assert all("stale" in page.read_text() for page in pages)
+
+    results["loader"]["rounds"] = 2
+    results["loader"]["tables"]["loader"] = {"CIFAR-shaped": timed({OURS: 0.001, EAGER: 0.007})}
+    publish.publish(results, tmp_path)
+    assert record.load(tmp_path / publish.JSON) == results
+    for page in pages:
+        text = page.read_text("utf-8")
+        assert text.startswith("before\n")
+        assert text.endswith("\nafter\n")
+        assert "stale" not in text
+        assert "| 1,000,000 " in text
+        assert "**7.0x**" in text
+    with Image.open(tmp_path / publish.CHART) as picture:
+        assert "1,000,000" in picture.info["Description"]

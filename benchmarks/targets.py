@@ -1,0 +1,90 @@
+"""The speeds that pylatent aims for, and where a peer beats it."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from .contest import (
+    COMPILED,
+    EAGER,
+    KORNIA,
+    LIMIT,
+    OPENVINO,
+    ORT,
+    TORCHVISION,
+    Table,
+    best_way,
+    contenders,
+    fastest,
+    speed_up,
+)  # fmt: skip
+from .extraction import RESEARCH
+from .subjects import VAES
+
+MAX_ERROR = 1e-5  # of the VAEs in float32, from float64
+_RUNTIMES = COMPILED, ORT, OPENVINO
+
+
+class Target(NamedTuple):
+    """For each form of pylatent in a table."""
+
+    table: str
+    peers: tuple[str, ...]  # the fastest counts
+    goal: float  # its time over ours
+    rows: tuple[str, ...] = ("",)  # how their names begin
+
+
+class Verdict(NamedTuple):
+    table: str
+    row: str
+    ours: str
+    peer: str
+    ratio: float | None  # None if no such peer took part
+    goal: float
+
+
+TARGETS = (
+    Target("float32", _RUNTIMES, 2, VAES),
+    Target("float32", _RUNTIMES, 1 / 1.1, ("FCN5", "Taskonomy")),
+    Target("single frames", _RUNTIMES, 1, VAES),
+    Target("episodes", (ORT,), 2),
+    Target("episodes", (RESEARCH,), 20),
+    Target("episodes", (LIMIT,), 0.85),
+    Target("loader", (TORCHVISION,), 60),
+    Target("loader", (KORNIA,), 20),
+    Target("loader", (EAGER,), 4),
+    Target("gpu kernels", (LIMIT,), 0.85),
+    Target("gpu kernels", (EAGER,), 4),
+    Target("gpu kernels", (COMPILED,), 1),
+    Target("gpu episodes", (RESEARCH,), 10),
+)
+
+
+def verdicts(tables: Mapping[str, Table]) -> Iterator[Verdict]:
+    for target in TARGETS:
+        for row, contest in tables.get(target.table, {}).items():
+            peer = fastest(contest, target.peers)
+            for ours in contenders(contest)[0] if row.startswith(target.rows) else ():
+                ratio = speed_up(contest, ours, peer) if peer else None
+                yield Verdict(target.table, row, ours, peer or target.peers[0], ratio, target.goal)
+
+
+def vae_errors(tables: Mapping[str, Table]) -> dict[str, float]:
+    """The largest that pylatent made with each."""
+    return {
+        row: max(contest["errors"][ours] for ours in contenders(contest)[0])
+        for row, contest in tables.get("float32", {}).items()
+        if row in VAES
+    }
+
+
+def losses(tables: Mapping[str, Table]) -> Iterator[Verdict]:
+    """Every contest in which any peer was faster than any form of pylatent."""
+    for key, table in tables.items():
+        for row, contest in table.items():
+            forms, peers = contenders(contest)
+            peer = fastest(contest, peers)
+            for ours in forms:
+                if peer and best_way(contest["times"], ours):
+                    ratio = speed_up(contest, ours, peer)
+                    if ratio < 1:
+                        yield Verdict(key, row, ours, peer, ratio, 1)
