@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 
 from pylatent import Preprocess, PylatentError, cutout_boxes, extract, open_dataset
 from pylatent.cli import app
+from pylatent.datasets.recipes import EbmRecipe
 from pylatent.models import FCN5, wrap_module
 from pylatent.plots import show
 from pylatent.plots.embedding import neighbour_map
@@ -46,8 +47,10 @@ def test_each_class_has_a_line_under_its_own_name(tmp_path, folder):
     assert all(holds(tmp_path / "a.png", image) for image in IMAGES)
 
 
-def test_augmentation_shows_and_scaling_is_undone():
-    transform = Preprocess(0.1307, (0.3, 0.4, 0.5), cutout=16)
+@pytest.mark.parametrize(
+    "transform", [Preprocess(0.1307, (0.3, 0.4, 0.5), 16), EbmRecipe("cifar10", cutout=16)]
+)
+def test_augmentation_shows_and_scaling_is_undone(transform):
     expected = IMAGES.copy()
     for image, box in zip(expected, cutout_boxes(range(6), 64, 64, 0), strict=True):
         image[box[0] : box[2], box[1] : box[3]] = 0

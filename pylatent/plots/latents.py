@@ -57,8 +57,10 @@ def _draw_bars(axes: Axes, heights: Array, unit: str) -> None:
     order = np.argsort(-heights, kind="stable")
     if len(order) <= 64:
         axes.bar(range(len(order)), heights[order])
-        size = min(9, 210 / len(order))
-        axes.set_xticks(range(len(order)), map(str, order), size=size, rotation=90 * (size < 6))
+        size = min(9, 250 / len(order))
+        axes.set_xticks(
+            range(len(order)), map(str, order), size=size, rotation=90 * (len(order) > 20)
+        )
         axes.set(xlabel=unit, xlim=(-0.8, len(order) - 0.2))
     else:
         axes.stairs(heights[order], fill=True)

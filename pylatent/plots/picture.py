@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from ..atomic import replacing
 from ..datasets import Dataset, open_dataset
+from ..datasets.recipes import EbmRecipe
 from ..errors import PylatentError
 from ..kernels import Preprocess
 from ..models import VAE, Model, load_model
+from ..models.autoencoder_kl import DiffusersVAE
 from ..store import Store, open_store
 from ..store.files import MANIFEST, SHARDS
 
@@ -28,7 +30,7 @@ def show(
     out: PathLike | None = None,
     *,
     model: PathLike | Model | None = None,
-    transform: Preprocess | None = None,
+    transform: Preprocess | EbmRecipe | None = None,
     rows: int | None = None,
     columns: int = 10,
     seed: int = 0,
@@ -70,6 +72,8 @@ def show(
                 raise PylatentError(f"{data.source or 'array'}: holds no images. Name a source.")
             if file:
                 _spare_the_source(file, data)
+            if isinstance(transform, EbmRecipe):
+                transform = transform.preprocess
             grid = transform or Preprocess(), columns, seed
             if model is None:
                 figure = sample_figure(data, rows, *grid)
@@ -86,12 +90,12 @@ def _is_store(folder: Path) -> bool:
     return (folder / MANIFEST).is_file() and (folder / SHARDS).is_dir()
 
 
-def _as_vae(model: PathLike | Model) -> VAE:
+def _as_vae(model: PathLike | Model) -> VAE | DiffusersVAE:
     loaded = model if isinstance(model, Model) else load_model(model)
-    if not isinstance(loaded, VAE):
+    if not isinstance(loaded, VAE | DiffusersVAE):
         raise PylatentError(
-            f"{loaded.file or 'model'}: is a {loaded.architecture} model, which has no decoder. "
-            "Name a VAE, or extract with it and show the store."
+            f"{loaded.file or 'model'}: is a {loaded.architecture} model, which has no decoder "
+            "back to its input. Name a VAE, or extract with it and show the store."
         )
     return loaded
 

@@ -11,6 +11,7 @@ from ..datasets import Dataset
 from ..datasets.loader import adapted
 from ..kernels import Preprocess
 from ..models import VAE
+from ..models.autoencoder_kl import DiffusersVAE
 from ..rows import Int64s, grouped
 from .captions import class_caption, path_caption
 
@@ -39,7 +40,12 @@ def sample_figure(
 
 
 def reconstruction_figure(
-    data: Dataset, model: VAE, rows: int, transform: Preprocess, columns: int, seed: int
+    data: Dataset,
+    model: VAE | DiffusersVAE,
+    rows: int,
+    transform: Preprocess,
+    columns: int,
+    seed: int,
 ) -> Figure:
     """The classes take turns."""
     data = data.fitted_to(model.input.fitting)
