@@ -90,6 +90,14 @@ def test_checkpoints_come_in_numeric_order_by_exact_name(tmp_path):
     assert loaded[0][1].input.fit == "crop"
 
 
+def test_each_named_model_keeps_its_own_rule(tmp_path):
+    models = {"model": BurgessVAE(), "ema-small": BurgessVAE(2, 1, 32).fitted(fit="crop")}
+    Snapshots(tmp_path, models).save(1)
+    for name, model in models.items():
+        assert load_checkpoints(tmp_path, name=name)[0][1].input == model.input
+    assert load_metadata(tmp_path)["latent_dim"] == 10
+
+
 def test_snapshots_fall_due_by_step_or_time(tmp_path, monkeypatch):
     clock = [0]
     monkeypatch.setattr(snapshots, "monotonic", lambda: clock[0])

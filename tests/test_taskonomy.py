@@ -9,7 +9,7 @@ import cloudpickle
 import numpy as np
 import pytest
 import torch
-from helpers import REFERENCE, random_images, relative_error
+from helpers import REFERENCE, flip_byte, random_images, relative_error
 from PIL import Image
 from reference.weights import stand_in_state, stand_in_tensor
 from torch.nn import functional
@@ -202,13 +202,14 @@ def server(tmp_path, folder, monkeypatch):
         server.shutdown()
 
 
-def test_weights_are_fetched_once_into_torchs_cache(tmp_path, server):
+def test_weights_are_fetched_into_torchs_cache_and_again_only_if_damaged(tmp_path, server):
     url, file, requests = server
     for _ in range(2):
         model = load_model("taskonomy:normal", weights=url)
     assert requests == [f"/{file.name}"]
     assert model.file == tmp_path / "torch/hub/checkpoints" / file.name
-    assert model.file.read_bytes() == file.read_bytes()
+    flip_byte(model.file, 1_000_000)
+    assert load_model("taskonomy:normal", weights=url).file.read_bytes() == file.read_bytes()
 
 
 def test_a_download_with_another_hash_or_none_at_all_leaves_nothing(tmp_path, server):

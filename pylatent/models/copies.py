@@ -9,6 +9,16 @@ from torch import nn
 
 M = TypeVar("M", bound=nn.Module)
 
+_MODELESS = {
+    nn.Conv2d,
+    nn.ConvTranspose2d,
+    nn.GroupNorm,
+    nn.Linear,
+    nn.ModuleDict,
+    nn.ReLU,
+    nn.Sequential,
+}
+
 
 def shallow_copy(module: M) -> M:
     """Its own attributes, but the same layers and weights."""
@@ -20,8 +30,8 @@ def shallow_copy(module: M) -> M:
 
 @torch.no_grad()
 def in_eval_mode(module: M) -> M:
-    """The same weights in eval mode: the module itself, if all of it is in that mode already."""
-    if not any(layer.training for layer in module.modules()):
+    """The same weights in eval mode: the module itself, if that would change nothing."""
+    if not any(layer.training and _heeds_mode(layer) for layer in module.modules()):
         return module
     if any(isinstance(layer, torch.jit.ScriptModule) for layer in module.modules()):
         return copy.deepcopy(module).eval()  # their mode is kept outside Python
@@ -44,6 +54,10 @@ def private_copy(module: M, without: Iterable[nn.Module] = ()) -> M:
     for parameter in twin.parameters():
         parameter.requires_grad_(False)
     return twin
+
+
+def _heeds_mode(layer: nn.Module) -> bool:
+    return type(layer) not in _MODELESS and not type(layer).__module__.startswith("pylatent.models")
 
 
 def _computed_weights(module: nn.Module) -> list[torch.Tensor]:

@@ -50,8 +50,7 @@ def save_state(owner: Any, file: Path) -> None:
         for key, value in state.items():
             state[key] = value.cpu().contiguous() if torch.is_tensor(value) else value
     data = io.BytesIO()
-    # The legacy format has no checksum, but is the only one that disvae's own torch reads.
-    torch.save(state, data, _use_new_zipfile_serialization=False)
+    torch.save(state, data)
     file.parent.mkdir(parents=True, exist_ok=True)
     publish(file, data.getvalue())
 

@@ -115,7 +115,7 @@ def _checkpoint(name: str) -> Path:
 
 def _file_model(file: Path, device: Device) -> Model:
     model = model_from(file, device)
-    apply_specs(model, file.parent)
+    apply_specs(model, file)
     task = file.name.partition("_encoder")[0]
     if isinstance(model, TaskonomyEncoder) and task in HASHES:
         _pair_with_decoder(model, task, file.parent.resolve())

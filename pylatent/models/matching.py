@@ -44,7 +44,7 @@ def model_from(file: Path, device: str | torch.device) -> Model:
         )
     for prefix, kind in found.items():
         inner = {key.removeprefix(prefix): value for key, value in state.items()}
-        model: Model = _filled(kind, file, inner, device)
+        model: Model = _filled(kind, file, inner if len(inner) == len(state) else state, device)
         model.file = file.resolve()
         return model
     raise PylatentError(

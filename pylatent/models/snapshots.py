@@ -12,7 +12,7 @@ import torch
 from ..errors import PylatentError, cause
 from .folders import numbered_files, save_state
 from .matching import ARCHITECTURES
-from .specs import Folder, save_metadata, specs_of
+from .specs import Folder, save_metadata, specs_of_snapshot
 
 
 class Stateful(Protocol):
@@ -58,10 +58,9 @@ class Snapshots:
     def save(self, step: int) -> None:
         if (step := operator.index(step)) < 0:
             raise ValueError(f"Snapshots: step must be 0 or more, got {step}")
-        models = [module for module in self.modules.values() if isinstance(module, ARCHITECTURES)]
-        if models:
-            save_metadata(specs_of(models[0]), self.folder)
         for name, module in self.modules.items():
+            if isinstance(module, ARCHITECTURES):
+                save_metadata(specs_of_snapshot(name, module), self.folder)
             save_state(module, self.folder / f"{name}-{step}.pt")
         self._last_saved = monotonic()
 

@@ -78,10 +78,16 @@ def specs_of(model: Model) -> dict[str, Any]:
     return specs | {"pylatent": ours | {"group_norm": model.group_norm}}
 
 
-def apply_specs(model: Model, folder: Path) -> None:
-    """Restore what the weights do not show, if the folder's specs.json is about such a model."""
-    specs = load_metadata(folder)
-    ours = specs.get("pylatent", {})
+def specs_of_snapshot(name: str, model: Model) -> dict[str, Any]:
+    """Only `model` is the folder's own. Each of the others has a key to itself."""
+    specs = specs_of(model)
+    return specs if name == "model" else {f"pylatent-{name}": specs["pylatent"]}
+
+
+def apply_specs(model: Model, file: Path) -> None:
+    """Restore what the weights do not show, if the specs.json beside them is about such a model."""
+    specs = load_metadata(file.parent)
+    ours = specs.get(f"pylatent-{file.stem.rpartition('-')[0]}", specs.get("pylatent", {}))
     try:
         if ours.get("architecture") != model.architecture:
             dataset = str(specs.get("dataset")).strip().lower()
@@ -101,6 +107,6 @@ def apply_specs(model: Model, folder: Path) -> None:
         model.input = saved
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise PylatentError(
-            f"{folder / SPECS_FILE}: its `pylatent` member does not describe this model "
+            f"{file.with_name(SPECS_FILE)}: its `pylatent` member does not describe this model "
             f"({cause(error)}). Mend it or remove it."
         ) from error

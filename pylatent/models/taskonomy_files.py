@@ -1,5 +1,6 @@
 """Where Taskonomy's official weights are: in the user's folder, or fetched into torch's cache."""
 
+import hashlib
 import json
 import os
 from pathlib import Path
@@ -51,9 +52,14 @@ def task_file(task: str, part: str, source: str | Path) -> Path:
     if part not in HASHES[task]:
         raise AbsentWeights(f"taskonomy:{task}: has no published {part}. Use another task.")
     file = Path(torch.hub.get_dir(), "checkpoints", _official_name(task, part))
-    if not file.is_file():
+    if not file.is_file() or _sha256(file) != HASHES[task][part]:
         fetch(f"{source}/{file.name}", file, "sha256", HASHES[task][part])
     return file
+
+
+def _sha256(file: Path) -> str:
+    with file.open("rb") as opened:
+        return hashlib.file_digest(opened, "sha256").hexdigest()
 
 
 def _official_name(task: str, part: str) -> str:
