@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -154,8 +155,7 @@ class Fitting:
         if self.fit == "tf1" or self.channel_order != "rgb":
             pixels = np.asarray(image).reshape(1, image.height, image.width, -1)
             return np.asarray(self.apply(pixels)[0])
-        self.check((image.height, image.width, len(image.mode)))
-        before, size, after = self._steps(image.height, image.width)
+        before, size, after = _checked_steps(self, (image.height, image.width, len(image.mode)))
         if self.channels == 1 and image.mode != "L":
             image = image.convert("L")
         if before[2:] != image.size[::-1]:
@@ -191,6 +191,12 @@ class Fitting:
             ratio = min(rows / tall, columns / wide)
             size = round(rows / ratio), round(columns / ratio)
         return Steps(whole, size, _centred(target, size))
+
+
+@lru_cache(1024)
+def _checked_steps(fitting: Fitting, shape: tuple[int, int, int]) -> Steps:
+    fitting.check(shape)
+    return fitting._steps(*shape[:2])
 
 
 def _centred(inner: tuple[int, int], outer: tuple[int, int]) -> Box:

@@ -13,7 +13,7 @@ from helpers import assert_same_array, random_images, write_episode
 from sources import cifar_files, encoded, read_forwards, write, write_files, write_mnist
 from typer.testing import CliRunner
 
-from pylatent import PylatentError, open_dataset
+from pylatent import PylatentError, extract, open_dataset
 from pylatent.cli.sources import SOURCE_OPTIONS, with_source_options
 from pylatent.datasets import gathering, npz
 from pylatent.fitting import Fitting
@@ -126,6 +126,18 @@ def test_files_named_like_other_formats_do_not_hide_rollouts(tmp_path):
     write_episode(tmp_path / "run_idx3.npz", 2)
     write_files(tmp_path, {"vae.ckpt.data-00000-of-00001": b"x", "frames.idx": b"0 1\n"})
     assert open_dataset(tmp_path).ids == ["run_idx3.npz:0", "run_idx3.npz:1"]
+
+
+def test_a_subset_that_comes_to_mean_other_rows_of_a_file_is_extracted_anew(tmp_path, vae):
+    source = tmp_path / "source"
+    source.mkdir()
+    np.save(source / "b.npy", IMAGES)
+    for length in 4, 5:
+        np.save(source / "a.npy", IMAGES[:length])
+        store = extract(open_dataset(source).subset([0, 6, 7]), vae, tmp_path / "out", quiet=True)
+        rows = [6 - length, 7 - length]
+        assert list(store.ids) == ["a.npy:0", *(f"b.npy:{row}" for row in rows)]
+        np.testing.assert_allclose(store["mu"][1:], vae.encode(IMAGES[rows])["mu"], atol=1e-4)
 
 
 def test_part_of_an_episode_is_no_episode(tmp_path):

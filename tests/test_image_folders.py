@@ -12,6 +12,7 @@ from sources import decoded, encoded, read_forwards, write, write_files
 
 from pylatent import PylatentError, open_dataset
 from pylatent.datasets.files import list_files
+from pylatent.fingerprint import content_hash
 from pylatent.fitting import Fitting
 from pylatent.rows import natural_order
 
@@ -47,6 +48,15 @@ def test_ids_are_paths_in_natural_order_and_litter_is_passed_over(tmp_path, set_
     assert_same_array(data[[5, 0, 5]], frames[[5, 0, 5]])
     assert_same_array(pickle.loads(pickle.dumps(data))[3], frames[3])
     assert open_dataset(tmp_path / "sub/a.png").ids == ["a.png"]
+
+
+def test_an_open_images_hash_is_of_what_was_decoded(tmp_path):
+    file = write(tmp_path / "a.png", encoded(PHOTO))
+    (one,), before = open_dataset(tmp_path).inputs, content_hash(file)
+    with one.open(Fitting()):
+        write(file, encoded(GREY))
+        assert one.content_hash() == before
+    assert one.content_hash() == content_hash(file) != before
 
 
 def test_the_listing_is_in_natural_order(tmp_path):

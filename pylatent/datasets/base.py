@@ -218,7 +218,7 @@ class Dataset:
         """The (H, W, C) of the first row."""
         if not len(self):
             raise PylatentError(f"{self.source or 'array'}: holds no frames. Name another source.")
-        return self._read(np.zeros(1, np.int64), False).shape[1:]
+        return self._shape_of(0)
 
     @property
     def nbytes(self) -> int:
@@ -304,6 +304,11 @@ class Dataset:
     @cached_property
     def _starts(self) -> Int64s:
         return np.cumsum([0, *(one.rows for one in self.inputs)])
+
+    def _shape_of(self, number: int) -> tuple[int, ...]:
+        owner, _, rows = next(by_owner(np.array([number]), self._starts))
+        with self.inputs[owner].open_rows(self.fitting) as read:
+            return read(rows, False).shape[1:]
 
     def _ids(self, numbers: Int64s) -> list[str]:
         if self.inputs[0].is_single:

@@ -27,6 +27,7 @@ from .splits import by_split, choose, split_in_name
 from .stored import MAX_LOADED_BYTES, Array, LoadedArray, StoredArray
 
 _PLANAR_BYTES = Options(layout="NCHW", pixel_range=BYTES)
+_NUMBERED = re.compile(r"(.*_)(\d\d?)(\.npz|)")
 
 _log = logging.getLogger("pylatent")
 
@@ -46,8 +47,8 @@ class Family:
         named = re.compile(f"(?:^|/)(?:{self.batch}|{self.archive})$", re.IGNORECASE)
         paths = list(filter(named.search, listing.paths))
         # Nothing else tells CIFAR-100's `train` and `test` from any other file.
-        plain = [path for path in paths if name_of(path).lower() in ("train", "test")]
-        homes = {path: (listing.root / path).absolute().parent for path in plain}
+        bare = [path for path in paths if name_of(path).lower() in ("train", "test")]
+        homes = {path: (listing.root / path).absolute().parent for path in bare}
         others = {p for p, home in homes.items() if "cifar" not in home.name.lower()}
         return [p for p in paths if p not in others or (homes[p] / self.meta).exists()]
 
@@ -91,13 +92,14 @@ class Family:
                 if re.fullmatch(f"{self.batch}|{self.meta}", name) and name not in unpacked:
                     path = f"{folder_of(archive)}/{member.removeprefix('./')}".lstrip("/")
                     files[path] = _Batch(self, file, path, member, offset)
-        if listing.source.is_dir():  # a batch that is missing between others fails by name
-            for match in filter(
-                None, map(re.compile(r"(.*_)(\d\d?)(\.npz|)").fullmatch, list(files))
-            ):
-                for path in (f"{match[1]}{n}{match[3]}" for n in range(1, int(match[2]))):
-                    if name_of(path) not in set(map(name_of, files)):
-                        files[path] = _Batch(self, listing.root / path, path)
+        names = set(map(name_of, files))
+        numbered = [match for path in files if (match := _NUMBERED.fullmatch(path))]
+        for match in numbered if listing.source.is_dir() else ():
+            # A batch that is missing before others fails by name.
+            for path in (f"{match[1]}{n}{match[3]}" for n in range(1, int(match[2]))):
+                if name_of(path) not in names:
+                    names.add(name_of(path))
+                    files[path] = _Batch(self, listing.root / path, path)
         return files
 
 

@@ -1,6 +1,5 @@
 """Folders of image files: flat, a folder a class, CelebA and DTD."""
 
-import io
 import os
 import stat
 from collections.abc import Iterator
@@ -62,6 +61,7 @@ class ImageFile(Input):
     is_single = True
     rows = frames_per_read = 1
     layout = "image"
+    _open_bytes: bytes | None = None
 
     def __init__(
         self, root: str, path: str, pixel_range: Range | None, label: int | None, attributes: bytes
@@ -88,30 +88,42 @@ class ImageFile(Input):
 
     @contextmanager
     def open(self, fitting: Fitting, on_bad_row: OnBadRow | None = None) -> Iterator[ReadFrames]:
-        frames = self._decode(fitting)
-        yield lambda start, stop: frames[start:stop]
+        frames, self._open_bytes = self._decode(fitting)
+        try:
+            yield lambda start, stop: frames[start:stop]
+        finally:
+            self._open_bytes = None
 
     @contextmanager
     def open_rows(self, fitting: Fitting, on_bad_row: OnBadRow | None = None) -> Iterator[ReadRows]:
-        yield lambda rows, _: self._decode(fitting)
+        yield lambda rows, _: self._decode(fitting)[0]
 
     def content_hash(self) -> int:
-        return int.from_bytes(xxhash.xxh3_64_digest(self._bytes()), signed=True)
+        """While it is open, of the bytes that were decoded, which are not read again."""
+        return int.from_bytes(xxhash.xxh3_64_digest(self._open_bytes or self._bytes()), signed=True)
 
     def _bytes(self) -> bytes:
+        """In few system calls, since each gives up the GIL."""
         descriptor = os.open(f"{self._root}/{self.path}", os.O_RDONLY | os.O_NONBLOCK)
-        with io.FileIO(descriptor) as opened:
+        try:
             status = os.fstat(descriptor)
             if not stat.S_ISREG(status.st_mode):
                 self.check_regular()
             if status.st_size > decoding.MAX_FILE_BYTES:
                 raise self.refusal("is over the limit of 1 GiB. Save it smaller.")
-            return opened.readall()
+            data = os.read(descriptor, status.st_size)
+            while len(data) < status.st_size and (more := os.read(descriptor, 1 << 20)):
+                data += more
+            return data
+        finally:
+            os.close(descriptor)
 
-    def _decode(self, fitting: Fitting) -> Frames:
-        with self.naming_the_file():
-            data = self._bytes()
+    def _decode(self, fitting: Fitting) -> tuple[Frames, bytes]:
         try:
-            return decoding.decode(data, fitting, self._pixel_range)[None]
+            data = self._bytes()
+            return decoding.decode(data, fitting, self._pixel_range)[None], data
         except decoding.BadImage as error:
             raise self.refusal(str(error)) from error
+        except OSError:
+            with self.naming_the_file():
+                raise

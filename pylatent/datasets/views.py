@@ -1,7 +1,7 @@
 """Datasets made from another: some of its rows, all of it in memory, or with its labels."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -59,7 +59,7 @@ class Subset(_View):
 
     @cached_property
     def frame_shape(self) -> tuple[int, ...]:
-        return super().frame_shape if self else self._whole.frame_shape
+        return self._shape_of(0) if self else self._whole.frame_shape
 
     def __len__(self) -> int:
         return len(self._numbers)
@@ -73,6 +73,9 @@ class Subset(_View):
         fitted = Subset(self._whole.fitted_to(wanted), self._numbers)
         fitted.recipe = self.recipe
         return fitted
+
+    def _shape_of(self, number: int) -> tuple[int, ...]:
+        return self._whole._shape_of(int(self._numbers[number]))
 
     def _ids(self, numbers: Int64s) -> list[str]:
         return self._whole._ids(self._numbers[numbers])
@@ -88,7 +91,7 @@ class InMemory(_View):
         super().__init__(whole)
         self.frames = frames
         self.columns = whole.columns
-        self.frame_shape = frames.shape[1:]
+        self.frame_shape = self._shape_of(0)
 
     @property
     def inputs(self) -> Sequence[Input]:  # type: ignore[override]
@@ -109,6 +112,9 @@ class InMemory(_View):
         if fitted.fitting == self.fitting:
             return InMemory(fitted, self.frames)
         return fitted
+
+    def _shape_of(self, number: int) -> tuple[int, ...]:
+        return self.frames.shape[1:]
 
     def _ids(self, numbers: Int64s) -> list[str]:
         return self._whole._ids(numbers)
@@ -161,6 +167,8 @@ class SomeRows(Input):
     def __init__(self, whole: Input, chosen: Int64s) -> None:
         super().__init__(whole.file, whole.path)
         self._whole, self._chosen = whole, chosen
+        # Other rows of the same file are another input.
+        self._choice = xxhash.xxh3_64_intdigest(chosen.tobytes()) >> 1
 
     @property
     def rows(self) -> int:
@@ -174,19 +182,14 @@ class SomeRows(Input):
     def frames_per_read(self) -> int:
         return self._whole.frames_per_read
 
-    def open(
-        self, fitting: Fitting, on_bad_row: OnBadRow | None = None
-    ) -> AbstractContextManager[ReadFrames]:
+    @contextmanager
+    def open(self, fitting: Fitting, on_bad_row: OnBadRow | None = None) -> Iterator[ReadFrames]:
         def renumbered(row: int, message: str) -> None:
             assert on_bad_row
             on_bad_row(int(self._chosen.searchsorted(row)), message)
 
-        @contextmanager
-        def opened() -> Iterator[ReadFrames]:
-            with self._whole.open_rows(fitting, renumbered if on_bad_row else None) as read:
-                yield lambda start, stop: read(self._chosen[start:stop], stop == self.rows)
-
-        return opened()
+        with self._whole.open_rows(fitting, renumbered if on_bad_row else None) as read:
+            yield lambda start, stop: read(self._chosen[start:stop], stop == self.rows)
 
     def check(self, fitting: Fitting) -> None:
         self._whole.check(fitting)
@@ -198,7 +201,8 @@ class SomeRows(Input):
         return self._whole.names_at(self._chosen[start:stop])
 
     def stamp(self) -> Stamp:
-        return self._whole.stamp()
+        size, time = self._whole.stamp()
+        return Stamp(size, time ^ self._choice)
 
     def content_hash(self) -> int:
-        return self._whole.content_hash()
+        return self._whole.content_hash() ^ self._choice
