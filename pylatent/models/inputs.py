@@ -45,6 +45,8 @@ class InputSpec:
 
     def __post_init__(self) -> None:
         # Plain numbers, so that equal rules compare equal and can be written as JSON.
+        for name in "height", "width", "channels":
+            object.__setattr__(self, name, operator.index(getattr(self, name)))
         for name in "mean", "std":
             values = torch.as_tensor(getattr(self, name), dtype=torch.float64, device="cpu")
             numbers = tuple(values.flatten().tolist()) if values.ndim else values.item()
