@@ -3,6 +3,7 @@
 import inspect
 import json
 import pickle
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,8 @@ import pytest
 import torch
 import typer
 from helpers import assert_same_array, random_images, write_episode
-from sources import cifar_files, encoded, read_forwards, write, write_files, write_mnist
+from PIL import Image
+from sources import cifar_files, encoded, read_forwards, tar, write, write_files, write_mnist
 from typer.testing import CliRunner
 
 from pylatent import PylatentError, extract, open_dataset
@@ -138,6 +140,20 @@ def test_a_subset_that_comes_to_mean_other_rows_of_a_file_is_extracted_anew(tmp_
         rows = [6 - length, 7 - length]
         assert list(store.ids) == ["a.npy:0", *(f"b.npy:{row}" for row in rows)]
         np.testing.assert_allclose(store["mu"][1:], vae.encode(IMAGES[rows])["mu"], atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["files", "shard", "array"])
+def test_decoding_and_resizing_run_side_by_side(tmp_path, kind, set_threads, monkeypatch):
+    set_threads(2)
+    images = random_images(2, 300, 300, 3)
+    files = {f"{number}.png": encoded(image) for number, image in enumerate(images)}
+    write_files(tmp_path, {"a.tar": tar(files)} if kind == "shard" else files)
+    expected = Fitting(300, 8).apply(images)
+    both, resize = threading.Barrier(2, timeout=60), Image.Image.resize
+    monkeypatch.setattr(Image.Image, "resize", lambda *given: (both.wait(), resize(*given))[1])
+    assert_same_array(
+        open_dataset(images if kind == "array" else tmp_path, size=(300, 8))[:], expected
+    )
 
 
 def test_part_of_an_episode_is_no_episode(tmp_path):

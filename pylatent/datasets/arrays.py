@@ -34,6 +34,7 @@ class _Header(NamedTuple):
 
 class ArrayInput(Input):
     format: str
+    label_files: Sequence[Path] = ()  # where the labels are not in the file itself
     # Set by `settle`, so that all inputs of a dataset agree.
     label_columns: Mapping[str, Column] = {}
     classes: Sequence[str] = ()
@@ -52,6 +53,10 @@ class ArrayInput(Input):
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_labels"}
+
+    @property
+    def files(self) -> Sequence[Path]:
+        return [self.file, *self.label_files]
 
     @property
     def rows(self) -> int:

@@ -81,17 +81,13 @@ class _Idx(ArrayInput):
         home, wanted = _home(file), stem.replace("images", "labels")
         beside = [*home.iterdir(), *home.glob("*idx*/*")] if wanted != stem else []
         labels = [other for other in beside if _stem(other) == wanted and not other.is_dir()]
-        self._label_files = sorted(labels, key=lambda other: (len(str(other)), other))[:1]
-
-    @property
-    def files(self) -> Sequence[Path]:
-        return [self.file, *self._label_files]
+        self.label_files = sorted(labels, key=lambda other: (len(str(other)), other))[:1]
 
     def find_frames(self) -> StoredArray:
         return _locate(self.file)
 
     def find_labels(self) -> Arrays:
-        for file in self._label_files:
+        for file in self.label_files:
             with (other := _Idx(file, self.path, self.options)).naming_the_file():
                 other.check_regular()
                 labels = _locate(file).whole()

@@ -2,7 +2,6 @@
 
 import functools
 from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -73,17 +72,13 @@ class _Npy(ArrayInput):
 
     def __init__(self, root: Path, path: str, labels: list[str], options: Options) -> None:
         super().__init__(root / path, path, options)
-        self._label_files = [root / path for path in labels]
-
-    @property
-    def files(self) -> Sequence[Path]:
-        return [self.file, *self._label_files]
+        self.label_files = [root / path for path in labels]
 
     def find_frames(self) -> StoredArray:
         return _locate(self.file)
 
     def find_labels(self) -> Arrays:
-        if len(self._label_files) > 1:
-            names = " and ".join(file.name for file in self._label_files)
+        if len(self.label_files) > 1:
+            names = " and ".join(file.name for file in self.label_files)
             raise Ambiguous(f"has both {names} beside it. Keep one of them there.")
-        return {"labels": _locate(self._label_files[0]).whole()} if self._label_files else {}
+        return {"labels": _locate(self.label_files[0]).whole()} if self.label_files else {}
