@@ -7,6 +7,8 @@ from pkgutil import extend_path
 __path__ = extend_path(__path__, __name__)
 
 from .datasets import open_dataset
+from .datasets.loader import Loader
+from .datasets.recipes import EbmRecipe
 from .errors import PylatentError
 from .extraction import extract, verify
 from .kernels import Preprocess, cutout_boxes, preprocess
@@ -25,11 +27,15 @@ from .models import (
     save_model,
     wrap_module,
 )
+from .plots import show
 from .store import export, open_store
+from .training import train
 
 __version__ = version("pylatent")
 __all__ = [
+    "EbmRecipe",
     "InputSpec",
+    "Loader",
     "Model",
     "Preprocess",
     "PylatentError",
@@ -49,6 +55,8 @@ __all__ = [
     "save_arrays",
     "save_metadata",
     "save_model",
+    "show",
+    "train",
     "verify",
     "wrap_module",
 ]

@@ -9,6 +9,8 @@ from .export import export
 from .extract import extract
 from .info import info
 from .onnx import onnx
+from .show import show
+from .train import train
 from .verify import verify
 
 app = typer.Typer(
@@ -21,6 +23,8 @@ app.command()(extract)
 app.command()(verify)
 app.command()(export)
 app.command()(info)
+app.command()(show)
+app.command()(train)
 app.command()(onnx)
 
 
