@@ -9,7 +9,7 @@ import typer
 
 from pylatent.kernels.cuda import gpu_problem
 
-from . import encoders, extraction, gpu, images, preprocess, report, scaling
+from . import encoders, extraction, gpu, images, loader, preprocess, report, scaling
 from .contest import Table
 from .record import load, new_section, save
 
@@ -33,6 +33,7 @@ def main(
     rounds = 1 if quick else rounds
     sections: dict[str, Callable[[int], dict[str, Table]]] = {
         "kernel": preprocess.measure,
+        "loader": lambda rounds: {"loader": {"CIFAR-shaped": loader.epoch(rounds, quick)}},
         "encoders": encoders.measure,
         "extraction": lambda rounds: extraction.measure(rounds, rollouts),
         "images": images.measure,

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from .contest import Table, best_way, contenders, rate_of
+from .contest import Table
 from .report import rate
+from .standings import best_way, contenders, rate_of
 from .subjects import SUBJECTS
 
 # A title, a table and a row.
@@ -41,7 +42,8 @@ def draw(tables: Mapping[str, Table], file: Path) -> None:
     """The PNG's description holds what it shows, which lets a test tell if it is stale."""
     panels = contents(tables)
     rows = (len(panels) + 1) // 2
-    figure = Figure((10, 0.4 + 1.9 * rows), layout="constrained")
+    figure = Figure((10, 0.4 + 2.1 * rows))
+    figure.set_layout_engine("constrained", h_pad=0.1)
     figure.suptitle("Images a second on the CPU, in float32 (longer is faster)")
     for number, (title, bars) in enumerate(panels.items(), 1):
         names, rates, texts, ours = zip(*bars, strict=True)

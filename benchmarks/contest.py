@@ -38,7 +38,7 @@ class Contest(TypedDict):
     errors: NotRequired[dict[str, float]]  # relative L2, from float64
     bytes: NotRequired[int]  # that the limit moves
     multiply_adds: NotRequired[int]  # that the limit does: those of plain convolutions
-    our_multiply_adds: NotRequired[int]
+    our_multiply_adds: NotRequired[int]  # where the encoder counts them
 
 
 Table = dict[str, Contest]
@@ -66,39 +66,6 @@ def entrant(name: str) -> str:
     return name.partition(":")[0]
 
 
-def best_way(times: Race, contender: str) -> str | None:
-    ways = (name for name in times if entrant(name) == contender)
-    return min(ways, key=lambda name: times[name]["median"], default=None)
-
-
-def best_of(times: Race, contender: str) -> Timing:
-    return times[best_way(times, contender) or contender]
-
-
-def contenders(contest: Contest) -> tuple[list[str], list[str]]:
-    """Ours, and the peers, whether present or absent."""
-    names = dict.fromkeys([*map(entrant, contest["times"]), *contest["absent"]])
-    ours = [name for name in names if name.startswith((OURS, ENCODE))]
-    return ours, [name for name in names if name not in (*ours, LIMIT)]
-
-
-def fastest(contest: Contest, names: Iterable[str]) -> str | None:
-    present = (name for name in names if best_way(contest["times"], name))
-    return min(present, key=lambda name: seconds_of(contest, name), default=None)
-
-
-def seconds_of(contest: Contest, contender: str) -> float:
-    return best_of(contest["times"], contender)["median"]
-
-
-def rate_of(contest: Contest, contender: str) -> float:
-    return contest["items"] / seconds_of(contest, contender)
-
-
-def speed_up(contest: Contest, ours: str, peer: str) -> float:
-    return seconds_of(contest, peer) / seconds_of(contest, ours)
-
-
 def heats(
     ways: Mapping[str, Call], rounds: int, keep: int
 ) -> tuple[dict[str, Call], dict[str, float]]:
@@ -109,7 +76,9 @@ def heats(
         if sum(entrant(other) == entrant(name) for other in ways) > keep
     }
     # The lower quartile, because noise only ever adds time.
-    seconds = {name: timing["low"] for name, timing in _times(rivals, min(rounds, 3)).items()}
+    seconds = {
+        name: timing["low"] for name, timing in _times(rivals, min(fewer(rounds), 3)).items()
+    }
     ranked = sorted(seconds, key=seconds.__getitem__)
     beaten = {
         name
@@ -156,4 +125,4 @@ def _times(ways: Ways, rounds: int) -> Race:
 
 def fewer(rounds: int) -> int:
     """The rounds for a slow contest."""
-    return min(rounds, max(3, (rounds + 1) // 2))
+    return max(rounds // 2, min(rounds, 2))

@@ -23,12 +23,13 @@ from .contest import (
     Contest,
     Table,
     Ways,
+    fewer,
     tuned_contest,
 )
 from .limits import fma_limit, multiply_adds
 from .runtimes import FromBytes, Run, Runtimes
 from .subjects import SUBJECTS, VAES, Subject, example_frames
-from .threads import Setting, in_batches
+from .threads import Setting, in_torch_batches
 
 PEERS = EAGER, COMPILED, ORT, OPENVINO
 
@@ -36,7 +37,7 @@ PEERS = EAGER, COMPILED, ORT, OPENVINO
 def as_in_extraction(model: Model, workers: int, dtype: torch.dtype = torch.float32) -> Run:
     encode = cpu_encoder(model, dtype)
     setting = Setting(model.batch_size_on(model.device), workers)
-    return in_batches(lambda frames: [*encode(frames, 255.0).values()], setting)
+    return in_torch_batches(lambda frames: [*encode(frames, 255.0).values()], setting)
 
 
 def as_users_call_it(model: Model) -> Run:
@@ -97,7 +98,8 @@ def batches(subject: Subject, runtimes: Runtimes, peers: Iterable[str], rounds: 
     work, native = len(frames) * multiply_adds(model), native_encoder(model)
     result = _contest(ours | runs, runtimes, frames, rounds, fma_limit(work, cores))
     result["multiply_adds"] = work
-    result["our_multiply_adds"] = len(frames) * native.multiplications if native else work
+    if native:
+        result["our_multiply_adds"] = len(frames) * native.multiplications
     return result
 
 
@@ -130,11 +132,11 @@ def measure(rounds: int) -> dict[str, Table]:
             subject = subject._replace(batch_sizes=(1,), frames_a_core=1)
             if name != VAES[0]:  # compiling takes too long
                 peers.remove(COMPILED)
-        runtimes = Runtimes(model)
-        tables["float32"][name] = batches(subject, runtimes, peers, rounds)
+        runtimes, turns = Runtimes(model), fewer(rounds) if subject.slow else rounds
+        tables["float32"][name] = batches(subject, runtimes, peers, turns)
         tables["single frames"][name] = single_frames(subject, runtimes, peers, rounds)
         if has_bfloat16():
-            lower = batches(subject, Runtimes(model, torch.bfloat16), peers, rounds)
+            lower = batches(subject, Runtimes(model, torch.bfloat16), peers, turns)
         else:
             absent = dict.fromkeys((OURS, *PEERS), "this CPU has no bfloat16")
             lower = Contest(items=0, times={}, absent=absent)

@@ -31,7 +31,7 @@ from .contest import (
     fewer,
     not_installed,
     tuned_contest,
-)  # fmt: skip
+)
 from .encoders import checked_errors, peer_runs
 from .extraction import checked_ways, example_rollouts, extractor, torch_scripts
 from .preprocess import Shape, check_agreement, images_and_boxes, label
@@ -88,7 +88,9 @@ def encoder(
     size = model.batch_size_on(device)
     frames = torch.from_numpy(example_frames(2 * size, model)).to(device)
     with arithmetic(device, tune=True):
-        runs = peer_runs(Runtimes(model, dtype), peers, [Setting(size)])
+        runs = peer_runs(
+            Runtimes(model, dtype), peers, [Setting(size, threads=torch.get_num_threads())]
+        )
         runs = {ENCODE: lambda batch: [[*lowered.encode(batch).values()]], **runs}
         errors = checked_errors(runs, model, frames, tolerance)
         ways = {name: _queued(partial(run, frames), device, 2) for name, run in runs.items()}

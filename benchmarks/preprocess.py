@@ -26,7 +26,7 @@ from .contest import (
     heats,
     not_installed,
     tuned_contest,
-)  # fmt: skip
+)
 from .limits import memory_limit
 from .preprocess_peers import GAIN, MEAN, OFFSET, STD, Contenders, peer_ways
 from .subjects import ROOT

@@ -8,8 +8,9 @@ from typing import Annotated
 import typer
 
 from . import chart, report, targets
-from .contest import OURS, contenders, fastest, speed_up
+from .contest import OURS
 from .record import Results, all_tables, load, save
+from .standings import contenders, fastest, speed_up
 from .subjects import ROOT, SUBJECTS
 
 JSON, CHART = Path("benchmarks/results/cpu.json"), Path("docs/performance.png")
@@ -35,8 +36,8 @@ def headline(results: Results) -> str:
             rows.append([label, report.rate(contest, OURS), f"**{ratio}** {peer}"])
     judged = [one.ratio >= one.goal for one in targets.verdicts(tables) if one.ratio]
     return (
-        f"In float32 on {hardware['threads']} cores of an {hardware['cpu']} "
-        f"({hardware['instruction_set']}), each peer at its best setting:\n\n"
+        f"In float32 on {hardware['threads']} cores ({hardware['cpu']}, "
+        f"{hardware['instruction_set']}), each peer at its best setting:\n\n"
         f"{report.markdown_table(['Job', 'Images/s', 'Against the fastest peer'], rows)}\n\n"
         f"It meets {sum(judged)} of its {len(judged)} speed targets.\n"
         "[Performance](docs/performance.md) has the method, the other peers and where it loses.\n"

@@ -4,20 +4,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from . import targets
-from .contest import (
-    LIMIT,
-    OURS,
-    Contest,
-    Table,
-    best_of,
-    best_way,
-    contenders,
-    fastest,
-    rate_of,
-    seconds_of,
-    speed_up,
-)  # fmt: skip
+from .contest import LIMIT, OURS, Contest, Table
 from .record import Results, all_tables
+from .standings import best_of, best_way, contenders, fastest, rate_of, seconds_of, speed_up
 from .timing import Timing
 
 
@@ -90,8 +79,9 @@ def _results(table: Table, layout: Layout) -> Iterator[str]:
         for row, contest in table.items()
     )
     if counted and any(contest["times"] for contest in contests):
-        items = dict.fromkeys(f"{contest['items']:,}" for contest in contests)
-        yield f"{layout.unit.capitalize()}, in calls of {' or '.join(items)}."
+        sizes = sorted({contest["items"] for contest in contests})
+        listed = " or ".join(f"{size:,}" for size in sizes)
+        yield f"In {layout.unit}, timed on {listed} {layout.unit.removesuffix('/s')}."
     yield markdown_table(header, rows)
     absent = {name: why for contest in contests for name, why in contest["absent"].items()}
     for why in dict.fromkeys(absent.values()):
@@ -157,14 +147,14 @@ def _arithmetic(table: Table) -> str:
         peer = fastest(contest, contenders(contest)[1])
         if not peer or LIMIT not in contest["times"]:
             continue
-        plain, fewer = contest["multiply_adds"], contest["our_multiply_adds"]
+        plain, fewer = contest["multiply_adds"], contest.get("our_multiply_adds")
         errors = (contest["errors"][best_way(contest["times"], x) or x] for x in (OURS, peer))
         rows.append([
             row,
             f"{2 * plain / seconds_of(contest, LIMIT) / 1e9:,.0f} GFLOP/s",
             f"{plain / contest['items'] / 1e6:,.1f} M",
-            f"{fewer / contest['items'] / 1e6:,.1f} M",
-            f"{speed_up(contest, OURS, LIMIT) * fewer / plain:.0%}",
+            f"{fewer / contest['items'] / 1e6:,.1f} M" if fewer else "not counted",
+            f"{speed_up(contest, OURS, LIMIT) * fewer / plain:.0%}" if fewer else "-",
             f"{speed_up(contest, peer, LIMIT):.0%}",
             *(f"{error:.0e}" for error in errors),
         ])  # fmt: skip

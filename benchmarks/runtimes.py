@@ -13,7 +13,7 @@ from pylatent.fitting import Frames
 from pylatent.models import Model
 
 from .contest import COMPILED, EAGER, OPENVINO, ORT, not_installed
-from .threads import Setting, in_batches
+from .threads import Setting, in_batches, in_torch_batches
 
 # From frames to the latents of each batch. Both are arrays or tensors.
 Run = Callable[[Any], Sequence[Sequence[Any]]]
@@ -42,7 +42,7 @@ class FromBytes(torch.nn.Module):
         def step(frames: Frames) -> tuple[torch.Tensor, ...]:
             return forward(torch.as_tensor(frames))
 
-        return in_batches(step, setting)
+        return in_torch_batches(step, setting)
 
 
 @cache

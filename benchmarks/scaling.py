@@ -15,26 +15,32 @@ from .contest import (
     OPENVINO,
     ORT,
     OURS,
+    Scaled,
     Table,
     Ways,
     fewer,
     not_installed,
     side_by_side,
-)  # fmt: skip
+)
 from .encoders import as_in_extraction, as_users_call_it, checked_errors, peer_runs
 from .extraction import example_rollouts, extractor
 from .limits import fma_limit, memory_limit, multiply_adds
 from .runtimes import Runtimes
 from .subjects import SUBJECTS, example_frames
-from .threads import Setting, torch_threads
+from .threads import Setting
 
 
-def _on_threads(ways: Ways, count: int) -> Ways:
+def _on_threads(ways: Ways, count: int, calls: int = 1) -> Ways:
+    """Several calls hide the cost of setting the count."""
+
     def limited(call: Callable[[], object]) -> None:
-        with torch_threads(count):
+        before = torch.get_num_threads()
+        torch.set_num_threads(count)
+        for _ in range(calls):
             call()
+        torch.set_num_threads(before)
 
-    return {name: partial(limited, call) for name, call in ways.items()}
+    return {name: Scaled(partial(limited, call), 1 / calls) for name, call in ways.items()}
 
 
 def _threads(runtimes: Runtimes, scratch: Path, size: int, rounds: int) -> dict[str, Table]:
@@ -51,7 +57,7 @@ def _threads(runtimes: Runtimes, scratch: Path, size: int, rounds: int) -> dict[
         checked_errors(runs, model, frames[:32], 1e-4)
         ways: Ways = {name: partial(run, frames) for name, run in runs.items()}
         peak = fma_limit(len(frames) * multiply_adds(model), count)
-        kernels[row] = _on_threads({**kernel, **writing}, count), size
+        kernels[row] = _on_threads({**kernel, **writing}, count, calls=20), size
         encoders[row] = {**ways, **peak}, len(frames)
         whole = _on_threads({OURS: extractor(source, model, scratch)}, count)
         extractions[row] = whole, 4 * len(frames)

@@ -21,6 +21,7 @@ class Subject(NamedTuple):
     network: Callable[[], Model]
     batch_sizes: tuple[int, ...]  # for the peers to choose from
     frames_a_core: int  # in each timed call; the batch sizes divide it
+    slow: bool = False  # runs fewer rounds
 
     def model(self) -> Model:
         """Random weights, large enough that the latents depend on the pixels."""
@@ -37,7 +38,7 @@ SUBJECTS = {
     "World Models": Subject(WorldModelsVAE, (8, 32, 128), 384),
     "Burgess": Subject(BurgessVAE, (8, 32, 128), 384),
     "FCN5": Subject(FCN5, (1, 4), 16),
-    "Taskonomy": Subject(TaskonomyEncoder, (1, 4), 8),
+    "Taskonomy": Subject(TaskonomyEncoder, (1, 4), 4, slow=True),
 }
 
 

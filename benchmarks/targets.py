@@ -3,21 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from .contest import (
-    COMPILED,
-    EAGER,
-    KORNIA,
-    LIMIT,
-    OPENVINO,
-    ORT,
-    TORCHVISION,
-    Table,
-    best_way,
-    contenders,
-    fastest,
-    speed_up,
-)  # fmt: skip
+from .contest import COMPILED, EAGER, KORNIA, LIMIT, OPENVINO, ORT, TORCHVISION, Table
 from .extraction import RESEARCH
+from .standings import best_way, contenders, fastest, speed_up
 from .subjects import VAES
 
 MAX_ERROR = 1e-5  # of the VAEs in float32, from float64

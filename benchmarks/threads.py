@@ -1,8 +1,7 @@
 """The ways to spread batches over cores."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from functools import cache
 from typing import NamedTuple, TypeVar
 
@@ -35,21 +34,14 @@ def pool(workers: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(workers, initializer=use_one_core)
 
 
-@contextmanager
-def torch_threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
-
-
 def in_batches(step: Callable[[Frames], T], setting: Setting) -> Callable[[Frames], list[T]]:
-    def run(frames: Frames) -> list[T]:
-        if setting.workers > 1:
-            return list(pool(setting.workers).map(step, setting.split(frames)))
-        with torch_threads(setting.threads):
-            return list(map(step, setting.split(frames)))
+    spread = pool(setting.workers).map if setting.workers > 1 else map
+    return lambda frames: list(spread(step, setting.split(frames)))
 
+
+def in_torch_batches(step: Callable[[Frames], T], setting: Setting) -> Callable[[Frames], list[T]]:
+    """Setting torch's thread count empties its caches, so one thread means a thread of its own."""
+    run = in_batches(step, setting)
+    if setting.workers == setting.threads == 1 < torch.get_num_threads():
+        return lambda frames: pool(1).submit(run, frames).result()
     return run

@@ -13,6 +13,7 @@ from PIL import Image
 from benchmarks import chart, contest, encoders, gpu, publish, record, report, targets, timing
 from benchmarks.contest import EAGER, LIMIT, ORT, OURS
 from benchmarks.runtimes import Runtimes
+from benchmarks.standings import seconds_of
 from benchmarks.subjects import SUBJECTS, example_frames
 
 CPU = torch.device("cpu")
@@ -63,7 +64,7 @@ def test_a_call_that_stands_for_a_larger_job_is_timed_once(taking):
     call = taking(2)
     rows = {"short": ({"a": call}, 1), "long": ({"a": contest.Scaled(call, 4)}, 4)}
     table = contest.side_by_side(rows, 3, {})
-    assert [contest.seconds_of(x, "a") for x in table.values()] == [2, 8]
+    assert [seconds_of(x, "a") for x in table.values()] == [2, 8]
     assert len(taking.calls) == 3
 
 
