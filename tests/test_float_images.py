@@ -14,6 +14,12 @@ def test_floats_are_not_quantised(images):
     assert np.array_equal(preprocess(images, max_value=1).permute(0, 2, 3, 1), images)
 
 
+def test_floats_up_to_255_are_taken_once_that_is_stated():
+    assert_same_bits(preprocess(np.float32(BYTES), max_value=255), preprocess(BYTES))
+    with pytest.raises(TypeError, match="pass max_value=1"):
+        Preprocess(cutout=2)(np.float32(BYTES))
+
+
 def test_floats_are_augmented_as_bytes_are():
     transform = Preprocess((0.1, 0.2, 0.3), 0.5, 4, 2, True, max_value=1, fill=1)
     expected = transform(BYTES % 2, range(4), 0)

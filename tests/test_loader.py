@@ -115,6 +115,28 @@ def test_the_datas_own_range_is_used(pixels):
     assert_same_bits(x, Preprocess(0.5, 0.5, 4, fill=1, max_value=1)(pixels[rows], rows, 0))
 
 
+def test_dsprites_recipe_gives_0_and_1_from_either_range():
+    for data in numbered(IMAGES % 2, pixel_range=(0, 1)), numbered(IMAGES % 2 * 255):
+        images = joined(Loader(data.subset([0, 1]), 2, EbmRecipe("dsprites")))[1]
+        assert np.array_equal(images.permute(0, 2, 3, 1), IMAGES[:2] % 2)
+
+
+def test_unrounded_resizing_reaches_the_imagenet_recipe():
+    data = numbered(size=5, fit="tf1")
+    images = joined(Loader(data, 16, EbmRecipe("imagenet", noise=False)))[1]
+    expected = data[:] * (255 / data.max_value) / 256
+    assert not np.array_equal(expected * 256, np.round(expected * 256))
+    np.testing.assert_allclose(images.permute(0, 2, 3, 1), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("in_memory", [True, False])
+def test_a_rank_with_nothing_to_evaluate_gets_an_empty_batch(in_memory):
+    for transform in None, EbmRecipe("cifar10"):
+        options = {"rank": 2, "world_size": 3, "in_memory": in_memory}
+        (batch,) = Loader(numbered(IMAGES[:2]), 4, transform, **options)
+        assert batch[0].shape == (0, 3, 8, 12)
+
+
 def test_planar_flipped_and_read_only_arrays_give_the_same_batches():
     planar = np.ascontiguousarray(IMAGES.transpose(0, 3, 1, 2)).transpose(0, 2, 3, 1)
     frozen = np.frombuffer(IMAGES.tobytes(), np.uint8).reshape(IMAGES.shape)

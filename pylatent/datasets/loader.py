@@ -141,11 +141,13 @@ class Loader:
 def adapted(transform: Module, data: Dataset, train: bool, seed: int) -> Module:
     """A copy, so that one transform can serve both training and evaluation, on any data."""
     transform = copy.deepcopy(transform).train(train)
+    of_recipe = isinstance(transform, EbmRecipe)  # whose scaling is always from the data's range
     for part in transform.modules():
         if isinstance(part, Preprocess):
             part.seed = part.seed or seed
-            if part.max_value == 255 != data.max_value:
+            white = part.max_value or 255
+            if of_recipe or white == 255:
                 part.max_value = data.max_value
-                if not isinstance(part.fill, str):
-                    part.fill = (np.asarray(part.fill) * data.max_value / 255).tolist()
+                if white != data.max_value and not isinstance(part.fill, str):
+                    part.fill = (np.asarray(part.fill) * data.max_value / white).tolist()
     return transform

@@ -12,8 +12,10 @@ from .memory import result_layout
 MAX_EXTENT = 2**30
 
 
-def check_images(images: Images, caller: str = "preprocess", max_value: float = 255.0) -> None:
-    """Floats pass only with max_value=1, so that scaled pixels are never divided by 255 again."""
+def check_images(
+    images: Images, caller: str = "preprocess", max_value: float = 255.0, stated: bool = False
+) -> None:
+    """Floats need a max_value that is no default, lest scaled pixels be divided by 255 again."""
     if isinstance(images, torch.Tensor):
         is_bytes = images.dtype is torch.uint8
         if images.layout is not torch.strided or images.is_nested:
@@ -24,7 +26,9 @@ def check_images(images: Images, caller: str = "preprocess", max_value: float = 
         raise TypeError(
             f"{caller}: images must be a torch tensor or a NumPy array, got {type(images).__name__}"
         )
-    if not (is_bytes or (max_value == 1 and images.dtype in (torch.float32, np.float32))):
+    if not (
+        is_bytes or ((stated or max_value == 1) and images.dtype in (torch.float32, np.float32))
+    ):
         raise TypeError(
             f"{caller}: images must be uint8 (unscaled pixels), got {images.dtype}; "
             "for float32 in [0, 1], pass max_value=1"

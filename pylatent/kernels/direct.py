@@ -13,7 +13,7 @@ def run_directly(
     images: Images,
     mean: PerChannel,
     std: PerChannel,
-    max_value: float,
+    max_value: float | None,
     fill: PerChannel | str,
     boxes: PerImage | None,
     shifts: PerImage | None,
@@ -23,7 +23,8 @@ def run_directly(
     backend: str,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    checks.check_images(images, "preprocess", max_value)
+    checks.check_images(images, stated=max_value is not None)
+    max_value = 255.0 if max_value is None else max_value
     if images.itemsize != 1:
         if backend not in ("auto", "reference"):
             raise TypeError(f"preprocess: the {backend} backend takes uint8, not {images.dtype}")

@@ -14,7 +14,7 @@ def preprocess(
     images: Images,
     mean: PerChannel = 0.0,
     std: PerChannel = 1.0,
-    max_value: float = 255.0,
+    max_value: float | None = None,
     boxes: PerImage | None = None,
     fill: PerChannel | Literal["mean"] = 0,
     shifts: PerImage | None = None,
@@ -27,8 +27,9 @@ def preprocess(
     """Turn uint8 (N, H, W, C) or (H, W, C) into normalised (N, C, H, W) or (C, H, W), in one pass.
 
     Args:
-        images: torch or NumPy, with any strides. float32 in [0, 1] is taken with max_value=1.
+        images: torch or NumPy, with any strides.
         mean, std: a number or one a channel. The result is (v / max_value - mean) / std.
+        max_value: 255 unless given. With it given, float32 images are taken too.
         boxes: integer (N, 4) top, left, bottom, right; half-open and clipped. Set to `fill`.
         fill: a pixel value or colour, before normalising; "mean" gives zeros.
         shifts: integer (N, 2). Pixel (y, x) comes from (y + dy, x + dx), or is `fill` off the edge.

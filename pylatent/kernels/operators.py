@@ -15,7 +15,7 @@ def run_traced(
     images: Images,
     mean: PerChannel,
     std: PerChannel,
-    max_value: float,
+    max_value: float | None,
     fill: PerChannel | str,
     boxes: PerImage | None,
     shifts: PerImage | None,
@@ -26,7 +26,8 @@ def run_traced(
     out: torch.Tensor | None,
 ) -> torch.Tensor:
     images = as_tensor(images).detach()
-    checks.check_images(images, "preprocess", max_value)
+    checks.check_images(images, stated=max_value is not None)
+    max_value = 255.0 if max_value is None else max_value
     colour = None if isinstance(fill, str) and fill == "mean" else fill
     per_image = [
         None if values is None else _moved(as_tensor(values), images.device)

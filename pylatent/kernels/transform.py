@@ -30,7 +30,7 @@ class Preprocess(torch.nn.Module):
         cutout_prob: float = 1.0,
         cutout_inside: bool = False,
         fill: PerChannel | Literal["mean"] = 0,
-        max_value: float = 255.0,
+        max_value: float | None = None,
         seed: int = 0,
         dtype: torch.dtype = torch.float32,
         memory_format: torch.memory_format = torch.contiguous_format,
@@ -49,7 +49,9 @@ class Preprocess(torch.nn.Module):
         self.augmentation.check()
         check_output_format(dtype, memory_format)
         channels = max(np.size(values) for values in (self.mean, self.std, self.fill))
-        channel_constants(mean, std, max_value, fill, (1, 1, channels))
+        channel_constants(
+            mean, std, 255.0 if max_value is None else max_value, fill, (1, 1, channels)
+        )
 
     def forward(
         self,
@@ -63,7 +65,7 @@ class Preprocess(torch.nn.Module):
             raise TypeError("Preprocess: give both ids and epoch, or neither")
         if not self.augments:
             return self.with_draws(images, None, out)
-        check_images(images, "Preprocess", self.max_value)
+        check_images(images, "Preprocess", stated=self.max_value is not None)
         count = images.shape[0] if images.ndim == 4 else 1
         numbers = torch.randint(2**62, (count,), device="cpu") if ids is None else id_numbers(ids)
         if numbers.numel() != count:

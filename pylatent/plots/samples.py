@@ -90,7 +90,7 @@ def _unscaled(
     images = (data[row] for row in rows.tolist()) if apart else data[rows]
     for row, image in zip(rows.tolist(), images, strict=True):
         x = transform(image, [row], 0).float() * std + mean
-        yield (x * (transform.max_value / data.max_value)).clamp(0, 1)
+        yield (x * ((transform.max_value or 255) / data.max_value)).clamp(0, 1)
 
 
 def _cell(image: torch.Tensor) -> Image.Image:
