@@ -13,7 +13,11 @@ using Buffer = std::unique_ptr<float[], decltype(&std::free)>;
 
 // In huge pages where there are any: the weights alone overflow the TLB's reach in small ones.
 inline Buffer zeros(size_t count) {
+#ifdef __SANITIZE_ADDRESS__
+  constexpr size_t kHugePage = 64;  // no slack for a stray access to hide in
+#else
   constexpr size_t kHugePage = 2 << 20;
+#endif
   void* memory;
   const size_t bytes = (count * sizeof(float) + kHugePage - 1) / kHugePage * kHugePage;
   if (posix_memalign(&memory, kHugePage, bytes)) throw std::bad_alloc();

@@ -2,6 +2,7 @@
 #include "encoder/encoder.h"
 
 #include <algorithm>
+#include <atomic>
 
 #include "cpu/threads.h"
 #include "encoder/team.h"
@@ -83,17 +84,14 @@ struct Pass {
     return input;
   }
 
-  // `out` is null for all of a team but one.
+  // At most a group of frames. `out` is null for all of a team but one.
   void encode(int64_t first, int64_t last, float* out) {
-    const Stage& result = network.stages.back();
     const int half = network.outputs / 2;
-    for (; first < last; first += result.group) {
-      const int frames = static_cast<int>(std::min<int64_t>(result.group, last - first));
-      const float* from = input_of(network.stages.size() - 1, first, frames);
-      for (int i = 0; out && i < frames; ++i, from += result.plan.input.frame) {
-        std::copy_n(from, half, out + (first + i) * half);
-        std::copy_n(from + half, half, out + (batch.count + first + i) * half);
-      }
+    const float* from = input_of(network.stages.size() - 1, first, static_cast<int>(last - first));
+    for (int64_t frame = first; out && frame < last; ++frame) {
+      std::copy_n(from, half, out + frame * half);
+      std::copy_n(from + half, half, out + (batch.count + frame) * half);
+      from += network.stages.back().plan.input.frame;
     }
   }
 };
@@ -131,17 +129,22 @@ void Encoder::encode(const Frames& batch, float* out, int threads) {
       scaling.gains[at] = batch.constants[network.channels + c];
     }
   }
+  // Equal groups, as many for each thread. They go to whoever is free, in case a core is busy.
+  const int64_t groups = ((batch.count - 1) / (parts * network.stages.back().group) + 1) * parts;
+  std::atomic<int64_t> taken{0};
   Team team{parts};
   cpu::run_parts(parts, [&](int part) {
     float* own = scratch[part].get();
-    if (together) {
-      Pass{network, batch, scaling, {team, part}, scratch[0].get(), own}.encode(
-          0, 1, part ? nullptr : out);
-    } else {
-      Team alone{1};
-      Pass{network, batch, scaling, {alone, 0}, own, own}.encode(
-          batch.count * part / parts, batch.count * (part + 1) / parts, out);
-    }
+    Team alone{1};
+    Pass pass{network,
+              batch,
+              scaling,
+              together ? Member(team, part) : Member(alone, 0),
+              together ? scratch[0].get() : own,
+              own};
+    if (together) return pass.encode(0, 1, part ? nullptr : out);
+    for (int64_t group; (group = taken++) < groups;)
+      pass.encode(batch.count * group / groups, batch.count * (group + 1) / groups, out);
   });
 
   std::lock_guard lock(mutex_);

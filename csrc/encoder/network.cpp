@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <stdexcept>
+#include <utility>
 
 #include "encoder/winograd.h"
 
@@ -14,7 +15,7 @@ constexpr int kWidestPanel = 32;
 int ceiling(int value, int divisor) { return (value + divisor - 1) / divisor; }
 
 // Larger tiles multiply less, but have more weights to stream and more rounding error.
-// Beyond 7 the error passes 1e-5.
+// At 8 it passes 1e-5.
 int tile_for(int side) {
   for (const int tile : {7, 5, 4, 3, 2})
     if (side % tile == 0) return tile;

@@ -30,7 +30,7 @@ PYLATENT_INLINE inline void store(float* to, Floats values) {
 }
 
 template <class Step, int... I>
-PYLATENT_INLINE inline void unroll(Step step, std::integer_sequence<int, I...>) {
+PYLATENT_INLINE inline void unroll([[maybe_unused]] Step step, std::integer_sequence<int, I...>) {
   (step(std::integral_constant<int, I>{}), ...);
 }
 

@@ -9,3 +9,14 @@ add_executable(cuda_body_test cuda_body_test.cpp)
 target_include_directories(cuda_body_test PRIVATE ../../csrc)
 target_compile_features(cuda_body_test PRIVATE cxx_std_17)
 target_compile_options(cuda_body_test PRIVATE -fno-strict-aliasing)
+
+include(../../csrc/encoder/encoder.cmake)
+add_executable(encoder_test encoder_test.cpp)
+target_link_libraries(encoder_test PRIVATE cpu_encoder)
+# On the unrolled kernels, these checks would take a minute to compile. ASan's others cover them.
+target_compile_options(cpu_encoder PUBLIC -fno-sanitize-address-use-after-scope
+                       -fno-sanitize=null,alignment,pointer-overflow,object-size)
+if(NOT CMAKE_CROSSCOMPILING)
+  target_sources(encoder_test PRIVATE wide_kernel.cpp)
+  target_compile_options(encoder_test PRIVATE -DWITH_WIDE -Wno-psabi)
+endif()
