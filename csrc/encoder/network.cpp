@@ -64,26 +64,30 @@ int64_t arrange(Slots& slots, int points, int run) {
 void transform_weights(const Plan& plan, const Layer& layer, int columns, float* to) {
   const int inputs = plan.values.lines * plan.depth, channels = inputs / 4, m = plan.tile;
   const int64_t next_point = weight_count(plan) / plan.points;
-  std::vector<double> taps;
-  for (int i = 0; i < 2 * (m + 1); ++i) taps.push_back(tap_weight(m, i / 2, i % 2));
-  for (int panel = 0; panel < layer.outputs; panel += columns) {
-    for (int input = 0; input < inputs; ++input) {
-      for (int output = panel; output < std::min(panel + columns, layer.outputs); ++output) {
-        float* at = to + int64_t{panel} * inputs + input * columns + output - panel;
-        if (m == 1) {
-          *at = layer.weight[int64_t{output} * inputs + input];
-          continue;
+  std::vector<double> at;
+  for (int i = 0; i < 2 * (m + 1); ++i) at.push_back(tap_weight(m, i / 2, i % 2));
+  for (int64_t panel = 0; panel < layer.outputs; panel += columns) {
+    const int count = static_cast<int>(std::min<int64_t>(columns, layer.outputs - panel));
+    for (int input = 0; input < inputs; ++input, to += columns) {
+      if (m == 1) {
+        for (int i = 0; i < count; ++i) to[i] = layer.weight[(panel + i) * inputs + input];
+        continue;
+      }
+      // An input is a channel of one of a cell's four pixels. Its taps are two pixels apart.
+      const int pixel = input / channels;
+      const float* taps =
+          layer.weight + (panel * channels + input % channels) * 16 + pixel / 2 * 4 + pixel % 2;
+      for (int y = 0; y <= m; ++y) {
+        double left[kWidestPanel], right[kWidestPanel];
+        for (int i = 0; i < count; ++i) {
+          const float* tap = taps + i * channels * 16;
+          left[i] = at[2 * y] * tap[0] + at[2 * y + 1] * tap[8];
+          right[i] = at[2 * y] * tap[2] + at[2 * y + 1] * tap[10];
         }
-        // An input is a channel of one of a cell's four pixels. Its taps are two pixels apart.
-        const int pixel = input / channels;
-        const float* w =
-            layer.weight + (output * channels + input % channels) * 16 + pixel / 2 * 4 + pixel % 2;
-        for (int y = 0; y <= m; ++y) {
-          const double left = taps[2 * y] * w[0] + taps[2 * y + 1] * w[8];
-          const double right = taps[2 * y] * w[2] + taps[2 * y + 1] * w[10];
-          for (int x = 0; x <= m; ++x, at += next_point)
-            *at = static_cast<float>(taps[2 * x] * left + taps[2 * x + 1] * right);
-        }
+        for (int x = 0; x <= m; ++x)
+          for (int i = 0; i < count; ++i)
+            to[(y * (m + 1) + x) * next_point + i] =
+                static_cast<float>(at[2 * x] * left[i] + at[2 * x + 1] * right[i]);
       }
     }
   }

@@ -110,19 +110,23 @@ def _is_as_built(model: Any) -> bool:
     spec = model.input
     if spec.channels not in (1, 3) or spec.width not in (32, 64) or model.latent_size < 1:
         return False
-    sizes = {"size": spec.width} if type(model) is BurgessVAE else {}
-    with torch.device("meta"):
-        new = type(model)(model.latent_size, spec.channels, **sizes)
     hooks = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
+    built = _as_built(model.__class__, model.latent_size, spec.channels, spec.width)
     return (
         not any(hooks)
-        and spec.shape == new.input.shape
-        and _outline(model) == _outline(new)
+        and (spec.shape, _outline(model)) == built
         and all(
             type(weight) is nn.Parameter and weight.dtype == torch.float32 and not weight.is_meta
             for weight in model.parameters()
         )
     )
+
+
+@lru_cache
+def _as_built(kind: type, latent_size: int, channels: int, size: int) -> tuple[object, object]:
+    with torch.device("meta"):
+        new = kind(latent_size, channels, *([size] if kind is BurgessVAE else []))
+    return new.input.shape, _outline(new)
 
 
 def _outline(model: nn.Module) -> Sequence[object]:
