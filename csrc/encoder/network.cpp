@@ -49,7 +49,8 @@ int64_t weight_count(const Plan& plan) {
 // Enough tiles to pay for fetching the weights once, and few enough for their values to stay in L2.
 int block_for(const Plan& plan, int lanes) {
   const int tiles = lanes > 8 ? 24 : 12, frame = plan.tiles * plan.tiles;
-  return frame == 1 ? 2 * tiles : frame < 2 * tiles ? std::max(frame, tiles) : tiles;
+  if (frame == 1) return 2 * tiles;  // the most weights for each tile
+  return frame % 16 == 0 ? std::max(tiles, 16) : tiles;
 }
 
 // Returns the size. Strides are odd numbers of cache lines, which spread over the cache's sets.
@@ -118,8 +119,9 @@ Network::Network(const Architecture& architecture, const Kernel& kernel)
       side = span / 2 - 1;
       if (!padding && side > 2) side -= side % 2;  // the next layer never reads an odd last row
       plan = convolution_plan(width, layers[i].outputs, side);
-      plan.input = {span * span * width, span * width, width};
-      stage.inside = padding * (span + 1) * width;
+      const int64_t row = ceiling(span * width, kLine) * kLine;
+      plan.input = {span * row, row, width};
+      stage.inside = padding * (row + width);
     } else {
       plan = linear_plan(side * side * width, layers[i].outputs);
       plan.input = {side * side * width, side * width, width};
@@ -131,7 +133,8 @@ Network::Network(const Architecture& architecture, const Kernel& kernel)
     const int frame_tiles = plan.tiles * plan.tiles;
     stage.block = block_for(plan, kernel.lanes);
     stage.group = group = std::max(group, stage.block / frame_tiles);
-    stage.input = reserve(group * plan.input.frame);
+    // The first pixel of each row begins a cache line.
+    stage.input = reserve(group * plan.input.frame + kLine) + (-stage.inside & (kLine - 1));
     values_size = std::max(values_size, arrange(plan.values, plan.points,
                                                 stage.block * slot_size(plan.depth, kernel.lanes)));
     products_size =

@@ -11,6 +11,8 @@ namespace pylatent::encoder {
 
 constexpr int kLine = 16;  // floats in a cache line
 
+constexpr int kLargestBlock = 48;  // tiles
+
 // Frames of activations, channels last. What a layer reads beyond its input is a border of zeros.
 struct Maps {
   int64_t frame, row, pixel;  // strides, in floats

@@ -69,66 +69,78 @@ PYLATENT_INLINE inline void tile_from_points(const float* products, int64_t next
   });
 }
 
-// Where a tile begins in maps, if tiles are `step` pixels apart.
-int64_t tile_start(const Maps& maps, int side, int step, int tile) {
-  const int row = tile / side;
-  return row / side * maps.frame + step * (row % side * maps.row + tile % side * maps.pixel);
+// Where each tile begins in maps, if tiles are `step` pixels apart. Returns how many there are.
+int find_tiles(const Maps& maps, int side, int step, Range tiles, int64_t* starts) {
+  int frame = tiles.first / side / side, y = tiles.first / side % side, x = tiles.first % side;
+  for (int tile = tiles.first; tile < tiles.last; ++tile) {
+    *starts++ = frame * maps.frame + step * (y * maps.row + x * maps.pixel);
+    if (++x == side) x = 0, ++y;
+    if (y == side) y = 0, ++frame;
+  }
+  return tiles.last - tiles.first;
 }
 
 // A 4x4 convolution of stride 2 is a 2x2 convolution over cells of 2x2 pixels. Half of a cell's
 // lines lie in its upper row, and half in its lower.
 template <class V, int M>
-__attribute__((noinline)) void lines_to_points(const Plan& plan, const float* input,
+__attribute__((noinline)) void block_to_points(const Plan plan, const float* input, Range tiles,
                                                float* values) {
-  const int depth = plan.depth, upper = plan.values.lines / 2;
+  int64_t starts[kLargestBlock];
+  const int count = find_tiles(plan.input, plan.tiles, 2 * M, tiles, starts);
+  const int slot = slot_size(plan.depth, kLanes<V>), upper = plan.values.lines / 2;
   for (int line = 0; line < 2 * upper; ++line) {
-    const float* from =
-        input + (M == 1 || line < upper ? line * kLine : plan.input.row + (line - upper) * kLine);
-    float* to = values + line * plan.values.line;
+    for (int tile = 0; tile < count; ++tile) {
+      const float* from =
+          input + starts[tile] +
+          (M == 1 || line < upper ? line * kLine : plan.input.row + (line - upper) * kLine);
+      float* to = values + line * plan.values.line + tile * slot;
 #pragma GCC unroll 1
-    for (int lane = 0; lane < depth; lane += kLanes<V>) {
-      if constexpr (M == 1) {
-        store(to + lane, load<V>(from + lane));
-      } else {
-        tile_to_points<V, M>(from + lane, 2 * plan.input.row, 2 * plan.input.pixel, to + lane,
-                             plan.values.point);
+      for (int lane = 0; lane < slot; lane += kLanes<V>) {
+        if constexpr (M == 1) {
+          store(to + lane, load<V>(from + lane));
+        } else {
+          tile_to_points<V, M>(from + lane, 2 * plan.input.row, 2 * plan.input.pixel, to + lane,
+                               plan.values.point);
+        }
       }
     }
   }
 }
 
 template <class V, int M>
-__attribute__((noinline)) void lines_from_points(const Plan& plan, const float* products,
-                                                 Range lines, float* output) {
+__attribute__((noinline)) void block_from_points(const Plan plan, const float* products,
+                                                 Range tiles, Range lines, float* output) {
+  int64_t starts[kLargestBlock];
+  const int count = find_tiles(plan.output, plan.tiles, M, tiles, starts);
+  for (int line = lines.first; line < lines.last; ++line) {
+    for (int tile = 0; tile < count; ++tile) {
+      const float* from = products + line * plan.products.line + tile * kLine;
+      const float* bias = plan.bias + line * kLine;
+      float* to = output + starts[tile] + line * kLine;
 #pragma GCC unroll 1
-  for (int channel = lines.first * kLine; channel < lines.last * kLine; channel += kLanes<V>) {
-    const float* from = products + channel / kLine * plan.products.line + channel % kLine;
-    if constexpr (M == 1) {
-      const auto sum = load<V>(from) + load<V>(plan.bias + channel);
-      store(output + channel, plan.relu ? V::relu(sum) : sum);
-    } else {
-      tile_from_points<V, M>(from, plan.products.point, plan.bias + channel, output + channel,
-                             plan.output.row, plan.output.pixel);
+      for (int lane = 0; lane < kLine; lane += kLanes<V>) {
+        if constexpr (M == 1) {
+          const auto sum = load<V>(from + lane) + load<V>(bias + lane);
+          store(to + lane, plan.relu ? V::relu(sum) : sum);
+        } else {
+          tile_from_points<V, M>(from + lane, plan.products.point, bias + lane, to + lane,
+                                 plan.output.row, plan.output.pixel);
+        }
+      }
     }
   }
 }
 
 template <class V>
 void to_points(const Plan& plan, const float* input, Range tiles, float* values) {
-  with_constant<1, 2, 3, 4, 5, 7>(plan.tile, [&](auto m) {
-    for (int tile = tiles.first; tile < tiles.last;
-         ++tile, values += slot_size(plan.depth, kLanes<V>))
-      lines_to_points<V, m>(plan, input + tile_start(plan.input, plan.tiles, 2 * m, tile), values);
-  });
+  with_constant<1, 2, 3, 4, 5, 7>(
+      plan.tile, [&](auto m) { block_to_points<V, m>(plan, input, tiles, values); });
 }
 
 template <class V>
 void from_points(const Plan& plan, const float* products, Range tiles, Range lines, float* output) {
-  with_constant<1, 2, 3, 4, 5, 7>(plan.tile, [&](auto m) {
-    for (int tile = tiles.first; tile < tiles.last; ++tile, products += kLine)
-      lines_from_points<V, m>(plan, products, lines,
-                              output + tile_start(plan.output, plan.tiles, m, tile));
-  });
+  with_constant<1, 2, 3, 4, 5, 7>(
+      plan.tile, [&](auto m) { block_from_points<V, m>(plan, products, tiles, lines, output); });
 }
 
 }  // namespace
