@@ -53,11 +53,11 @@ struct Pass {
     }
   }
 
-  // A team shares out the tiles if there are plenty, and otherwise the output channels.
+  // A team shares out the tiles of a wide, shallow output, and otherwise its channels.
   void apply(const Stage& stage, const float* input, int frames, float* output) {
     const Plan& plan = stage.plan;
     const int tiles = frames * plan.tiles * plan.tiles, wide = network.kernel.columns / kLine;
-    const bool by_tiles = tiles >= 4 * member.team_size();
+    const bool by_tiles = tiles >= plan.products.lines * member.team_size();
     member.share(by_tiles ? tiles : plan.products.lines / wide, [&](Range part) {
       take_steps(
           plan, stage.block, input, by_tiles ? part : Range{0, tiles},

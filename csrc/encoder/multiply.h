@@ -61,8 +61,10 @@ __attribute__((noinline)) void multiply_panels(const Plan& plan, const float* va
     for (int line = lines.first; line < lines.last; line += wide) {
       const float* weights = plan.weights + (point * plan.products.lines + line) * line_of_weights;
       float* to = products + line * plan.products.line;
-      if (Depth == kLine && tiles == 1 && line + wide < lines.last) {
-        multiply_block<V, Depth, 1, 2>(plan, values, weights, to);  // more sums for a lone tile
+      if (Depth == kLine && tiles <= 2 && line + wide < lines.last) {
+        // Two panels at once, or the few sums would wait on each other.
+        if (tiles == 1) multiply_block<V, kLine, 1, 2>(plan, values, weights, to);
+        if (tiles == 2) multiply_block<V, kLine, 2, 2>(plan, values, weights, to);
         line += wide;
       } else {
         multiply_rows<V, Depth>(plan, values, weights, to, tiles);

@@ -68,7 +68,8 @@ class NativeEncoder:
         layers[count] = _Layer(by_channel.transpose(1, 2), bias)
         dense = [(weight.contiguous(), bias.contiguous()) for weight, bias in layers]
         listed = [(weight.data_ptr(), bias.data_ptr(), len(bias)) for weight, bias in dense]
-        self._spec = spec = model.input
+        spec = model.input
+        self._shape = spec.shape
         self._constants = lru_cache(8)(
             partial(channel_constants, spec.mean, spec.std, fill=0, shape=spec.shape)
         )
@@ -84,16 +85,15 @@ class NativeEncoder:
 
     def __call__(self, frames: Images, max_value: float = 255.0) -> dict[str, torch.Tensor]:
         check_images(frames, "encode")
-        spec, size = self._spec, self._latent_size
-        if frames.shape[1:] != spec.shape:
-            raise ValueError(f"encode: expected frames of {spec.shape}, got {tuple(frames.shape)}")
+        if frames.shape[1:] != self._shape:
+            raise ValueError(f"encode: expected frames of {self._shape}, got {tuple(frames.shape)}")
         if isinstance(frames, torch.Tensor):
             frames = frames.cpu()
         address, shape, strides = memory_layout(frames)
         if shape[0] and not address:
             raise ValueError("encode: the storage of the images has been freed")
-        out = np.empty((2, shape[0], size), np.float32)
-        mu, logvar = map(torch.from_numpy, out)
+        out = np.empty((2, shape[0], self._latent_size), np.float32)
+        mu, logvar = torch.from_numpy(out[0]), torch.from_numpy(out[1])
         constants, threads = self._constants(max_value), torch.get_num_threads()
         self._kernel.encode(address, shape[0], strides, constants, mu.data_ptr(), threads)
         return {"mu": mu, "logvar": logvar}
