@@ -14,10 +14,20 @@ PARTIAL_FILES = ".pylatent-*.partial"
 
 
 @contextmanager
+def writing_to(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise PylatentError(
+            f"{path}: cannot be written ({cause(error)}). Mend that and run the same command again."
+        ) from error
+
+
+@contextmanager
 def replacing(file: Path) -> Iterator[IO[bytes]]:
     """What is written takes the place of `file` if the block ends without an error."""
     partial = file.with_name(PARTIAL_FILES.replace("*", secrets.token_hex(8)))
-    try:
+    with writing_to(file):
         try:
             with partial.open("xb") as opened:
                 yield opened
@@ -33,10 +43,6 @@ def replacing(file: Path) -> Iterator[IO[bytes]]:
             os.fsync(folder)
         finally:
             os.close(folder)
-    except OSError as error:
-        raise PylatentError(
-            f"{file}: cannot be written ({cause(error)}). Mend that and run the same command again."
-        ) from error
 
 
 def publish(file: Path, data: bytes) -> None:

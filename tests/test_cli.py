@@ -65,7 +65,7 @@ def test_a_damaged_file_gives_one_line_and_a_non_zero_status(tmp_path):
         ("extract rollouts --model rollouts/0000.npz --out out", "0000.npz: cannot be read as a"),
         ("extract rollouts --model vae/specs.json --out out", "specs.json: cannot be read as a"),
         ("extract rollouts --model vae --out vae", "vae: is not a store and holds other files"),
-        ("extract rollouts --model vae --out vae/model.pt/out", "model.pt/out: Not a directory"),
+        ("extract rollouts --model vae --out vae/model.pt/out", "model.pt/out: .*Not a directory"),
         ("extract rollouts --model vae --out out --batch-size 0", "at least 1"),
         ("extract rollouts --model vae --out out --precision int8", "Choose from: fp32, tf32"),
         ("extract rollouts --model vae --out out --devices cpu --precision fp16", "needs a GPU"),

@@ -41,7 +41,7 @@ def rank(tmp_path, vae):
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 50])
-@pytest.mark.parametrize("lengths", [[0], [1], [10_000], [0, 5, 8192, 8193, 50_000]])
+@pytest.mark.parametrize("lengths", [[0], [1], [10_000], [0, 5, 8192, 8193, 50_000], [9000] * 8])
 def test_shares_are_disjoint_and_complete(ranks, lengths):
     for position, rows in enumerate(lengths):
         each = [Share(rank, ranks).blocks(position, len(lengths), rows) for rank in range(ranks)]
@@ -90,7 +90,7 @@ def test_ranks_work_at_the_same_time_and_keep_other_jobs_out(tmp_path, monkeypat
 
 
 def test_a_rank_with_a_bad_file_fails_only_after_the_others(tmp_path, monkeypatch, episodes, rank):
-    (tmp_path / "in/0.npz").write_bytes(b"")
+    flip_byte(tmp_path / "in/0.npz", 5000)
     inside, write = threading.Event(), pipeline.write_unit
 
     def held_up(job, *arguments):
@@ -108,6 +108,14 @@ def test_a_rank_with_a_bad_file_fails_only_after_the_others(tmp_path, monkeypatc
         assert "0.npz: is damaged" in str(failing.exception())
 
 
+def test_of_many_inputs_a_rank_opens_only_its_own(tmp_path, rank):
+    write_episodes(tmp_path / "in", [2] * 8)
+    (tmp_path / "in/5.npz").write_bytes(b"")
+    assert rank("0/2").manifest["runs"][0]["frames_encoded"] == 8
+    with pytest.raises(PylatentError, match=r"5\.npz: is damaged"):
+        rank("1/2")
+
+
 def test_a_job_goes_on_with_another_number_of_ranks_and_a_changed_source(tmp_path, episodes, rank):
     rank("0/3")
     (tmp_path / "in/3.npz").unlink()
@@ -122,7 +130,7 @@ def test_a_job_goes_on_with_another_number_of_ranks_and_a_changed_source(tmp_pat
 
 @pytest.mark.parametrize("order", [["0/2", "1/2"], ["1/2", "0/2"]])
 @pytest.mark.parametrize("damage", [lambda f: os.truncate(f, 99), lambda f: flip_byte(f, 5000)])
-def test_only_the_rank_that_meets_a_bad_file_fails(tmp_path, episodes, rank, order, damage):
+def test_a_bad_file_fails_the_ranks_that_meet_it(tmp_path, episodes, rank, order, damage):
     bad = tmp_path / "in/1.npz"
     shutil.copy(bad, tmp_path)
     damage(bad)
@@ -132,7 +140,7 @@ def test_only_the_rank_that_meets_a_bad_file_fails(tmp_path, episodes, rank, ord
             rank(share)
         except PylatentError as error:
             messages.append(str(error))
-    assert [message.partition(":")[0] for message in messages] == [str(bad)]
+    assert {message.partition(":")[0] for message in messages} == {str(bad)}
     with pytest.raises(PylatentError, match=r"unfinished \(1.npz failed\)"):
         open_store(tmp_path / "out")
     for share in order * 2:

@@ -1,11 +1,12 @@
 import json
 import os
+import socket
 import sys
 
 import pytest
-from helpers import ROOT, assert_store_holds, find_tool, run, write_episodes
+from helpers import EXAMPLES, ROOT, assert_store_holds, find_tool, run, write_episodes
 
-from pylatent import open_store
+from pylatent import PylatentError, extract, open_store
 from pylatent.extraction import ray_actors
 
 
@@ -35,9 +36,18 @@ def test_each_gpu_gets_an_actor_with_its_share_of_the_nodes_cores(monkeypatch, t
         {"Alive": True, "Resources": {}},
         {"Alive": False, "Resources": {"CPU": 8.0, "GPU": 8.0}},
     ]
-    monkeypatch.setattr("ray.nodes", lambda: nodes)
+    where = {"NodeID": "0" * 55 + "1", "NodeManagerAddress": "127.0.0.1"}
+    monkeypatch.setattr("ray.nodes", lambda: [node | where for node in nodes])
     places = {
         kind: [seat.place for seat in ray_actors.ray_seats(kind, tmp_path)]
         for kind in ("cuda", "cpu")
     }
     assert places == {"cuda": [("cuda:0", 8)] * 2, "cpu": [("cpu", 16), ("cpu", 4)]}
+
+
+def test_an_address_where_nothing_listens_is_refused_at_once(tmp_path, vae):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+        with pytest.raises(PylatentError, match="no cluster answers"):
+            extract(EXAMPLES / "rollouts", vae, tmp_path, ray=address)

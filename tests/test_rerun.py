@@ -1,5 +1,6 @@
 """Running the same extraction again."""
 
+import contextlib
 import errno
 import itertools
 import os
@@ -9,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
-from helpers import EXAMPLES, assert_store_holds, flip_byte, snapshot, write_episode
+from helpers import EXAMPLES, assert_store_holds, flip_byte, snapshot, wait_for, write_episode
 
 from benchmarks import endurance
 from pylatent import PylatentError, extract, load_model, open_store
@@ -107,7 +108,7 @@ def test_a_passing_fault_late_in_a_long_input_keeps_its_earlier_rows(job, monkey
     with monkeypatch.context() as patch:
         patch.setattr(Rollout, "labels", labels)
         with pytest.raises(PylatentError, match="Stale file handle"):
-            job.run(overwrite=True)
+            job.run(overwrite=True, allow_skips=True)
     assert job.run() == 5
 
 
@@ -117,11 +118,53 @@ def test_a_linked_folder_that_is_out_of_reach_is_named_and_keeps_its_rows(job, t
         job.run()
     job.episodes["disk/0.npz"] = write_episode(tmp_path / "mounted/0.npz", 2)
     assert job.run() == 2
-    before = snapshot(job.out)
     (tmp_path / "mounted").rename(tmp_path / "unmounted")
-    with pytest.raises(PylatentError, match="in/disk: is in the store but cannot be read now"):
+    job.write("4.npz", 2, seed=9)
+    with pytest.raises(PylatentError, match=r"in/disk: .*No such file.*lose stored ones"):
         job.run(allow_skips=True)
-    assert snapshot(job.out) == before
+    (tmp_path / "unmounted").rename(tmp_path / "mounted")
+    assert job.run() == 0
+
+
+def test_a_source_that_vanishes_in_mid_run_is_not_skipped(job, monkeypatch, tmp_path):
+    def vanish(one):
+        if one.path == "3.npz":
+            wait_for(lambda: len(job.shards()) >= 2)
+            job.source.rename(tmp_path / "away")
+        return side_arrays(one)
+
+    side_arrays = Rollout.side_arrays
+    shutil.rmtree(job.out)
+    with monkeypatch.context() as patch:
+        patch.setattr(Rollout, "side_arrays", vanish)
+        with pytest.raises(PylatentError, match="the store is unfinished"):
+            job.run(allow_skips=True)
+    (tmp_path / "away").rename(job.source)
+    assert job.run() <= 20
+
+
+def test_a_rerun_with_nothing_to_do_leaves_the_store_whole_on_a_full_disk(job, monkeypatch):
+    calls, fsync = itertools.count(), os.fsync
+
+    def full_at_last(descriptor):
+        if next(calls) == allowed:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", full_at_last)
+    for allowed in range(4):  # noqa: B007
+        calls = itertools.count()
+        with contextlib.suppress(PylatentError):
+            job.run()
+        assert len(open_store(job.out)) == 37
+
+
+def test_a_reader_is_told_when_a_rerun_has_changed_its_store(job):
+    store = open_store(job.out)
+    job.remove("0.npz")
+    job.run()
+    with pytest.raises(PylatentError, match="has changed since it was opened"):
+        store["mu"][3]
 
 
 def test_a_touched_or_moved_source_and_a_moved_store_are_not_redone(job, tmp_path):
@@ -157,6 +200,7 @@ def test_a_lost_manifest_is_rebuilt_but_only_for_the_same_model(job):
         job.run()
     assert snapshot(job.out) == before
     job.model = model
+    job.remove("0.npz")
     assert job.run() == 0
 
 

@@ -8,9 +8,11 @@ import safetensors.numpy
 from helpers import EXAMPLES, flip_byte, write_episode, write_episodes
 from typer.testing import CliRunner
 
-from pylatent import PylatentError, extract, load_model, verify
+from pylatent import PylatentError, export, extract, load_model, verify
 from pylatent.cli import app
 from pylatent.extraction import pipeline, plan
+from pylatent.store.files import INDEX, checksum
+from pylatent.store.manifest import write_manifest
 
 
 @pytest.fixture
@@ -64,8 +66,8 @@ def edit_unnoticed(folder):
     [
         (lambda folder: flip_byte(a_shard(folder), -300), "fails its checksum"),
         (lambda folder: a_shard(folder).unlink(), "is missing or damaged"),
-        (edit_index, "piece_row_in_shard disagrees"),
-        (lambda folder: edit_manifest(folder, rows=30), "not what its manifest says"),
+        (edit_index, r"index\.safetensors: .*fails its checksum"),
+        (lambda folder: edit_manifest(folder, rows=30), r"manifest\.json: .*fails its checksum"),
         (lambda folder: edit_manifest(folder, complete=False), "unfinished"),
         (lambda folder: (folder / "in/3.npz").unlink(), "3.npz: is in the store, but not"),
         (lambda folder: write_episode(folder / "in/4.npz", 1), "4.npz: is in the source, but"),
@@ -88,6 +90,19 @@ def test_rows_in_the_wrong_place_are_found_by_encoding_again(store, tmp_path, mo
     monkeypatch.setattr(pipeline, "write_unit", write_shifted)
     with pytest.raises(PylatentError, match=r"row 0 is not what 0\.npz:0 gives now"):
         verify(extract(tmp_path / "in", vae, store.path, overwrite=True))
+
+
+def test_a_wrong_index_with_the_right_checksum_is_found(store, tmp_path):
+    edit_index(tmp_path)
+    write_manifest(store.path, store.manifest | {"index_checksum": checksum(store.path / INDEX)})
+    with pytest.raises(PylatentError, match="piece_row_in_shard disagrees"):
+        verify(store)
+
+
+def test_export_refuses_a_damaged_index(store, tmp_path):
+    edit_index(tmp_path)
+    with pytest.raises(PylatentError, match="fails its checksum"):
+        export(store.path, "npy", tmp_path / "npy")
 
 
 def test_a_named_model_must_be_the_stores(store):

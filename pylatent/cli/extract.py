@@ -81,14 +81,14 @@ def extract(
     if len(skips) > _SKIPS_SHOWN:
         skips[_SKIPS_SHOWN:] = [f"{len(skips) - _SKIPS_SHOWN:,} more, listed in manifest.json"]
     for skip in skips:
-        typer.echo(f"skipped: {skip}", err=True)
+        typer.echo(f"{'skipped' if allow_skips else 'failed in another share'}: {skip}", err=True)
     if not quiet:
         typer.echo(f"{_contents(store, typer.format_filename(out), own_share)}\n{_work(run)}")
 
 
 def _contents(store: Store, name: str, share: str) -> str:
     if not store.manifest["complete"]:
-        return f"Share {share} is stored. {name} will be finished when all the others are."
+        return f"Share {share} is stored. {name} stays unfinished until all the others are too."
     fields = ", ".join(
         f"{field} {store[field].shape}" for field in store.fields + store.label_fields
     )
@@ -103,9 +103,10 @@ def _work(run: dict[str, Any]) -> str:
     if not frames:
         return "Nothing needed encoding."
     stages = ", ".join(f"{stage} {time:.2f} s" for stage, time in run["stage_seconds"].items())
+    rate = frames / seconds
     where = ",".join(settings["devices"]) + (" under Ray" if settings["ray"] else "")
     return (
-        f"Encoded {counted(frames, 'frame')} in {seconds:.2f} s: {frames / seconds:,.0f} frames/s\n"
+        f"Encoded {counted(frames, 'frame')} in {seconds:.2f} s: {rate:,.{2 * (rate < 100)}f} frames/s\n"
         f"On {where} in {settings['precision']}, "
         f"within {run['error_from_float32']:.1e} of the plain float32 model\n"
         f"Time by stage (they overlap): {stages}"

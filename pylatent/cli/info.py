@@ -11,7 +11,7 @@ from ..kernels.cuda import gpu_problem
 from ..kernels.diagnosis import backend_problems
 from ..models import is_model, load_model
 from ..models.summary import describe as describe_model
-from ..store.files import MANIFEST, SHARDS
+from ..store.files import LOCK, shard_names
 from ..store.summary import counted
 from ..store.summary import describe as describe_store
 
@@ -26,7 +26,7 @@ def info(
     folder = Path(path).expanduser()
     if is_model(path):
         lines = describe_model(load_model(path))
-    elif (folder / MANIFEST).is_file() and (folder / SHARDS).is_dir():
+    elif (folder / LOCK).is_file() or shard_names(folder):
         lines = describe_store(folder)
     else:
         lines = _describe_source(open_dataset(folder))

@@ -1,6 +1,7 @@
 """The end of a run: drop what no longer stands, and prove that the rest is whole."""
 
 from collections.abc import Iterable
+from pathlib import PurePosixPath
 
 from ..datasets import Dataset, Input
 from ..fitting import Fitting
@@ -22,6 +23,20 @@ def listed(failures: Iterable[Failure]) -> dict[str, str]:
         if failure.row is None or failure.path not in whole:
             lines.setdefault(failure.key, failure.message)
     return lines
+
+
+def unskippable(writer: StoreWriter, failures: Iterable[Failure]) -> list[Failure]:
+    """Those that may pass, and whose skipping would throw stored rows away."""
+    passing = [failure for failure in failures if failure.is_passing]
+    stored = stored_paths(writer.shards) if passing else set()
+    # A broken link to a folder is listed in the place of that folder's files.
+    stored |= {str(folder) for path in stored for folder in PurePosixPath(path).parents}
+    return [failure for failure in passing if failure.path in stored]
+
+
+def has_rows(standing: Standing, failures: Iterable[Failure]) -> bool:
+    failed = {failure.path for failure in failures if failure.row is None}
+    return any(piece.rows and piece.path not in failed for piece in standing.values())
 
 
 def drop_what_is_stale(
@@ -61,12 +76,12 @@ def work_of_all_ranks(
     tasks, failures = missing_work(dataset, fitting, standing.values(), Share())
     inputs = {task.input.path: task.input for task in tasks}
     noted = {
-        (path, row): Failure(path, row, message)
+        (path, row): Failure(path, row, message, is_passing)
         for notes in manifest["shares"].values()
-        for path, row, message, stamp in notes
+        for path, row, message, is_passing, stamp in notes
         if path in inputs and stamp == _stamp(inputs[path])
     }
-    for one, _, start, stop in tasks:
+    for one, _, start, stop, _ in tasks:
         whole = (one.path, None) in noted
         for row in [None] if whole or start == stop else range(start, stop):
             if (one.path, row) not in noted:

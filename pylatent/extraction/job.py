@@ -9,6 +9,7 @@ from typing import NamedTuple
 import xxhash
 
 from ..datasets import Dataset, Input
+from ..errors import PylatentError
 from ..fitting import Fitting, Frames
 from ..models import Model
 from ..store.manifest import Columns
@@ -58,10 +59,20 @@ class Job:
         }
 
 
+class Changed(PylatentError):
+    pass
+
+
 class Failure(NamedTuple):
     path: str
     row: int | None  # None if it costs the whole input
     message: str
+    is_passing: bool = False  # the file is out of reach or changing, rather than damaged
+
+    @classmethod
+    def of(cls, one: Input, error: PylatentError) -> "Failure":
+        from_system = isinstance(error.__cause__, OSError) and error.__cause__.errno is not None
+        return cls(one.path, None, str(error), from_system or isinstance(error, Changed))
 
     @property
     def key(self) -> str:

@@ -29,6 +29,7 @@ class Task(NamedTuple):
     stamp: Stamp
     start: int
     stop: int
+    content_hash: int | None  # if it is known from rows that are stored
 
 
 Unit = list[Task]
@@ -53,12 +54,13 @@ def missing_work(dataset: Dataset, fitting: Fitting, stored: Iterable[Piece], sh
         some = pieces.get(one.path, [])
         if some and sum(piece.rows for piece in some) == some[0].input_rows:
             continue
+        if not share.may_own(position, len(dataset.inputs), one.is_single):
+            continue
         try:
             if blocks := list(share.blocks(position, len(dataset.inputs), one.rows)):
                 plan.tasks.extend(_tasks(one, fitting, some, blocks))
         except PylatentError as error:
-            if position % share.ranks == share.rank:
-                plan.failures.append(Failure(one.path, None, str(error)))
+            plan.failures.append(Failure.of(one, error))
     return plan
 
 
@@ -66,14 +68,15 @@ def _tasks(one: Input, fitting: Fitting, stored: list[Piece], blocks: list[range
     with one.naming_the_file():
         stamp = Stamp(stored[0].size, stored[0].mtime_ns) if stored else one.stamp()
     if one.rows == 0:
-        return [Task(one, stamp, 0, 0)]
+        return [Task(one, stamp, 0, 0, None)]
     one.check(fitting)
     edges = [0, *sorted(edge for piece in stored for edge in (piece.start, piece.stop)), one.rows]
     gaps = [
         (start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True) if start < stop
     ]
     overlaps = ((max(a, block.start), min(b, block.stop)) for a, b in gaps for block in blocks)
-    return [Task(one, stamp, start, stop) for start, stop in overlaps if start < stop]
+    known = stored[0].content_hash if stored else None
+    return [Task(one, stamp, start, stop, known) for start, stop in overlaps if start < stop]
 
 
 def pack(tasks: Iterable[Task], job: Job) -> Iterator[Unit]:
@@ -84,7 +87,7 @@ def pack(tasks: Iterable[Task], job: Job) -> Iterator[Unit]:
     for whole in tasks:
         one = whole.input
         for start in range(whole.start, max(whole.stop, 1), most):
-            task = Task(one, whole.stamp, start, min(start + most, whole.stop))
+            task = whole._replace(start=start, stop=min(start + most, whole.stop))
             full = side_bytes > UNIT_BYTES or (one.is_episode and len(unit) == UNIT_EPISODES)
             if unit and (full or rows + task.stop - start > most):
                 yield unit

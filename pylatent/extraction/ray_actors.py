@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
+from urllib.parse import urlsplit
 
 from ..errors import PylatentError, cause, import_extra
 from ..store.files import LOCK
@@ -31,6 +32,9 @@ def connected(address: str, devices: Devices | None) -> Iterator[str]:
             if address == "local":
                 raise PylatentError("--ray local: is not a running cluster. Use --devices here.")
             try:
+                if (url := urlsplit(address if "//" in address else f"//{address}")).port:
+                    # Ray itself would retry for many minutes.
+                    socket.create_connection((url.hostname, url.port), timeout=10).close()
                 ray.init(address, logging_level="error")
             except (OSError, ValueError) as error:
                 raise PylatentError(
@@ -43,21 +47,30 @@ def connected(address: str, devices: Devices | None) -> Iterator[str]:
 
 def ray_seats(device: str, folder: Path) -> list[Seat]:
     """One for each GPU of the cluster, with its share of its node's cores; or one for each node."""
+    strategies = import_extra("ray.util.scheduling_strategies", "ray")
     seats: list[Seat] = []
     for node in import_extra("ray", "ray").nodes():
         cores, gpus = (int(node["Resources"].get(kind, 0)) for kind in ("CPU", "GPU"))
         count = node["Alive"] * (gpus if device == "cuda" else min(cores, 1))
         for _ in range(count):
             place = Place("cuda:0" if device == "cuda" else "cpu", max(cores // count, 1))
-            needs = {"num_cpus": cores // count, "num_gpus": int(device == "cuda")}
-            seats.append(Seat(f"Ray actor {len(seats)}", place, partial(_Handle, folder, needs)))
+            needs = {
+                # To ask for all its cores would be to wait for ever if one is in use.
+                "num_cpus": int(device == "cpu"),
+                "num_gpus": int(device == "cuda"),
+                "scheduling_strategy": strategies.NodeAffinitySchedulingStrategy(
+                    node["NodeID"], False
+                ),
+            }
+            name = f"Ray actor {len(seats)} on {node['NodeManagerAddress']}"
+            seats.append(Seat(name, place, partial(_Handle, folder, needs)))
     if not seats:
         raise PylatentError(f"--ray: the cluster has no node that offers {device}. Add one.")
     return seats
 
 
 class _Handle:
-    def __init__(self, folder: Path, needs: dict[str, int]) -> None:
+    def __init__(self, folder: Path, needs: dict[str, Any]) -> None:
         self._ray = import_extra("ray", "ray")
         # A send and a receive may be waiting at once.
         actor = self._ray.remote(max_concurrency=2, **needs)(_Actor)

@@ -13,7 +13,7 @@ from ..datasets.base import ReadFrames
 from ..errors import PylatentError
 from ..fitting import Frames
 from ..store.shard import Kind, Part, Piece
-from .job import Job
+from .job import Changed, Failure, Job
 from .plan import Task, Unit
 from .stopwatch import Stopwatch
 from .threads import results_in_order
@@ -28,7 +28,7 @@ class Reading(NamedTuple):
 
     task: Task
     rows: int
-    outcome: Part | str  # with no latents yet; or why it failed
+    outcome: Part | Failure  # with no latents yet
     bad_rows: dict[int, str]
 
 
@@ -52,38 +52,39 @@ class _OpenInput(ExitStack):
         self._input, self._job = one, job
         self._read: ReadFrames | None = None
         self._bad_rows: dict[int, str] = {}
-        self._failure = ""
+        self._failure: Failure | None = None
 
     def read(self, task: Task) -> Iterator[Frames | Reading]:
         one, views, rows = self._input, self._job.views, 0
+        if self._failure:
+            yield Reading(task, 0, self._failure, {})
+            return
         try:
-            if self._failure:
-                raise PylatentError(self._failure)
             if self._read is None:
                 self._read = self.enter_context(
                     one.open(self._job.fitting, self._bad_rows.__setitem__)
                 )
                 with one.naming_the_file():
-                    self._content_hash = one.content_hash()
+                    self._content_hash = task.content_hash or one.content_hash()
             for start in range(task.start, task.stop, one.frames_per_read):
                 frames = self._read(start, stop := min(start + one.frames_per_read, task.stop))
                 rows += stop - start
                 yield views.of(frames, row_ids(one, start, stop)) if views else frames
-            outcome: Part | str = self._describe(task)
+            outcome: Part | Failure = self._describe(task)
         except PylatentError as error:
-            outcome = self._failure = str(error)
+            outcome = self._failure = Failure.of(one, error)
         if self._failure or task.stop == one.rows:
             self.close()
         bad_rows = {row: self._bad_rows.pop(row) for row in sorted(self._bad_rows)}
         yield Reading(task, rows, outcome, bad_rows)
 
     def _describe(self, task: Task) -> Part:
-        one, _, start, stop = task
+        one, start, stop = task.input, task.start, task.stop
         with one.naming_the_file():
             side_arrays = one.side_arrays() if start == 0 else {}
             labels, names = one.labels(start, stop), one.row_names(start, stop)
             if one.stamp() != task.stamp:
-                raise one.refusal("changed during the run. Run the command again.")
+                raise Changed(f"{one.file}: changed during the run. Run the command again.")
         kind = Kind.EPISODE if one.is_episode else Kind.NUMBERED
         kind = Kind.SINGLE if one.is_single else Kind.NAMED if names is not None else kind
         piece = Piece(

@@ -60,6 +60,8 @@ def new_manifest(
         failures={},
         shares={},
         runs=[],
+        index_checksum="",
+        checksum="",
     )
     stored: Manifest = as_json(manifest)
     return stored

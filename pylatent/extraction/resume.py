@@ -1,12 +1,12 @@
 """Which rows of an existing store still stand."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import cache
-from pathlib import PurePosixPath
 from typing import Any
 
 from ..datasets import Dataset, Input
-from ..errors import PylatentError, cause
+from ..errors import PylatentError
 from ..store.index import Shards
 from ..store.manifest import Manifest
 from ..store.shard import Piece
@@ -37,7 +37,8 @@ def survey(
     stored = stored_paths(writer.shards)
     lost = stored - {piece.path for piece in standing.values()}
     # At another path, only a source that holds all that is stored is the same one, moved.
-    if lost and (moved or stored.isdisjoint(one.path for one in dataset.inputs)):
+    strict = moved and (previous or not standing)
+    if lost and (strict or stored.isdisjoint(one.path for one in dataset.inputs)):
         raise OtherStore(
             f"{folder}: was made from another source{f', {before}' if before else ''} "
             f"({min(lost)} is missing or different here). {_REMEDY}"
@@ -67,20 +68,9 @@ def standing_pieces(dataset: Dataset, shards: Shards, trust_stamps: bool) -> Sta
             by_path.setdefault(piece.path, []).append((shard, piece))
     standing: Standing = {}
     for path, stored in by_path.items():
-        # A broken link to a folder is listed in the place of that folder's files.
-        one = inputs.get(path) or next(
-            (inputs[str(up)] for up in PurePosixPath(path).parents if str(up) in inputs), None
-        )
-        try:
-            if one is not None and one.path != path:
-                one.stamp()
-            elif one is not None:
-                standing |= _unchanged(one, stored, labelling, trust_stamps)
-        except OSError as error:  # It may only be out of reach, so its rows must not go.
-            raise PylatentError(
-                f"{one and one.file}: is in the store but cannot be read now ({cause(error)}). "
-                "Restore it, or remove it from the source to drop its rows."
-            ) from error
+        if path in inputs:
+            with suppress(OSError, PylatentError):  # reading it will fail too, and say why
+                standing |= _unchanged(inputs[path], stored, labelling, trust_stamps)
     return standing
 
 

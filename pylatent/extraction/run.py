@@ -81,7 +81,11 @@ def extract(
         wanted = new_manifest(dataset, network, settings, augmented, reopening, origin)
         update = Update(folder, dataset, settings, wanted)
         update.perform(network, augmented, quiet)
-    if update.run.failures and not allow_skips:
+    if update.refused:
         outcome = " All else is stored; --allow-skips finishes without it."
-        raise failed(listed(update.run.failures), outcome)
+        if allow_skips:
+            outcome = (
+                " Skipping it would leave no rows or lose stored ones, so the store is unfinished."
+            )
+        raise failed(listed(update.refused), outcome)
     return Store(folder)

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ from .worker import Listener
 STALL_SECONDS = 10.0
 # After this much, it is taken for dead.
 SILENCE_SECONDS = 1200.0
+_START_SECONDS = 60.0
 # How often the smallest unit must kill a worker that holds nothing else, to be blamed for it.
 _KILLS = 2
 # Enough for halving to find the one guilty row in a unit.
@@ -62,7 +64,12 @@ class _Scheduler:
         self.workers.append(RemoteWorker(seat, self._job, self._frames, self._events, deaths))
 
     def run(self) -> None:
+        warn_at = time.monotonic() + _START_SECONDS
         while self._unfinished:
+            if time.monotonic() > warn_at:
+                warn_at = math.inf
+                for late in (worker for worker in self.workers if not worker.is_ready):
+                    _log.warning("%s: has not started yet. Is it busy?", late.seat.name)
             self._deal()
             try:
                 worker, name, arguments = self._events.get(timeout=0.5)
@@ -154,7 +161,7 @@ class _Scheduler:
                 self._waiting.appendleft(number)
         else:
             del self._unfinished[number]
-            one, _, start, _ = unit[0]
+            one, start = unit[0].input, unit[0].start
             row = None if one.is_episode or one.is_single or not one.rows else start
             message = (
                 f"{one.file}:{'' if row is None else f' frame {row}'} keeps killing workers "

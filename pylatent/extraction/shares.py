@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ..errors import PylatentError
 
 _BLOCK_ROWS = 8192
+_INPUTS_TO_EVEN_OUT = 4  # a rank; with fewer, long inputs are dealt in blocks
 
 
 class Share(NamedTuple):
@@ -17,12 +18,20 @@ class Share(NamedTuple):
     def __str__(self) -> str:
         return f"{self.rank}/{self.ranks}"
 
+    def may_own(self, position: int, inputs: int, is_single: bool) -> bool:
+        """False for the inputs whose headers this rank need not read."""
+        whole = is_single or self._deals_whole(inputs)
+        return not whole or position % self.ranks == self.rank
+
+    def _deals_whole(self, inputs: int) -> bool:
+        return self.ranks == 1 or inputs >= _INPUTS_TO_EVEN_OUT * self.ranks
+
     def blocks(self, position: int, inputs: int, rows: int) -> Iterator[range]:
         """This rank's rows of the input at `position`.
 
         They depend on the source alone, so ranks agree however late one starts.
         """
-        size = rows if self.ranks == 1 else _BLOCK_ROWS
+        size = rows if self._deals_whole(inputs) else _BLOCK_ROWS
         if inputs < self.ranks:
             size = min(size, -(-rows // self.ranks))
         size = max(size, 1)

@@ -13,7 +13,7 @@ from ..kernels.job import CPU
 from ..models import Model
 from ..progress import progress_bar
 from ..store.lock import StoreLock, in_use
-from ..store.manifest import Manifest, read_manifest, recipe_hash, write_manifest
+from ..store.manifest import Manifest, is_intact, json_hash, read_manifest, write_manifest
 from ..store.writer import StoreWriter, existing_manifest
 from . import finish, resume
 from .job import Failure, Job, Labelling, Outcome
@@ -37,11 +37,13 @@ class Update:
     ) -> None:
         self._folder, self._dataset, self._settings = folder, dataset, settings
         self._manifest = wanted
-        self._writer = StoreWriter(folder, recipe_hash(wanted["recipe"]))
+        self._writer = StoreWriter(folder, json_hash(wanted["recipe"]))
         self._lock = StoreLock(folder, shared=settings.share.ranks > 1)
         self._advance: Callable[[int], None]
         self._begun = False
+        self._was_complete = False
         self.run = Run(settings)
+        self.refused: list[Failure] = []  # what this process fails with
 
     def perform(self, model: Model, views: Views | None, quiet: bool) -> None:
         with self._lock, ExitStack() as bar:
@@ -59,10 +61,11 @@ class Update:
                 frames = plan.frames * job.frames_per_row
                 self._advance = bar.enter_context(progress_bar("Encoding", frames, "frames", quiet))
                 launch(job, plan.tasks, self)
-            self._begin()
+            if not self._is_up_to_date(plan):
+                self._begin()
             bar.close()
             self._end()
-            if self.run.failures and not self._settings.allow_skips:
+            if self.refused:
                 self._lock.outlast_other_ranks()  # torchrun ends them all when one fails
 
     def ready(self, checked: Checked) -> None:
@@ -84,6 +87,8 @@ class Update:
         if settings.overwrite and settings.share.ranks == 1:
             return {}
         previous = existing_manifest(self._folder)
+        if previous and not is_intact(previous):
+            previous = None  # as if it were lost: the shards tell what they are
         self._writer.read_shards(checksums=alone)
         try:
             standing = resume.survey(self._writer, previous, self._manifest, self._dataset)
@@ -97,6 +102,7 @@ class Update:
             self._writer.shards = {}
             return {}
         if previous:
+            self._was_complete = previous["complete"]
             self._manifest["fields"], self._manifest["runs"] = previous["fields"], previous["runs"]
             self._manifest["shares"] = previous["shares"] if settings.share.ranks > 1 else {}
         return standing
@@ -129,11 +135,21 @@ class Update:
                     read(0, 1)
                 return
             except PylatentError as error:
-                failures.append(Failure(one.path, None, str(error)))
+                failures.append(Failure.of(one, error))
                 if sample_frames([one], self._fitting, SAMPLE_FRAMES) is not None:
                     return
         nothing = f"{self._dataset.source or 'the source'}: holds no frames. Name another source."
         raise failed(finish.listed(failures)) if failures else PylatentError(nothing)
+
+    def _is_up_to_date(self, plan: Plan) -> bool:
+        """Then the store is never marked unfinished, whatever befalls this run."""
+        pieces = ((shard, piece) for shard, some in self._writer.shards.items() for piece in some)
+        return (
+            self._was_complete
+            and self._settings.share.ranks == 1
+            and not (plan.tasks or plan.failures)
+            and all(self._standing.get(key) == key[1] for key in pieces)
+        )
 
     def _begin(self) -> None:
         if self._begun:
@@ -143,6 +159,14 @@ class Update:
             self._lock.admit_ranks()
         self._begun = True
         self.run.seconds["prepare"] = self.run.elapsed
+
+    def _refused(self, standing: resume.Standing, failures: list[Failure]) -> list[Failure]:
+        """The failures that keep the store unfinished."""
+        source = self._dataset.source
+        vanished = source is not None and not source.exists()
+        if self._settings.allow_skips and not vanished and finish.has_rows(standing, failures):
+            return finish.unskippable(self._writer, failures)
+        return failures
 
     def _end(self) -> None:
         manifest, dataset, share = self._manifest, self._dataset, self._settings.share
@@ -159,7 +183,10 @@ class Update:
             manifest["failures"] = finish.listed(work[1])
         else:
             manifest["failures"] |= finish.listed(self.run.failures)
-        whole = work is not None and (self._settings.allow_skips or not work[1])
+        self.refused = self._refused(*work) if work else []
+        whole = work is not None and not self.refused
+        if not self._settings.allow_skips:
+            self.refused = self.run.failures  # a rank answers for its own share alone
         if work and whole:
             self.run.inputs_dropped = finish.drop_what_is_stale(self._writer, dataset, *work)
         manifest["runs"] = [*manifest["runs"], self.run.record()][-_RUNS_KEPT:]

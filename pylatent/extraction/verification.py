@@ -79,15 +79,17 @@ def _source_problems(store: Store, shards: Shards, dataset: Dataset) -> Iterator
     for difference in differences(store.manifest["recipe"]["reading"], as_json(dataset.recipe)):
         yield f"{store.path}: was read with {difference}. Open the source as the extraction did."
     standing = standing_pieces(dataset, shards, trust_stamps=False)
-    stored, paths = set(), {one.path for one in dataset.inputs}
+    stored, inputs = set(), {one.path: one for one in dataset.inputs}
     for shard, pieces in shards.items():
         for piece in pieces:
             stored.add(piece.path)
             now = standing.get((shard, piece))
-            if piece.path not in paths:
+            if piece.path not in inputs:
                 yield f"{piece.path}: is in the store, but not in the source. {remedy}"
             elif now is None or now.labels_hash != piece.labels_hash:
                 yield f"{piece.path}: it or its labels have changed. Touch it, and extract again."
+            elif piece.input_rows != (rows := inputs[piece.path].rows):
+                yield f"{piece.path}: has {rows:,} rows, not as stored. Extract with --overwrite."
     for one in dataset.inputs:
         if not (one.path in stored or one.path in failures or f"{one.path}:0" in failures):
             yield f"{one.path}: is in the source, but not in the store. {remedy}"
@@ -135,9 +137,10 @@ def _sample_error(store: Store, dataset: Dataset, model: Model, count: int) -> f
                 labels = one.labels(frame, frame + 1).items()
                 same = all(np.array_equal(store[name][row], x[0], True) for name, x in labels)
                 if not (error <= tolerance and same and store.ids[row] == ids[0]):
+                    fault = f"its latents differ by {error:.1e}, where {tolerance:.0e} is allowed"
                     raise PylatentError(
-                        f"{store.path}: row {row} is not what {ids[0]} gives now (its latents "
-                        f"differ by {error:.1e}, where {tolerance:.0e} is allowed). "
+                        f"{store.path}: row {row} is not what {ids[0]} gives now "
+                        f"({'its id or labels differ' if error <= tolerance else fault}). "
                         "Extract again with --overwrite."
                     )
                 worst = max(worst, error)

@@ -2,6 +2,7 @@
 
 import pickle
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -17,6 +18,8 @@ from .self_check import measure_error
 from .stopwatch import Stopwatch
 
 ENCODERS = {"cpu": CpuEncoder, "cuda": GpuEncoder}
+_HEARTBEAT_SECONDS = 4.0
+_BUSY = 0.02  # the share of a core below which a worker counts as stuck
 
 
 class Checked(NamedTuple):
@@ -62,7 +65,7 @@ class _Messenger:
 
 def serve(receive: Callable[[], bytes], send: Callable[[bytes], None]) -> None:
     """The worker's side of `remote.RemoteWorker`. It returns only after reporting an error."""
-    messenger, units = _Messenger(send), UnitQueue()
+    messenger, units, ended = _Messenger(send), UnitQueue(), threading.Event()
 
     def take_units() -> None:
         previous = None
@@ -84,10 +87,20 @@ def serve(receive: Callable[[], bytes], send: Callable[[bytes], None]) -> None:
         except Exception as error:
             messenger.died(" ".join(traceback.format_exception_only(error)[0].split())[:300])
 
+    def show_life() -> None:
+        """Hashing a huge file, say, encodes nothing for a long time."""
+        before = time.process_time()
+        while not ended.wait(_HEARTBEAT_SECONDS):
+            if time.process_time() - before > _HEARTBEAT_SECONDS * _BUSY:
+                messenger.advanced(0)
+            before = time.process_time()
+
     def run() -> None:
         job, (place, frames) = pickle.loads(receive()), pickle.loads(receive())
         threading.Thread(target=reporting_errors, args=[take_units], daemon=True).start()
         torch.set_num_threads(place.threads)
         work(job, place, frames, units, messenger)
 
+    threading.Thread(target=show_life, daemon=True).start()
     reporting_errors(run)
+    ended.set()

@@ -21,10 +21,11 @@ def write_unit(job: Job, readings: list[Reading], batches: list[Arrays]) -> Outc
     parts: list[Part] = []
     failures: list[Failure] = []
     first = 0
-    for (one, _, start, _), count, outcome, bad_rows in readings:
+    for task, count, outcome, bad_rows in readings:
+        one, start = task.input, task.start
         own, first = range(first, first + count), first + count
-        if isinstance(outcome, str):
-            failures.append(Failure(one.path, None, outcome))
+        if isinstance(outcome, Failure):
+            failures.append(outcome)
             continue
         for row in (row for row in own if row in not_finite) if not_finite else ():
             frame = start + row - own.start

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ..atomic import replacing
-from ..errors import PylatentError, cause
+from ..atomic import replacing, writing_to
+from ..errors import PylatentError
 from ..layouts import LAYOUTS
 from .files import LITTER
 from .reader import Store, open_store
@@ -31,7 +31,8 @@ def export(store: Store | str | os.PathLike[str], to: str, out: str | os.PathLik
             f"{path}: is inside the store's source, where its files would pass for inputs. "
             "Give --out a folder elsewhere."
         )
-    FORMATS[to](store, path)
+    with writing_to(path):
+        FORMATS[to](store, path)
 
 
 def _to_folder(write: Callable[[Store, Path], None], store: Store, folder: Path) -> None:
@@ -48,10 +49,6 @@ def _to_folder(write: Callable[[Store, Path], None], store: Store, folder: Path)
         write(store, staging)
         for entry in sorted(staging.iterdir()):
             entry.rename(folder / entry.name)
-    except OSError as error:
-        raise PylatentError(
-            f"{folder}: cannot be written ({cause(error)}). Mend that and export again."
-        ) from error
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 

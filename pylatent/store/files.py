@@ -1,7 +1,10 @@
 """The files of a store's folder."""
 
+import hashlib
 import re
 from pathlib import Path
+
+import xxhash
 
 from ..errors import PylatentError
 
@@ -22,6 +25,13 @@ def shard_file(folder: Path, name: str) -> Path:
 def shard_names(folder: Path) -> list[str]:
     files = (folder / SHARDS).glob("*")
     return sorted(file.stem for file in files if SHARD_FILE.fullmatch(file.name))
+
+
+def checksum(file: Path) -> str | None:
+    if not file.is_file():
+        return None
+    with file.open("rb") as opened:
+        return hashlib.file_digest(opened, xxhash.xxh3_128).hexdigest()
 
 
 def damaged(file: Path, reason: str) -> PylatentError:

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
+from ..atomic import writing_to
 from ..errors import PylatentError
 from .files import LOCK, TURN
 
@@ -23,8 +24,8 @@ class StoreLock(ExitStack):
         self._folder, self._shared = folder, shared
 
     def __enter__(self) -> Self:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        with ExitStack() as files:
+        with ExitStack() as files, writing_to(self._folder):
+            self._folder.mkdir(parents=True, exist_ok=True)
             # Open for writing, which NFS asks of an exclusive lock.
             self._lock = files.enter_context((self._folder / LOCK).open("a+b"))
             files.callback(fcntl.flock, self._lock, fcntl.LOCK_UN)  # a fork may share the file

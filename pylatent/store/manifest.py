@@ -1,6 +1,7 @@
 """manifest.json: what a store holds, how it was made, and whether it is whole."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -32,6 +33,8 @@ class Manifest(TypedDict):
     failures: dict[str, str]  # by relative path, or for one row of an input by `path:row`
     shares: dict[str, list[Any]]  # the failures that each rank left for the last one
     runs: list[dict[str, Any]]
+    index_checksum: str
+    checksum: str  # of all the rest
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -59,11 +62,16 @@ def read_manifest(folder: Path) -> Manifest:
     return manifest
 
 
-def recipe_hash(recipe: dict[str, Any]) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(recipe, sort_keys=True).encode())
+def json_hash(members: Mapping[str, Any]) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(members, sort_keys=True).encode())
+
+
+def is_intact(manifest: Manifest) -> bool:
+    return manifest["checksum"] == json_hash(manifest | {"checksum": ""})
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
+    manifest = manifest | {"checksum": json_hash(manifest | {"checksum": ""})}
     text = json.dumps(manifest, indent=2, ensure_ascii=False) + "\n"
     # A file name that is not UTF-8 holds lone surrogates; this writes them as JSON escapes.
     publish(folder / MANIFEST, text.encode(errors="backslashreplace"))

@@ -13,8 +13,9 @@ import torch
 from ..errors import PylatentError
 from ..layouts import LAYOUTS
 from ..rows import Int64s, LazyIds, Rows, grouped, row_numbers
+from .files import INDEX, MANIFEST, checksum, damaged
 from .index import Index
-from .manifest import read_manifest
+from .manifest import is_intact, read_manifest
 from .shard import Kind, Shard
 from .tensors import Array, Arrays
 from .windows import Item, StoreRows, StoreWindows
@@ -123,9 +124,18 @@ class Store(torch.utils.data.Dataset[Item]):
         )
 
     def check(self) -> None:
-        """Read every shard, and raise if one fails its checksum."""
+        """Read every file, and raise if one fails its checksum."""
+        self.check_index()
         for number in range(len(self._index.shard_name)):
             self._open_shard(number).check()
+
+    def check_index(self) -> None:
+        len(self)
+        if not is_intact(self.manifest):
+            raise damaged(self.path / MANIFEST, "it fails its checksum")
+        if checksum(self.path / INDEX) != self.manifest["index_checksum"]:
+            self._check_unchanged()
+            raise damaged(self.path / INDEX, "it fails its checksum")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return open_store, (self.path,)
@@ -152,7 +162,15 @@ class Store(torch.utils.data.Dataset[Item]):
         return [f"{path}:{row}" for row in (offsets + index.piece_row_in_input[piece]).tolist()]
 
     def _open_shard(self, number: int) -> Shard:
-        return Shard(self.path, self._index.shard_name[number])
+        try:
+            return Shard(self.path, self._index.shard_name[number])
+        except PylatentError:
+            self._check_unchanged()
+            raise
+
+    def _check_unchanged(self) -> None:
+        if read_manifest(self.path)["index_checksum"] != self.manifest["index_checksum"]:
+            raise PylatentError(f"{self.path}: has changed since it was opened. Open it again.")
 
     def _gather(self, tensor: str, rows: Array, values: Array) -> None:
         index = self._index

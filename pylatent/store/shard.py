@@ -1,6 +1,5 @@
 """A shard: the rows of some pieces of inputs, with all it takes to know whose they are."""
 
-import hashlib
 import io
 from collections.abc import Sequence
 from enum import IntEnum
@@ -13,7 +12,7 @@ import numpy as np
 import xxhash
 
 from ..atomic import publish
-from .files import damaged, shard_file
+from .files import checksum, damaged, shard_file
 from .tensors import Array, Arrays, MappedFile, serialize, text_arrays
 
 _SAFETENSORS_DTYPES = {np.dtype(f"<{code}") for code in "?bBhHiIqQefd"}
@@ -97,9 +96,7 @@ class Shard(MappedFile):
 
     def check(self) -> None:
         """Read the whole file, and raise unless it is what was written."""
-        with self._file.open("rb") as opened:
-            digest = hashlib.file_digest(opened, xxhash.xxh3_128)
-        if digest.hexdigest() != self._file.stem:
+        if checksum(self._file) != self._file.stem:
             raise damaged(self._file, "it fails its checksum")
 
     def pieces(self) -> list[Piece]:

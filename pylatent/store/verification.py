@@ -7,13 +7,14 @@ import numpy as np
 from ..errors import PylatentError
 from .files import INDEX, damaged, shard_file
 from .index import Index, NotExactlyOnce, build_index
-from .manifest import recipe_hash
+from .manifest import json_hash
 from .reader import Store
 from .shard import Kind, Piece, Shard
 
 
 def store_problems(store: Store, shards: dict[str, list[Piece]]) -> Iterator[str]:
     """Fills `shards` with the pieces of the sound ones."""
+    store.check_index()
     index = Index(store.path)
     names = list(index.shard_name)
     for name in names:
@@ -41,7 +42,7 @@ def store_problems(store: Store, shards: dict[str, list[Piece]]) -> Iterator[str
 def _checked_pieces(store: Store, name: str) -> list[Piece]:
     shard, file, manifest = Shard(store.path, name), shard_file(store.path, name), store.manifest
     shard.check()
-    if shard.metadata.get("recipe") != recipe_hash(manifest["recipe"]):
+    if shard.metadata.get("recipe") != json_hash(manifest["recipe"]):
         raise damaged(file, "it is not of the manifest's recipe")
     pieces = shard.pieces()
     rows = sum(piece.rows for piece in pieces)

@@ -1,14 +1,16 @@
 """Changing a store. At every instant its folder is one that a rerun can finish."""
 
+import re
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import xxhash
 
 from ..atomic import PARTIAL_FILES, publish
 from ..errors import PylatentError
-from .files import INDEX, LITTER, LOCK, MANIFEST, SHARDS, TURN, shard_file, shard_names
+from .files import INDEX, LITTER, LOCK, MANIFEST, SHARDS, TURN, checksum, shard_file, shard_names
 from .index import build_index
 from .manifest import Manifest, read_manifest, write_manifest
 from .shard import Kind, Part, Piece, Shard, write_shard
@@ -19,6 +21,8 @@ _CHECKING_THREADS = 8
 
 def existing_manifest(folder: Path) -> Manifest | None:
     """None where a store can be started. Raises where the path is in use for something else."""
+    if re.search("[\ud800-\udfff]", str(folder.absolute())):  # which safetensors cannot open
+        raise PylatentError(f"{folder}: its path is not UTF-8. Give --out another.")
     if folder.exists() and not folder.is_dir():
         raise PylatentError(f"{folder}: is a file. Give --out a new or empty folder.")
     # Listed first, because another rank may start the store at any moment.
@@ -97,7 +101,11 @@ class StoreWriter:
     def finish(self, manifest: Manifest, paths: Iterable[str]) -> None:
         """Prove that the store holds `paths`, but for the manifest's failures, and say so."""
         index = build_index(self.shards, paths, manifest["failures"])
-        publish(self.folder / INDEX, serialize(index))
+        data = serialize(index)
+        manifest["index_checksum"] = xxhash.xxh3_128_hexdigest(data)
+        if checksum(self.folder / INDEX) != manifest["index_checksum"]:
+            write_manifest(self.folder, manifest | {"complete": False})
+            publish(self.folder / INDEX, data)
         manifest["rows"] = int(index["piece_starts"][-1])
         manifest["inputs"] = len(index["input_kind"])
         manifest["episodes"] = int(np.sum(index["input_kind"] == Kind.EPISODE))
