@@ -63,6 +63,14 @@ def test_latents_match_float64(shape, instruction_set):
     assert worst_error(NativeEncoder(model, instruction_set), model, noise(model, 9)) < 1e-5
 
 
+@pytest.mark.parametrize("kind", [WorldModelsVAE, BurgessVAE])
+def test_checkerboards_which_winograd_finds_hardest_match_float64(kind):
+    model, (y, x) = lively(kind), np.mgrid[:64, :64]
+    boards = [(y // down + x // across) % 2 * 255 for down in (1, 2, 4) for across in (1, 2, 3, 64)]
+    frames = np.uint8(boards)[..., None].repeat(3, axis=3)
+    assert worst_error(native_encoder(model), model, frames) < 1e-5
+
+
 def test_trained_weights_match_float64():
     model = load_model(ROOT / "examples/vae")
     with np.load(ROOT / "examples/rollouts/0000.npz") as episode:

@@ -13,46 +13,51 @@ namespace {
 template <class V>
 constexpr int kColumns = V::vectors * kLanes<V>;
 
-// `Rows` tiles times `Panels` panels, summed in registers.
-template <class V, int Depth, int Rows, int Panels>
+// `Rows` tiles times `Panels` panels, summed in registers in `Runs` parts.
+template <class V, int Depth, int Runs, int Rows, int Panels>
 PYLATENT_INLINE inline void multiply_block(const Plan& plan, const float* values,
                                            const float* weights, float* products) {
   constexpr int slot = slot_size(Depth, kLanes<V>), width = Panels * V::vectors;
   const int lines = Depth < kLine ? 2 : plan.values.lines;
-  const int64_t next_panel = lines * Depth * kColumns<V>;
-  typename V::Floats sums[Rows * width];
-  unroll<Rows * width>([&](auto i) PYLATENT_INLINE { sums[i] = typename V::Floats{}; });
-  for (int line = 0; line < lines; ++line, values += plan.values.line) {
+  const int64_t next_panel = lines * Depth * kColumns<V>, next_line = plan.products.line;
+#pragma GCC unroll 1
+  for (int run = 0; run < Runs; ++run) {
+    typename V::Floats sums[Rows * width];
+    unroll<Rows * width>([&](auto i) PYLATENT_INLINE { sums[i] = typename V::Floats{}; });
+    for (int line = 0; line < lines / Runs; ++line, values += plan.values.line) {
 #pragma GCC unroll 16
-    for (int k = 0; k < Depth; ++k, weights += kColumns<V>) {
-      unroll<Rows * width>([&](auto i) PYLATENT_INLINE {
-        constexpr int row = i / width, panel = i % width / V::vectors, vector = i % V::vectors;
-        sums[i] = V::fma(V::broadcast(values[row * slot + k]),
-                         load<V>(weights + panel * next_panel + vector * kLanes<V>), sums[i]);
-      });
+      for (int k = 0; k < Depth; ++k, weights += kColumns<V>) {
+        unroll<Rows * width>([&](auto i) PYLATENT_INLINE {
+          constexpr int row = i / width, panel = i % width / V::vectors, vector = i % V::vectors;
+          sums[i] = V::fma(V::broadcast(values[row * slot + k]),
+                           load<V>(weights + panel * next_panel + vector * kLanes<V>), sums[i]);
+        });
+      }
     }
+    const auto place = [&](int i) PYLATENT_INLINE {
+      const int row = i / width, channel = i % width * kLanes<V>;
+      return products + channel / kLine * next_line + row * kLine + channel % kLine;
+    };
+    if (run > 0)
+      unroll<Rows * width>([&](auto i) PYLATENT_INLINE { sums[i] += load<V>(place(i)); });
+    unroll<Rows * width>([&](auto i) PYLATENT_INLINE { store(place(i), sums[i]); });
   }
-  const int64_t next_line = plan.products.line;
-  unroll<Rows * width>([&](auto i) PYLATENT_INLINE {
-    constexpr int row = i / width, channel = i % width * kLanes<V>;
-    store(products + channel / kLine * next_line + row * kLine + channel % kLine, sums[i]);
-  });
 }
 
-template <class V, int Depth, int Rows = V::rows>
+template <class V, int Depth, int Runs, int Rows = V::rows>
 PYLATENT_INLINE inline void multiply_rows(const Plan& plan, const float* values,
                                           const float* weights, float* products, int tiles) {
   // Leave no fewer than four: their sums would wait on each other.
   for (; tiles == Rows || tiles >= Rows + (Rows > 4 ? 4 : 0); tiles -= Rows) {
-    multiply_block<V, Depth, Rows, 1>(plan, values, weights, products);
+    multiply_block<V, Depth, Runs, Rows, 1>(plan, values, weights, products);
     values += Rows * slot_size(Depth, kLanes<V>);
     products += Rows * kLine;
   }
   if constexpr (Rows > 1)
-    if (tiles > 0) multiply_rows<V, Depth, Rows - 1>(plan, values, weights, products, tiles);
+    if (tiles > 0) multiply_rows<V, Depth, Runs, Rows - 1>(plan, values, weights, products, tiles);
 }
 
-template <class V, int Depth>
+template <class V, int Depth, int Runs = 1>
 __attribute__((noinline)) void multiply_panels(const Plan& plan, const float* values, int tiles,
                                                Range lines, float* products) {
   constexpr int wide = kColumns<V> / kLine;  // a panel, in lines
@@ -61,13 +66,13 @@ __attribute__((noinline)) void multiply_panels(const Plan& plan, const float* va
     for (int line = lines.first; line < lines.last; line += wide) {
       const float* weights = plan.weights + (point * plan.products.lines + line) * line_of_weights;
       float* to = products + line * plan.products.line;
-      if (Depth == kLine && tiles <= 2 && line + wide < lines.last) {
+      if (Depth == kLine && Runs == 1 && tiles <= 2 && line + wide < lines.last) {
         // Two panels at once, or the few sums would wait on each other.
-        if (tiles == 1) multiply_block<V, kLine, 1, 2>(plan, values, weights, to);
-        if (tiles == 2) multiply_block<V, kLine, 2, 2>(plan, values, weights, to);
+        if (tiles == 1) multiply_block<V, kLine, 1, 1, 2>(plan, values, weights, to);
+        if (tiles == 2) multiply_block<V, kLine, 1, 2, 2>(plan, values, weights, to);
         line += wide;
       } else {
-        multiply_rows<V, Depth>(plan, values, weights, to, tiles);
+        multiply_rows<V, Depth, Runs>(plan, values, weights, to, tiles);
       }
     }
     values += plan.values.point;
@@ -77,6 +82,9 @@ __attribute__((noinline)) void multiply_panels(const Plan& plan, const float* va
 
 template <class V>
 void multiply(const Plan& plan, const float* values, int tiles, Range lines, float* products) {
+  // Shorter sums round less, which matters where the transforms amplify errors most.
+  if (plan.tile == 7 && plan.depth == kLine)
+    return multiply_panels<V, kLine, 4>(plan, values, tiles, lines, products);
   with_constant<2, 6, kLine>(plan.depth, [&](auto depth) {
     multiply_panels<V, depth>(plan, values, tiles, lines, products);
   });
