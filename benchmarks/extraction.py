@@ -25,7 +25,7 @@ from .subjects import SUBJECTS, VAES, example_frames
 from .threads import Setting, pool
 
 RESEARCH, CAREFUL = "research script", "careful torch"
-LONGER = 4  # the long source is the short one this many times
+LONGER = 8  # the long source is the short one this many times
 
 # Writes an .npz for each episode of a flat folder in zhoubin's layout, into another folder.
 Script = Callable[[Path, Path], None]

@@ -64,7 +64,7 @@ def threaded_pipeline(encode: Callable[[Frames], Any], source: Path, out: Path) 
 
 def measure(rounds: int) -> dict[str, Table]:
     model, cores = SUBJECTS["Burgess"].model(), torch.get_num_threads()
-    count = 1024 * cores if rounds > 1 else 8
+    count = 2048 * cores if rounds > 1 else 8
     absent, scripts = not_installed([ORT]), {}
     if not absent:
         scripts[ORT] = partial(threaded_pipeline, Runtimes(model).session(threads=1))
@@ -72,7 +72,7 @@ def measure(rounds: int) -> dict[str, Table]:
         absent[SCRIPT] = "torchvision is not installed"
     else:
         network = SUBJECTS["Burgess"].model().to(memory_format=torch.channels_last)
-        for workers in sorted({0, cores // 2, cores}):
+        for workers in 0, cores:
             scripts[f"{SCRIPT}: {workers} workers"] = partial(data_loader_script, network, workers)
     with TemporaryDirectory() as folder:
         source, out = Path(folder, "images"), Path(folder, "latents.npz")

@@ -17,7 +17,7 @@ _FMA_ROUNDS = 5_000_000  # some milliseconds
 
 def memory_limit(out: torch.Tensor) -> Ways:
     """Writing the result, and reading nothing."""
-    return {LIMIT: partial(out.fill_, 1.5)}
+    return {f"{LIMIT}: fill": partial(out.fill_, 1.5), f"{LIMIT}: zero": out.zero_}
 
 
 def fma_limit(multiply_adds: int, cores: int) -> Ways:

@@ -17,7 +17,7 @@ class Layout(NamedTuple):
     limit: str = ""
 
 
-_FILL, _FMA = "`out.fill_()`", "FMA peak"
+_FILL, _FMA = "writing alone", "FMA peak"
 LAYOUTS = {
     "float32": Layout("Encoders in float32", "Model", "frames/s", _FMA),
     "single frames": Layout("Encoders on a single frame", "Model", "frame"),
@@ -71,7 +71,7 @@ def _results(table: Table, layout: Layout) -> Iterator[str]:
         list(dict.fromkeys(name for contest in contests for name in contenders(contest)[side]))
         for side in (0, 1)
     )
-    names = ours + peers + [LIMIT] * any(LIMIT in contest["times"] for contest in contests)
+    names = ours + peers + [LIMIT] * any(best_way(x["times"], LIMIT) for x in contests)
     counted = layout.unit.endswith("/s")
     header = [layout.rows, *(layout.limit if name == LIMIT else name for name in names)]
     rows = (
