@@ -15,7 +15,6 @@ from torch.nn.functional import pad
 from torch.utils.data import DataLoader, Dataset, RandomSampler
 
 import pylatent
-from pylatent.datasets.loader import Loader
 
 from .contest import KORNIA, TORCHVISION, Contest, Scaled, entrant, not_installed, tuned_contest
 
@@ -113,7 +112,7 @@ def epoch(rounds: int, quick: bool = False) -> Contest:
     data = pylatent.open_dataset(images.numpy(), labels=np.arange(total))
     counts = {"pylatent": total, "eager torch": 4 * some, KORNIA: some, TORCHVISION: some}
     ways: dict[str, Callable[[], Batches]] = {
-        "pylatent": Loader(data, BATCH, transform, True, rank=0, world_size=1).__iter__,
+        "pylatent": pylatent.Loader(data, BATCH, transform, True, rank=0, world_size=1).__iter__,
         "eager torch": partial(hand_batched, planes, counts["eager torch"]),
     }
     absent = not_installed([KORNIA, TORCHVISION])
