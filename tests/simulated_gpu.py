@@ -10,7 +10,7 @@ import threading
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from pylatent.extraction import gpu_encoder, worker
+from pylatent.extraction import gpu_encoder, pipeline
 
 _device_is_working = threading.RLock()
 
@@ -110,5 +110,5 @@ def simulate(monkeypatch, largest_batch=10**6, error=None):
     monkeypatch.setattr(Stream, "synchronize", finish_setting_up, raising=False)
     monkeypatch.setattr(gpu_encoder, "_pinned_like", torch.empty_like)
     monkeypatch.setattr(gpu_encoder.GpuEncoder, "scale", deferred_scale)
-    monkeypatch.setitem(worker.ENCODERS, "cpu", gpu_encoder.GpuEncoder)
+    monkeypatch.setitem(pipeline.ENCODERS, "cpu", gpu_encoder.GpuEncoder)
     return tried

@@ -215,7 +215,8 @@ def test_a_file_that_changes_while_it_is_read_is_not_stored(tmp_path, monkeypatc
 
 def test_infinite_latents_are_never_stored(tmp_path):
     model = load_model(EXAMPLES / "vae")
-    model.encoder["conv1"].weight.fill_(1e38)
+    for layer in "conv1", "conv2":
+        model.encoder[layer].weight.fill_(1e20)
     np.savez(
         tmp_path / "a.npz",
         obs=np.zeros((3, 64, 64, 3), np.uint8) + np.uint8([0, 0, 255])[:, None, None, None],

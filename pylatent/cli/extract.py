@@ -103,10 +103,10 @@ def _work(run: dict[str, Any]) -> str:
     if not frames:
         return "Nothing needed encoding."
     stages = ", ".join(f"{stage} {time:.2f} s" for stage, time in run["stage_seconds"].items())
-    rate = frames / seconds
+    rate = f"{frames / seconds:,.{0 if frames > 100 * seconds else 2}f}"
     where = ",".join(settings["devices"]) + (" under Ray" if settings["ray"] else "")
     return (
-        f"Encoded {counted(frames, 'frame')} in {seconds:.2f} s: {rate:,.{2 * (rate < 100)}f} frames/s\n"
+        f"Encoded {counted(frames, 'frame')} in {seconds:.2f} s: {rate} frames/s\n"
         f"On {where} in {settings['precision']}, "
         f"within {run['error_from_float32']:.1e} of the plain float32 model\n"
         f"Time by stage (they overlap): {stages}"

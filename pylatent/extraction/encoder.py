@@ -13,8 +13,6 @@ from ..models.precision import PRECISIONS, arithmetic
 from ..store.tensors import Arrays
 from .job import Job
 
-_MAX_READERS = 32
-
 
 class Place(NamedTuple):
     """Where one worker runs."""
@@ -37,7 +35,6 @@ class Encoder(ExitStack):
         self.batch_size = min(
             job.settings.batch_size or job.model.batch_size_on(self.device), frames
         )
-        self.readers = min(place.threads, _MAX_READERS)
 
     def encode(self, runs: Sequence[Frames]) -> Arrays:
         """The float32 latents of at most `batch_size` frames, given in pieces."""

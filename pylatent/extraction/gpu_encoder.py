@@ -88,7 +88,6 @@ class GpuEncoder(Encoder):
 
     def __init__(self, job: Job, place: Place, frames: int) -> None:
         super().__init__(job, place, frames)
-        self.readers = max(self.readers, 2)
         self._compute = torch.cuda.Stream(self.device)
         self._turn = threading.Lock()
 

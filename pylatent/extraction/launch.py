@@ -2,12 +2,11 @@
 
 from .encoder import Place
 from .job import Job
-from .pipeline import UnitQueue
+from .pipeline import Listener, UnitQueue, store_units
 from .plan import Task, pack
 from .processes import local_seats
 from .ray_actors import ray_seats
 from .scheduler import run_on_workers
-from .worker import Listener, work
 
 
 def launch(job: Job, tasks: list[Task], listener: Listener) -> None:
@@ -26,4 +25,4 @@ def launch(job: Job, tasks: list[Task], listener: Listener) -> None:
         queue = UnitQueue()
         for item in (*enumerate(units), None):
             queue.put(item)
-        work(job, Place(settings.devices[0], settings.threads), frames, queue, listener)
+        store_units(job, Place(settings.devices[0], settings.threads), frames, queue, listener)

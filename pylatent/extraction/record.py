@@ -16,9 +16,9 @@ from ..kernels.backends import resolve_backend
 from ..models import Model
 from ..store.manifest import FORMAT, FORMAT_VERSION, Manifest
 from .job import Failure, Outcome
+from .self_check import Checked
 from .settings import Settings
 from .views import Views
-from .worker import Checked
 
 _installed_version = cache(version)
 

@@ -13,9 +13,9 @@ import cloudpickle
 
 from ..errors import PylatentError, cause
 from .job import Failure, Job, Outcome
+from .pipeline import Listener
 from .plan import Unit
 from .remote import Events, RemoteWorker, Seat
-from .worker import Listener
 
 # After this much silence from a worker, idle ones do its units too. The first result counts.
 STALL_SECONDS = 10.0

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,13 @@ from ..store.tensors import Array, Arrays
 from .encoder import Encoder
 
 SAMPLE_FRAMES = 8
+
+
+class Checked(NamedTuple):
+    """A device has passed its self-check."""
+
+    batch_size: int
+    error: float
 
 
 def plain_latents(model: Model, frames: Frames, max_value: float) -> Arrays:

@@ -20,11 +20,10 @@ from .job import Failure, Job, Labelling, Outcome
 from .launch import launch
 from .plan import Plan, missing_work
 from .record import Run
-from .self_check import SAMPLE_FRAMES, plain_latents, sample_frames
+from .self_check import SAMPLE_FRAMES, Checked, plain_latents, sample_frames
 from .settings import Settings
 from .shares import Share
 from .views import Views
-from .worker import Checked
 
 _RUNS_KEPT = 256
 

@@ -1,52 +1,19 @@
-"""One device's work, in this process or at the far end of a link."""
+"""A worker: one device's pipeline at the far end of a link."""
 
 import pickle
 import threading
 import time
 import traceback
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import torch
 
 from ..errors import PylatentError
-from .encoder import CpuEncoder, Place
-from .gpu_encoder import GpuEncoder
-from .job import Job, Outcome
 from .pipeline import UnitQueue, store_units
-from .self_check import measure_error
-from .stopwatch import Stopwatch
 
-ENCODERS = {"cpu": CpuEncoder, "cuda": GpuEncoder}
 _HEARTBEAT_SECONDS = 4.0
 _BUSY = 0.02  # the share of a core below which a worker counts as stuck
-
-
-class Checked(NamedTuple):
-    """A device has passed its self-check."""
-
-    batch_size: int
-    error: float
-
-
-class Listener(Protocol):
-    def ready(self, checked: Checked) -> None: ...
-    def advanced(self, frames: int) -> None: ...
-    def done(self, number: int, outcome: Outcome, seconds: dict[str, float]) -> None:
-        """`seconds` are by stage, since the last call."""
-
-
-def work(job: Job, place: Place, frames: int, units: UnitQueue, listener: Listener) -> None:
-    timed = Stopwatch()
-    with ENCODERS[torch.device(place.device).type](job, place, frames) as encoder:
-        listener.ready(Checked(encoder.batch_size, measure_error(encoder)))
-        store_units(
-            units,
-            encoder,
-            timed,
-            listener.advanced,
-            lambda number, outcome: listener.done(number, outcome, timed.lap()),
-        )
 
 
 class _Messenger:
@@ -99,7 +66,7 @@ def serve(receive: Callable[[], bytes], send: Callable[[bytes], None]) -> None:
         job, (place, frames) = pickle.loads(receive()), pickle.loads(receive())
         threading.Thread(target=reporting_errors, args=[take_units], daemon=True).start()
         torch.set_num_threads(place.threads)
-        work(job, place, frames, units, messenger)
+        store_units(job, place, frames, units, messenger)
 
     threading.Thread(target=show_life, daemon=True).start()
     reporting_errors(run)
