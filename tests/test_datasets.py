@@ -12,12 +12,23 @@ import torch
 import typer
 from helpers import assert_same_array, random_images, write_episode
 from PIL import Image
-from sources import cifar_files, encoded, read_forwards, tar, write, write_files, write_mnist
+from sources import (
+    cifar_files,
+    encoded,
+    idx,
+    read_forwards,
+    tar,
+    tfrecord,
+    write,
+    write_files,
+    write_mnist,
+)
 from typer.testing import CliRunner
 
-from pylatent import PylatentError, extract, open_dataset
+from pylatent import PylatentError, extract, open_dataset, wrap_module
 from pylatent.cli.sources import SOURCE_OPTIONS, with_source_options
 from pylatent.datasets import gathering, npz
+from pylatent.extraction.job import Failure
 from pylatent.fitting import Fitting
 
 IMAGES = random_images(12, 8, 8, 3)
@@ -234,3 +245,45 @@ def test_the_commands_options_are_open_datasets_keywords():
 
     result = CliRunner().invoke(app, "here --pixel-range -1,1 --channels 1 --quiet")
     assert json.loads(result.output) == ["here", True, {"pixel_range": "-1,1", "channels": 1}]
+
+
+def save_rows(file, rows):
+    images, pngs = IMAGES[:rows], [encoded(image) for image in IMAGES[:rows]]
+    writers = {
+        "x.npy": lambda: np.save(file, images),
+        "x.npz": lambda: np.savez_compressed(file, images=images),
+        "episode.npz": lambda: np.savez(file, obs=images),
+        "x.pt": lambda: torch.save(torch.from_numpy(images.copy()), file),
+        "x-idx4-ubyte.gz": lambda: write(file, idx(images)),
+        "x.tar": lambda: write(file, tar({f"{n}.png": png for n, png in enumerate(pngs)})),
+        "x.tfrec": lambda: write(file, b"".join(tfrecord({"image/encoded": p}) for p in pngs)),
+    }
+    writers[file.name]()
+
+
+@pytest.mark.parametrize(
+    "name", ["x.npy", "x.npz", "episode.npz", "x.pt", "x-idx4-ubyte.gz", "x.tar", "x.tfrec"]
+)
+def test_a_file_saved_again_is_not_read_by_its_old_header(tmp_path, name):
+    model = wrap_module(torch.nn.Identity(), size=8)
+    save_rows(file := tmp_path / name, 5)
+    data = open_dataset(file)
+    some = data.subset([1, 3])
+    save_rows(file, 12)
+    for stale, out in (data, tmp_path / "all"), (some, tmp_path / "some"):
+        with pytest.raises(PylatentError, match="changed since it was opened"):
+            extract(stale, model, out)
+        with pytest.raises(PylatentError, match="changed since it was opened") as raised:
+            stale[0]
+        assert Failure.of(data.inputs[0], raised.value).is_passing
+    assert len(extract(file, model, tmp_path / "all")) == 12
+
+
+def test_labels_saved_again_are_not_stored_from_memory(tmp_path):
+    np.save(tmp_path / "x.npy", IMAGES)
+    np.save(tmp_path / "y.npy", LABELS)
+    data = open_dataset(tmp_path)
+    assert data.labels.tolist() == LABELS.tolist()
+    np.save(tmp_path / "y.npy", LABELS[::-1].astype(np.uint8))
+    with pytest.raises(PylatentError, match="changed since it was opened"):
+        read_forwards(data.inputs[0], Fitting())

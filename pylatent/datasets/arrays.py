@@ -90,7 +90,7 @@ class ArrayInput(Input):
         _ = self._has_plain_range
 
     @contextmanager
-    def open(self, fitting: Fitting, on_bad_row: OnBadRow | None = None) -> Iterator[ReadFrames]:
+    def _open(self, fitting: Fitting, on_bad_row: OnBadRow | None) -> Iterator[ReadFrames]:
         self.check(fitting)
         with ExitStack() as stack:
             with self.naming_the_file():
@@ -139,7 +139,7 @@ class ArrayInput(Input):
 
     @cached_property
     def _header(self) -> _Header:
-        self.check_regular()
+        self.watch()
         with self.naming_the_file():
             array = self.find_frames()
             array.check()
@@ -200,6 +200,7 @@ class ArrayInput(Input):
 
     @cached_property
     def _labels(self) -> Arrays:
+        self.watch()
         with self.naming_the_file():
             found = self.find_labels()
             if found and not self.label_columns:

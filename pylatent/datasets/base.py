@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import errno
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -53,6 +54,7 @@ class Input(ABC):
     # Its frames follow each other in time, so they are stored all or not at all.
     is_episode = False
     max_value = 255.0
+    _first_stamp: Stamp | None = None  # from before anything that it keeps was read
 
     def __init__(self, file: Path, path: str) -> None:
         self.file = file
@@ -73,7 +75,6 @@ class Input(ABC):
     def frames_per_read(self) -> int:
         """How many frames to ask for at once, to take BYTES_PER_READ."""
 
-    @abstractmethod
     def open(
         self, fitting: Fitting, on_bad_row: OnBadRow | None = None
     ) -> AbstractContextManager[ReadFrames]:
@@ -81,12 +82,25 @@ class Input(ABC):
 
         With `on_bad_row`, an image that cannot be decoded is reported and reads as zeros.
         """
+        self.check_unchanged()
+        return self._open(fitting, on_bad_row)
+
+    def open_rows(
+        self, fitting: Fitting, on_bad_row: OnBadRow | None = None
+    ) -> AbstractContextManager[ReadRows]:
+        """As `open`, for rows with gaps between them."""
+        self.check_unchanged()
+        return self._open_rows(fitting, on_bad_row)
+
+    @abstractmethod
+    def _open(
+        self, fitting: Fitting, on_bad_row: OnBadRow | None
+    ) -> AbstractContextManager[ReadFrames]: ...
 
     @contextmanager
-    def open_rows(self, fitting: Fitting, on_bad_row: OnBadRow | None = None) -> Iterator[ReadRows]:
-        """As `open`, for rows with gaps between them."""
+    def _open_rows(self, fitting: Fitting, on_bad_row: OnBadRow | None) -> Iterator[ReadRows]:
         self.check(fitting)
-        with self.open(Fitting(), on_bad_row) as read:
+        with self._open(Fitting(), on_bad_row) as read:
 
             def read_rows(rows: Int64s, last: bool) -> Frames:
                 blocks = [rows[at] for _, at in grouped((rows - rows[:1]) // self.frames_per_read)]
@@ -158,6 +172,24 @@ class Input(ABC):
     @property
     def files(self) -> Sequence[Path]:
         return [self.file]
+
+    def watch(self) -> None:
+        """Call before reading what will be kept, such as a header, an index or labels."""
+        if self._first_stamp is None:
+            self.check_regular()
+            with self.naming_the_file():
+                self._first_stamp = self.stamp()
+        else:
+            self.check_unchanged()
+
+    def check_unchanged(self) -> None:
+        if self._first_stamp is None:
+            return
+        with self.naming_the_file():
+            if self.stamp() != self._first_stamp:
+                # With an errno as its cause, it counts as a passing fault and not as damage.
+                stale = OSError(errno.ESTALE, "changed")
+                raise self.refusal("changed since it was opened. Open the source again.") from stale
 
     def check_regular(self) -> None:
         if not self.file.is_file() and self.file.exists():  # opening a pipe would hang

@@ -105,5 +105,7 @@ def _opened(
     # Reading all of an input wastes nothing, so it need not be kept.
     if cache is None or (rows == one.rows and one not in cache):
         return one.open_rows(fitting)
+    if one not in cache:
+        one.check_unchanged()
     read = one.at_random(fitting, cache)
     return nullcontext(read) if read else one.open_rows(fitting)

@@ -87,7 +87,7 @@ class ImageFile(Input):
         return labels
 
     @contextmanager
-    def open(self, fitting: Fitting, on_bad_row: OnBadRow | None = None) -> Iterator[ReadFrames]:
+    def _open(self, fitting: Fitting, on_bad_row: OnBadRow | None) -> Iterator[ReadFrames]:
         frames, self._open_bytes = self._decode(fitting)
         try:
             yield lambda start, stop: frames[start:stop]
@@ -95,7 +95,7 @@ class ImageFile(Input):
             self._open_bytes = None
 
     @contextmanager
-    def open_rows(self, fitting: Fitting, on_bad_row: OnBadRow | None = None) -> Iterator[ReadRows]:
+    def _open_rows(self, fitting: Fitting, on_bad_row: OnBadRow | None) -> Iterator[ReadRows]:
         yield lambda rows, _: self._decode(fitting)[0]
 
     def content_hash(self) -> int:

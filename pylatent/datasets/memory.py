@@ -56,7 +56,7 @@ class _Held(ArrayInput):
         self.check(fitting)
         return lambda rows, _: self._frames(self.values[rows], fitting)
 
-    def check_regular(self) -> None:
+    def watch(self) -> None:
         pass
 
     def stamp(self) -> Stamp:

@@ -88,13 +88,11 @@ class Rollout(Input):
         return self._header.side_bytes
 
     @contextmanager
-    def open(self, fitting: Fitting, on_bad_row: OnBadRow | None = None) -> Iterator[ReadFrames]:
+    def _open(self, fitting: Fitting, on_bad_row: OnBadRow | None) -> Iterator[ReadFrames]:
         with ExitStack() as stack:
             with self.naming_the_file():
                 archive = stack.enter_context(zipfile.ZipFile(self.file))
                 member = npz.describe(archive, LAYOUTS[self.layout].frames)
-                if member.shape[0] != self.shape[0]:
-                    raise self.refusal("changed since it was opened. Open the source again.")
                 read_rows = stack.enter_context(npz.row_reader(archive, member))
 
             def read(start: int, stop: int) -> Frames:
@@ -116,8 +114,6 @@ class Rollout(Input):
     def _in_place(self) -> FileArray | None:
         with zipfile.ZipFile(self.file) as archive:
             member = npz.describe(archive, LAYOUTS[self.layout].frames)
-        if member.shape != self.shape:
-            raise self.refusal("changed since it was opened. Open the source again.")
         return npz.NpzArray(self.file, member).in_place()
 
     def side_arrays(self) -> Arrays:
@@ -140,7 +136,7 @@ class Rollout(Input):
 
     @cached_property
     def _header(self) -> _Header:
-        self.check_regular()
+        self.watch()
         with self.naming_the_file(), zipfile.ZipFile(self.file) as archive:
             layout = self._find_layout(npz.array_names(archive))
             frames = npz.describe(archive, LAYOUTS[layout].frames)

@@ -67,7 +67,7 @@ class Shard(Input):
     def _has_labels(cls, inputs: Sequence[Self]) -> bool:
         for one in inputs:
             try:
-                one.check_regular()
+                one.watch()
                 with one.naming_the_file():
                     if one.starts_with_a_label():
                         return True
@@ -92,12 +92,12 @@ class Shard(Input):
             raise self.refusal(f"holds images, but the model takes {fitting.channels} channels.")
 
     @contextmanager
-    def open(self, fitting: Fitting, on_bad_row: OnBadRow | None = None) -> Iterator[ReadFrames]:
-        with self.open_rows(fitting, on_bad_row) as read:
+    def _open(self, fitting: Fitting, on_bad_row: OnBadRow | None) -> Iterator[ReadFrames]:
+        with self._open_rows(fitting, on_bad_row) as read:
             yield lambda start, stop: read(np.arange(start, stop), False)
 
     @contextmanager
-    def open_rows(self, fitting: Fitting, on_bad_row: OnBadRow | None = None) -> Iterator[ReadRows]:
+    def _open_rows(self, fitting: Fitting, on_bad_row: OnBadRow | None) -> Iterator[ReadRows]:
         with self.naming_the_file():
             _ = self.extents
             stream = open_unpacked(self.file)

@@ -121,6 +121,7 @@ class _Records(Shard):
     @property
     def rows(self) -> int:
         if self.declared is not None and "extents" not in vars(self):
+            self.watch()
             with self.naming_the_file():
                 if self.declared <= self.file.stat().st_size:
                     return self.declared
@@ -128,7 +129,7 @@ class _Records(Shard):
 
     @cached_property
     def extents(self) -> Int64s:
-        self.check_regular()
+        self.watch()
         with self.naming_the_file():
             extents = np.array(list(self._scan()), np.int64).reshape(-1, 2)
         if self.declared not in (None, len(extents)):
@@ -181,6 +182,7 @@ class _Records(Shard):
         if not self.is_labelled:
             return {}
         if len(unread := rows[self._known_labels[rows] == _UNREAD]):
+            self.watch()
             with self.naming_the_file(), open_unpacked(self.file) as stream:
                 for some in self.encoded(stream, unread):
                     for row, data in some:

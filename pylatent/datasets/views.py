@@ -183,7 +183,7 @@ class SomeRows(Input):
         return self._whole.frames_per_read
 
     @contextmanager
-    def open(self, fitting: Fitting, on_bad_row: OnBadRow | None = None) -> Iterator[ReadFrames]:
+    def _open(self, fitting: Fitting, on_bad_row: OnBadRow | None) -> Iterator[ReadFrames]:
         def renumbered(row: int, message: str) -> None:
             assert on_bad_row
             on_bad_row(int(self._chosen.searchsorted(row)), message)

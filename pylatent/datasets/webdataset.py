@@ -72,7 +72,7 @@ class _Tar(Shard):
 
     @cached_property
     def _index(self) -> _Index:
-        self.check_regular()
+        self.watch()
         with self.naming_the_file():
             index = self._grouped(self._members())
         if not index.extents[:, 1].any():
