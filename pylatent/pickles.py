@@ -2,6 +2,7 @@
 
 import pickle
 import re
+import struct
 from typing import IO, Any
 
 import numpy as np
@@ -64,7 +65,23 @@ def numpy_stand_in(module: str, name: str) -> Any:
     }.get(name)
 
 
-class _Unpickler(pickle.Unpickler):
+class Unpickler(pickle._Unpickler):
+    """Python's own. The one in C fills a table as long as any index that a damaged file gives."""
+
+    def _load_bytearray(self: Any) -> None:
+        """Reads first, where the original clears as many bytes as are declared."""
+        self.append(bytearray(self.read(int.from_bytes(self.read(8), "little"))))
+
+    dispatch = pickle._Unpickler.dispatch | {pickle.BYTEARRAY8[0]: _load_bytearray}
+
+    def load(self) -> Any:
+        try:
+            return super().load()
+        except (EOFError, IndexError, KeyError, MemoryError, struct.error) as error:
+            raise pickle.UnpicklingError("it is cut short, or is no pickle") from error
+
+
+class _ArrayUnpickler(Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (stand_in := numpy_stand_in(module, name)) is None:
             raise ValueError(f"it is a pickle that asks for {module}.{name}, which is never run")
@@ -73,7 +90,7 @@ class _Unpickler(pickle.Unpickler):
 
 def read_dict(stream: IO[bytes]) -> dict[str, Any]:
     """From Python 2 or 3, with its keys as text. `plain` makes arrays of its values."""
-    saved = _Unpickler(stream, encoding="bytes").load()
+    saved = _ArrayUnpickler(stream, encoding="bytes").load()
     if not isinstance(saved, dict):
         raise ValueError("it is a pickle, but not of a dict")
     return {_text(key): value for key, value in saved.items()}

@@ -4,7 +4,6 @@ torch.load(weights_only=True) refuses a whole file over one NumPy scalar or opti
 Here only dicts and tensors are rebuilt, and every other name in the pickle is an inert stand-in.
 """
 
-import pickle
 import zipfile
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -13,7 +12,7 @@ from typing import IO, Any, NamedTuple
 
 import torch
 
-from .pickles import numpy_stand_in
+from .pickles import Unpickler, numpy_stand_in
 from .zips import data_offset
 
 ZIP_MAGIC = b"PK\x03\x04"
@@ -134,7 +133,7 @@ class _Inert:
     __call__ = __setstate__ = __setitem__ = append = extend = add = _ignore
 
 
-class _InertUnpickler(pickle.Unpickler):
+class _InertUnpickler(Unpickler):
     def __init__(self, file: IO[bytes], bytes_in_file: int) -> None:
         super().__init__(file, encoding="latin1")
         self.storages: dict[str, torch.Tensor] = {}
