@@ -303,3 +303,19 @@ def test_large_files_are_read_forwards_in_bounded_memory(tmp_path):
     *sums, megabytes = map(int, run_python(code, *tmp_path.iterdir()).split())
     assert sums == [9, 9]
     assert megabytes < 60
+
+
+def test_notes_beside_tensors_matter_only_as_labels(tmp_path):
+    images = random_images(4, 8, 8, 3)
+    notes = {"classes": np.array(["a", "b"]), "boxes": [[1, 2]] * 4}
+    torch.save({"x": torch.from_numpy(images), "y": [0, 1, 1, 0], **notes}, tmp_path / "a.pt")
+    data = open_dataset(tmp_path)
+    assert_same_array(data[:], images)
+    assert data.labels.tolist() == [0, 1, 1, 0]
+    with pytest.raises(PylatentError, match="Save them as numbers"):
+        open_dataset(tmp_path, label_key="boxes")
+
+
+def test_labels_saved_as_bytes_are_utf_8():
+    data = open_dataset(random_images(2, 8, 8, 3), labels=["é".encode(), b"a"])
+    assert (data.classes, data.labels.tolist()) == (["a", "é"], [1, 0])

@@ -8,7 +8,7 @@ import pytest
 import torchvision
 from helpers import assert_same_array, random_images
 from PIL import Image
-from sources import decoded, encoded, read_forwards, write, write_files
+from sources import decoded, encoded, read_forwards, tar, write, write_files
 
 from pylatent import PylatentError, open_dataset
 from pylatent.datasets.files import list_files
@@ -120,7 +120,14 @@ def test_dtd_is_torchvisions(tmp_path):
         for shift, split in enumerate(["train", "val", "test"]):
             listed = names[(shift + partition) % 3 :: 3]
             write(home / f"labels/{split}{partition}.txt", "\r\n".join(listed).encode())
-    write_files(home, {"imdb/imdb.mat": b"", "images/woven/.directory": b"", "../dtd.tar.gz": b""})
+    write_files(
+        home,
+        {
+            "imdb/imdb.mat": b"",
+            "images/woven/.directory": b"",
+        },
+    )
+    write(tmp_path / "dtd/dtd.tar.gz", tar({f"dtd/images/{names[4]}": b""}))
     for split, reference in ("test", ("test", 1)), ("val2", ("val", 2)):
         reference = torchvision.datasets.DTD(tmp_path, *reference)
         paths = [file.relative_to(tmp_path).as_posix() for file in reference._image_files]
@@ -207,6 +214,43 @@ def test_a_mask_needs_its_range(tmp_path):
         assert_same_array(
             open_dataset(tmp_path, pixel_range=pixel_range)[0][..., 0], GREY % 2 * white
         )
+
+
+def test_a_range_applies_only_to_the_images_that_it_can_mean(tmp_path):
+    write_files(tmp_path / "masks", {"a.png": encoded(GREY % 2 > 0), "b.png": encoded(PHOTO % 2)})
+    with pytest.raises(PylatentError, match=r"b\.png: .*--pixel-range 0,1"):
+        open_dataset(tmp_path / "masks")[:]
+    masks = open_dataset(tmp_path / "masks", pixel_range="0,1")[:]
+    assert_same_array(masks, np.stack([np.dstack([GREY] * 3), PHOTO]) % 2 * 255)
+    deep = {"a.png": encoded(GREY.astype(np.uint16) * 257), "b.png": encoded(GREY)}
+    write_files(tmp_path / "deep", deep)
+    frames = open_dataset(tmp_path / "deep", pixel_range="0,65535")[:]
+    assert_same_array(frames[..., 0], np.stack([GREY, GREY]))
+
+
+def png_of_16_bit_colour(image):
+    def chunk(data):
+        return struct.pack(">I", len(data) - 4) + data + struct.pack(">I", zlib.crc32(data))
+
+    header = struct.pack(">IIBBxxx", image.shape[1], image.shape[0], 16, 2)
+    rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in image))
+    return encoded(PHOTO)[:8] + b"".join(map(chunk, [b"IHDR" + header, b"IDAT" + rows, b"IEND"]))
+
+
+def test_16_bit_colour_never_comes_out_black(tmp_path):
+    full = write(tmp_path / "full.png", png_of_16_bit_colour(PHOTO.astype(np.uint16) * 257))
+    dark = write(tmp_path / "dark.png", png_of_16_bit_colour(PHOTO))
+    for pixel_range in None, "0,65535":
+        assert_same_array(open_dataset(full, pixel_range=pixel_range)[0], PHOTO)
+    for pixel_range in None, "0,255", "0,4095":
+        with pytest.raises(PylatentError, match="16 bits a channel"):
+            open_dataset(dark, pixel_range=pixel_range)[0]
+
+
+def test_a_detectors_boxes_are_not_dtds_lists(tmp_path):
+    write_images(tmp_path, ["train/train1.png", "val/a.png"])
+    write(tmp_path / "labels/train1.txt", b"0 0.5 0.5 0.1 0.1")
+    assert open_dataset(tmp_path, split="train").ids == ["train/train1.png"]
 
 
 def absurd_png(file):

@@ -145,3 +145,31 @@ def test_other_features_are_named_and_their_labels_kept(tmp_path):
     write(tmp_path / "b/x.tfrecords", tfrecord({"image/encoded": FILES[0], "image/class/label": 0}))
     with pytest.raises(PylatentError, match="--label-key image/class/label"):
         _ = open_dataset(tmp_path / "b").labels
+
+
+def test_a_sample_without_the_chosen_image_fails_by_name(tmp_path):
+    members = {"0.cls": b"3", "0.jpg": FILES[0], "0.depth.jpg": FILES[1], "1.jpg": FILES[2]}
+    data = open_dataset(write(tmp_path / "a.tar", tar(members)), key="depth.jpg")
+    assert data.labels.tolist() == [3, -1]
+    with pytest.raises(PylatentError, match=r"a\.tar:1: its depth\.jpg is missing"):
+        data[1]
+
+
+def test_plain_and_gzipped_shards_are_each_read_once(tmp_path):
+    for name in "a.tar", "a.tar.gz", "b.tar.gz":
+        write(tmp_path / name, tar({"0.jpg": FILES[0], "0.json": b"{}"}))
+    write(tmp_path / "a_stats.json", b"{}")
+    assert open_dataset(tmp_path).ids == ["a.tar:0", "b.tar.gz:0"]
+    write(tmp_path / "preview.jpg", FILES[0])
+    with pytest.raises(PylatentError, match="several formats"):
+        open_dataset(tmp_path)
+
+
+def test_imagenets_archives_are_passed_over_beside_its_folders(tmp_path):
+    for path in "train/n1/a.JPEG", "train/n2/b.JPEG", "val/n2/v.JPEG":
+        write(tmp_path / path, FILES[0])
+    write(tmp_path / "ILSVRC2012_img_train.tar", tar({"n1.tar": tar({"a.JPEG": FILES[0]})}))
+    write(tmp_path / "ILSVRC2012_img_val.tar", tar({"v.JPEG": FILES[0]}))
+    write(tmp_path / "ILSVRC2012_devkit_t12.tar.gz", tar({"devkit/readme.txt": b""}))
+    data = open_dataset(tmp_path, split="val")
+    assert (list(data.ids), data.labels.tolist()) == (["val/n2/v.JPEG"], [1])

@@ -7,6 +7,7 @@ import http.server
 import pickle
 import struct
 import threading
+import tracemalloc
 import zipfile
 
 import numpy as np
@@ -311,3 +312,27 @@ def test_the_published_hashes_are_torchvisions():
     }
     known |= {name: md5 for _, name, md5 in sets.SVHN.split_list.values()}
     assert {f.name: f.md5 for d in downloads.DOWNLOADS.values() for f in d.files} == known
+
+
+def test_a_missing_last_batch_is_told(tmp_path, caplog):
+    write_files(tmp_path, cifar_files())
+    open_dataset(tmp_path)
+    (tmp_path / "cifar-10-batches-py/data_batch_5").unlink()
+    open_dataset(tmp_path, split="test")
+    assert not caplog.messages
+    assert len(open_dataset(tmp_path, split="train")) == 16
+    assert "has no data_batch_5" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["data_batch_1", "a.pt"])
+def test_a_damaged_index_in_a_pickle_takes_no_memory(tmp_path, name):
+    file = write(
+        tmp_path / name, b"\x80\x05}" + pickle.LONG_BINPUT + (1 << 22).to_bytes(8, "little")
+    )
+    tracemalloc.start()
+    try:
+        with pytest.raises(PylatentError, match="is no pickle"):
+            len(open_dataset(file))
+        assert tracemalloc.get_traced_memory()[1] < 1 << 24
+    finally:
+        tracemalloc.stop()

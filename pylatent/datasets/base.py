@@ -295,6 +295,8 @@ class Dataset:
         return Subset(self, row_numbers(rows, len(self)).ravel())
 
     def repeat(self, times: int) -> "Dataset":
+        if times < 0:
+            raise PylatentError(f"times is {times}. Use 0 or more.")
         return self.subset(np.tile(np.arange(len(self)), times))
 
     def by_class(self) -> dict[int, "Dataset"]:

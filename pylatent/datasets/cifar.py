@@ -42,6 +42,7 @@ class Family:
     meta: str = ""
     names_key: str = ""
     first_label: int = 0
+    last_batch: str = ""  # of the training split, if that has several
 
     def find(self, listing: Listing, options: Options) -> list[str]:
         named = re.compile(f"(?:^|/)(?:{self.batch}|{self.archive})$", re.IGNORECASE)
@@ -65,6 +66,13 @@ class Family:
             )
         splits = by_split(batches, lambda path: split_in_name(name_of(path)) or "train")
         inputs = [files[path] for path in choose(listing.source, batches, splits, options.split)]
+        begun = any(_NUMBERED.fullmatch(one.path) for one in inputs)
+        if begun and self.last_batch not in names and listing.source.is_dir():
+            _log.warning(
+                "%s: has no %s, so it holds only a part of the training split.",
+                listing.source,
+                self.last_batch,
+            )
         columns = {name: Column("int64") for name in self.labels}
         dataset = of_bytes(listing.source, inputs, list(splits), columns)
         for meta in (one for path, one in files.items() if path not in batches):
@@ -111,6 +119,7 @@ CIFAR10 = Family(
     files=7,
     meta="batches.meta",
     names_key="label_names",
+    last_batch="data_batch_5",
 )
 CIFAR100 = Family(
     "cifar100",
@@ -128,6 +137,7 @@ IMAGENET = Family(
     {"labels": "labels"},
     files=11,
     first_label=1,
+    last_batch="train_data_batch_10",
 )
 
 

@@ -1,6 +1,7 @@
 """From the bytes of an image file to fitted pixels."""
 
 import io
+import re
 from contextlib import suppress
 from functools import cache
 
@@ -23,6 +24,9 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVI
 # Where an orientation may be. Pillow turns a TIFF as it loads it.
 _ORIENTING = frozenset({"exif", "xmp", "XML:com.adobe.xmp", "Raw profile type exif"})
 _BITS_PER_SAMPLE = 258
+_WORDS: Range = (0.0, 65535.0)
+# Pillow's names for 16 bits a channel. Of a colour image it keeps only the top bytes.
+_WIDE_SAMPLES = re.compile(";16[BLN]")
 
 
 @cache
@@ -40,14 +44,17 @@ def decode(
 ) -> Frames:
     """One (H, W, C) frame, in RGB unless `fitting` asks for grey."""
     try:
-        image: Image.Image = Image.open(io.BytesIO(data), formats=_formats())
+        image = Image.open(io.BytesIO(data), formats=_formats())
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
+        is_wide = image.format in ("PNG", "TIFF") and bool(
+            _WIDE_SAMPLES.search(str(image.tile[:1]))
+        )
         image.load()
         if upright and not _ORIENTING.isdisjoint(image.info):
             with suppress(Exception):  # broken metadata leaves the pixels sound
                 ImageOps.exif_transpose(image, in_place=True)
-        image = _as_bytes(image, pixel_range)
+        plain = _as_bytes(image, pixel_range, is_wide)
     except Ambiguous as error:
         raise BadImage(str(error)) from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
@@ -60,31 +67,49 @@ def decode(
             f"is damaged or unreadable ({cause(error)}). Restore it, or move it out of the source."
         ) from error
     try:
-        frame = fitting.apply_to_image(image)
+        frame = fitting.apply_to_image(plain)
     except ValueError as error:
         raise BadImage(f"{error}. Use another --fit or model.") from None
     return frame.repeat(3, 2) if frame.shape[2] == 1 and fitting.channels is None else frame
 
 
-def _as_bytes(image: Image.Image, pixel_range: Range | None) -> Image.Image:
+def _as_bytes(image: Image.Image, pixel_range: Range | None, is_wide: bool) -> Image.Image:
     """Mode L or RGB. Alpha is dropped."""
-    is_deep = image.mode in ("I", "F") or image.mode.startswith("I;16")
-    if pixel_range is None:
-        # Pillow gives 16-bit PNG and PGM files as 32-bit integers.
-        if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")):
-            return _top_bytes(image)
-        if image.mode == "L" and image.format != "JPEG" and image.getextrema()[1] == 1:
-            raise maybe_a_mask()
-    if image.mode in ("P", "PA"):
+    mode, format = image.mode, image.format
+    # Pillow gives 16-bit PNG and PGM files as 32-bit integers.
+    if mode.startswith("I;16") or (mode == "I" and format in ("PNG", "PPM")):
+        return _scaled(image, pixel_range) if pixel_range else _top_bytes(image)
+    if mode in ("I", "F"):
+        return _scaled(image, pixel_range)
+    if mode in ("P", "PA"):
         image = image.convert("RGBA")
-    if not is_deep and image.mode not in ("L", "RGB"):
-        image = image.convert("L" if image.mode in ("1", "LA") else "RGB")
-    if is_deep or pixel_range not in (None, BYTES):
-        values = np.asarray(image)
-        pixels = Pixels.of(values.dtype, pixel_range)
-        scaled = pixels.convert(values) * np.float32(255 / pixels.max_value)
-        return Image.fromarray(scaled.round().astype(np.uint8))
+    if mode not in ("L", "RGB"):
+        image = image.convert("L" if mode in ("1", "LA") else "RGB")
+    if is_wide:
+        if pixel_range != _WORDS and (pixel_range or not image.getbbox()):
+            raise Ambiguous(
+                "has 16 bits a channel, of which only the top 8 can be read. Say --pixel-range "
+                "0,65535 if 65535 is white, or else save it with 8 bits."
+            )
+    elif pixel_range is None:
+        if format != "JPEG" and _is_mask(image):
+            raise maybe_a_mask()
+    elif mode != "1" and pixel_range != BYTES and pixel_range[1] <= 255:
+        return _scaled(image, pixel_range)
     return image
+
+
+def _is_mask(image: Image.Image) -> bool:
+    corner = image.getpixel((0, 0))  # which spares most images the pass
+    brightest = max(corner) if isinstance(corner, tuple) else corner or 0
+    return brightest <= 1 and int(np.asarray(image).max()) == 1
+
+
+def _scaled(image: Image.Image, pixel_range: Range | None) -> Image.Image:
+    values = np.asarray(image)
+    pixels = Pixels.of(values.dtype, pixel_range)
+    scaled = pixels.convert(values) * np.float32(255 / pixels.max_value)
+    return Image.fromarray(scaled.round().astype(np.uint8))
 
 
 def _top_bytes(image: Image.Image) -> Image.Image:

@@ -32,8 +32,6 @@ class Format(NamedTuple):
     options: tuple[str, ...] = ()  # that it takes, besides the split
     # Its files are known by more than their suffix, so a few others beside them are no rival.
     is_distinct: bool = False
-    # Archives often lie beside what was unpacked from them.
-    is_last_resort: bool = False
 
 
 _ARRAY = ("layout", "pixel_range")
@@ -66,9 +64,6 @@ FORMATS = {
     "hdf5": Format(".h5", containers.find_hdf5, containers.Hdf5File.open_all, _NAMED_ARRAY),
     "pt": Format(".pt tensors", sprites.find_tensors, sprites.open_tensors, _NAMED_ARRAY),
     "webdataset": Format(".tar shards", webdataset.find_tars, webdataset.open_tars, _SHARD),
-    "tgz": Format(
-        ".tar.gz shards", webdataset.find_gzipped, webdataset.open_tars, _SHARD, is_last_resort=True
-    ),
 }
 
 
@@ -79,9 +74,13 @@ def open_files(listing: Listing, format: str | None, options: Options) -> Datase
     found: dict[str, list[str]] = {}
     left = listing
     for name, candidate in candidates.items():
-        if not (found and candidate.is_last_resort) and (paths := candidate.find(left, options)):
+        if paths := candidate.find(left, options):
             found[name], taken = paths, set(paths)
             left = left._replace(paths=[path for path in left.paths if path not in taken])
+    if len(found) > 1 and "webdataset" in found:
+        others = [path for name in found if name != "webdataset" for path in found[name]]
+        if not webdataset.hold_other_images(listing.root, found["webdataset"], others):
+            del found["webdataset"]
     if not found:
         problem = "holds nothing that pylatent reads" if listing.paths else "is empty"
         if archives := listing.ending_in(".zip", ".7z", ".rar", ".xz", ".bz2"):

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
 from ..errors import PylatentError, cause
 from .files import Listing, name_of
 from .splits import by_split
@@ -11,6 +13,7 @@ from .splits import by_split
 _PARTITIONS = {"0": "train", "1": "val", "2": "test"}
 _CELEBA_LISTS = ("list_eval_partition", "list_attr_celeba", "identity_celeba")
 _DTD_LIST = re.compile(r"(.*/|)labels/(train|val|test)(\d+)\.txt")
+_SEPARATORS = str.maketrans(',;"', "   ")
 _SIGNS = {"1": 1, "-1": 0}
 _MISSING = b"\xff"  # -1 as int8
 
@@ -48,9 +51,7 @@ class CelebA:
     def _read(self, file: Path, paths: list[str]) -> None:
         kind, partitions = file.stem.lower(), {}
         for number, line in _lines(file):
-            name, *values = line.replace('"', "").replace(",", " ").replace(";", " ").split() or [
-                ""
-            ]
+            name, *values = line.translate(_SEPARATORS).split() or [""]
             try:
                 if "." not in name:  # a count or a header; a .csv's names its first column too
                     if kind == "list_attr_celeba":
@@ -58,12 +59,12 @@ class CelebA:
                 elif kind == "list_eval_partition":
                     partitions[_stem(name)] = _PARTITIONS[" ".join(values)]
                 elif kind == "identity_celeba":
-                    self.identities[_stem(name)] = int(" ".join(values)) - 1
+                    self.identities[_stem(name)] = int(np.uint32(int(" ".join(values)))) - 1
                 elif len(values) == len(self.attribute_names):
                     self.attributes[_stem(name)] = bytes(map(_SIGNS.__getitem__, values))
                 else:
                     raise ValueError
-            except (KeyError, ValueError):
+            except (KeyError, OverflowError, ValueError):
                 raise PylatentError(
                     f"{file}: line {number} is not as CelebA writes it. Restore the file."
                 ) from None
@@ -91,6 +92,8 @@ def read_dtd_splits(listing: Listing, paths: list[str]) -> dict[str, list[str]]:
         lines = _lines(listing.root / match[0])
         listed = dict.fromkeys(f"{home}images/{line}".replace("\\", "/") for _, line in lines)
         found = dict.fromkeys(path for path in paths if path in listed)
+        if not found:  # another kind of file, such as a detector's boxes for train1.jpg
+            continue
         # An image that is listed but absent fails by name.
         splits[split + partition] = list(found | listed)
         if partition == "1":

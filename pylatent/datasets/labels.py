@@ -13,22 +13,23 @@ _FRAME_WORD = re.compile(r"(?<![a-z])(images?|imgs?|frames|data|x)(?![a-z])", re
 _LABEL_WORDS = ("labels", "label", "y", "targets", "target")
 
 
-def label_names(frames: str, names: Iterable[str], alone: bool) -> list[str]:
-    """`y_train` for `x_train`, `a_labels` for `a`; or, if it is `alone`, plain `labels`."""
+def label_names(frames: str, alone: bool) -> set[str]:
+    """In lower case: `y_train` for `x_train`, `a_labels` for `a`, and `labels` if `alone`."""
     folder, slash, name = frames.lower().rpartition("/")
     paired = {folder + slash + _FRAME_WORD.sub(word, name) for word in _LABEL_WORDS}
     paired |= {f"{frames.lower()}{joint}labels" for joint in "_-"}
     plain = {folder + slash + word for word in _LABEL_WORDS if alone}
-    wanted = (paired | plain) - {frames.lower()}
-    return [name for name in names if name.lower() in wanted]
+    return (paired | plain) - {frames.lower()}
 
 
 def choose_arrays(shapes: Mapping[str, Sequence[int]], options: Options) -> tuple[str, str | None]:
     """The names of the frames and of their labels, among the arrays of one file."""
 
     def listed(names: Iterable[str]) -> str:
-        return ", ".join(f"{name} {tuple(shapes[name])}" for name in list(names)[:8]) or "nothing"
+        return ", ".join(f"{name} {tuple(shapes[name])}" for name in list(names)[:8])
 
+    if not shapes:
+        raise Ambiguous("holds no plain array or tensor. Save the images as one.")
     for option, name in ("--key", options.key), ("--label-key", options.label_key):
         if name is not None and name not in shapes:
             raise Ambiguous(f"has no array {name!r}, but {listed(shapes)}. Check {option}.")
@@ -42,7 +43,8 @@ def choose_arrays(shapes: Mapping[str, Sequence[int]], options: Options) -> tupl
             "Check --layout, or move the file out of the source."
         )
     frames = options.key or candidates[0]
-    labels = [options.label_key] if options.label_key else label_names(frames, shapes, True)
+    usual = label_names(frames, True)
+    labels = [options.label_key] if options.label_key else [n for n in shapes if n.lower() in usual]
     if len(labels) > 1:
         raise Ambiguous(f"holds {listed(labels)}. Say which has the labels with --label-key.")
     return frames, labels[0] if labels else None
@@ -60,9 +62,13 @@ def _are_classes(values: Array) -> bool:
     )
 
 
+def _as_text(values: Array) -> Array:
+    return np.char.decode(values) if values.dtype.kind == "S" else values.astype(str)
+
+
 def class_names(found: Arrays) -> list[str]:
     labels = found.get("labels", np.empty(0))
-    return np.unique(labels.astype(str)).tolist() if labels.dtype.kind in "US" else []
+    return np.unique(_as_text(labels)).tolist() if labels.dtype.kind in "US" else []
 
 
 def columns_of(found: Arrays) -> dict[str, Column]:
@@ -92,7 +98,7 @@ def column_of(found: Arrays, name: str, column: Column, rows: int, classes: Sequ
         )
     if name != "labels":
         return values.astype(column.dtype, copy=False)
-    if classes and np.isin(names := values.astype(str), classes).all():
+    if classes and np.isin(names := _as_text(values), classes).all():
         return np.searchsorted(classes, names)
     if values.dtype.kind in "US" or classes or not _are_classes(values):
         raise Ambiguous("its labels are not among the first file's classes. Save them as integers.")

@@ -23,17 +23,14 @@ def find_npy(listing: Listing, options: Options) -> list[str]:
 def open_npy(listing: Listing, paths: list[str], options: Options) -> Dataset:
     @functools.cache
     def neighbours(folder: str) -> dict[str, str]:
-        """Those that may hold labels, by their path less its suffix."""
-        names = (file.name for file in (listing.root / folder).glob("*.[nN][pP][yY]"))
-        likely = (
-            n for n in names if any(word in n[:-4].lower() for word in ("label", "y", "target"))
-        )
-        return {path[:-4]: path for path in (f"{folder}/{name}".lstrip("/") for name in likely)}
+        """By their path in lower case, less its suffix."""
+        files = (listing.root / folder).glob("*.[nN][pP][yY]")
+        return {p[:-4].lower(): p for p in (f"{folder}/{f.name}".lstrip("/") for f in files)}
 
     def labels_of(path: str) -> list[str]:
-        beside = neighbours(folder_of(path))
-        alone = counts[folder_of(path)] == 2 and not label_names("", [name_of(path)[:-4]], True)
-        return [beside[name] for name in label_names(path[:-4], beside, alone)] if beside else []
+        beside, stem = neighbours(folder_of(path)), path[:-4]
+        alone = counts[folder_of(path)] == 2 and name_of(stem).lower() not in label_names("", True)
+        return [beside[name] for name in sorted(label_names(stem, alone)) if name in beside]
 
     counts = Counter(map(folder_of, paths))
     labels = {path: labels_of(path) for path in paths}

@@ -45,8 +45,9 @@ class Shard(Input):
     def starts_with_a_label(self) -> bool:
         """From the first sample alone."""
 
+    @abstractmethod
     def image_in(self, row: int, data: bytes) -> bytes:
-        return data
+        """The encoded image in the bytes of a row's extent."""
 
     @classmethod
     def open_all(cls, listing: Listing, paths: list[str], options: Options) -> Dataset:

@@ -72,6 +72,14 @@ class _TorchFile(Container):
                 offset = offsets[value.key] + value.start * dtype.itemsize
                 strides = [step * dtype.itemsize for step in value.strides]
                 arrays[str(name)] = FileArray(self.file, offset, value.shape, dtype, strides)
-            elif isinstance(array := plain(value), np.ndarray):
+            elif isinstance(array := _plain_or_opaque(value), np.ndarray):
                 arrays[str(name)] = HeldArray(array)
         return arrays
+
+
+def _plain_or_opaque(value: object) -> object:
+    """Notes such as a list of boxes are refused only if they are taken for the labels."""
+    try:
+        return plain(value)
+    except ValueError:
+        return np.array(None)

@@ -57,7 +57,7 @@ def _counts(folder: Path) -> dict[str, int]:
         counts = json.loads(file.read_bytes()).get("record_counts", {}) if file.is_file() else {}
         if not all(type(count) is int and count >= 0 for count in counts.values()):
             raise ValueError("a count is no whole number")
-    except (OSError, ValueError, AttributeError) as error:
+    except (OSError, ValueError, AttributeError, RecursionError) as error:
         raise PylatentError(f"{file}: cannot be read ({cause(error)}). Remove it.") from error
     return dict(counts)
 

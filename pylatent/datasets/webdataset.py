@@ -6,30 +6,54 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 from functools import cached_property
 from itertools import islice
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from ..rows import Int64s
 from .base import Arrays, Dataset
-from .decoding import SUFFIXES
-from .files import Listing, is_litter
+from .decoding import SUFFIXES, BadImage
+from .files import Listing, is_litter, name_of
 from .options import Ambiguous, Options
-from .packed import open_unpacked
+from .packed import is_gzipped, open_unpacked
 from .shards import Shard
 
 _LABEL_SUFFIXES = ("cls", "cls.txt", "class", "label")
 _MAX_LABEL_BYTES = 64
 # Enough members to hold the whole of the first sample.
 _FIRST_MEMBERS = 16
+# In a gzipped archive, a member is inflated to reach the next. One this large is part of no sample.
+_MAX_SKIPPED_BYTES = 16 << 20
 
 
 def find_tars(listing: Listing, options: Options) -> list[str]:
-    return listing.ending_in(".tar")
+    """Of a shard that is there both plain and gzipped, the plain one."""
+    paths = listing.ending_in(".tar", ".tar.gz", ".tgz")
+    copies = {
+        path[:-4] + suffix for path in listing.ending_in(".tar") for suffix in (".tar.gz", ".tgz")
+    }
+    return [path for path in paths if path not in copies]
 
 
-def find_gzipped(listing: Listing, options: Options) -> list[str]:
-    return listing.ending_in(".tar.gz", ".tgz")
+def hold_other_images(root: Path, tars: list[str], others: list[str]) -> bool:
+    """False for archives that lie beside what was unpacked from them, or start with no image."""
+    names = set(map(name_of, others))
+    try:
+        return any(name not in names for path in tars for name in _first_images(root / path))
+    except Exception:  # a damaged one may be a shard
+        return True
+
+
+def _first_images(file: Path) -> Iterator[str]:
+    if not file.is_file():  # opening a pipe would hang
+        raise ValueError
+    with open_unpacked(file) as stream, tarfile.open(fileobj=stream, mode="r:") as tar:
+        for info in islice(tar, _FIRST_MEMBERS):
+            if (name := name_of(info.name)).lower().endswith(SUFFIXES) and not is_litter(name):
+                yield name
+            if info.size > _MAX_SKIPPED_BYTES and is_gzipped(file):
+                return
 
 
 def open_tars(listing: Listing, paths: list[str], options: Options) -> Dataset:
@@ -62,6 +86,11 @@ class _Tar(Shard):
     def row_names(self, start: int, stop: int) -> list[str]:
         return self._index.keys[start:stop]
 
+    def image_in(self, row: int, data: bytes) -> bytes:
+        if not data:
+            raise BadImage(f"its {self.options.key or 'image'} is missing or empty. Add that.")
+        return data
+
     def starts_with_a_label(self) -> bool:
         with closing(self._members()) as members:
             is_labelled = bool((self._grouped(islice(members, _FIRST_MEMBERS)).labels >= 0).any())
@@ -83,13 +112,13 @@ class _Tar(Shard):
         return index
 
     def _grouped(self, members: Iterator[_Member]) -> _Index:
-        """A sample that has a label and no image gets no bytes, and so fails in its turn."""
+        """A sample that lacks the image gets no bytes, and so fails in its turn."""
         images: dict[str, _Member | None] = {}
-        labels = {}
+        labels: dict[str, int] = {}
         for member in members:
             earlier = images.setdefault(member.key, None)
             if member.label is not None:
-                labels[member.key] = member.label
+                labels[member.key] = max(member.label, labels.get(member.key, -1))
             elif earlier is None:
                 images[member.key] = member
             elif earlier.suffix == member.suffix:
@@ -97,7 +126,7 @@ class _Tar(Shard):
             else:
                 raise Ambiguous(
                     f"{self.file}: {member.key} has the images {earlier.suffix} and "
-                    f"{member.suffix}. Say which with --key."
+                    f"{member.suffix}. Say which with --key, or unpack the archive."
                 )
         extents = [image.extent if image else (0, 0) for image in images.values()]
         return _Index(
@@ -132,6 +161,8 @@ class _Tar(Shard):
                     ):
                         raise self.refusal(f"{info.name} is not a class's number. Count from 0.")
                     yield _Member(sample, suffix, (0, 0), int(text))
+                elif f".{suffix}".endswith(SUFFIXES):  # it shows that there is a sample
+                    yield _Member(sample, suffix, (0, 0), -1)
             # tarfile stops without a word at a header that is damaged or missing.
             stream.seek(tar.offset)
             end = stream.read(tarfile.BLOCKSIZE)
