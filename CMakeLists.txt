@@ -7,7 +7,8 @@ include(csrc/encoder/encoder.cmake)
 set(PYBIND11_FINDPYTHON ON)
 find_package(pybind11 CONFIG REQUIRED)
 # NO_EXTRAS: link-time optimisation would mix code built for different instruction sets.
-pybind11_add_module(_cpu NO_EXTRAS csrc/cpu/module.cpp csrc/cpu/digest.cpp csrc/cpu/draws.cpp)
+pybind11_add_module(_cpu NO_EXTRAS csrc/cpu/module.cpp csrc/cpu/digest.cpp csrc/cpu/draws.cpp
+                    csrc/cpu/resize.cpp)
 target_link_libraries(_cpu PRIVATE cpu_kernel cpu_encoder)
 install(TARGETS _cpu DESTINATION pylatent/kernels)
 

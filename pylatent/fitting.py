@@ -12,7 +12,7 @@ from PIL import Image
 
 from .cores import on_every_core
 from .errors import PylatentError
-from .resizing import resize_as_pillow, resize_as_tf1, to_grey
+from .resizing import resize_as_pillow, resize_as_tf1, resize_image, to_grey
 
 # (N, H, W, C), uint8 or float32, from 0 to their source's `max_value`.
 Frames = npt.NDArray[Any]
@@ -151,7 +151,7 @@ class Fitting:
         return fitted
 
     def apply_to_image(self, image: Image.Image) -> Frames:
-        """`apply` for one image of mode L or RGB, which stays in Pillow until it is small."""
+        """`apply` for one image of mode L or RGB, in fewer steps."""
         if self.fit == "tf1" or self.channel_order != "rgb":
             pixels = np.asarray(image).reshape(1, image.height, image.width, -1)
             return np.asarray(self.apply(pixels)[0])
@@ -160,9 +160,7 @@ class Fitting:
             image = image.convert("L")
         if before[2:] != image.size[::-1]:
             image = image.crop(before.corners)
-        if size != before[2:]:
-            image = image.resize(size[::-1], Image.Resampling[self.resize.upper()])
-        pixels = after.of(np.asarray(image).reshape(1, *size, -1))[0]
+        pixels = after.of(resize_image(image, *size, self.resize))[0]
         return np.asarray(pixels.repeat(3, 2) if pixels.shape[2] < (self.channels or 0) else pixels)
 
     def _steps(self, rows: int, columns: int) -> Steps:

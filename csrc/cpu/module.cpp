@@ -9,6 +9,7 @@
 #include "cpu/digest.h"
 #include "cpu/draws.h"
 #include "cpu/preprocess.h"
+#include "cpu/resize.h"
 #include "cpu/threads.h"
 #include "encoder/encoder.h"
 
@@ -80,6 +81,16 @@ void encode_at(encoder::Encoder& encoder, uintptr_t images, int64_t count,
       at<float>(out), threads);
 }
 
+void resample_at(uintptr_t from, int64_t count, int64_t length, int64_t inner,
+                 std::string_view firsts, std::string_view weights, uintptr_t to) {
+  const auto numbers = [](std::string_view data) {
+    return reinterpret_cast<const int32_t*>(data.data());
+  };
+  const int64_t outputs = firsts.size() / sizeof(int32_t), taps = weights.size() / firsts.size();
+  resample(at<uint8_t>(from), count, length, inner,
+           {numbers(firsts), numbers(weights), outputs, taps}, at<uint8_t>(to));
+}
+
 double fma_loop(int64_t rounds) { return encoder::kernels().at(0).second->fma_loop(rounds); }
 
 }  // namespace
@@ -88,6 +99,7 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("instruction_sets", instruction_sets);
   module.def("preprocess", preprocess_at, py::call_guard<py::gil_scoped_release>());
   module.def("forked", is_forked);
+  module.def("resample", resample_at, py::call_guard<py::gil_scoped_release>());
   module.def("draw", draw_at);
   module.def("digest", digest, py::call_guard<py::gil_scoped_release>());
   module.def("encoder_sets", encoder_sets);

@@ -17,6 +17,9 @@ def preprocess(
     threads: int,
     /,
 ) -> None: ...
+def resample(
+    source: int, count: int, length: int, inner: int, firsts: bytes, weights: bytes, to: int, /
+) -> None: ...
 def draw(
     ids: int,
     count: int,
