@@ -22,10 +22,15 @@ class _Observer:
     """From observations to one field of a model's latents. Leading axes are kept."""
 
     def __init__(
-        self, space: Any, model: Model | Name, field: str | None, key: str | None, max_value: float
+        self,
+        space: Any,
+        model: Model | Name,
+        field: str | None,
+        key: str | None,
+        max_value: float | None,
     ) -> None:
         self.model = model if isinstance(model, Model) else load_model(model)
-        self.key, self.max_value = key, max_value
+        self.key = key
         members = dict(space.spaces) if isinstance(space, gymnasium.spaces.Dict) else {}
         pixels = space if key is None else members.get(key)
         if not isinstance(pixels, gymnasium.spaces.Box) or len(pixels.shape) < 2:
@@ -33,6 +38,14 @@ class _Observer:
                 f"the observations are {space}, not images{f' under {key!r}' * bool(key)}. Give "
                 "`key` for a Dict space, or add gymnasium.wrappers.AddRenderObservation."
             )
+        if -np.inf < pixels.low.min() < 0 or (
+            pixels.dtype != np.uint8 and (max_value or pixels.high.max()) != 1
+        ):
+            raise PylatentError(
+                f"the observations are {pixels}, not bytes or floats from 0 to 1. "
+                "Put this wrapper inside the one that scales them."
+            )
+        self.max_value = max_value or (1.0 if pixels.high.max() == 1 else 255.0)
         self.is_grey = len(pixels.shape) == 2
         latents = self._encode(np.zeros(pixels.shape, pixels.dtype))
         self.field = next(iter(latents)) if field is None else field
@@ -49,6 +62,7 @@ class _Observer:
         return {**observation, self.key: self._encode(observation[self.key])[self.field]}
 
     def _encode(self, pixels: Any) -> dict[str, npt.NDArray[np.float32]]:
+        pixels = pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32, copy=False)
         images = pixels[..., None] if self.is_grey else pixels
         leading, frame = images.shape[:-3], images.shape[-3:]
         latents = self.model.encode(images.reshape(-1, *frame), max_value=self.max_value)
@@ -73,7 +87,7 @@ class LatentObservation(
         *,
         field: str | None = None,
         key: str | None = None,
-        max_value: float = 255.0,
+        max_value: float | None = None,
     ) -> None:
         gymnasium.utils.RecordConstructorArgs.__init__(
             self, model=model, field=field, key=key, max_value=max_value, _disable_deepcopy=True
@@ -96,7 +110,7 @@ class VectorLatentObservation(gymnasium.vector.VectorWrapper):
         *,
         field: str | None = None,
         key: str | None = None,
-        max_value: float = 255.0,
+        max_value: float | None = None,
     ) -> None:
         super().__init__(env)
         self._observer = _Observer(env.single_observation_space, model, field, key, max_value)

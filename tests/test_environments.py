@@ -91,6 +91,19 @@ def test_stacked_grey_and_dict_observations(vae):
     assert seen in env.observation_space
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32, np.float64])
+def test_a_space_from_0_to_1_is_not_divided_by_255(vae, dtype):
+    camera = Camera(gymnasium.spaces.Box(0, 1, (64, 64, 3), dtype))
+    expected = example_latents(255 * camera.reset()[0][None])["mu"][0]
+    assert relative_error(LatentObservation(camera, vae).reset()[0], expected) < 1e-5
+
+
+@pytest.mark.parametrize("bounds", [(-1, 1), (0, 255), (-np.inf, np.inf)])
+def test_floats_of_another_range_are_refused(vae, bounds):
+    with pytest.raises(PylatentError, match="not bytes or floats from 0 to 1"):
+        LatentObservation(Camera(gymnasium.spaces.Box(*bounds, (64, 64, 3))), vae)
+
+
 def test_what_is_not_an_image_or_a_field_is_refused_at_once(vae):
     with pytest.raises(PylatentError, match=r"not images.*AddRenderObservation"):
         LatentObservation(gymnasium.make("CartPole-v1"), vae)

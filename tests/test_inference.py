@@ -87,6 +87,23 @@ def test_encode_follows_every_change(kind, change):
     assert any(relative_error(before[name], after[name]) > 5e-5 for name in after)
 
 
+def test_the_recipe_tells_a_changed_built_in_model_from_the_one_of_its_weights():
+    class Doubled(FCN5):
+        def unnormalized(self, x):
+            return 2 * super().unnormalized(x)
+
+    stock = FCN5().fitted(32)
+    models = [stock, Doubled().fitted(32), *(copy.deepcopy(stock) for _ in range(4))]
+    models[1].load_state_dict(stock.state_dict())
+    models[2].conv1[2], models[3].conv1[2], models[4].conv1[1].eps = nn.Tanh(), nn.GELU(), 0.1
+    CHANGES["hook"](models[5])
+    recipes = [model.recipe() for model in models]
+    assert len(set(map(str, recipes))) == len(models)
+    assert "structure" not in recipes[0]  # which another release of torch may hash otherwise
+    twins = [cloudpickle.loads(cloudpickle.dumps(model)).freeze() for model in models]
+    assert [twin.recipe() for twin in twins] == recipes
+
+
 def test_encode_follows_an_old_numpy_view_and_the_models_own_options():
     model = FCN5().fitted(64)
     view = model.skip[1].bias.detach().numpy()

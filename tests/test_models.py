@@ -29,6 +29,10 @@ def assert_matches_original(latents, name):
         assert relative_error(values, expected[field]) < 1e-5
 
 
+def under(prefix, state):
+    return {key.removeprefix(prefix): x for key, x in state.items() if key.startswith(prefix)}
+
+
 def resized(images, size, resample):
     return np.stack([Image.fromarray(image).resize((size, size), resample) for image in images])
 
@@ -41,6 +45,8 @@ def resized(images, size, resample):
         ("world_models_zhoubin", lambda s: {"model": {f"module.{k}": v for k, v in s.items()}}),
         ("world_models_ctallec", lambda state: {"epoch": 3, "state_dict": state, "optimizer": {}}),
         ("burgess", lambda state: state),
+        ("burgess", lambda state: {"vae": state, "loss": torch.ones(1), "adam": {"state": {}}}),
+        ("burgess", lambda s: {part: under(f"{part}.", s) for part in ("encoder", "decoder")}),
         ("burgess", lambda s: {"state_dict": {f"model._orig_mod.{k}": v for k, v in s.items()}}),
         ("burgess", lambda s: {k.replace("coder.", "coder.module."): v for k, v in s.items()}),
     ],
@@ -235,6 +241,12 @@ def test_a_model_is_frozen_unless_trainable_and_loading_draws_no_random_numbers(
     assert trainable.training
     trainable.decode(trainable(preprocess(FRAMES))["mu"]).sum().backward()
     assert all(parameter.grad is not None for parameter in trainable.parameters())
+
+
+@pytest.mark.parametrize("device", ["gpu", "cuda:99"])
+def test_a_device_that_is_not_there_is_named(device):
+    with pytest.raises(PylatentError, match=f"device {device}: cannot be used"):
+        load_model(EXAMPLES / "vae", device)
 
 
 def test_encode_takes_any_count_and_layout(vae):

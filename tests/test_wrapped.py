@@ -1,6 +1,7 @@
 """Users' own modules."""
 
 import copy
+import time
 from typing import NamedTuple
 
 import cloudpickle
@@ -97,6 +98,57 @@ def test_a_module_in_training_is_extracted_in_eval_mode_and_left_alone(tmp_path,
     assert relative_error(model.encode(frames)["features"], reference(x).detach()) < 1e-5
     assert all(layer.training for layer in module.modules())
     assert module.state_dict()["1.num_batches_tracked"] == 0
+
+
+class Tapped(nn.Module):
+    """Takes an inner layer's output by a hook, as feature extractors do."""
+
+    def __init__(self, hook):
+        super().__init__()
+        self.layers, self.kept = nn.Sequential(nn.PReLU(), Means(), nn.Dropout()), {}
+        hooks = {
+            "method": self.keep,
+            "closure": lambda *call: self.keep(*call),
+            "default": lambda *call, owner=self: owner.keep(*call),
+        }
+        self.layers[1].register_forward_hook(hooks[hook])
+
+    def keep(self, layer, inputs, output):
+        self.kept["means"] = output
+
+    def forward(self, x):
+        self.layers(x)
+        time.sleep(0.005)  # lets another thread in
+        return self.kept["means"]
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("hook", ["method", "closure"])
+def test_what_a_hook_keeps_reaches_its_own_rows(tmp_path, set_threads, hook, training):
+    set_threads(2)
+    module, frames = Tapped(hook).train(training), random_images(32, 8, 8, 3)
+    module(torch.rand(5, 3, 8, 8))
+    model = wrap_module(module, 8)
+    for _ in range(2):  # and it is no part of the recipe
+        store = extract(frames, model, tmp_path, batch_size=4, devices="cpu")
+        assert relative_error(store["features"][:], frames.mean((1, 2)) / 255) < 1e-6
+        module(torch.rand(5, 3, 8, 8))
+    assert torch.get_num_threads() == 2
+
+
+def test_a_hook_that_no_copy_can_take_along_is_refused(tmp_path):
+    with pytest.raises(PylatentError, match="a copy of the module gives other outputs"):
+        extract(FRAMES[:2], wrap_module(Tapped("default").eval(), 8), tmp_path)
+
+
+def test_a_layers_extra_state_is_part_of_its_weights():
+    class Versioned(nn.Flatten):
+        def get_extra_state(self):
+            return {"version": version}
+
+    model, version = wrap_module(Versioned(), 8), 1
+    first, version = model.weights_hash(), 2
+    assert model.weights_hash() != first
 
 
 def test_the_recipe_tells_apart_modules_with_the_same_weights():

@@ -10,7 +10,6 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 import numpy.typing as npt
 import torch
-import xxhash
 
 from ..errors import PylatentError, cause
 from ..kernels.checks import check_images
@@ -21,6 +20,8 @@ from .inference import Function, Latents
 from .inputs import InputSpec, Size, height_and_width
 from .live import encode_batch
 from .precision import arithmetic
+from .structure import structure_hash, weights_hash
+from .watch import is_self_contained
 
 State = Mapping[str, torch.Tensor]
 
@@ -36,11 +37,12 @@ class Decoding(NamedTuple):
 class Model(torch.nn.Module):
     """An encoder that states its input. `forward` takes scaled NCHW and returns named latents."""
 
-    architecture: ClassVar[str]
+    architecture: ClassVar[str] = "module"
     input: InputSpec
     file: Path | None = None  # the checkpoint, if it came from one
     frozen: bool = False
     capturable: bool = True  # whether a CUDA graph can replay `forward`
+    stock_layers: str | None = None  # its repr when built, where `architecture` says what they are
 
     @classmethod
     def sized_for(cls, state: State) -> Self:
@@ -97,13 +99,16 @@ class Model(torch.nn.Module):
 
     def size_problem(self) -> str | None:
         """Why the network cannot take the size that `input` states, if it cannot."""
-        blank = torch.zeros((2, *self.input.shape), dtype=self.dtype, device=self.device)
         try:
-            with serial_if_forked(), arithmetic(self.device):
-                in_eval_mode(self)(blank.permute(0, 3, 1, 2).contiguous())
-        except (RuntimeError, AssertionError, ValueError) as error:
+            in_eval_mode(self).run_on_blanks()
+        except Exception as error:  # a user's forward may raise anything
             return cause(error)
         return None
+
+    def run_on_blanks(self) -> None:
+        blank = torch.zeros((2, *self.input.shape), dtype=self.dtype, device=self.device)
+        with serial_if_forked(), arithmetic(self.device):
+            self(blank.permute(0, 3, 1, 2).contiguous())
 
     def freeze(self) -> Self:
         """No gradients, and eval mode even when a parent module is put in training mode."""
@@ -115,15 +120,14 @@ class Model(torch.nn.Module):
 
     def weights_hash(self) -> str:
         """Identifies the weights, whatever file or memory layout they came in."""
-        digest = xxhash.xxh3_128()
-        for key, tensor in sorted(self.state_dict().items()):
-            digest.update(f"{key} {tensor.dtype} {tuple(tensor.shape)}".encode())
-            digest.update(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
-        return digest.hexdigest()
+        return weights_hash(self)
 
     def recipe(self) -> dict[str, Any]:
         """For a store: all but `input` that decides the latents, and what their user must know."""
-        return {"architecture": self.architecture, "weights": self.weights_hash()}
+        recipe = {"architecture": self.architecture, "weights": self.weights_hash()}
+        if is_self_contained(self) and repr(self) == self.stock_layers:
+            return recipe
+        return recipe | {"structure": structure_hash(self)}
 
     def encode(
         self, images: Images, *, max_value: float = 255.0, batch_size: int | None = None

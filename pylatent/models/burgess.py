@@ -42,6 +42,7 @@ class BurgessVAE(VAE):
                 "convT3": nn.ConvTranspose2d(_WIDTH, channels, 4, 2, 1),
             }
         )
+        self.stock_layers = repr(self)
 
     @classmethod
     def sized_for(cls, state: State) -> Self:

@@ -36,23 +36,29 @@ def read_state(path: Path) -> dict[str, torch.Tensor]:
             f"{path}: cannot be read as a checkpoint ({cause(error)}). "
             "Copy it again, or name the file that holds the model's state_dict."
         ) from error
-    candidates = [*map(saved.get, _STATE_MEMBERS), saved] if isinstance(saved, dict) else []
-    for candidate in candidates:
-        if isinstance(candidate, dict):
-            state = {
-                key: value
-                for key, value in candidate.items()
-                if isinstance(key, str) and isinstance(value, torch.Tensor)
-            }
-            if state:
-                return _unwrapped(path, state)
+    members = saved if isinstance(saved, dict) else {}
+    # Under other names, as in {"vae": ...} or {"encoder": ..., "decoder": ...}, they are prefixes.
+    nested = {
+        f"{name}.{key}": value
+        for name, member in members.items()
+        for key, value in _tensors(member).items()
+    }
+    unnamed = max(_tensors(members), nested, key=len)
+    for state in (*(_tensors(members.get(name)) for name in _STATE_MEMBERS), unnamed):
+        if state:
+            return _unwrapped(path, state)
     found = "a pickled object, which is never loaded"
     if isinstance(saved, dict):
         found = f"the members {', '.join(map(str, list(saved)[:8]))}"
     raise PylatentError(
-        f"{path}: holds {found}, but no weights bare or under {', '.join(_STATE_MEMBERS)}. "
+        f"{path}: holds {found}, but no weights. "
         "Save them with torch.save(model.state_dict(), path)."
     )
+
+
+def _tensors(member: object) -> dict[str, torch.Tensor]:
+    pairs = member.items() if isinstance(member, dict) else ()
+    return {key: x for key, x in pairs if isinstance(key, str) and isinstance(x, torch.Tensor)}
 
 
 def _unwrapped(path: Path, state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -2,7 +2,10 @@
 
 import copy
 from collections.abc import Iterable
-from typing import TypeVar
+from contextlib import suppress
+from functools import update_wrapper
+from types import CellType, FunctionType
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -34,10 +37,10 @@ def in_eval_mode(module: M) -> M:
     if not any(layer.training and _heeds_mode(layer) for layer in module.modules()):
         return module
     if any(isinstance(layer, torch.jit.ScriptModule) for layer in module.modules()):
-        return copy.deepcopy(module).eval()  # their mode is kept outside Python
+        return _deep_copy(module, {}).eval()  # their mode is kept outside Python
     # deepcopy, rather than a walk, so that bound methods and other references follow the layers.
     shared = [*module.parameters(), *module.buffers(), *_computed_weights(module)]
-    return copy.deepcopy(module, {id(tensor): tensor for tensor in shared}).eval()
+    return _deep_copy(module, {id(tensor): tensor for tensor in shared}).eval()
 
 
 def plain_copy(module: M) -> M:
@@ -50,9 +53,47 @@ def private_copy(module: M, without: Iterable[nn.Module] = ()) -> M:
     """With weights of its own, in eval mode, and without gradients."""
     stand_ins: dict[int, object] = {id(layer): None for layer in without}
     stand_ins |= {id(tensor): tensor.detach().clone() for tensor in _computed_weights(module)}
-    twin = copy.deepcopy(module, stand_ins).eval()
+    twin = _deep_copy(module, stand_ins).eval()
     for parameter in twin.parameters():
         parameter.requires_grad_(False)
+    return twin
+
+
+def contents(module: nn.Module) -> dict[int, Any]:
+    """By id: its layers and their attributes, through dicts, lists and tuples."""
+    found: dict[int, Any] = {}
+    pending: list[object] = [module]
+    while pending:
+        if id(value := pending.pop()) not in found:
+            found[id(value)] = value
+            if isinstance(value, nn.Module):
+                pending += vars(value).values()
+            elif isinstance(value, dict | list | tuple):
+                pending += value.values() if isinstance(value, dict) else value
+    return found
+
+
+def _deep_copy(module: M, memo: dict[int, object]) -> M:
+    """deepcopy shares functions, so a hook that closes over a layer would fill the original's."""
+    owned = contents(module)
+    cells: list[CellType] = []
+
+    def redirected(cell: CellType) -> CellType:
+        with suppress(ValueError):  # an empty cell
+            value = cell.cell_contents
+            if id(value) in owned and isinstance(value, nn.Module | dict | list):
+                cells.append(cell := CellType(value))
+        return cell
+
+    for old in owned.values():
+        if isinstance(old, FunctionType) and old.__closure__:
+            closure = tuple(map(redirected, old.__closure__))
+            new = FunctionType(old.__code__, old.__globals__, None, old.__defaults__, closure)
+            new.__kwdefaults__ = old.__kwdefaults__
+            memo[id(old)] = update_wrapper(new, old)
+    twin = copy.deepcopy(module, memo)
+    for cell in cells:
+        cell.cell_contents = copy.deepcopy(cell.cell_contents, memo)
     return twin
 
 
@@ -61,6 +102,6 @@ def _heeds_mode(layer: nn.Module) -> bool:
 
 
 def _computed_weights(module: nn.Module) -> list[torch.Tensor]:
-    """Such as weight_norm's and pruning's, which deepcopy refuses."""
-    values = (value for layer in module.modules() for value in vars(layer).values())
+    """Such as weight_norm's, or what a hook has kept. deepcopy refuses them."""
+    values = contents(module).values()
     return [value for value in values if isinstance(value, torch.Tensor) and not value.is_leaf]

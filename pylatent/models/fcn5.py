@@ -30,6 +30,7 @@ class FCN5(MidLevelEncoder):
         if residual:
             self.residual = nn.Sequential(_stage(3, 64, 8, 4, 2)[0], _stage(64, 256, 3, 2, 1)[0])
         self.groupnorm = nn.GroupNorm(2, CHANNELS)
+        self.stock_layers = repr(self)
 
     @classmethod
     def sized_for(cls, state: State) -> Self:

@@ -49,10 +49,21 @@ def save_state(owner: Any, file: Path) -> None:
     if isinstance(owner, torch.nn.Module):
         for key, value in state.items():
             state[key] = value.cpu().contiguous() if torch.is_tensor(value) else value
+    else:
+        state = _without_numpy_scalars(state)
     data = io.BytesIO()
     torch.save(state, data)
     file.parent.mkdir(parents=True, exist_ok=True)
     publish(file, data.getvalue())
+
+
+def _without_numpy_scalars(value: Any) -> Any:
+    """A schedule that uses np.cos leaves them in the optimiser, and torch.load refuses them."""
+    if type(value) is dict:
+        return {key: _without_numpy_scalars(member) for key, member in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_without_numpy_scalars, value))
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def numbered_files(folder: Path, name: str) -> dict[int, Path]:

@@ -1,5 +1,6 @@
 """Snapshots of a model that are made for speed."""
 
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -7,12 +8,14 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
-from torch import nn
+from torch import fx, nn
 
+from ..errors import PylatentError
 from ..kernels import preprocess
 from ..kernels.job import CPU, Images, as_tensor
+from ..kernels.threads import serial_if_forked, use_one_core
 from .convolution import FusedConvolution, is_plain_convolution
-from .copies import private_copy
+from .copies import in_eval_mode, private_copy
 from .fusion import allow_any_layout, fold_batch_norms, fuse_convolutions
 from .inputs import InputSpec
 from .precision import arithmetic
@@ -40,13 +43,35 @@ def cpu_encoder(model: "Model", dtype: torch.dtype = torch.float32) -> Encode:
         # Once it has freed a block this large, glibc keeps such memory for reuse. Otherwise every
         # batch faults its activations in afresh, which takes up to a fifth of the time.
         torch.empty(31 << 20, dtype=torch.uint8, device=CPU)
-        return partial(encode_with, fast_copy(model, CPU, dtype), spec, CPU, dtype)
+        network = fast_copy(model, CPU, dtype)
+        fast = partial(encode_with, network, spec, CPU, dtype)
+        stateless = isinstance(network, fx.GraphModule) or is_self_contained(model)
+        return fast if stateless else _one_at_a_time(fast)
     for_floats = partial(encode_with, private_copy(model, model.decoder_layers()), spec, CPU, dtype)
 
     def encode(frames: Images, max_value: float) -> Latents:
         return (native if frames.itemsize == 1 else for_floats)(frames, max_value)
 
     return encode
+
+
+def _one_at_a_time(encode: Encode) -> Encode:
+    """A user's hook or forward may keep its batch in an attribute. Each turn gets every core."""
+    turn = threading.Lock()
+    with serial_if_forked():
+        cores = torch.get_num_threads()
+
+    def encode_in_turn(frames: Images, max_value: float) -> Latents:
+        with turn:
+            if torch.get_num_threads() > 1 or cores == 1:
+                return encode(frames, max_value)
+            torch.set_num_threads(cores)
+            try:
+                return encode(frames, max_value)
+            finally:
+                use_one_core()
+
+    return encode_in_turn
 
 
 def encode_with(
@@ -67,7 +92,9 @@ def encode_with(
 def fast_copy(model: "Model", device: torch.device, dtype: torch.dtype) -> nn.Module:
     """A frozen copy in the fastest form that gives the model's results."""
     onednn = device == CPU and dtype == torch.float32 and torch.backends.mkldnn.is_available()
-    unused = model.decoder_layers() if is_self_contained(model) else []
+    if not (self_contained := is_self_contained(model)):
+        _check_copies_stand_alone(model)
+    unused = model.decoder_layers() if self_contained else []
     tested = all(type(layer).__module__.startswith(_TESTED) for layer in model.modules())
     hooked = any(map(is_hooked, model.modules()))
 
@@ -85,6 +112,17 @@ def fast_copy(model: "Model", device: torch.device, dtype: torch.dtype) -> nn.Mo
     # Not Module.to, which would make complex weights real.
     network._apply(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
     return cast(nn.Module, network)
+
+
+def _check_copies_stand_alone(model: "Model") -> None:
+    """A copy whose hook still fills the original's attribute would repeat its last output."""
+    original = in_eval_mode(model)
+    original.run_on_blanks()
+    if not _agree(private_copy(model), original, model.input, model.device):
+        raise PylatentError(
+            "a copy of the module gives other outputs than the module does, so nothing was stored. "
+            "Leave out what is random, and make its hooks methods of the module."
+        )
 
 
 def _fused(network: nn.Module, onednn: bool) -> nn.Module:
@@ -114,6 +152,11 @@ def _agree(fast: Function, plain: Function, spec: InputSpec, device: torch.devic
     )
     return list(found) == list(wanted) and all(
         found[name].shape == values.shape
-        and (found[name].float() - values.float()).norm() <= 5e-5 * values.float().norm()
+        and _size(found[name].float() - values.float()) <= 5e-5 * _size(values.float())
+        and found[name].isfinite().equal(values.isfinite())
         for name, values in wanted.items()
     )
+
+
+def _size(values: torch.Tensor) -> float:
+    return float(values.nan_to_num(0, 0, 0).norm())

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from ..errors import PylatentError
+from ..errors import PylatentError, cause
 from ..kernels.threads import serial_if_forked
 from .autoencoder_kl import DiffusersVAE
 from .base import Model
@@ -46,6 +46,7 @@ def load_model(
         decoder: for those two, what `load_decoder` takes. taskonomy:TASK has its own.
     """
     hub, name = _split(path)
+    _check_device(device)
     if weights is not None and "taskonomy" not in (hub, decoder and _split(decoder)[0]):
         raise PylatentError(f"--weights: is for taskonomy:TASK, not for {path}. Leave it out.")
     model: Model
@@ -77,6 +78,7 @@ def load_decoder(
 ) -> TaskonomyDecoder:
     """A Taskonomy decoder, frozen, from a checkpoint or taskonomy:TASK."""
     hub, name = _split(path)
+    _check_device(device)
     if not hub:
         return decoder_from(_checkpoint(name), device)
     if hub != "taskonomy" or "," in name:
@@ -91,6 +93,15 @@ def is_model(path: Name) -> bool:
     if hub or (file / MODEL_FILE).is_file():
         return True
     return file.is_file() and file.suffix.lower() in (*_SUFFIXES, ".json")
+
+
+def _check_device(device: Device) -> None:
+    try:
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError) as error:  # the second from a torch without CUDA
+        raise PylatentError(
+            f"device {device}: cannot be used ({cause(error)}). Use cpu, or see `pylatent info`."
+        ) from error
 
 
 def _split(path: Name) -> tuple[str, str]:

@@ -64,6 +64,7 @@ class TaskonomyEncoder(MidLevelEncoder):
         self.compress1 = nn.Conv2d(2048, CHANNELS, 3, 1, 1, bias=False)
         self.compress_bn = nn.BatchNorm2d(CHANNELS)
         self.groupnorm = nn.GroupNorm(CHANNELS, CHANNELS, affine=False)
+        self.stock_layers = repr(self)
 
     @classmethod
     def sized_for(cls, state: State) -> Self:
@@ -84,6 +85,7 @@ class TaskonomyEncoders(Model):
         super().__init__()
         self.input = INPUT
         self.encoders = nn.ModuleDict(encoders)
+        self.stock_layers = repr(self)
 
     def _each(self) -> dict[str, Any]:
         """By task, under this model's rule for input."""

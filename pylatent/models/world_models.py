@@ -43,6 +43,7 @@ class WorldModelsVAE(VAE):
         self.logvar = nn.Linear(_FEATURES, latent_size)
         self.h = nn.Linear(latent_size, _FEATURES)
         self.decoder = _with_relus(_transposed_convolutions(channels))[:-1]
+        self.stock_layers = repr(self)
 
     @classmethod
     def sized_for(cls, state: State) -> Self:
@@ -74,6 +75,7 @@ class CtallecVAE(VAE):
             {"fc1": nn.Linear(latent_size, _FEATURES)}
             | {f"deconv{n}": layer for n, layer in enumerate(_transposed_convolutions(channels), 1)}
         )
+        self.stock_layers = repr(self)
 
     @classmethod
     def sized_for(cls, state: State) -> Self:

@@ -12,7 +12,6 @@ from ..errors import PylatentError
 from ..kernels.job import PerChannel
 from .base import Model
 from .inputs import InputSpec, Size, height_and_width
-from .structure import structure_hash
 
 
 def wrap_module(
@@ -78,7 +77,6 @@ def _check_rows_are_independent(model: "WrappedModule") -> None:
 
 
 class WrappedModule(Model):
-    architecture = "module"
     needs_pairs = False  # where a `squeeze()` takes the batch axis off a single image
 
     def __init__(
@@ -117,8 +115,4 @@ class WrappedModule(Model):
         return {name: x for name, x in zip(names, output, strict=True) if name is not None}
 
     def recipe(self) -> dict[str, Any]:
-        return super().recipe() | {
-            "class": type(self.module).__name__,
-            "structure": structure_hash(self.module),
-            "fields": list(self.fields),
-        }
+        return super().recipe() | {"class": type(self.module).__name__, "fields": list(self.fields)}
