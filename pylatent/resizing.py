@@ -39,7 +39,8 @@ def resize_as_pillow(images: Array, height: int, width: int, filter: str) -> Arr
         # As planes: Pillow would take a fourth channel for alpha.
         planes = np.moveaxis(images, 3, 1).reshape(-1, rows, columns)
         resample = Image.Resampling[filter.upper()]
-        resized = np.stack([Image.fromarray(p).resize((width, height), resample) for p in planes])
+        pictures = (Image.fromarray(plane).resize((width, height), resample) for plane in planes)
+        resized: Array = np.stack([np.asarray(picture) for picture in pictures])
         return np.moveaxis(resized.reshape(count, channels, height, width), 1, 3)
     passes = [(2, width), (1, height)]
     if _MAY_START_ALONG_Y and rows - height > max(0, 2 * (columns - width)):
