@@ -168,6 +168,10 @@ def test_celeba_is_torchvisions(tmp_path, monkeypatch):
     write(home / "list_eval_partition.csv", b"000002.jpg,7")
     with pytest.raises(PylatentError, match=r"partition\.csv: line 1"):
         open_dataset(home)
+    (home / "list_eval_partition.csv").unlink()
+    write(home / "list_attr_celeba.txt", lists["list_attr_celeba.txt"] + b"Total 1 1")
+    with pytest.raises(PylatentError, match=r"celeba\.txt: line 8"):
+        open_dataset(home)
 
 
 def test_every_colour_mode_and_depth_gives_the_right_pixels(tmp_path):

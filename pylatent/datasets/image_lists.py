@@ -49,11 +49,15 @@ class CelebA:
         return self.attributes.get(_stem(path), _MISSING * len(names)) if names else b""
 
     def _read(self, file: Path, paths: list[str]) -> None:
-        kind, partitions = file.stem.lower(), {}
+        kind, partitions, started = file.stem.lower(), {}, False
         for number, line in _lines(file):
             name, *values = line.translate(_SEPARATORS).split() or [""]
             try:
-                if "." not in name:  # a count or a header; a .csv's names its first column too
+                if not name or (name.isdigit() and not values):  # an empty row, or the count
+                    continue
+                if "." not in name:  # the header; a .csv's names its first column too
+                    if started:
+                        raise ValueError
                     if kind == "list_attr_celeba":
                         self.attribute_names = values if name == "image_id" else [name, *values]
                 elif kind == "list_eval_partition":
@@ -68,6 +72,7 @@ class CelebA:
                 raise PylatentError(
                     f"{file}: line {number} is not as CelebA writes it. Restore the file."
                 ) from None
+            started = True
         if partitions:
             self.splits = by_split(paths, lambda path: partitions.get(_stem(path)))
 
