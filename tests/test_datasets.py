@@ -115,9 +115,9 @@ def test_torchs_loader_takes_it_in_forked_workers(data, set_threads):
 def test_files_are_inflated_once_while_the_cache_has_room(tmp_path, monkeypatch):
     frames = [write_episode(tmp_path / f"{n}.npz", 4, n)["sx"] for n in range(3)]
     monkeypatch.setattr(gathering, "CACHE_BYTES", frames[0].nbytes * 2)
-    inflated, read = [], npz._read_whole
+    inflated, read = [], npz.read_whole
     monkeypatch.setattr(
-        npz, "_read_whole", lambda *a: inflated.append(a[0].filename[-5]) or read(*a)
+        npz, "read_whole", lambda *a: inflated.append(a[0].filename[-5]) or read(*a)
     )
     data = open_dataset(tmp_path)
     for row in 0, 4, 1, 5, 2, 8, 3, 6:
@@ -128,7 +128,7 @@ def test_files_are_inflated_once_while_the_cache_has_room(tmp_path, monkeypatch)
 
 def test_uncompressed_files_are_mapped_without_running_out_of_descriptors(tmp_path, monkeypatch):
     monkeypatch.setattr(gathering, "_MAPS", 4)
-    monkeypatch.delattr(npz, "_read_whole")
+    monkeypatch.delattr(npz, "read_whole")
     episodes = [write_episode(tmp_path / f"{n}.npz", 2, n, "ctallec") for n in range(20)]
     data, before = open_dataset(tmp_path), len(list(Path("/dev/fd").iterdir()))
     assert_same_array(data[1::2], np.stack([one["observations"][1] for one in episodes]))

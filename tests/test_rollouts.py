@@ -1,3 +1,4 @@
+import ast
 import io
 import os
 import zipfile
@@ -7,7 +8,7 @@ import pytest
 from helpers import assert_same_array, flip_byte, random_images, write_episode
 
 from pylatent import PylatentError, open_dataset
-from pylatent.datasets import base, npz
+from pylatent.datasets import base, npy, npz
 
 
 @pytest.fixture(params=["whole", "streamed"])
@@ -98,3 +99,17 @@ def test_a_file_that_is_no_rollout_is_named(tmp_path, write, message):
     data = open_dataset(tmp_path)
     with pytest.raises(PylatentError, match=rf"\A{tmp_path}/a.npz: .*{message}.*\Z"):
         len(data)
+
+
+def test_no_two_threads_parse_a_header_at_once(tmp_path, monkeypatch):
+    parse, locked = ast.literal_eval, []
+    monkeypatch.setattr(
+        ast, "literal_eval", lambda text: locked.append(npy._parsing.locked()) or parse(text)
+    )
+    notes = np.array([(1, 2.5)], [("步", "i2"), ("é", "f4")])  # which takes version 3 of the format
+    with pytest.warns(UserWarning, match="format 3.0"):
+        np.savez(tmp_path / "a.npz", obs=np.zeros((3, 5, 7, 3), np.uint8), notes=notes)
+    (one,) = open_dataset(tmp_path).inputs
+    found = one.side_arrays()["notes"]
+    assert (found.dtype, found.tolist()) == (notes.dtype, [(1, 2.5)])
+    assert set(locked) == {True}

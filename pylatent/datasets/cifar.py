@@ -18,6 +18,7 @@ import numpy as np
 from ..errors import PylatentError
 from ..pickles import plain, read_dict
 from ..rows import natural_order
+from . import npz
 from .arrays import ArrayInput, of_bytes
 from .base import Arrays, Column, Dataset
 from .files import Listing, folder_of, name_of
@@ -169,8 +170,9 @@ class _Batch(ArrayInput):
         with self._opened() as stream:
             if not self.path.lower().endswith(".npz"):
                 return read_dict(stream)
-            with np.load(io.BytesIO(stream.read()), allow_pickle=False) as arrays:
-                return {name: arrays[name] for name in ("data", "labels")}
+            with zipfile.ZipFile(io.BytesIO(stream.read())) as archive:
+                members = {name: npz.describe(archive, name) for name in ("data", "labels")}
+                return {name: npz.read_whole(archive, one) for name, one in members.items()}
 
     @contextmanager
     def _opened(self) -> Iterator[IO[bytes]]:

@@ -1,6 +1,9 @@
 """.npy files: an array each, with labels in a file beside it."""
 
 import functools
+import io
+import os
+import threading
 from collections import Counter
 from pathlib import Path
 from typing import IO, Any
@@ -14,6 +17,15 @@ from .labels import label_names
 from .options import Ambiguous, Options
 from .splits import by_split, choose
 from .stored import FileArray, StoredArray, strides_of
+
+_Header = tuple[tuple[int, ...], bool, np.dtype[Any]]
+_MAX_HEADER_BYTES = 10_000  # as in NumPy
+
+# NumPy parses a header with `ast`, which two threads cannot use at once on Python 3.11.
+_parsing = threading.Lock()
+os.register_at_fork(
+    before=_parsing.acquire, after_in_parent=_parsing.release, after_in_child=_parsing.release
+)
 
 
 def find_npy(listing: Listing, options: Options) -> list[str]:
@@ -44,11 +56,22 @@ def open_npy(listing: Listing, paths: list[str], options: Options) -> Dataset:
     return settle(listing.source, inputs, list(splits))
 
 
-def read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+def read_header(stream: IO[bytes]) -> _Header:
     """The shape, whether it is column-major, and the dtype."""
-    formats = np.lib.format
-    major, _ = formats.read_magic(stream)
-    return (formats.read_array_header_1_0 if major == 1 else formats.read_array_header_2_0)(stream)
+    major, _ = np.lib.format.read_magic(stream)
+    size = int.from_bytes(stream.read(2 if major == 1 else 4), "little")
+    if size > _MAX_HEADER_BYTES or len(header := stream.read(size)) < size:
+        raise ValueError("an array's header is too long, or is cut short")
+    return _parsed(header.decode("utf-8" if major > 2 else "latin1"))
+
+
+@functools.lru_cache(4096)
+def _parsed(header: str) -> _Header:
+    escaped = header.encode("latin1", "backslashreplace")
+    with _parsing:
+        return np.lib.format.read_array_header_2_0(
+            io.BytesIO(len(escaped).to_bytes(4, "little") + escaped)
+        )
 
 
 def never_loaded(name: str) -> Ambiguous:

@@ -57,8 +57,10 @@ def describe(archive: zipfile.ZipFile, name: str) -> Member:
     return member
 
 
-def _read_whole(archive: zipfile.ZipFile, member: Member) -> Array:
+def read_whole(archive: zipfile.ZipFile, member: Member) -> Array:
     info = member.info
+    if member.dtype.hasobject:
+        raise never_loaded(info.filename)
     if info.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         data: bytes | bytearray = _stored_bytes(archive, info)
         if info.compress_type == zipfile.ZIP_DEFLATED:
@@ -86,7 +88,7 @@ def row_reader(
     if member.column_major and size > MAX_COLUMN_MAJOR_BYTES:
         raise ValueError("its frames are column-major and over 2 GiB: use np.ascontiguousarray")
     if (size <= MAX_WHOLE_BYTES and not stream) or member.column_major:
-        whole = _read_whole(archive, member)
+        whole = read_whole(archive, member)
         yield lambda start, stop: whole[start:stop]
     else:
         with archive.open(member.info) as opened:
@@ -99,10 +101,8 @@ class NpzArray(StoredArray):
         self._file, self._member = file, member
 
     def _load(self) -> Array:
-        if self.dtype.hasobject:
-            raise never_loaded(self._member.info.filename)
         with zipfile.ZipFile(self._file) as archive:
-            return _read_whole(archive, self._member)
+            return read_whole(archive, self._member)
 
     def reader(self, axis: int) -> AbstractContextManager[ReadRange]:
         return super().reader(axis) if axis else self._rows(stream=False)

@@ -8,8 +8,6 @@ from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
-
 from ..fitting import Fitting, Frames
 from ..layouts import LAYOUTS
 from . import base, npz
@@ -130,8 +128,7 @@ class Rollout(Input):
                         name,
                     )
                 else:
-                    with archive.open(member.info) as stream:
-                        arrays[name] = np.lib.format.read_array(stream)
+                    arrays[name] = npz.read_whole(archive, member)
         return arrays
 
     @cached_property
