@@ -10,7 +10,7 @@ import typer
 from . import chart, report, targets
 from .contest import OURS
 from .record import Results, all_tables, load, save
-from .standings import contenders, fastest, speed_up
+from .standings import contenders, fastest, rate_of, speed_up
 from .subjects import ROOT, SUBJECTS
 
 JSON, CHART = Path("benchmarks/results/cpu.json"), Path("docs/performance.png")
@@ -24,6 +24,7 @@ _HEADLINES = (
     ("`Loader`, augmenting CIFAR-shaped data", "loader", "CIFAR-shaped"),
     ("`preprocess`, 512 images of 32x32", "fresh", "512x32x32x3"),
 )
+_SIZED = [job for job in _HEADLINES if job[1] in ("episodes", "images", "float32")]
 
 
 def headline(results: Results) -> str:
@@ -44,9 +45,22 @@ def headline(results: Results) -> str:
     )
 
 
+def sizing(results: Results) -> str:
+    tables, rows = all_tables(results), []
+    for label, key, row in _SIZED:
+        if contest := tables.get(key, {}).get(row):
+            per_core = rate_of(contest, OURS) / results["encoders"]["hardware"]["threads"]
+            core_hours = 1e9 / per_core / 3600
+            figures = per_core, core_hours, core_hours / 256
+            rows.append([label, *(f"{float(f'{figure:.2g}'):,g}" for figure in figures)])
+    header = ["Job", "Images/s a core", "Core-hours", "Hours on 256 cores"]
+    return report.markdown_table(header, rows) + "\n"
+
+
 def documents(results: Results, root: Path) -> Iterator[tuple[Path, str]]:
     """Each page, and what it should hold."""
-    for name, render in ("README.md", headline), ("docs/performance.md", report.page):
+    pages = {"README.md": headline, "docs/performance.md": report.page, "docs/sizing.md": sizing}
+    for name, render in pages.items():
         before, _, rest = (root / name).read_text("utf-8").partition(BEGIN)
         _, end, after = rest.partition(END)
         if not end:

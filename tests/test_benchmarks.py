@@ -148,10 +148,17 @@ def test_the_docs_and_the_chart_show_the_committed_results():
         assert picture.info["Description"] == json.dumps(chart.contents(record.all_tables(results)))
 
 
+def test_a_billion_images_are_sized_from_the_rate_of_one_core():
+    section = record.new_section(2)
+    section["hardware"]["threads"] = 2
+    section["tables"]["float32"] = {"FCN5": timed({OURS: 5})}  # 200 images/s
+    assert "| FCN5 encoder | 100 | 2,800 | 11 |" in publish.sizing({"encoders": section})
+
+
 def test_publishing_changes_only_what_is_generated_and_refuses_a_quick_run(tmp_path):
     (tmp_path / "docs").mkdir()
     pages = [tmp_path / "README.md", tmp_path / "docs/performance.md"]
-    for page in pages:
+    for page in *pages, tmp_path / "docs/sizing.md":
         page.write_text(f"before\n{publish.BEGIN}stale\n{publish.END}\nafter\n")
     results = {name: record.new_section(2) for name in publish.SECTIONS}
     results["loader"]["rounds"] = 1
