@@ -47,9 +47,35 @@ def test_each_pass_is_a_new_epoch_that_depends_on_the_seed_alone():
         assert_same_bits(x, Preprocess(**AUGMENT, seed=3)(IMAGES[rows], rows, epoch))
     assert not torch.equal(passes[0][1], passes[1][1])
     assert not torch.equal(passes[0][1], joined(Loader(numbered(), train=True, seed=4))[1])
-    resumed = Loader(numbered(), 7, Preprocess(**AUGMENT), True, seed=3, in_memory=False)
+    resumed = Loader(numbered(), 7, Preprocess(**AUGMENT), True, seed=np.int64(3), in_memory=False)
     resumed.set_epoch(1)
     assert_same_bits(joined(resumed)[0], passes[1][0])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"cutout": 4, "cutout_prob": 0.5, "fill": "mean", "mean": 0.5},
+        {"crop_padding": 2, "fill": (1, 2, 3), "dtype": torch.bfloat16},
+        {"mirror": True, "memory_format": torch.channels_last, "backend": "reference"},
+    ],
+)
+def test_batches_from_memory_are_the_transforms_own(options):
+    transform = Preprocess(**options)
+    for x, rows in Loader(numbered(), 16, transform, train=True):
+        expected = transform(IMAGES[rows], rows, 0)
+        assert_same_bits(x, expected)
+        assert x.stride() == expected.stride()
+    with pytest.raises(ValueError, match="mean has 2 values"):
+        list(Loader(numbered(), 16, Preprocess((0, 1))))
+
+
+def test_a_large_batchs_memory_is_reused_only_once_it_is_dropped():
+    images = random_images(96, 128, 128, 3)
+    loader = Loader(numbered(images), 8, Preprocess(max_value=1))
+    assert len({x.data_ptr() for x, _ in loader}) <= 3
+    kept = [x[::2] for x, _ in loader]
+    assert np.array_equal(torch.cat(kept).permute(0, 2, 3, 1), images[::2])
 
 
 def test_a_sample_is_the_same_on_any_rank_and_at_any_batch_size():

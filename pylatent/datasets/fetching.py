@@ -22,6 +22,7 @@ class Gather:
     """Picks rows of an array, on all of torch's threads. Planar images stay planar."""
 
     def __init__(self, frames: Frames) -> None:
+        self.frame_shape, self.dtype = frames.shape[1:], frames.dtype
         self._planar = not frames.flags.c_contiguous and frames.strides[3] > frames.strides[2]
         dense = np.ascontiguousarray(frames.transpose(0, 3, 1, 2) if self._planar else frames)
         with warnings.catch_warnings():

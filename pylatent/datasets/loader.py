@@ -1,15 +1,17 @@
 """`Loader`: batches gathered as bytes, and transformed in one call."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from itertools import repeat
+from operator import index
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from ..kernels import Preprocess
+from ..kernels.batches import over_batches
 from ..kernels.checks import to_device
-from ..kernels.draws import draw
 from ..kernels.job import CPU
 from ..rows import Int64s
 from . import fetching
@@ -64,7 +66,7 @@ class Loader:
             raise ValueError(f"Loader: the data has no labels named {labels!r}; it has {known}")
         self.data, self.batch_size, self.train = data, batch_size, train
         self.transform = Preprocess() if transform is None else transform
-        self.device, self.seed = torch.device(device), seed
+        self.device, self.seed = torch.device(device), index(seed)
         self.epoch = 0  # of the next pass
         self._place = None if rank is None or world_size is None else (rank, world_size)
         self._labels = data.columns.get(labels or "labels", np.broadcast_to(-1, len(data)))
@@ -92,17 +94,21 @@ class Loader:
         transform, batches = self.transform, self._rows(epoch)
         if isinstance(transform, torch.nn.Module):
             transform = adapted(transform, self.data, self.train, self.seed)
-        all_draws = self._draws(transform, batches, epoch)
-        for rows, images, draws in zip(batches, self._images(batches), all_draws, strict=True):
-            labels = torch.from_numpy(self._labels[rows])
-            if isinstance(transform, EbmRecipe):
-                yield transform(images, labels, rows, epoch)
-                continue
-            if isinstance(transform, Preprocess):
-                x = transform.with_draws(images, draws) if draws else transform(images, rows, epoch)
-            else:
-                x = transform(images)
-            yield x, to_device(labels, self.device)
+        labels = (torch.from_numpy(self._labels[rows]) for rows in batches)
+        images = self._images(batches)
+        results: Iterator[Any]
+        if isinstance(transform, EbmRecipe):
+            return map(transform, images, labels, batches, repeat(epoch))
+        if type(transform) is Preprocess and self._gather and self._gather.dtype == np.uint8:
+            shape = self._gather.frame_shape
+            results = over_batches(transform, images, batches, epoch, shape, self.device)
+        elif isinstance(transform, Preprocess):
+            results = map(transform, images, batches, repeat(epoch))
+        else:
+            results = map(transform, images)
+        if self.device != CPU:
+            labels = (to_device(some, self.device) for some in labels)
+        return zip(results, labels, strict=True)
 
     def _rows(self, epoch: int) -> list[Int64s]:
         order = np.arange(len(self.data))
@@ -110,20 +116,11 @@ class Loader:
             np.random.default_rng([self.seed % 2**64, epoch]).shuffle(order)
         return rank_batches(order, self.batch_size, *self._ranks(), pad=self.train)
 
-    def _draws(self, transform: object, batches: list[Int64s], epoch: int) -> Iterable[Any]:
-        """A whole epoch's in one call, if the images share a size, to save each batch's call."""
-        if type(transform) is not Preprocess or not transform.augments or self._gather is None:
-            return [None] * len(batches)
-        ids, (height, width, _) = torch.from_numpy(np.concatenate(batches)), self.data.frame_shape
-        draws = draw(ids, height, width, epoch, transform.seed, transform.augmentation)
-        sizes = list(map(len, batches))
-        return zip(*(values.split(sizes) for values in draws), strict=True)
-
     def _images(self, batches: list[Int64s]) -> Iterator[torch.Tensor]:
         if self.device.type == "cuda":
             return fetching.on_gpu(self._read, batches, self.device)
         # From memory, a thread would only take a core from the kernel.
-        read = (fetching.ahead if self._gather is None else map)(self._read, batches)
+        read = map(self._gather, batches) if self._gather else fetching.ahead(self._read, batches)
         return read if self.device == CPU else (images.to(self.device) for images in read)
 
     def _read(self, rows: Int64s) -> torch.Tensor:
@@ -136,6 +133,11 @@ class Loader:
         if not 0 <= rank < world_size:
             raise ValueError(f"Loader: there is no rank {rank} in a world of {world_size}")
         return rank, world_size
+
+
+def sizes_may_differ(data: Dataset) -> bool:
+    """Whether each image is encoded by itself, and so has a size of its own."""
+    return data.format in ("images", "tfrecords", "webdataset")
 
 
 def adapted(transform: Module, data: Dataset, train: bool, seed: int) -> Module:

@@ -15,7 +15,7 @@ import torch
 
 from .job import CPU, Images
 
-_RECYCLED_BYTES = range(4 << 20, 512 << 20)
+_RECYCLE_BELOW = 512 << 20
 _CACHE_LINE = 64
 
 _idle_blocks: deque[npt.NDArray[np.uint8]] = deque(maxlen=2)
@@ -32,14 +32,17 @@ def result_layout(images: Images, channels_last: bool) -> tuple[tuple[int, ...],
 
 
 def new_result(
-    images: Images, dtype: torch.dtype, device: torch.device, channels_last: bool
+    images: Images,
+    dtype: torch.dtype,
+    device: torch.device,
+    channels_last: bool,
+    recycle_from: int = 4 << 20,
 ) -> torch.Tensor:
     shape, strides = result_layout(images, channels_last)
     size = math.prod(shape) * dtype.itemsize
-    if size < _RECYCLED_BYTES.start or device != CPU:
+    if size < recycle_from or device != CPU:
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
-    storage = torch.from_numpy(_lease(size)).untyped_storage()
-    return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
+    return torch.frombuffer(_lease(size), dtype=dtype).as_strided_(shape, strides)
 
 
 def release_idle_blocks() -> None:
@@ -47,12 +50,12 @@ def release_idle_blocks() -> None:
 
 
 def _lease(size: int) -> npt.NDArray[np.uint8]:
-    block = _take_idle_block(size + _CACHE_LINE)
+    block = _take_idle_block(size)
     if block is None:
         block = np.empty(size + _CACHE_LINE, np.uint8)  # NumPy asks for huge pages; torch does not
-    start = -block.ctypes.data % _CACHE_LINE
-    lease = block[start : start + size]
-    if size in _RECYCLED_BYTES:
+        block = block[-block.ctypes.data % _CACHE_LINE :]
+    lease = block[:size]
+    if size < _RECYCLE_BELOW:
         # The tensor's storage holds the lease, so this waits for every view of it too.
         weakref.finalize(lease, _idle_blocks.append, block)
     return lease

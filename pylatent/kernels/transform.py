@@ -63,8 +63,8 @@ class Preprocess(torch.nn.Module):
         """With `ids` and `epoch` the draws depend on nothing else; without, on torch's seed."""
         if (ids is None) != (epoch is None):
             raise TypeError("Preprocess: give both ids and epoch, or neither")
-        if not self.augments:
-            return self.with_draws(images, None, out)
+        if not any(self.augments):
+            return self._apply_draws(images, None, out)
         check_images(images, "Preprocess", stated=self.max_value is not None)
         count = images.shape[0] if images.ndim == 4 else 1
         numbers = torch.randint(2**62, (count,), device="cpu") if ids is None else id_numbers(ids)
@@ -72,14 +72,15 @@ class Preprocess(torch.nn.Module):
             raise ValueError(f"Preprocess: got {numbers.numel()} ids for {count} images")
         height, width = images.shape[-3:-1]
         draws = draw(numbers, height, width, epoch, self.seed, self.augmentation)
-        return self.with_draws(images, draws, out)
+        return self._apply_draws(images, draws, out)
 
     @property
-    def augments(self) -> bool:
+    def augments(self) -> tuple[bool, bool, bool]:
+        """Whether boxes, shifts and flips apply."""
         cutout, _, _, crop_padding = self.augmentation
-        return self.training and (cutout > 0 or crop_padding > 0 or self.mirror)
+        return (cutout > 0, crop_padding > 0, self.mirror) if self.training else (False,) * 3
 
-    def with_draws(
+    def _apply_draws(
         self, images: Images, draws: Draws | None, out: torch.Tensor | None = None
     ) -> torch.Tensor:
         boxes, shifts, flips = (None, None, None) if draws is None else draws
