@@ -1,5 +1,6 @@
 import csv
 import json
+import resource
 import signal
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from pylatent import PylatentError, extract, load_model, open_dataset
 from pylatent.cli import app
 from pylatent.models import BurgessVAE, load_checkpoints, save_model
 from pylatent.training import folder, steps, train
-from pylatent.training.setup import split_loaders
+from pylatent.training.setup import new_model, split_loaders
 
 # Never black, so that a cutout shows.
 IMAGES = random_images(20, 4, 4, 1).clip(1).repeat(8, 1).repeat(8, 2)
@@ -83,7 +84,8 @@ def test_validation_images_are_never_trained_on():
 
 def test_training_further_equals_one_run(tmp_path, unbroken):
     state, settings = torch.get_rng_state(), torch_settings()
-    first = run(tmp_path, 2).weights_hash()
+    sweep = {"lr": np.float64(1e-3), "batch_size": np.int64(8), "seed": np.int64(0)}
+    first = run(tmp_path, 2, **sweep).weights_hash()
     with torch.no_grad():
         assert run(tmp_path, 4).weights_hash() == unbroken[0] != first
     assert losses(tmp_path) == losses(unbroken[1])
@@ -173,6 +175,39 @@ def test_another_model_goes_only_with_overwrite_and_a_good_epoch(tmp_path):
     (tmp_path / "training.pt").write_bytes(b"PK")
     with pytest.raises(PylatentError, match=r"training\.pt: cannot be resumed"):
         run(tmp_path)
+
+
+def test_a_full_disk_is_named_and_costs_no_model(tmp_path):
+    other = BurgessVAE()
+    save_model(other, tmp_path)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
+    try:
+        with pytest.raises(PylatentError, match=r"training\.pt: cannot be written"):
+            run(tmp_path, 1, overwrite=True)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert load_model(tmp_path).weights_hash() == other.weights_hash()
+
+
+def test_a_checkpoint_of_another_name_gets_no_new_specs(tmp_path):
+    torch.save(BurgessVAE().state_dict(), tmp_path / "best.pth")
+    for overwrite in False, True:
+        with pytest.raises(PylatentError, match=r"holds best\.pth"):
+            run(tmp_path, 1, overwrite=overwrite)
+    assert not (tmp_path / "specs.json").exists()
+
+    run(tmp_path / "own", 1)
+    (tmp_path / "best.pth").rename(tmp_path / "own/best.pth")
+    run(tmp_path / "own", 2)
+    assert len(losses(tmp_path / "own")) == 2
+
+
+def test_a_thumbnail_does_not_decide_the_models_size(tmp_path):
+    for number, side in enumerate([16, 80, 90]):
+        Image.fromarray(random_images(side, side, 3)).save(tmp_path / f"{number}.png")
+    model, _ = new_model("burgess", 3, open_dataset(tmp_path), 0)
+    assert model.input.height == 64
 
 
 def test_pixels_of_0_and_1_train_as_0_and_255(tmp_path):

@@ -1,5 +1,6 @@
 """The folder of a training run. Its state is written first, and the other files follow from it."""
 
+import io
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ import torch
 from ..atomic import PARTIAL_FILES, publish, replacing
 from ..errors import PylatentError, cause
 from ..models import Snapshots, load_model, save_model
+from ..models.loading import is_model
 from .steps import Trainer
 
 STATE = "training.pt"
@@ -58,10 +60,16 @@ class RunFolder:
         if model.exists() and load_model(model).weights_hash() not in self._hashes:
             raise PylatentError(f"{model}: is not from the run in {STATE}. {_REMEDY}")
 
+    def spare_other_models(self) -> None:
+        """A new specs.json would change how any checkpoint beside it takes its images."""
+        for file in sorted(set(self.path.iterdir()) - {self.path / STATE, *self._model_files()}):
+            if file.is_file() and file.suffix.lower() != ".json" and is_model(file):
+                raise PylatentError(
+                    f"{self.path}: holds {file.name}, and a model needs a folder to itself. "
+                    "Give --out another folder."
+                )
+
     def add_epoch(self, losses: dict[str, float]) -> None:
-        if not self.losses:  # only now, so that a run that fails at once replaces nothing
-            for file in self._model_files():
-                file.unlink()
         self.losses.append(losses)
         self._hashes.append(self.trainer.average.weights_hash())
         state = {
@@ -71,8 +79,13 @@ class RunFolder:
             "losses": self.losses,
             "hashes": self._hashes,
         }
+        data = io.BytesIO()  # torch would turn a full disk's OSError into one of its own
+        torch.save(state, data)
         with replacing(self.path / STATE) as opened:
-            torch.save(state, opened)
+            opened.write(data.getbuffer())
+            if len(self.losses) == 1:  # only now, so that a run that fails sooner replaces nothing
+                for file in self._model_files():
+                    file.unlink()
 
     def write_model(self, source_name: str, snapshot_every: int) -> None:
         epochs, model = len(self.losses), self.trainer.average

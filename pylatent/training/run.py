@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+from operator import index
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +43,9 @@ def train(
 
     The options are those of `pylatent train`; `source_options` go to `open_dataset`.
     """
-    settings = Settings(batch_size, lr, beta, cutout, validation, seed)
+    # As plain numbers: NumPy's would make training.pt a file that cannot be loaded safely.
+    latent_size, batch_size, cutout, seed = map(index, (latent_size, batch_size, cutout, seed))
+    settings = Settings(batch_size, float(lr), float(beta), cutout, float(validation), seed)
     _check_options(settings, latent_size, epochs, snapshot_every)
     device = choose_device(device)
     model, data = new_model(arch, latent_size, _training_data(source, source_options, quiet), seed)
@@ -64,6 +67,8 @@ def train(
                 )
             folder.write_model(name, snapshot_every)  # a kill may have come between the two
             _say(f"{done} of {epochs} epochs are done already.", quiet)
+        else:
+            folder.spare_other_models()
         for epoch in range(done, epochs):
             title = f"epoch {epoch + 1}/{epochs}"
             with progress_bar(title, len(training.data), "images", quiet) as advance:

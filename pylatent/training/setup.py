@@ -8,7 +8,7 @@ import torch
 import xxhash
 
 from ..datasets import Dataset
-from ..datasets.loader import Loader
+from ..datasets.loader import Loader, sizes_may_differ
 from ..errors import PylatentError
 from ..fitting import Fitting
 from ..models import VAE, BurgessVAE, WorldModelsVAE
@@ -18,6 +18,7 @@ from .steps import Settings
 # The image sides that each takes.
 ARCHITECTURES = {"burgess": (32, 64), "world-models": (64,)}
 _RUN_FRAMES = 32
+_MEASURED = 20
 
 
 def choose_device(device: str | torch.device | None) -> torch.device:
@@ -36,7 +37,10 @@ def new_model(arch: str, latent_size: int, data: Dataset, seed: int) -> tuple[VA
         raise PylatentError(f"--arch {arch}: is unknown. Use {' or '.join(ARCHITECTURES)}.")
     sides = ARCHITECTURES[arch]
     *size, channels = data.frame_shape
-    side = min((side for side in sides if side >= max(size)), default=sides[-1])
+    # The first file of a folder may be a thumbnail.
+    step = -(-len(data) // _MEASURED) if sizes_may_differ(data) else len(data)
+    largest = max(max(data.subset([row]).frame_shape[:2]) for row in range(0, len(data), step))
+    side = min((side for side in sides if side >= largest), default=sides[-1])
     data = data.fitted_to(Fitting(side, side, channels))
     if data.frame_shape[:2] != (side, side):
         raise PylatentError(
