@@ -10,7 +10,7 @@ from pylatent import Preprocess, PylatentError, cutout_boxes, extract, open_data
 from pylatent.cli import app
 from pylatent.datasets.recipes import EbmRecipe
 from pylatent.models import FCN5, wrap_module
-from pylatent.plots import show
+from pylatent.plots import captions, show
 from pylatent.plots.embedding import neighbour_map
 
 IMAGES = random_images(6, 64, 64, 3)
@@ -45,6 +45,30 @@ def test_each_class_has_a_line_under_its_own_name(tmp_path, folder):
     for label, line in enumerate(cells(figure)):
         assert {one.tobytes() for one in line} == {one.tobytes() for one in IMAGES[label::3]}
     assert all(holds(tmp_path / "a.png", image) for image in IMAGES)
+
+
+def test_names_in_any_script_are_whole_and_told_apart(tmp_path, folder, vae, monkeypatch):
+    # STIX comes with Matplotlib, and has this kana but not the ideographs.
+    monkeypatch.setattr(captions, "FONTS", ("DejaVu Sans", "Absent Sans", "STIXGeneral"))
+    for name, new in zip(NAMES, ["W" * 40 + "1", "の犬", "の猫"], strict=True):
+        (folder / name).rename(folder / new)
+    expected = [f"{'W' * 14}…{'W' * 12}1", "の\\u72ac", "の\\u732b"]
+    grid = show(folder, tmp_path / "a.png", seed=np.int64(1))  # a missing glyph would warn
+    labels = grid.axes[0].get_yticklabels()
+    assert [label.get_text() for label in labels] == expected
+    assert labels[0].get_window_extent().x0 >= 0
+    store = extract(folder, vae, tmp_path / "store", quiet=True)
+    bars, points = show(store, tmp_path / "a.png").axes
+    assert [text.get_text().strip() for text in points.get_legend().texts] == expected
+    assert not bars.title.get_window_extent().overlaps(points.title.get_window_extent())
+
+
+def test_a_compressed_file_is_not_kept_whole_for_a_few_samples(tmp_path):
+    np.savez_compressed(tmp_path / "a.npz", images=IMAGES)
+    data = open_dataset(tmp_path / "a.npz")
+    (line,) = cells(show(data, rows=1, columns=2))
+    assert {one.tobytes() for one in line} < {one.tobytes() for one in IMAGES}
+    assert data.inputs[0] not in data._cache
 
 
 @pytest.mark.parametrize(
@@ -104,6 +128,16 @@ def test_a_store_of_features_shows_each_channels_spread(tmp_path):
     store = extract(open_dataset(IMAGES), model, tmp_path, quiet=True)
     heights = [bar.get_height() for bar in show(store).axes[0].patches]
     np.testing.assert_allclose(heights[::-1], np.sort(store["features"][:].std((0, 2, 3))), 1e-5)
+
+
+def test_a_store_of_one_number_a_row_is_drawn(tmp_path):
+    class Brightness(torch.nn.Module):
+        def forward(self, x):
+            return x.mean((1, 2, 3))
+
+    store = extract(open_dataset(IMAGES), wrap_module(Brightness(), size=64), tmp_path, quiet=True)
+    (bar,) = show(store).axes[0].patches
+    assert bar.get_height() == pytest.approx(store["features"][:].std())
 
 
 @pytest.mark.parametrize("dimensions", [8, 600])

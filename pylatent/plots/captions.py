@@ -1,13 +1,34 @@
 """Users' names as captions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+
+from matplotlib.font_manager import FontProperties, findfont, fontManager, get_font
+from matplotlib.textpath import text_to_path
+
+# Matplotlib's own, then common ones for the scripts that it lacks.
+FONTS = (
+    *("DejaVu Sans", "Noto Sans CJK JP", "Droid Sans Fallback", "Arial Unicode MS"),
+    *("Noto Sans Devanagari", "Noto Sans Bengali", "Noto Sans Tamil", "Noto Sans Thai"),
+)
+
+
+def installed_fonts() -> list[str]:
+    installed = set(fontManager.get_font_names())
+    return [name for name in FONTS if name in installed]
 
 
 def caption(text: object, most: int = 28) -> str:
-    """On one line, and without the stray bytes that a file name may hold."""
-    shown = "".join(letter if letter.isprintable() else "?" for letter in str(text))
-    return shown if len(shown) <= most else f"{shown[: most - 1]}…"
+    """On one line. Letters that no font has become escapes, since boxes would all look alike."""
+    fonts = [get_font(findfont(name)) for name in installed_fonts()]
+    shown = "".join(
+        letter
+        if letter.isprintable() and any(font.get_char_index(ord(letter)) for font in fonts)
+        else ascii(letter)[1:-1]
+        for letter in str(text)
+    )
+    # Long names often differ only at their end.
+    return shown if len(shown) <= most else f"{shown[: most // 2]}…{shown[1 - most // 2 :]}"
 
 
 def path_caption(path: Path | None) -> str:
@@ -16,3 +37,9 @@ def path_caption(path: Path | None) -> str:
 
 def class_caption(label: int, classes: Sequence[str]) -> str:
     return "no label" if label < 0 else caption(classes[label] if label < len(classes) else label)
+
+
+def inches(texts: Iterable[str], size: float) -> float:
+    """The width of the widest."""
+    font, measure = FontProperties(size=size), text_to_path.get_text_width_height_descent
+    return max((measure(text, font, False)[0] for text in texts), default=0) / 72

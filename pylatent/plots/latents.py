@@ -12,7 +12,7 @@ from ..errors import PylatentError
 from ..rows import Int64s
 from ..store import Store
 from ..store.tensors import Array
-from .captions import caption, class_caption, path_caption
+from .captions import caption, class_caption, inches, path_caption
 from .embedding import neighbour_map
 
 _MOST_VALUES = 1 << 24  # read from a field; a larger store is sampled
@@ -31,7 +31,7 @@ def store_figure(store: Store, seed: int) -> Figure:
     def read(name: str) -> Array:
         """(N, channels, positions), of the first view."""
         values = (store[name][rows, 0] if store.views else store[name][rows]).astype(np.float32)
-        return values.reshape(*values.shape[:2], -1)
+        return values.reshape(count, math.prod(values.shape[1:2]), -1)
 
     values = read(field)
     figure = Figure((9, 3.8), layout="constrained")
@@ -49,7 +49,8 @@ def store_figure(store: Store, seed: int) -> Figure:
     _draw_bars(bars, heights, unit)
     rows = rows[:_MOST_POINTS]
     points.set_title(f"{caption(field)} of {len(rows):,} rows, near ones together")
-    _draw_map(points, neighbour_map(values[: len(rows)].reshape(len(rows), -1), seed), store, rows)
+    places = neighbour_map(values[: len(rows)].reshape(len(rows), -1), seed)
+    figure.set_figwidth(8.5 + inches(_draw_map(points, places, store, rows), 9))
     return figure
 
 
@@ -68,7 +69,8 @@ def _draw_bars(axes: Axes, heights: Array, unit: str) -> None:
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def _draw_map(axes: Axes, places: Array, store: Store, rows: Int64s) -> None:
+def _draw_map(axes: Axes, places: Array, store: Store, rows: Int64s) -> list[str]:
+    """Returns the legend's names."""
     axes.set_axis_off()
     axes.set_aspect("equal", "datalim")
     if "labels" in store.label_fields:
@@ -86,14 +88,16 @@ def _draw_map(axes: Axes, places: Array, store: Store, rows: Int64s) -> None:
     palette[found < 0] = 0.8, 0.8, 0.8, 1
     area = np.clip(8000 / len(rows), 4, 30)
     axes.scatter(places[:, 0], places[:, 1], area, palette[numbers], linewidths=0)
+    names = []
     if kind and named:
-        names = store.manifest["classes"] if kind == "label" else store.episodes
+        known = store.manifest["classes"] if kind == "label" else store.episodes
+        # The space keeps a name that starts with "_" from being taken for a hidden one.
+        names = [f" {class_caption(group, known)}" for group in found.tolist()]
         axes.legend(
-            [Line2D([], [], color=colour, marker="o", linestyle="") for colour in palette],
-            # The space keeps a name that starts with "_" from being taken for a hidden one.
-            [f" {class_caption(group, names)}" for group in found.tolist()],
+            [Line2D([], [], color=colour, marker="o", linestyle="") for colour in palette], names,
             title=kind, loc="center left", bbox_to_anchor=(1, 0.5), frameon=False,
             handletextpad=0, fontsize=9 if len(found) <= 12 else 7,
         )  # fmt: skip
     elif kind:
         axes.set_title(f"{axes.get_title()}\ncoloured by {kind}")
+    return names

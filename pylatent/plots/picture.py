@@ -44,6 +44,7 @@ def show(
     # Late, since Matplotlib takes a while to import.
     from matplotlib import style
 
+    from .captions import installed_fonts
     from .latents import store_figure
     from .samples import reconstruction_figure, sample_figure
 
@@ -53,8 +54,10 @@ def show(
     for option, count in ("rows", rows), ("columns", columns):
         if count is not None and not 1 <= count <= MOST_LINES:
             raise PylatentError(f"--{option} {count}: is out of range. Give 1 to {MOST_LINES}.")
-    seed %= 2**64
-    with style.context(["default", _STYLE]):
+    if not isinstance(transform, Preprocess | EbmRecipe | None):
+        raise TypeError("show: transform must be a Preprocess or an EbmRecipe, to be undone")
+    seed = int(seed) % 2**64
+    with style.context(["default", _STYLE, {"font.family": installed_fonts()}]):
         if isinstance(what, str | os.PathLike) and _is_store(Path(what).expanduser()):
             what = open_store(what)
         if isinstance(what, Store):

@@ -1,6 +1,6 @@
 """A source: a grid of samples, or of inputs over their reconstructions."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -8,12 +8,13 @@ from matplotlib.figure import Figure
 from PIL import Image, ImageOps
 
 from ..datasets import Dataset
-from ..datasets.loader import adapted
+from ..datasets.loader import adapted, sizes_may_differ
+from ..fitting import Frames
 from ..kernels import Preprocess
 from ..models import VAE
 from ..models.autoencoder_kl import DiffusersVAE
 from ..rows import Int64s, grouped
-from .captions import class_caption, path_caption
+from .captions import class_caption, inches, path_caption
 
 DPI = 100
 _SMALLEST_CELL, _LARGEST_CELL, _GAP = 56, 160, 4
@@ -35,7 +36,8 @@ def sample_figure(
     else:
         picks = np.sort(rng.choice(len(data), min(len(data), rows * columns), replace=False))
         lines, names = np.split(picks, range(columns, len(picks), columns)), []
-    cells = map(_cell, _unscaled(data, np.concatenate(lines), transform, seed))
+    picks = np.concatenate(lines)
+    cells = map(_cell, _unscaled(data, picks, _read(data, picks), transform, seed))
     return _grid([[next(cells) for _ in line] for line in lines], names, title)
 
 
@@ -58,9 +60,10 @@ def reconstruction_figure(
         for turn, row in enumerate(members[:count])
     ]
     picks = np.array([row for _, row in sorted(turns, key=lambda entry: entry[0])[:count]])
-    inputs = torch.stack(list(_unscaled(data, picks, transform, seed)))
+    frames = list(_read(data, picks))
+    inputs = torch.stack(list(_unscaled(data, picks, frames, transform, seed)))
     outputs = model.reconstruct(inputs.permute(0, 2, 3, 1), max_value=1).float().cpu()
-    clean = torch.stack(list(_unscaled(data, picks, Preprocess(), seed)))
+    clean = torch.stack(list(_unscaled(data, picks, frames, Preprocess(), seed)))
     psnr = -10 * (outputs - clean).square().mean().log10()
     if data.fitting.channel_order == "bgr":  # back to the source's colours
         inputs, outputs = inputs.flip(1), outputs.flip(1)
@@ -79,15 +82,19 @@ def _classes(data: Dataset, rng: np.random.Generator) -> dict[int, Int64s]:
     return {label: rng.permutation(members) for label, members in grouped(labels)}
 
 
+def _read(data: Dataset, rows: Int64s) -> Iterable[Frames]:
+    """Arrays are read in one pass that keeps only those rows, as a file may hold gigabytes."""
+    if sizes_may_differ(data):
+        return (data[row] for row in rows.tolist())
+    return data.subset(rows).in_memory().frames
+
+
 def _unscaled(
-    data: Dataset, rows: Int64s, transform: Preprocess, seed: int
+    data: Dataset, rows: Int64s, images: Iterable[Frames], transform: Preprocess, seed: int
 ) -> Iterator[torch.Tensor]:
     """(C, H, W) in [0, 1], augmented as in a Loader's first epoch."""
     transform = adapted(transform, data, transform.training, seed)
     mean, std = (torch.tensor(x).reshape(-1, 1, 1) for x in (transform.mean, transform.std))
-    # Images may differ in size, but an episode's frames are far quicker to read together.
-    apart = data.format != "rollouts"
-    images = (data[row] for row in rows.tolist()) if apart else data[rows]
     for row, image in zip(rows.tolist(), images, strict=True):
         x = transform(image, [row], 0).float() * std + mean
         yield (x * ((transform.max_value or 255) / data.max_value)).clamp(0, 1)
@@ -111,8 +118,8 @@ def _grid(lines: Sequence[Sequence[Image.Image]], names: Sequence[str], title: s
         for x, cell in enumerate(line):
             corner = x * width + (width - cell.width) // 2, y * height + (height - cell.height) // 2
             sheet.paste(cell, corner)
-    left = 8 + (8 + 9 * max(map(len, names)) if names else 0)
-    size = max(left + sheet.width, left + 9 * len(title)) + 8, sheet.height + 42
+    left = 8 + (8 + round(DPI * inches(names, 10)) if names else 0)
+    size = left + max(sheet.width, round(DPI * inches([title], 11))) + 8, sheet.height + 42
     figure = Figure((size[0] / DPI, size[1] / DPI), DPI)
     across, up = 1 / size[0], 1 / size[1]
     axes = figure.add_axes((left * across, 8 * up, sheet.width * across, sheet.height * up))
