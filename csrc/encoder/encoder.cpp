@@ -10,8 +10,6 @@
 namespace pylatent::encoder {
 namespace {
 
-constexpr int kLongestRow = 64 * 3;
-
 // For each byte of a row.
 struct Scaling {
   alignas(64) float offsets[kLongestRow], gains[kLongestRow];
@@ -26,19 +24,43 @@ struct Pass {
   float* shared;  // scratch memory: the whole team's
   float* own;
 
-  void scale(int64_t frame, float* to) const {
-    const int channels = network.channels, length = network.size * channels;
+  // Other strides go through `staged`.
+  Pixels pixels_of(int64_t frame, uint8_t* staged) const {
+    const int size = network.size, channels = network.channels;
     const auto [next_frame, next_row, next_pixel, next_channel] = batch.strides;
-    const bool dense = next_pixel == channels && (next_channel == 1 || channels == 1);
-    uint8_t staged[kLongestRow];
-    for (int y = 0; y < network.size; ++y) {
-      const uint8_t* row = batch.images + frame * next_frame + y * next_row;
-      for (int c = 0; !dense && c < channels; ++c)
-        for (int x = 0; x < network.size; ++x)
-          staged[x * channels + c] = row[x * next_pixel + c * next_channel];
-      network.kernel.scale(dense ? row : staged, scaling.offsets, scaling.gains, length,
-                           to + y * network.stages[0].plan.input.row);
-    }
+    Pixels pixels{batch.images + frame * next_frame,
+                  next_row,
+                  size,
+                  channels,
+                  network.padding,
+                  scaling.offsets,
+                  scaling.gains};
+    if (next_pixel == channels && (next_channel == 1 || channels == 1)) return pixels;
+    for (int y = 0; y < size; ++y)
+      for (int c = 0; c < channels; ++c)
+        for (int x = 0; x < size; ++x)
+          staged[(y * size + x) * channels + c] =
+              pixels.bytes[y * next_row + x * next_pixel + c * next_channel];
+    pixels.bytes = staged;
+    pixels.row = size * channels;
+    return pixels;
+  }
+
+  void apply_first(int64_t frame, float* output) {
+    const Kernel& kernel = network.kernel;
+    const Plan& plan = network.stages[0].plan;
+    const Range lines{0, plan.products.lines};
+    float *values = own + network.values, *products = own + network.products;
+    uint8_t staged[kLongestRow * kLongestRow];
+    const Pixels pixels = pixels_of(frame, staged);
+    member.share(plan.tiles, [&](Range strips) {
+      for (int strip = strips.first; strip < strips.last; ++strip) {
+        kernel.pixels_to_points(plan, pixels, strip, values);
+        kernel.multiply(plan, values, plan.tiles, lines, products);
+        kernel.from_points(plan, products, {strip * plan.tiles, (strip + 1) * plan.tiles}, lines,
+                           output);
+      }
+    });
   }
 
   void take_steps(const Plan& plan, int block, const float* input, Range all, Range lines,
@@ -69,14 +91,13 @@ struct Pass {
   // A stage's input for a group of frames, made from the smaller groups of the stages before it.
   const float* input_of(size_t index, int64_t first, int frames) {
     const Stage& stage = network.stages[index];
-    // Each member scales the frame itself, which is quicker than fetching it from another core.
-    float* input = (index ? shared : own) + stage.input;
-    const int group = index ? network.stages[index - 1].group : 1;
+    float* input = shared + stage.input;
+    const int group = network.stages[index - 1].group;
     for (int done = 0; done < frames; done += group) {
       const int count = std::min(group, frames - done);
       float* to = input + stage.inside + done * stage.plan.input.frame;
-      if (index == 0) {
-        scale(first + done, to);
+      if (index == 1) {
+        apply_first(first + done, to);
       } else {
         apply(network.stages[index - 1], input_of(index - 1, first + done, count), count, to);
       }

@@ -2,16 +2,11 @@
 #pragma once
 
 #include "encoder/multiply.h"
+#include "encoder/pixels.h"
 #include "encoder/tiles.h"
 
 namespace pylatent::encoder {
 namespace {
-
-// The formula of `preprocess`, left to the compiler to vectorise.
-void scale(const uint8_t* __restrict bytes, const float* offsets, const float* gains, int count,
-           float* __restrict out) {
-  for (int i = 0; i < count; ++i) out[i] = (bytes[i] - offsets[i]) * gains[i];
-}
 
 template <class V>
 double fma_loop(int64_t rounds) {
@@ -27,7 +22,7 @@ double fma_loop(int64_t rounds) {
 }
 
 template <class V>
-constexpr Kernel kernel_for{kLanes<V>,   kColumns<V>,    scale,      to_points<V>,
+constexpr Kernel kernel_for{kLanes<V>,   kColumns<V>,    pixels_to_points<V>, to_points<V>,
                             multiply<V>, from_points<V>, fma_loop<V>};
 
 }  // namespace

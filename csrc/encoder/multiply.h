@@ -13,10 +13,20 @@ namespace {
 template <class V>
 constexpr int kColumns = V::vectors * kLanes<V>;
 
+// Fetches the next panel of weights while this one is in use, a share with each block of tiles.
+// Left to the CPU, a panel's first block would wait for all of it.
+struct Fetcher {
+  const float* next;
+  int64_t step;
+
+  PYLATENT_INLINE void fetch() { __builtin_prefetch(next += step); }
+};
+
 // `Rows` tiles times `Panels` panels, summed in registers in `Runs` parts.
 template <class V, int Depth, int Runs, int Rows, int Panels>
 PYLATENT_INLINE inline void multiply_block(const Plan& plan, const float* values,
-                                           const float* weights, float* products) {
+                                           const float* weights, float* products,
+                                           Fetcher& fetcher) {
   constexpr int slot = slot_size(Depth, kLanes<V>), width = Panels * V::vectors;
   const int lines = Depth < kLine ? 2 : plan.values.lines;
   const int64_t next_panel = lines * Depth * kColumns<V>, next_line = plan.products.line;
@@ -25,13 +35,22 @@ PYLATENT_INLINE inline void multiply_block(const Plan& plan, const float* values
     typename V::Floats sums[Rows * width];
     unroll<Rows * width>([&](auto i) PYLATENT_INLINE { sums[i] = typename V::Floats{}; });
     for (int line = 0; line < lines / Runs; ++line, values += plan.values.line) {
-#pragma GCC unroll 16
-      for (int k = 0; k < Depth; ++k, weights += kColumns<V>) {
+      const auto add = [&](int k) PYLATENT_INLINE {
         unroll<Rows * width>([&](auto i) PYLATENT_INLINE {
           constexpr int row = i / width, panel = i % width / V::vectors, vector = i % V::vectors;
           sums[i] = V::fma(V::broadcast(values[row * slot + k]),
                            load<V>(weights + panel * next_panel + vector * kLanes<V>), sums[i]);
         });
+        weights += kColumns<V>;
+      };
+      if constexpr (Depth < kLine) {
+        unroll<Depth>(add);
+      } else {
+#pragma GCC unroll 4
+        for (int k = 0; k < Depth; ++k) {
+          if (Panels == 1 && k * kColumns<V> % (2 * kLine) == 0) fetcher.fetch();
+          add(k);
+        }
       }
     }
     const auto place = [&](int i) PYLATENT_INLINE {
@@ -46,15 +65,17 @@ PYLATENT_INLINE inline void multiply_block(const Plan& plan, const float* values
 
 template <class V, int Depth, int Runs, int Rows = V::rows>
 PYLATENT_INLINE inline void multiply_rows(const Plan& plan, const float* values,
-                                          const float* weights, float* products, int tiles) {
+                                          const float* weights, float* products, int tiles,
+                                          Fetcher& fetcher) {
   // Leave no fewer than four: their sums would wait on each other.
   for (; tiles == Rows || tiles >= Rows + (Rows > 4 ? 4 : 0); tiles -= Rows) {
-    multiply_block<V, Depth, Runs, Rows, 1>(plan, values, weights, products);
+    multiply_block<V, Depth, Runs, Rows, 1>(plan, values, weights, products, fetcher);
     values += Rows * slot_size(Depth, kLanes<V>);
     products += Rows * kLine;
   }
   if constexpr (Rows > 1)
-    if (tiles > 0) multiply_rows<V, Depth, Runs, Rows - 1>(plan, values, weights, products, tiles);
+    if (tiles > 0)
+      multiply_rows<V, Depth, Runs, Rows - 1>(plan, values, weights, products, tiles, fetcher);
 }
 
 template <class V, int Depth, int Runs = 1>
@@ -62,17 +83,19 @@ __attribute__((noinline)) void multiply_panels(const Plan& plan, const float* va
                                                Range lines, float* products) {
   constexpr int wide = kColumns<V> / kLine;  // a panel, in lines
   const int64_t line_of_weights = plan.values.lines * Depth * kLine;
+  const int step = 2 * kLine / ((tiles + V::rows - 1) / V::rows);
   for (int point = 0; point < plan.points; ++point) {
     for (int line = lines.first; line < lines.last; line += wide) {
       const float* weights = plan.weights + (point * plan.products.lines + line) * line_of_weights;
       float* to = products + line * plan.products.line;
+      Fetcher fetcher{weights + wide * line_of_weights, step};
       if (Depth == kLine && Runs == 1 && tiles <= 2 && line + wide < lines.last) {
         // Two panels at once, or the few sums would wait on each other.
-        if (tiles == 1) multiply_block<V, kLine, 1, 1, 2>(plan, values, weights, to);
-        if (tiles == 2) multiply_block<V, kLine, 1, 2, 2>(plan, values, weights, to);
+        if (tiles == 1) multiply_block<V, kLine, 1, 1, 2>(plan, values, weights, to, fetcher);
+        if (tiles == 2) multiply_block<V, kLine, 1, 2, 2>(plan, values, weights, to, fetcher);
         line += wide;
       } else {
-        multiply_rows<V, Depth, Runs>(plan, values, weights, to, tiles);
+        multiply_rows<V, Depth, Runs>(plan, values, weights, to, tiles, fetcher);
       }
     }
     values += plan.values.point;

@@ -53,9 +53,11 @@ int block_for(const Plan& plan, int lanes) {
   return frame % 16 == 0 ? std::max(tiles, 16) : tiles;
 }
 
-// Returns the size. Strides are odd numbers of cache lines, which spread over the cache's sets.
+// Strides are odd numbers of cache lines, which spread over the cache's sets.
+int64_t odd(int64_t floats) { return (ceiling(floats, kLine) | 1) * kLine; }
+
+// Returns the size.
 int64_t arrange(Slots& slots, int points, int run) {
-  const auto odd = [](int64_t floats) { return (ceiling(floats, kLine) | 1) * kLine; };
   slots.point = odd(run);
   slots.line = odd(slots.point * points);
   return slots.line * slots.lines;
@@ -100,10 +102,10 @@ Network::Network(const Architecture& architecture, const Kernel& kernel)
     : kernel(kernel),
       size(architecture.size),
       channels(architecture.channels),
+      padding(architecture.padding),
       outputs(architecture.linears.back().outputs) {
   std::vector<Layer> layers = architecture.convolutions;
   layers.insert(layers.end(), architecture.linears.begin(), architecture.linears.end());
-  const int padding = architecture.padding;
 
   int side = size, width = channels, group = 1;  // of a layer's input
   int64_t weights_size = 0, values_size = 0, products_size = 0;
@@ -119,7 +121,7 @@ Network::Network(const Architecture& architecture, const Kernel& kernel)
       side = span / 2 - 1;
       if (!padding && side > 2) side -= side % 2;  // the next layer never reads an odd last row
       plan = convolution_plan(width, layers[i].outputs, side);
-      const int64_t row = ceiling(span * width, kLine) * kLine;
+      const int64_t row = odd(span * width);
       plan.input = {span * row, row, width};
       stage.inside = padding * (row + width);
     } else {
@@ -131,10 +133,10 @@ Network::Network(const Architecture& architecture, const Kernel& kernel)
     plan.relu = i + 1 < layers.size();
 
     const int frame_tiles = plan.tiles * plan.tiles;
-    stage.block = block_for(plan, kernel.lanes);
+    stage.block = i ? block_for(plan, kernel.lanes) : plan.tiles;
     stage.group = group = std::max(group, stage.block / frame_tiles);
-    // The first pixel of each row begins a cache line.
-    stage.input = reserve(group * plan.input.frame + kLine) + (-stage.inside & (kLine - 1));
+    // The first pixel of each row begins a cache line. The first layer reads the bytes themselves.
+    if (i) stage.input = reserve(group * plan.input.frame + kLine) + (-stage.inside & (kLine - 1));
     values_size = std::max(values_size, arrange(plan.values, plan.points,
                                                 stage.block * slot_size(plan.depth, kernel.lanes)));
     products_size =
@@ -143,6 +145,9 @@ Network::Network(const Architecture& architecture, const Kernel& kernel)
     multiplications += frame_tiles * weight_count(plan);
     stages.push_back(stage);
   }
+  const int first = stages[0].plan.tile;
+  if (size % kLine || size * channels > kLongestRow || (first != 4 && first != 5))
+    throw std::invalid_argument("the first layer does not take frames of this size");
   Stage result{};
   result.plan.input = {width, width, width};
   result.group = group;

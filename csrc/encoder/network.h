@@ -35,7 +35,7 @@ struct Network {
   Network(const Architecture& architecture, const Kernel& kernel);
 
   const Kernel& kernel;
-  int size, channels, outputs;
+  int size, channels, padding, outputs;
   std::vector<Stage> stages;  // and one past the last layer, whose input is the result
   int64_t values, products, scratch_size;
   int64_t multiplications = 0;  // a frame, in the matrix products

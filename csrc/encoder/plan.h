@@ -11,7 +11,16 @@ namespace pylatent::encoder {
 
 constexpr int kLine = 16;  // floats in a cache line
 
-constexpr int kLargestBlock = 48;  // tiles
+constexpr int kLargestBlock = 48;    // tiles
+constexpr int kLongestRow = 64 * 3;  // bytes
+
+// A frame whose rows are dense, and the formula of `preprocess` for each byte of a row.
+struct Pixels {
+  const uint8_t* bytes;
+  int64_t row;  // the stride
+  int size, channels, padding;
+  const float *offsets, *gains;
+};
 
 // Frames of activations, channels last. What a layer reads beyond its input is a border of zeros.
 struct Maps {
@@ -42,10 +51,10 @@ struct Range {
 };
 
 // `tiles` counts through all frames of the maps, and `lines` are those of whole panels.
+// A strip is a row of tiles.
 struct Kernel {
   int lanes, columns;  // of a vector, and of a panel of weights
-  void (*scale)(const uint8_t* bytes, const float* offsets, const float* gains, int count,
-                float* out);
+  void (*pixels_to_points)(const Plan&, const Pixels&, int strip, float* values);
   void (*to_points)(const Plan&, const float* input, Range tiles, float* values);
   void (*multiply)(const Plan&, const float* values, int tiles, Range lines, float* products);
   void (*from_points)(const Plan&, const float* products, Range tiles, Range lines, float* output);

@@ -87,15 +87,15 @@ __attribute__((noinline)) void block_to_points(const Plan plan, const float* inp
                                                float* values) {
   int64_t starts[kLargestBlock];
   const int count = find_tiles(plan.input, plan.tiles, 2 * M, tiles, starts);
-  const int slot = slot_size(plan.depth, kLanes<V>), upper = plan.values.lines / 2;
+  const int upper = plan.values.lines / 2;
   for (int line = 0; line < 2 * upper; ++line) {
     for (int tile = 0; tile < count; ++tile) {
       const float* from =
           input + starts[tile] +
           (M == 1 || line < upper ? line * kLine : plan.input.row + (line - upper) * kLine);
-      float* to = values + line * plan.values.line + tile * slot;
+      float* to = values + line * plan.values.line + tile * kLine;
 #pragma GCC unroll 1
-      for (int lane = 0; lane < slot; lane += kLanes<V>) {
+      for (int lane = 0; lane < kLine; lane += kLanes<V>) {
         if constexpr (M == 1) {
           store(to + lane, load<V>(from + lane));
         } else {

@@ -1,8 +1,8 @@
 // What the kernel asks of an instruction set's type V, and the loops that it is written with.
 //
-// V has a vector of `Floats` with the ordinary operators, `broadcast`, `fma`, and a `relu` that
-// keeps a NaN. It states the block of sums that fills its registers: `rows` tiles by `vectors`
-// vectors.
+// V has a vector of `Floats` with the ordinary operators, `broadcast`, `fma`, `widen` for bytes,
+// and a `relu` that keeps a NaN. It states the block of sums that fills its registers: `rows` tiles
+// by `vectors` vectors.
 #pragma once
 
 #include <type_traits>

@@ -122,7 +122,7 @@ int main() {
   const std::pair<Architecture, std::vector<int>> cases[] = {
       {random_network(64, 3, 0, {32, 32, 32, 64}, {66}), {2}},
       {random_network(32, 1, 1, {32, 32, 32}, {64, 32, 2}), {3}},
-      {random_network(8, 3, 1, {32}, {96, 20}), {2, 3, 4, 5, 6, 7, 8, 9, 11, 13, 50}}};
+      {random_network(16, 3, 1, {32, 32}, {96, 20}), {2, 3, 4, 5, 6, 7, 8, 9, 11, 13, 50}}};
   for (const auto& [name, kernel] : all) {
     for (const auto& [network, counts] : cases) {
       if (!is_right(network, *kernel, counts)) {

@@ -10,6 +10,11 @@ struct Wide {
 
   // Not inlined, to spare the compiler.
   __attribute__((noinline)) static Floats broadcast(float value) { return value - Floats{}; }
+  __attribute__((noinline)) static Floats widen(const uint8_t* bytes) {
+    Floats values;
+    for (int i = 0; i < 16; ++i) values[i] = bytes[i];
+    return values;
+  }
   __attribute__((noinline)) static Floats fma(Floats a, Floats b, Floats sum) {
     return a * b + sum;
   }
