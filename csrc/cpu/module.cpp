@@ -91,6 +91,15 @@ void resample_at(uintptr_t from, int64_t count, int64_t length, int64_t inner,
            {numbers(firsts), numbers(weights), outputs, taps}, at<uint8_t>(to));
 }
 
+// Whether the iterables, one after another, yield exactly these objects.
+bool yield_same(const py::list& iterables, const py::list& objects) {
+  auto known = objects.begin();
+  for (const py::handle iterable : iterables)
+    for (const py::handle object : iterable)
+      if (known == objects.end() || !object.is(*known++)) return false;
+  return known == objects.end();
+}
+
 double fma_loop(int64_t rounds) { return encoder::kernels().at(0).second->fma_loop(rounds); }
 
 }  // namespace
@@ -102,6 +111,7 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("resample", resample_at, py::call_guard<py::gil_scoped_release>());
   module.def("draw", draw_at);
   module.def("digest", digest, py::call_guard<py::gil_scoped_release>());
+  module.def("yield_same", yield_same);
   module.def("encoder_sets", encoder_sets);
   module.def("fma_loop", fma_loop, py::call_guard<py::gil_scoped_release>());
   py::class_<encoder::Encoder>(module, "Encoder")

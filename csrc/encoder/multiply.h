@@ -46,7 +46,7 @@ PYLATENT_INLINE inline void multiply_block(const Plan& plan, const float* values
       if constexpr (Depth < kLine) {
         unroll<Depth>(add);
       } else {
-#pragma GCC unroll 4
+#pragma GCC unroll 4  // measurably faster than unrolling it all
         for (int k = 0; k < Depth; ++k) {
           if (Panels == 1 && k * kColumns<V> % (2 * kLine) == 0) fetcher.fetch();
           add(k);
@@ -83,12 +83,14 @@ __attribute__((noinline)) void multiply_panels(const Plan& plan, const float* va
                                                Range lines, float* products) {
   constexpr int wide = kColumns<V> / kLine;  // a panel, in lines
   const int64_t line_of_weights = plan.values.lines * Depth * kLine;
-  const int step = 2 * kLine / ((tiles + V::rows - 1) / V::rows);
+  // A lone block reads at the cache's full rate anyway, and fetching would only get in its way.
+  const int blocks = (tiles + V::rows - 1) / V::rows, step = blocks > 1 ? 2 * kLine / blocks : 0;
   for (int point = 0; point < plan.points; ++point) {
     for (int line = lines.first; line < lines.last; line += wide) {
       const float* weights = plan.weights + (point * plan.products.lines + line) * line_of_weights;
       float* to = products + line * plan.products.line;
-      Fetcher fetcher{weights + wide * line_of_weights, step};
+      const int ahead = line + wide < lines.last ? wide : plan.products.lines + lines.first - line;
+      Fetcher fetcher{weights + ahead * line_of_weights, step};
       if (Depth == kLine && Runs == 1 && tiles <= 2 && line + wide < lines.last) {
         // Two panels at once, or the few sums would wait on each other.
         if (tiles == 1) multiply_block<V, kLine, 1, 1, 2>(plan, values, weights, to, fetcher);

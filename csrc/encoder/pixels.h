@@ -13,7 +13,6 @@ __attribute__((noinline)) void strip_to_points(const Plan plan, const Pixels fra
                                                float* values) {
   using Floats = typename V::Floats;
   const int length = frame.size * frame.channels, cell = plan.depth;
-  const int lanes = kLanes<V> < 6 ? cell : 1;                  // a wide vector holds any cell's row
   alignas(64) float rows[M + 1][kLine + kLongestRow + kLine];  // between borders of zeros
   for (int line = 0; line < 2; ++line) {                       // a cell's upper row, and its lower
     const int top = 2 * M * strip + line - frame.padding;
@@ -35,11 +34,11 @@ __attribute__((noinline)) void strip_to_points(const Plan plan, const Pixels fra
       store(row + kLine - kLanes<V>, Floats{});
       store(row + kLine + length, Floats{});
     }
-    for (int y = 0; y <= M; ++y) {
+    for (int y = 0; y <= M; ++y) {  // a cell's row is at most 6 values
       const float* from = rows[y] + kLine - frame.padding * frame.channels;
       float* to = values + line * plan.values.line + y * (M + 1) * plan.values.point;
       for (int tile = 0; tile < plan.tiles; ++tile, from += M * cell) {
-        for (int lane = 0; lane < lanes; lane += kLanes<V>, to += kLanes<V>) {
+        for (int lane = 0; lane < (kLanes<V> >= 6 ? 1 : cell); lane += kLanes<V>, to += kLanes<V>) {
           Winograd<V, M>::to_points(
               [&](int x) PYLATENT_INLINE { return load<V>(from + x * cell + lane); },
               [&](int x, Floats value)

@@ -14,6 +14,7 @@ from ..kernels.constants import channel_constants
 from ..kernels.job import Images, memory_layout
 from .base import Model
 from .burgess import BurgessVAE
+from .watch import has_global_hooks
 from .world_models import CtallecVAE, WorldModelsVAE
 
 INSTRUCTION_SETS = tuple(_cpu.encoder_sets())  # fastest first; none on an old CPU
@@ -100,9 +101,12 @@ class NativeEncoder:
 
 
 def native_encoder(model: Model) -> NativeEncoder | None:
-    """None unless this CPU has a kernel, and that computes what the model's `forward` does."""
-    served = INSTRUCTION_SETS and type(model) in _FAMILIES and _is_as_built(model)
-    return NativeEncoder(model) if served else None
+    return NativeEncoder(model) if is_served(model) else None
+
+
+def is_served(model: Model) -> bool:
+    """Whether this CPU has a kernel, and that computes what the model's `forward` does."""
+    return bool(INSTRUCTION_SETS) and type(model) in _FAMILIES and _is_as_built(model)
 
 
 def _is_as_built(model: Any) -> bool:
@@ -110,10 +114,9 @@ def _is_as_built(model: Any) -> bool:
     spec = model.input
     if spec.channels not in (1, 3) or spec.width not in (32, 64) or model.latent_size < 1:
         return False
-    hooks = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
     built = _as_built(model.__class__, model.latent_size, spec.channels, spec.width)
     return (
-        not any(hooks)
+        not has_global_hooks()
         and (spec.shape, _outline(model)) == built
         and all(
             type(weight) is nn.Parameter and weight.dtype == torch.float32 and not weight.is_meta

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterable
 from itertools import chain
-from operator import is_
 
 import torch
 from torch import nn
@@ -31,6 +30,11 @@ def is_hooked(layer: nn.Module) -> bool:
     return bool(layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer))
 
 
+def has_global_hooks() -> bool:
+    hooks = nn.modules.module
+    return bool(hooks._global_forward_hooks or hooks._global_forward_pre_hooks)
+
+
 class Watch:
     """Every attribute by identity, and every weight by content.
 
@@ -42,6 +46,8 @@ class Watch:
         self._empty: list[Iterable[object]] = []  # most of a module's tables, and quicker to check
         self._tensors: list[torch.Tensor] = []
         self._visit(module, set(map(id, ignored)))
+        self._layers = [*module.modules()][1:]  # not the module itself, which must be free to die
+        self._classes = [*map(type, module.modules())]
         self._values = list(chain.from_iterable(self._views))
         self._aliases = [tensor.detach() for tensor in self._tensors]  # keep the memory alive
         self._addresses = [tensor.data_ptr() for tensor in self._tensors]
@@ -58,17 +64,18 @@ class Watch:
             self._visit(vars(value), seen)
         elif isinstance(value, dict | list | tuple):
             members = value.values() if isinstance(value, dict) else value
-            if not isinstance(value, tuple):
-                (self._views if value else self._empty).append(members)
+            if not value:
+                self._empty.append(value)
+            elif not isinstance(value, tuple):
+                self._views.append(members)
             for member in members:
                 self._visit(member, seen)
 
-    def unchanged(self) -> bool:
-        values = list(chain.from_iterable(self._views))
+    def unchanged(self, module: nn.Module) -> bool:
         return (
             not any(self._empty)
-            and len(values) == len(self._values)
-            and all(map(is_, values, self._values))
+            and _cpu.yield_same(self._views, self._values)
+            and [type(module), *map(type, self._layers)] == self._classes
             # Before the memory is read, since it may have moved.
             and list(map(torch.Tensor.data_ptr, self._tensors)) == self._addresses
             and all(map(torch.Tensor.is_set_to, self._tensors, self._aliases))
