@@ -128,13 +128,24 @@ def test_a_forked_child_encodes():
 
 
 @pytest.mark.parametrize("kind", [WorldModelsVAE, BurgessVAE])
+def test_teams_that_outnumber_the_cores_agree(kind, set_threads):
+    set_threads(4)
+    model = lively(kind)
+    encode, frames = native_encoder(model), noise(model, 24)
+    with ThreadPoolExecutor(3) as pool:
+        alone = [joined(latents) for latents in pool.map(encode, frames[:, None])]
+    assert torch.equal(torch.cat(alone), joined(encode(frames)))
+
+
+@pytest.mark.parametrize("kind", [WorldModelsVAE, BurgessVAE])
 def test_any_strides_give_the_same_bits(kind):
     model = lively(kind)
     encode, frames = native_encoder(model), noise(model, 4)
     planar = torch.from_numpy(frames).permute(0, 3, 1, 2).contiguous().permute(0, 2, 3, 1)
     wide = np.repeat(frames, 2, axis=2)
     backwards = frames[::-1, ::-1, ::-1, ::-1].copy()
-    for view in planar, wide[:, :, ::2], backwards[::-1, ::-1, ::-1, ::-1]:
+    upside_down = frames[:, ::-1].copy()[:, ::-1]
+    for view in planar, wide[:, :, ::2], backwards[::-1, ::-1, ::-1, ::-1], upside_down:
         assert torch.equal(joined(encode(view)), joined(encode(frames)))
 
 

@@ -105,8 +105,38 @@ __attribute__((noinline)) void multiply_panels(const Plan& plan, const float* va
   }
 }
 
+// A lone tile of 2 x 2 would spend its time waiting for the weights at its nine points. Making them
+// from the four taps is quicker, and gives the same bits.
+template <class V>
+__attribute__((noinline)) void multiply_by_taps(const Plan plan, const float* values, Range lines,
+                                                float* products) {
+  using Floats = typename V::Floats;
+  const auto at_point = [](int point, Floats first, Floats second) PYLATENT_INLINE {
+    return point == 0 ? first + second : point == 1 ? second - first : second + second;
+  };
+  for (int channel = lines.first * kLine; channel < lines.last * kLine; channel += kLanes<V>) {
+    const float* taps = plan.taps + int64_t{channel} * plan.values.lines * kLine * 4;
+    Floats sums[9] = {};
+    for (int line = 0; line < plan.values.lines; ++line) {
+#pragma GCC unroll 1
+      for (int k = 0; k < kLine; ++k, taps += 4 * kLanes<V>) {
+        const auto tap = [&](int i) PYLATENT_INLINE { return load<V>(taps + i * kLanes<V>); };
+        const float* value = values + line * plan.values.line + k;
+        unroll<9>([&](auto i) PYLATENT_INLINE {
+          const Floats weight =
+              at_point(i % 3, at_point(i / 3, tap(0), tap(2)), at_point(i / 3, tap(1), tap(3)));
+          sums[i] = V::fma(V::broadcast(value[i * plan.values.point]), weight, sums[i]);
+        });
+      }
+    }
+    float* to = products + channel / kLine * plan.products.line + channel % kLine;
+    unroll<9>([&](auto i) PYLATENT_INLINE { store(to + i * plan.products.point, sums[i]); });
+  }
+}
+
 template <class V>
 void multiply(const Plan& plan, const float* values, int tiles, Range lines, float* products) {
+  if (plan.tile == 2 && tiles == 1) return multiply_by_taps<V>(plan, values, lines, products);
   // Shorter sums round less, which matters where the transforms amplify errors most.
   if (plan.tile == 7 && plan.depth == kLine)
     return multiply_panels<V, kLine, 4>(plan, values, tiles, lines, products);

@@ -63,7 +63,13 @@ int64_t arrange(Slots& slots, int points, int run) {
   return slots.line * slots.lines;
 }
 
-// In double precision, so that each transformed weight is rounded once.
+// An input is a channel of one of a cell's four pixels. Its taps are two pixels apart.
+const float* taps_of(const Layer& layer, int channels, int64_t output, int input) {
+  const int pixel = input / channels;
+  return layer.weight + (output * channels + input % channels) * 16 + pixel / 2 * 4 + pixel % 2;
+}
+
+// In double precision, so that the transform itself adds next to no error.
 void transform_weights(const Plan& plan, const Layer& layer, int columns, float* to) {
   const int inputs = plan.values.lines * plan.depth, channels = inputs / 4, m = plan.tile;
   const int64_t next_point = weight_count(plan) / plan.points;
@@ -76,22 +82,33 @@ void transform_weights(const Plan& plan, const Layer& layer, int columns, float*
         for (int i = 0; i < count; ++i) to[i] = layer.weight[(panel + i) * inputs + input];
         continue;
       }
-      // An input is a channel of one of a cell's four pixels. Its taps are two pixels apart.
-      const int pixel = input / channels;
-      const float* taps =
-          layer.weight + (panel * channels + input % channels) * 16 + pixel / 2 * 4 + pixel % 2;
+      const float* taps = taps_of(layer, channels, panel, input);
       for (int y = 0; y <= m; ++y) {
         double left[kWidestPanel], right[kWidestPanel];
         for (int i = 0; i < count; ++i) {
           const float* tap = taps + i * channels * 16;
           left[i] = at[2 * y] * tap[0] + at[2 * y + 1] * tap[8];
           right[i] = at[2 * y] * tap[2] + at[2 * y + 1] * tap[10];
+          if (m == 2) left[i] = float(left[i]), right[i] = float(right[i]);  // as multiply_by_taps
         }
         for (int x = 0; x <= m; ++x)
           for (int i = 0; i < count; ++i)
             to[(y * (m + 1) + x) * next_point + i] =
                 static_cast<float>(at[2 * x] * left[i] + at[2 * x + 1] * right[i]);
       }
+    }
+  }
+}
+
+int64_t tap_count(const Plan& plan) { return plan.tile == 2 ? weight_count(plan) / 9 * 4 : 0; }
+
+void arrange_taps(const Plan& plan, const Layer& layer, int lanes, float* to) {
+  const int inputs = plan.values.lines * plan.depth, channels = inputs / 4;
+  for (int64_t first = 0; first < layer.outputs; first += lanes) {
+    for (int input = 0; input < inputs; ++input) {
+      const float* taps = taps_of(layer, channels, first, input);
+      for (const int tap : {0, 2, 8, 10})
+        for (int i = 0; i < lanes; ++i) *to++ = taps[i * channels * 16 + tap] / 4;
     }
   }
 }
@@ -141,7 +158,7 @@ Network::Network(const Architecture& architecture, const Kernel& kernel)
                                                 stage.block * slot_size(plan.depth, kernel.lanes)));
     products_size =
         std::max(products_size, arrange(plan.products, plan.points, stage.block * kLine));
-    weights_size += weight_count(plan) + width;
+    weights_size += weight_count(plan) + width + tap_count(plan);
     multiplications += frame_tiles * weight_count(plan);
     stages.push_back(stage);
   }
@@ -165,7 +182,9 @@ Network::Network(const Architecture& architecture, const Kernel& kernel)
     transform_weights(plan, layers[i], kernel.columns, next);
     plan.bias = next += weight_count(plan);
     std::copy_n(layers[i].bias, layers[i].outputs, next);
-    next += plan.products.lines * kLine;
+    plan.taps = next += plan.products.lines * kLine;
+    if (plan.tile == 2) arrange_taps(plan, layers[i], kernel.lanes, next);
+    next += tap_count(plan);
   }
 }
 

@@ -44,6 +44,7 @@ struct Plan {
   bool relu;
   const float* weights;  // [point][panel][input][column of the panel]
   const float* bias;
+  const float* taps;  // if the tile is 2: a quarter of each weight, as [vector][input][tap][lane]
 };
 
 struct Range {
