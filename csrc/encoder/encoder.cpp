@@ -75,11 +75,12 @@ struct Pass {
     }
   }
 
-  // A team shares out the tiles of a wide, shallow output, and otherwise its channels.
+  // A team shares out the tiles of a wide, shallow output, whose input is then mostly in the same
+  // core's cache. Otherwise it shares out the channels, and with them the weights.
   void apply(const Stage& stage, const float* input, int frames, float* output) {
     const Plan& plan = stage.plan;
     const int tiles = frames * plan.tiles * plan.tiles, wide = network.kernel.columns / kLine;
-    const bool by_tiles = tiles >= plan.products.lines * member.team_size();
+    const bool by_tiles = tiles >= std::max(plan.products.lines / 2, 2) * member.team_size();
     member.share(by_tiles ? tiles : plan.products.lines / wide, [&](Range part) {
       take_steps(
           plan, stage.block, input, by_tiles ? part : Range{0, tiles},

@@ -91,10 +91,10 @@ __attribute__((noinline)) void multiply_panels(const Plan& plan, const float* va
       float* to = products + line * plan.products.line;
       const int ahead = line + wide < lines.last ? wide : plan.products.lines + lines.first - line;
       Fetcher fetcher{weights + ahead * line_of_weights, step};
-      if (Depth == kLine && Runs == 1 && tiles <= 2 && line + wide < lines.last) {
+      if (Depth == kLine && tiles <= 2 && line + wide < lines.last) {
         // Two panels at once, or the few sums would wait on each other.
-        if (tiles == 1) multiply_block<V, kLine, 1, 1, 2>(plan, values, weights, to, fetcher);
-        if (tiles == 2) multiply_block<V, kLine, 1, 2, 2>(plan, values, weights, to, fetcher);
+        if (tiles == 1) multiply_block<V, kLine, Runs, 1, 2>(plan, values, weights, to, fetcher);
+        if (tiles == 2) multiply_block<V, kLine, Runs, 2, 2>(plan, values, weights, to, fetcher);
         line += wide;
       } else {
         multiply_rows<V, Depth, Runs>(plan, values, weights, to, tiles, fetcher);
