@@ -9,8 +9,9 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 demo: .venv/built
 	$(BIN)/pylatent extract examples/rollouts --model examples/vae --out build/demo --overwrite
 
+# Two processes share the cores, so idle OpenMP threads must sleep, not spin.
 test: .venv/built-dev
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
 
 lint: .venv/built-dev
 	$(BIN)/ruff check

@@ -126,7 +126,7 @@ def test_an_episode_that_keeps_killing_workers_is_reported_alone(
     tmp_path, monkeypatch, vae, on_threads, episodes, fate
 ):
     if fate == "hangs":
-        monkeypatch.setattr(scheduler, "SILENCE_SECONDS", 1)
+        monkeypatch.setattr(scheduler, "SILENCE_SECONDS", 2)
     on_threads(lambda link, unit: any(task.input.path == "3.npz" for task in unit) and fate)
     if fate == "dies":
         with pytest.raises(PylatentError, match=r"\A\S+/3.npz: keeps killing workers \(Killed.*\Z"):

@@ -3,6 +3,7 @@
 import functools
 import io
 import os
+import re
 import threading
 from collections import Counter
 from pathlib import Path
@@ -19,6 +20,9 @@ from .splits import by_split, choose
 from .stored import FileArray, StoredArray, strides_of
 
 _Header = tuple[tuple[int, ...], bool, np.dtype[Any]]
+_PLAIN_HEADER = re.compile(
+    r"\{'descr': '([<>|][biuf][1248])', 'fortran_order': (True|False), 'shape': \(([0-9, ]*)\), \}\s*"
+)
 _MAX_HEADER_BYTES = 10_000  # as in NumPy
 
 # NumPy parses a header with `ast`, which two threads cannot use at once on Python 3.11.
@@ -67,6 +71,9 @@ def read_header(stream: IO[bytes]) -> _Header:
 
 @functools.lru_cache(4096)
 def _parsed(header: str) -> _Header:
+    if plain := _PLAIN_HEADER.fullmatch(header):  # which any other thread's `ast` cannot upset
+        shape = tuple(map(int, re.findall("[0-9]+", plain[3])))
+        return shape, plain[2] == "True", np.dtype(plain[1])
     escaped = header.encode("latin1", "backslashreplace")
     with _parsing:
         return np.lib.format.read_array_header_2_0(
