@@ -1,4 +1,5 @@
 // pylatent.kernels._cpu. It trusts its addresses: pylatent.kernels checks them first.
+#include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -100,6 +101,9 @@ bool yield_same(const py::list& iterables, const py::list& objects) {
   return known == objects.end();
 }
 
+// NumPy's own `ctypes.data` would add a twentieth to the encoding of a single frame.
+uintptr_t address_of(const py::array& array) { return reinterpret_cast<uintptr_t>(array.data()); }
+
 double fma_loop(int64_t rounds) { return encoder::kernels().at(0).second->fma_loop(rounds); }
 
 }  // namespace
@@ -111,6 +115,7 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("resample", resample_at, py::call_guard<py::gil_scoped_release>());
   module.def("draw", draw_at);
   module.def("digest", digest, py::call_guard<py::gil_scoped_release>());
+  module.def("address_of", address_of);
   module.def("yield_same", yield_same);
   module.def("encoder_sets", encoder_sets);
   module.def("fma_loop", fma_loop, py::call_guard<py::gil_scoped_release>());

@@ -11,7 +11,7 @@ from torch import nn
 from ..kernels import _cpu
 from ..kernels.checks import check_images
 from ..kernels.constants import channel_constants
-from ..kernels.job import Images, memory_layout
+from ..kernels.job import Images
 from .base import Model
 from .burgess import BurgessVAE
 from .watch import has_global_hooks
@@ -90,13 +90,15 @@ class NativeEncoder:
             raise ValueError(f"encode: expected frames of {self._shape}, got {tuple(frames.shape)}")
         if isinstance(frames, torch.Tensor):
             frames = frames.cpu()
-        address, shape, strides = memory_layout(frames)
-        if shape[0] and not address:
+            address, strides = frames.data_ptr(), frames.stride()
+        else:
+            address, strides = _cpu.address_of(frames), frames.strides
+        if len(frames) and not address:
             raise ValueError("encode: the storage of the images has been freed")
-        out = np.empty((2, shape[0], self._latent_size), np.float32)
+        out = np.empty((2, len(frames), self._latent_size), np.float32)
         mu, logvar = torch.from_numpy(out[0]), torch.from_numpy(out[1])
         constants, threads = self._constants(max_value), torch.get_num_threads()
-        self._kernel.encode(address, shape[0], strides, constants, mu.data_ptr(), threads)
+        self._kernel.encode(address, len(frames), strides, constants, mu.data_ptr(), threads)
         return {"mu": mu, "logvar": logvar}
 
 
