@@ -21,7 +21,8 @@ from .stored import FileArray, StoredArray, strides_of
 
 _Header = tuple[tuple[int, ...], bool, np.dtype[Any]]
 _PLAIN_HEADER = re.compile(
-    r"\{'descr': '([<>|][biuf][1248])', 'fortran_order': (True|False), 'shape': \(([0-9, ]*)\), \}\s*"
+    r"\{'descr': '([<>|][biuf][1248])', 'fortran_order': (True|False), "
+    r"'shape': \(([0-9, ]*)\), \}\s*"
 )
 _MAX_HEADER_BYTES = 10_000  # as in NumPy
 
