@@ -47,7 +47,7 @@ class CpuEncoder(Encoder):
     def __init__(self, job: Job, place: Place, frames: int) -> None:
         super().__init__(job, place, frames)
         self.workers = place.threads
-        self._encode = cpu_encoder(job.model, self.precision.dtype)
+        self._encode = cpu_encoder(job.model, self.precision.dtype, job.sample.itemsize == 1)
 
     def __enter__(self) -> Self:
         self.enter_context(arithmetic(self.device))

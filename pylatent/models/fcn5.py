@@ -37,7 +37,8 @@ class FCN5(MidLevelEncoder):
         return cls(residual=any(key.startswith("residual.") for key in state))
 
     def batch_size_on(self, device: torch.device) -> int:
-        return self._frames_in(4 << 16 if device.type == "cpu" else 256 << 16)
+        """With four frames, malloc may give back a batch's memory and fault it in again."""
+        return self._frames_in(2 << 16 if device.type == "cpu" else 256 << 16)
 
     def unnormalized(self, x: torch.Tensor) -> torch.Tensor:
         middle = self.conv2(self.conv1(x))

@@ -34,7 +34,9 @@ Function = Callable[[torch.Tensor], Latents]
 _TESTED = "pylatent.", "torch.nn.", "diffusers."
 
 
-def cpu_encoder(model: "Model", dtype: torch.dtype = torch.float32) -> Encode:
+def cpu_encoder(
+    model: "Model", dtype: torch.dtype = torch.float32, bytes_only: bool = False
+) -> Encode:
     """A snapshot of the model. Threads may share it; each uses its own count of torch threads."""
     from .native import native_encoder  # which imports the models, as they import this
 
@@ -47,6 +49,8 @@ def cpu_encoder(model: "Model", dtype: torch.dtype = torch.float32) -> Encode:
         fast = partial(encode_with, network, spec, CPU, dtype)
         stateless = isinstance(network, fx.GraphModule) or is_self_contained(model)
         return fast if stateless else _one_at_a_time(fast)
+    if bytes_only:
+        return native
     for_floats = partial(encode_with, private_copy(model, model.decoder_layers()), spec, CPU, dtype)
 
     def encode(frames: Images, max_value: float) -> Latents:
