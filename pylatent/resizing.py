@@ -64,8 +64,8 @@ def _resample(images: Array, axis: int, length: int, filter: str) -> Array:
     outer, before, inner = images.shape[:axis], images.shape[axis], images.shape[axis + 1 :]
     out = np.empty((*outer, length, *inner), np.uint8)
     _cpu.resample(
-        images.ctypes.data, math.prod(outer), before, math.prod(inner),
-        *_windows(before, length, filter), out.ctypes.data,
+        _cpu.address_of(images), math.prod(outer), before, math.prod(inner),
+        *_windows(before, length, filter), _cpu.address_of(out),
     )  # fmt: skip
     return out
 

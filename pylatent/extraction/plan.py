@@ -70,12 +70,14 @@ def _tasks(one: Input, fitting: Fitting, stored: list[Piece], blocks: list[range
     if one.rows == 0:
         return [Task(one, stamp, 0, 0, None)]
     one.check(fitting)
+    if not stored:
+        return [Task(one, stamp, block.start, block.stop, None) for block in blocks]
     edges = [0, *sorted(edge for piece in stored for edge in (piece.start, piece.stop)), one.rows]
     gaps = [
         (start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True) if start < stop
     ]
     overlaps = ((max(a, block.start), min(b, block.stop)) for a, b in gaps for block in blocks)
-    known = stored[0].content_hash if stored else None
+    known = stored[0].content_hash
     return [Task(one, stamp, start, stop, known) for start, stop in overlaps if start < stop]
 
 
