@@ -132,7 +132,7 @@ def opening(rows: int = 10_000_000) -> None:
             images = np.random.default_rng(0).integers(
                 256, size=(int(folder.name), 4, 4, 1), dtype="u1"
             )
-            pylatent.extract(images, model, folder, devices="cpu", quiet=True)
+            pylatent.extract(images, model, folder, layout="NHWC", devices="cpu", quiet=True)
         times = race({name: partial(read_one, folder) for name, folder in folders.items()}, 31)
     print(", ".join(f"{name}: {timing['median'] * 1e3:.2f} ms" for name, timing in times.items()))
 
