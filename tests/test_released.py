@@ -1,0 +1,148 @@
+"""Stores, models and training runs that release 0.1.0 wrote: see released/README.md."""
+
+import json
+import tarfile
+
+import numpy as np
+import pytest
+import torch
+import xxhash
+from helpers import ROOT, assert_same_array, random_images, snapshot, write_episode
+from released.write import Pooling, image
+from safetensors.numpy import load_file
+from sources import tar, write
+from torch.nn import functional
+
+import pylatent
+
+IDS = {
+    "episodes": [
+        f"{path}:{frame}"
+        for path, frames in [("0.npz", 3), ("thread_0/rollout_0.npz", 4), ("z.npz", 5)]
+        for frame in range(frames)
+    ],
+    "images": ["cat/1.png", "cat/2.png", "dog/1.png"],
+    "wrapped": ["cat/1.png", "cat/2.png", "dog/1.png"],
+    "tars": ["0.tar:a", "0.tar:b", "1.tar.gz:c"],
+}
+LABELS = {"images": [0, 0, 1], "wrapped": [0, 0, 1], "tars": [1, 0, 2]}
+
+
+@pytest.fixture
+def home(tmp_path):
+    """The fixtures, with each manifest naming the source and model where they now lie."""
+    with tarfile.open(ROOT / "tests/released/fixtures.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    for file in tmp_path.glob("stores/*/manifest.json"):
+        manifest = json.loads(file.read_text().replace('"/fixtures', f'"{tmp_path}'))
+        text = json.dumps(manifest | {"checksum": ""}, sort_keys=True)
+        file.write_text(
+            json.dumps(manifest | {"checksum": xxhash.xxh3_128_hexdigest(text.encode())})
+        )
+    return tmp_path
+
+
+def source_of(home, name):
+    return home / "sources" / ("images" if name == "wrapped" else name)
+
+
+def model_of(home, name):
+    return pylatent.wrap_module(Pooling(), 8) if name == "wrapped" else home / "model"
+
+
+def rerun(home, name, out=None, **options):
+    options |= {"views": "mirror,cutout"} if name == "images" else {}
+    out = out or home / "stores" / name
+    return pylatent.extract(source_of(home, name), model_of(home, name), out, **options)
+
+
+def frames_encoded(store):
+    return store.manifest["runs"][-1]["frames_encoded"]
+
+
+def assert_same_rows(store, other):
+    assert list(store.ids) == list(other.ids)
+    assert (store.fields, store.label_fields) == (other.fields, other.label_fields)
+    for field in store.fields + store.label_fields:
+        np.testing.assert_allclose(store[field][:], other[field][:], rtol=1e-4, atol=1e-7)
+
+
+@pytest.mark.parametrize("name", IDS)
+def test_a_store_opens_whole_and_is_left_as_it_is(home, name):
+    folder = home / "stores" / name
+    before = snapshot(folder)
+    store = pylatent.open_store(folder)
+    (shard,) = map(load_file, folder.glob("shards/*"))
+    assert list(store.ids) == IDS[name]
+    assert store.fields == (["features"] if name == "wrapped" else ["mu", "logvar"])
+    for field in store.fields:
+        assert_same_array(store[field][:], shard[field])
+    if name in LABELS:
+        assert store["labels"][:].tolist() == LABELS[name]
+    assert "encoded again" in pylatent.verify(store, model=model_of(home, name))[-1]
+    assert snapshot(folder) == before
+
+
+def test_episodes_keep_their_side_arrays_and_their_order(home):
+    store = pylatent.open_store(home / "stores/episodes")
+    saved = [np.load(home / "sources/episodes" / path) for path in store.episodes]
+    for number, name in enumerate(["ax", "actions", "action"]):
+        assert_same_array(store.episode(number)["actions"], saved[number][name])
+    assert store.episode(1).layout == "ctallec"
+
+
+@pytest.mark.parametrize("name", IDS)
+def test_a_rerun_encodes_only_what_is_new(home, name):
+    before = pylatent.open_store(home / "stores" / name)
+    rows = {field: before[field][:] for field in before.fields + before.label_fields}
+    assert frames_encoded(rerun(home, name)) == 0
+    source = source_of(home, name)
+    if name == "episodes":
+        write_episode(source / "zz.npz", 1, size=16)
+    elif name == "tars":
+        write(source / "2.tar", tar({"d.png": image(20), "d.cls": b"0"}))
+    else:
+        write(source / "dog/2.png", image(20))
+    store = rerun(home, name)
+    assert (frames_encoded(store), list(store.ids)[:-1]) == (1, IDS[name])
+    for field, values in rows.items():
+        assert_same_array(store[field][:-1], values)
+    pylatent.verify(store, model=model_of(home, name))
+
+
+def test_an_unfinished_store_is_finished(home):
+    with pytest.raises(pylatent.PylatentError, match="unfinished"):
+        pylatent.open_store(home / "stores/unfinished")
+    write(home / "sources/unfinished/2.png", image(20))
+    store = rerun(home, "unfinished")
+    assert frames_encoded(store) == 1
+    assert_same_rows(store, rerun(home, "unfinished", home / "clean"))
+
+
+def test_a_model_folder_gives_its_weights_latents(home):
+    model, state = pylatent.load_model(home / "model"), torch.load(home / "model/model.pt")
+    assert (model.input.fit, pylatent.load_metadata(home / "model")["note"]) == (
+        "crop",
+        "a fixture",
+    )
+
+    def weights(layer):
+        return state[f"encoder.{layer}.weight"], state[f"encoder.{layer}.bias"]
+
+    frames = random_images(2, 32, 32, 3)
+    x = torch.tensor(frames).permute(0, 3, 1, 2) / 255
+    for layer in "conv1", "conv2", "conv3":
+        x = functional.conv2d(x, *weights(layer), stride=2, padding=1).relu()
+    for layer in "lin1", "lin2":
+        x = functional.linear(x.flatten(1), *weights(layer)).relu()
+    mu = functional.linear(x, *weights("mu_logvar_gen"))[:, ::2]
+    assert mu.abs().min() > 1e-4
+    torch.testing.assert_close(model.encode(frames)["mu"], mu, rtol=1e-4, atol=1e-7)
+
+
+def test_a_training_run_goes_on(home):
+    losses = (home / "training/losses.csv").read_text()
+    source, folder = home / "sources/episodes", home / "training"
+    pylatent.train(source, folder, latent_size=3, epochs=3, validation=0, quiet=True)
+    assert (folder / "losses.csv").read_text().startswith(f"{losses}3,")
+    assert pylatent.load_metadata(folder)["epochs"] == 3
