@@ -3,9 +3,14 @@
 import importlib
 from typing import Any
 
+from .messages import printable
+
 
 class PylatentError(ValueError):
     """A problem that the user can mend. Each line names a file, the cause and the remedy."""
+
+    def __str__(self) -> str:
+        return "\n".join(map(printable, self.args))
 
 
 def cause(error: BaseException) -> str:
@@ -19,7 +24,7 @@ def failed(failures: dict[str, str], outcome: str = "") -> PylatentError:
     lines = list(failures.values())[:10]
     if len(failures) > len(lines):
         lines.append(f"{len(failures) - len(lines):,} more inputs failed too.")
-    return PylatentError("\n".join(lines) + outcome)
+    return PylatentError(*lines[:-1], lines[-1] + outcome)
 
 
 def import_extra(module: str, extra: str) -> Any:

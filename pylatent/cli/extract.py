@@ -6,9 +6,9 @@ import typer
 
 from .. import extraction
 from ..extraction.shares import find_share
+from ..messages import counted
 from ..models.precision import PRECISIONS
 from ..store import Store
-from ..store.summary import counted
 from .sources import with_source_options
 
 _SKIPS_SHOWN = 20

@@ -1,6 +1,5 @@
 import platform
 from importlib.metadata import version
-from pathlib import Path
 from typing import Annotated
 
 import torch
@@ -9,10 +8,11 @@ import typer
 from ..datasets import Dataset, open_dataset
 from ..kernels.cuda import gpu_problem
 from ..kernels.diagnosis import backend_problems
+from ..messages import counted
 from ..models import is_model, load_model
 from ..models.summary import describe as describe_model
+from ..paths import local_path
 from ..store.files import LOCK, shard_names
-from ..store.summary import counted
 from ..store.summary import describe as describe_store
 
 
@@ -23,7 +23,7 @@ def info(
     if path is None:
         _describe_installation()
         return
-    folder = Path(path).expanduser()
+    folder = local_path(path)
     if is_model(path):
         lines = describe_model(load_model(path))
     elif (folder / LOCK).is_file() or shard_names(folder):

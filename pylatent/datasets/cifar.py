@@ -1,7 +1,6 @@
 """CIFAR-10, CIFAR-100 and downsampled ImageNet: pickled batches of planar rows."""
 
 import io
-import logging
 import math
 import re
 import tarfile
@@ -16,6 +15,7 @@ from typing import IO, Any
 import numpy as np
 
 from ..errors import PylatentError
+from ..messages import log
 from ..pickles import plain, read_dict
 from ..rows import natural_order
 from . import npz
@@ -29,8 +29,6 @@ from .stored import MAX_LOADED_BYTES, Array, LoadedArray, StoredArray
 
 _PLANAR_BYTES = Options(layout="NCHW", pixel_range=BYTES)
 _NUMBERED = re.compile(r"(.*_)(\d\d?)(\.npz|)")
-
-_log = logging.getLogger("pylatent")
 
 
 @dataclass(frozen=True)
@@ -69,7 +67,7 @@ class Family:
         inputs = [files[path] for path in choose(listing.source, batches, splits, options.split)]
         begun = any(_NUMBERED.fullmatch(one.path) for one in inputs)
         if begun and self.last_batch not in names and listing.source.is_dir():
-            _log.warning(
+            log.warning(
                 "%s: has no %s, so it holds only a part of the training split.",
                 listing.source,
                 self.last_batch,
@@ -81,7 +79,7 @@ class Family:
                 with meta.naming_the_file():
                     dataset.classes = plain(meta.read()[self.names_key]).astype(str).tolist()
             except PylatentError as error:
-                _log.warning("%s Until then the classes have no names.", error)
+                log.warning("%s Until then the classes have no names.", error)
         return dataset
 
     def _files(self, listing: Listing, paths: list[str]) -> dict[str, "_Batch"]:

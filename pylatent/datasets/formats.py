@@ -1,10 +1,10 @@
 """The table of formats, and telling which one a source is in."""
 
-import logging
 from collections.abc import Callable
 from typing import NamedTuple
 
 from ..errors import PylatentError
+from ..messages import log
 from . import (
     cifar,
     containers,
@@ -21,8 +21,6 @@ from . import (
 from .base import Dataset
 from .files import Listing
 from .options import Options
-
-_log = logging.getLogger("pylatent")
 
 
 class Format(NamedTuple):
@@ -112,7 +110,7 @@ def _only_one(listing: Listing, found: dict[str, list[str]]) -> str:
             f"{listing.source}: holds files of several formats: {' and '.join(each)}. "
             "Choose one with --format, or name a folder that has only one."
         )
-    _log.warning(
+    log.warning(
         "%s: is read as %s. Passed over: %s%s.",
         listing.source,
         first,

@@ -10,6 +10,7 @@ import torch
 
 from ..errors import PylatentError
 from ..fitting import Fitting
+from ..paths import local_path
 from .base import Dataset
 from .downloads import download_into
 from .files import list_files
@@ -65,7 +66,7 @@ def open_dataset(
     if isinstance(path, str | os.PathLike):
         if labels is not None:
             raise TypeError("labels is for an array in memory; a file's are found by label_key")
-        source = Path(path).expanduser()
+        source = local_path(path)
         if download:
             download_into(source, download, options.split, download_from)
         dataset = _open_path(source, format, options)

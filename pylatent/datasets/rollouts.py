@@ -1,6 +1,5 @@
 """Rollouts: an .npz file an episode, in any of the layouts of `pylatent.layouts`."""
 
-import logging
 import math
 import zipfile
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ from typing import NamedTuple
 
 from ..fitting import Fitting, Frames
 from ..layouts import LAYOUTS
+from ..messages import log
 from . import base, npz
 from .base import Arrays, Dataset, Input, OnBadRow, ReadFrames, ReadRows
 from .files import Listing
@@ -20,8 +20,6 @@ from .stored import FileArray
 
 MAX_SIDE_BYTES = 1 << 30
 _SAMPLE = 16
-
-_log = logging.getLogger("pylatent")
 
 
 def find_rollouts(listing: Listing, options: Options) -> list[str]:
@@ -122,7 +120,7 @@ class Rollout(Input):
                     continue
                 member = npz.describe(archive, name)
                 if member.dtype.hasobject:
-                    _log.warning(
+                    log.warning(
                         "%s: %s is left out: it is a pickle, which is never loaded.",
                         self.file,
                         name,

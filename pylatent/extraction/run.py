@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from ..errors import PylatentError, failed
 from ..kernels.threads import serial_if_forked
 from ..models import Model
 from ..models.inputs import Size
+from ..paths import local_path
 from ..store import Store
 from ..store.writer import existing_manifest
 from . import ray_actors
@@ -58,7 +58,7 @@ def extract(
 
     `weights` and `group_norm` go to `load_model`, and `source_options` to `open_dataset`.
     """
-    folder, own_share = Path(out).expanduser(), find_share(share)
+    folder, own_share = local_path(out), find_share(share)
     existing_manifest(folder)
     if ray and own_share.ranks > 1:
         raise PylatentError("--ray: needs one process, not ranks. Run it once, with --share 0/1.")

@@ -1,7 +1,6 @@
 """Dealing units to several workers, any of which may be slow, hang or die."""
 
 import itertools
-import logging
 import math
 import time
 from collections import deque
@@ -12,6 +11,7 @@ from typing import Any
 import cloudpickle
 
 from ..errors import PylatentError, cause
+from ..messages import log
 from .job import Failure, Job, Outcome
 from .pipeline import Listener
 from .plan import Unit
@@ -26,8 +26,6 @@ _START_SECONDS = 60.0
 _KILLS = 2
 # Enough for halving to find the one guilty row in a unit.
 _DEATHS_IN_A_ROW = 20
-
-_log = logging.getLogger("pylatent")
 
 
 def run_on_workers(
@@ -69,7 +67,7 @@ class _Scheduler:
             if time.monotonic() > warn_at:
                 warn_at = math.inf
                 for late in (worker for worker in self.workers if not worker.is_ready):
-                    _log.warning("%s: has not started yet. Is it busy?", late.seat.name)
+                    log.warning("%s: has not started yet. Is it busy?", late.seat.name)
             self._deal()
             try:
                 worker, name, arguments = self._events.get(timeout=0.5)
@@ -142,7 +140,7 @@ class _Scheduler:
         if deaths >= _DEATHS_IN_A_ROW:
             self._retire(f"{name}: its workers keep dying ({reason}). Use other --devices.")
         elif self._unfinished:
-            _log.warning("%s: a worker died (%s). Its units will be done again.", name, reason)
+            log.warning("%s: a worker died (%s). Its units will be done again.", name, reason)
             self.start(worker.seat, deaths)
 
     def _blame(self, number: int, held_alone: bool, reason: str) -> None:
@@ -176,7 +174,7 @@ class _Scheduler:
     def _retire(self, message: str) -> None:
         if not self.workers and self._unfinished:
             raise PylatentError(message)
-        _log.warning("%s The other devices go on.", message)
+        log.warning("%s The other devices go on.", message)
 
 
 def _halves(unit: Unit) -> list[Unit]:

@@ -10,13 +10,13 @@ import numpy as np
 from ..datasets import Dataset
 from ..errors import PylatentError, failed
 from ..kernels.threads import serial_if_forked
+from ..messages import counted
 from ..models import InputSpec, Model
 from ..models.precision import PRECISIONS
 from ..rows import by_owner
 from ..store import Store, open_store
 from ..store.index import Index, Shards
 from ..store.shard import Piece
-from ..store.summary import counted
 from ..store.verification import store_problems
 from .arguments import Name, Source, as_dataset, as_model, plain_form
 from .reading import row_ids

@@ -13,6 +13,7 @@ import torch
 
 from ..atomic import publish
 from ..errors import PylatentError, cause
+from ..paths import local_path
 from .base import Model
 from .loading import Device, load_model
 from .matching import ARCHITECTURES
@@ -35,7 +36,7 @@ def save_model(model: Model, folder: Folder, metadata: Mapping[str, Any] | None 
             f"save_model: load_model could not rebuild a {type(model).__name__} from a folder; "
             f"it can {known}. Use its own library's format, or Snapshots."
         )
-    folder = Path(folder).expanduser()
+    folder = local_path(folder)
     specs = dict(metadata or {}) | specs_of(model)
     json_bytes(load_metadata(folder) | specs, folder / SPECS_FILE)  # before anything is replaced
     save_state(model, folder / MODEL_FILE)
@@ -77,7 +78,7 @@ def load_checkpoints(
     folder: Folder, device: Device = "cpu", name: str = "model"
 ) -> list[tuple[int, Model]]:
     """The folder's snapshots as (epoch or step, model), oldest first."""
-    folder = Path(folder).expanduser()
+    folder = local_path(folder)
     if not folder.is_dir():
         raise PylatentError(f"{folder}: no such folder. Name the model's folder.")
     return [(n, load_model(file, device)) for n, file in numbered_files(folder, name).items()]
@@ -85,7 +86,7 @@ def load_checkpoints(
 
 def save_arrays(arrays: Mapping[str, npt.ArrayLike], file: Folder) -> None:
     """As one JSON object of nested lists, which is how disvae keeps them."""
-    file = Path(file).expanduser()
+    file = local_path(file)
     text = json_bytes(dict(arrays), file)
     file.parent.mkdir(parents=True, exist_ok=True)
     publish(file, text)
@@ -93,7 +94,7 @@ def save_arrays(arrays: Mapping[str, npt.ArrayLike], file: Folder) -> None:
 
 def load_arrays(file: Folder) -> dict[str, npt.NDArray[Any]]:
     """The values come back exactly, in NumPy's widest type of their kind."""
-    file = Path(file).expanduser()
+    file = local_path(file)
     try:
         return {name: np.array(lists) for name, lists in json.loads(file.read_bytes()).items()}
     except (OSError, ValueError, AttributeError, RecursionError) as error:

@@ -15,6 +15,7 @@ from ..errors import PylatentError, cause, import_extra
 from ..kernels import preprocess
 from ..kernels.constants import channel_constants
 from ..kernels.job import CPU
+from ..paths import local_path
 from .base import Model
 from .copies import plain_copy
 from .inference import Function, Latents
@@ -38,7 +39,7 @@ def export_onnx(
     if not 0 < max_value < np.inf or (max_value != 255 and not uint8):
         raise PylatentError(f"--max-value {max_value}: must be above 0, and goes with --uint8.")
     model = plain_copy(model if isinstance(model, Model) else load_model(model))
-    folder, spec = Path(out).expanduser(), model.input
+    folder, spec = local_path(out), model.input
     encode, decoding = model.graph_functions()
     if not decoding and (stale := folder / "decoder.onnx").exists():
         raise PylatentError(f"{stale}: is another model's. Remove it, or choose another folder.")

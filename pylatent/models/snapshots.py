@@ -3,13 +3,13 @@
 import operator
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from time import monotonic
 from typing import Any, Protocol
 
 import torch
 
 from ..errors import PylatentError, cause
+from ..paths import local_path
 from .folders import numbered_files, save_state
 from .matching import ARCHITECTURES
 from .specs import Folder, save_metadata, specs_of_snapshot
@@ -34,7 +34,7 @@ class Snapshots:
         every_steps: int | None = None,
         every_seconds: float | None = None,
     ) -> None:
-        self.folder = Path(folder).expanduser()
+        self.folder = local_path(folder)
         self.modules = dict(modules) if isinstance(modules, Mapping) else {"model": modules}
         self.every_steps, self.every_seconds = every_steps, every_seconds
         self._last_saved = monotonic()

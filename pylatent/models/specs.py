@@ -12,6 +12,7 @@ import torch
 
 from ..atomic import publish
 from ..errors import PylatentError, cause
+from ..paths import local_path
 from .base import VAE, Model
 from .burgess import BurgessVAE
 from .inputs import InputSpec
@@ -26,7 +27,7 @@ _LANCZOS_DATASETS = ("celeba", "chairs")
 
 def load_metadata(folder: Folder) -> dict[str, Any]:
     """All of the folder's specs.json, which is nothing if there is none."""
-    file = Path(folder).expanduser() / SPECS_FILE
+    file = local_path(folder) / SPECS_FILE
     if not file.exists():
         return {}
     try:
@@ -42,7 +43,7 @@ def load_metadata(folder: Folder) -> dict[str, Any]:
 
 def save_metadata(metadata: Mapping[str, Any], folder: Folder) -> None:
     """Add to the folder's specs.json. Its other keys are kept."""
-    folder = Path(folder).expanduser()
+    folder = local_path(folder)
     text = json_bytes(load_metadata(folder) | dict(metadata), folder / SPECS_FILE, indent=4)
     folder.mkdir(parents=True, exist_ok=True)
     publish(folder / SPECS_FILE, text)

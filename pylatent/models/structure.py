@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from .base import Model
 
 _BOOKKEEPING = {*vars(nn.Module()), "_compiled_call_impl"}
-_OF_MODELS = {"file", "frozen", "capturable", "stock_layers"}
+_OF_MODELS = {"file", "notes", "frozen", "capturable", "stock_layers"}
 _SIMPLE = bool | int | float | str | bytes | slice | range | enum.Enum | torch.dtype | None
 _MAX_DEPTH = 8
 

@@ -11,6 +11,7 @@ from ..errors import PylatentError
 from ..kernels import Preprocess
 from ..models import VAE, Model, load_model
 from ..models.autoencoder_kl import DiffusersVAE
+from ..paths import local_path
 from ..store import Store, open_store
 from ..store.files import MANIFEST, SHARDS
 
@@ -48,7 +49,7 @@ def show(
     from .latents import store_figure
     from .samples import reconstruction_figure, sample_figure
 
-    file = None if out is None else Path(out).expanduser()
+    file = None if out is None else local_path(out)
     if file and file.suffix.lower() not in SUFFIXES:
         raise PylatentError(f"{file}: is not a picture's name. End it in {', '.join(SUFFIXES)}.")
     for option, count in ("rows", rows), ("columns", columns):
@@ -58,7 +59,7 @@ def show(
         raise TypeError("show: transform must be a Preprocess or an EbmRecipe, to be undone")
     seed = int(seed) % 2**64
     with style.context(["default", _STYLE, {"font.family": installed_fonts()}]):
-        if isinstance(what, str | os.PathLike) and _is_store(Path(what).expanduser()):
+        if isinstance(what, str | os.PathLike) and _is_store(local_path(what)):
             what = open_store(what)
         if isinstance(what, Store):
             if model is not None or transform is not None or source_options:

@@ -12,6 +12,7 @@ import numpy as np
 from ..atomic import replacing, writing_to
 from ..errors import PylatentError
 from ..layouts import LAYOUTS
+from ..paths import local_path
 from .files import LITTER
 from .reader import Store, open_store
 from .tables import npy_columns, write_npy, write_parquet
@@ -25,7 +26,7 @@ def export(store: Store | str | os.PathLike[str], to: str, out: str | os.PathLik
     if to not in FORMATS:
         raise PylatentError(f"cannot export to {to!r}. Choose from: {', '.join(FORMATS)}.")
     store = store if isinstance(store, Store) else open_store(store)
-    path, source = Path(out).expanduser(), store.manifest["source"]["path"]
+    path, source = local_path(out), store.manifest["source"]["path"]
     if source and to != "parquet" and path.resolve().is_relative_to(source):
         raise PylatentError(
             f"{path}: is inside the store's source, where its files would pass for inputs. "

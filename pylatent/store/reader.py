@@ -12,6 +12,7 @@ import torch
 
 from ..errors import PylatentError
 from ..layouts import LAYOUTS
+from ..paths import local_path
 from ..rows import Int64s, LazyIds, Rows, grouped, row_numbers
 from .files import INDEX, MANIFEST, checksum, damaged
 from .index import Index
@@ -26,7 +27,7 @@ _MAPPED_SHARDS = 4096
 
 def open_store(path: str | os.PathLike[str]) -> "Store":
     """Open a finished store. An unfinished one is an error."""
-    store = Store(Path(path).expanduser())
+    store = Store(local_path(path))
     len(store)
     return store
 

@@ -3,12 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+from ..messages import counted
 from .files import shard_file, shard_names
 from .manifest import Columns, read_manifest
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def describe(folder: Path) -> list[str]:

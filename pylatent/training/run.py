@@ -4,7 +4,6 @@ import dataclasses
 import math
 import os
 from operator import index
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ import torch
 from ..datasets import Dataset, open_dataset
 from ..errors import PylatentError
 from ..models import Model, load_model
+from ..paths import local_path
 from ..progress import progress_bar
 from .folder import RunFolder, locked
 from .setup import choose_device, new_model, pixels_hash, split_loaders
@@ -53,7 +53,7 @@ def train(
     trainer = Trainer(model.to(device), settings, data.max_value)
     identity = {"arch": arch, "latent_size": latent_size, **settings._asdict()}
     identity |= dataclasses.asdict(model.input) | {"images": pixels_hash(training, held_out)}
-    folder = RunFolder(Path(out).expanduser(), trainer, identity)
+    folder = RunFolder(local_path(out), trainer, identity)
     name = data.source.resolve().name if data.source else "arrays"
 
     with locked(folder.path):

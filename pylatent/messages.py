@@ -1,0 +1,28 @@
+"""Text for people: safe to print, whatever the file names in it."""
+
+import logging
+import re
+
+# Control characters, line separators, overrides of the writing direction, and bytes not in UTF-8.
+_UNPRINTABLE = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: object) -> str:
+    """Return `text` as one line, with whatever a terminal would act on written as an escape."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _escape(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(record.getMessage()), None
+    return True
+
+
+log = logging.getLogger("pylatent")
+# For what a command's summary says too. Such a command disables it, so as to say each thing once.
+notes_log = logging.getLogger("pylatent.notes")
+log.addFilter(_escape)
+notes_log.addFilter(_escape)
