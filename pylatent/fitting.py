@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
-from PIL import Image
+from PIL import Image, ImageColor
 
 from .cores import on_every_core
 from .errors import PylatentError
@@ -61,6 +61,8 @@ class Fitting:
     # Resize to size / crop_fraction, and keep the centre. "crop" and "top-left" ignore it.
     crop_fraction: float = 1.0
     channel_order: str = "rgb"  # "bgr" reverses the channels
+    # The colour that transparent image files are laid over. "none" drops their alpha.
+    background: str = "white"
 
     def __post_init__(self) -> None:
         for name, choices in ("fit", FITS), ("resize", FILTERS), ("channel_order", CHANNEL_ORDERS):
@@ -74,6 +76,7 @@ class Fitting:
             raise PylatentError(f"channels is {self.channels}. Use 1 for grey, or 3 for colour.")
         if not 0 < self.crop_fraction < math.inf:
             raise PylatentError(f"crop_fraction is {self.crop_fraction}. Use a positive number.")
+        object.__setattr__(self, "background", _background_name(self.background))
 
     def check(self, shape: Sequence[int]) -> None:
         """Raise ValueError unless images of this (..., H, W, C) shape can be fitted."""
@@ -189,6 +192,28 @@ class Fitting:
             ratio = min(rows / tall, columns / wide)
             size = round(rows / ratio), round(columns / ratio)
         return Steps(whole, size, _centred(target, size))
+
+
+def _background_name(colour: Any) -> str:
+    """Return the one spelling of a background: "none", "white", "black" or "#rrggbb"."""
+    if isinstance(colour, str) and colour.strip().lower() == "none":
+        return "none"
+    try:
+        if not isinstance(colour, str):
+            levels = [float(level) for level in colour]
+        elif colour.count(",") == 2 and "(" not in colour:
+            levels = [float(level) for level in colour.split(",")]
+        else:
+            levels = list(ImageColor.getrgb(colour.strip()))
+    except (TypeError, ValueError):
+        levels = []
+    if levels[3:] not in ([], [255]) or len(levels) < 3 or not set(levels) <= set(range(256)):
+        raise PylatentError(
+            f"background is {colour!r}. Use none, or an opaque colour: a name such as white, "
+            "#rrggbb, or R,G,B as whole numbers from 0 to 255."
+        )
+    code = "#" + bytes(map(int, levels[:3])).hex()
+    return {"#ffffff": "white", "#000000": "black"}.get(code, code)
 
 
 @lru_cache(1024)

@@ -72,6 +72,7 @@ def fitted_together(dataset: Dataset, model: Model) -> tuple[Dataset, Model]:
     """By the model's rule, but for what the user set when opening the dataset."""
     dataset = dataset.fitted_to(model.input.fitting)
     rule = dataclasses.asdict(dataset.fitting)
+    del rule["background"]  # it belongs to the source, not to the model
     model = model.fitted((rule["height"], rule["width"]))
     model.input = dataclasses.replace(model.input, **rule)
     return dataset, model

@@ -53,7 +53,9 @@ def new_model(arch: str, latent_size: int, data: Dataset, seed: int) -> tuple[VA
             model: VAE = BurgessVAE(latent_size, channels, side)
         else:
             model = WorldModelsVAE(latent_size, channels)
-    model.input = dataclasses.replace(model.input, **dataclasses.asdict(data.fitting))
+    rule = dataclasses.asdict(data.fitting)
+    del rule["background"]  # it belongs to the source, not to the model
+    model.input = dataclasses.replace(model.input, **rule)
     return model, data
 
 
