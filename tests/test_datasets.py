@@ -25,7 +25,7 @@ from sources import (
 )
 from typer.testing import CliRunner
 
-from pylatent import PylatentError, extract, open_dataset, wrap_module
+from pylatent import PylatentError, extract, open_dataset, resizing, wrap_module
 from pylatent.cli.sources import SOURCE_OPTIONS, with_source_options
 from pylatent.datasets import gathering, npz
 from pylatent.extraction.job import Failure
@@ -159,12 +159,20 @@ def test_decoding_and_resizing_run_side_by_side(tmp_path, kind, set_threads, mon
     images = random_images(2, 300, 300, 3)
     files = {f"{number}.png": encoded(image) for number, image in enumerate(images)}
     write_files(tmp_path, {"a.tar": tar(files)} if kind == "shard" else files)
-    expected = Fitting(300, 8).apply(images)
-    both, resize = threading.Barrier(2, timeout=60), Image.Image.resize
-    monkeypatch.setattr(Image.Image, "resize", lambda *given: (both.wait(), resize(*given))[1])
-    assert_same_array(
-        open_dataset(images if kind == "array" else tmp_path, size=(300, 8))[:], expected
-    )
+    expected = [Image.fromarray(x).resize((8, 300), Image.Resampling.BILINEAR) for x in images]
+    data = open_dataset(images if kind == "array" else tmp_path, size=(300, 8))
+    assert data.frame_shape == (300, 8, 3)  # which may decode one image by itself
+    both, met = threading.Barrier(2, timeout=20), []
+    owner, name = (resizing, "_resample") if kind == "array" else (Image, "open")
+    work = getattr(owner, name)
+
+    def work_together(*arguments, **options):
+        met.append(both.wait())
+        return work(*arguments, **options)
+
+    monkeypatch.setattr(owner, name, work_together)
+    assert_same_array(data[:], np.stack(expected))
+    assert sorted(met) == [0, 1]
 
 
 def test_part_of_an_episode_is_no_episode(tmp_path):
