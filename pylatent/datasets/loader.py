@@ -13,6 +13,7 @@ from ..kernels import Preprocess
 from ..kernels.batches import over_batches
 from ..kernels.checks import to_device
 from ..kernels.job import CPU
+from ..kernels.layout import mean_for
 from ..rows import Int64s
 from . import fetching
 from .base import Dataset
@@ -147,6 +148,8 @@ def adapted(transform: Module, data: Dataset, train: bool, seed: int) -> Module:
     for part in transform.modules():
         if isinstance(part, Preprocess):
             part.seed = part.seed or seed
+            if len(data) and not sizes_may_differ(data):
+                part.mean = mean_for(data.frame_shape, part.mean)
             white = part.max_value or 255
             if of_recipe or white == 255:
                 part.max_value = data.max_value

@@ -6,6 +6,7 @@ from . import checks
 from .backends import BACKENDS, resolve_backend
 from .constants import channel_constants
 from .job import CPU, Images, PerChannel, PerImage
+from .layout import check_channels_last
 from .memory import new_result
 
 
@@ -30,7 +31,9 @@ def run_directly(
             raise TypeError(f"preprocess: the {backend} backend takes uint8, not {images.dtype}")
         backend = "reference"
     device = images.device if isinstance(images, torch.Tensor) else CPU
-    constants = channel_constants(mean, std, max_value, fill, images.shape)
+    shape = images.shape
+    constants = channel_constants(mean, std, max_value, fill, shape)
+    check_channels_last(shape, mean)
     job = checks.checked_job(images, constants, boxes, shifts, flips, channels_last, device)
     if out is None:
         out = new_result(images, dtype, device, channels_last)

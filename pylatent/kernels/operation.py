@@ -27,7 +27,8 @@ def preprocess(
     """Turn uint8 (N, H, W, C) or (H, W, C) into normalised (N, C, H, W) or (C, H, W), in one pass.
 
     Args:
-        images: torch or NumPy, with any strides.
+        images: torch or NumPy, with any strides. A shape that looks channels-first is refused,
+            unless there is one mean for each channel.
         mean, std: a number or one a channel. The result is (v / max_value - mean) / std.
         max_value: 255 unless given. With it given, float32 images are taken too.
         boxes: integer (N, 4) top, left, bottom, right; half-open and clipped. Set to `fill`.

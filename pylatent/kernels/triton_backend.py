@@ -10,6 +10,7 @@ import triton
 from . import checks
 from .constants import channel_constants
 from .job import Job, as_tensor
+from .layout import check_channels_last
 from .memory import result_layout
 from .triton_kernel import preprocess_kernel
 
@@ -110,6 +111,7 @@ def operator(
 ) -> torch.Tensor:
     shape = (*images.shape[:-1], int(images.shape[-1]))
     constants = channel_constants(mean, std, max_value, "mean" if fill is None else fill, shape)
+    check_channels_last(shape, mean)
     job = checks.checked_job(images, constants, boxes, shifts, flips, channels_last, images.device)
     out = images.new_empty_strided(*result_layout(images, channels_last), dtype=dtype)
     for grid, arguments in launches(job, out):

@@ -12,6 +12,7 @@ from ..errors import PylatentError
 from ..fitting import MAX_SIDE, Fitting
 from ..kernels.constants import channel_constants
 from ..kernels.job import Images
+from ..kernels.layout import mean_for
 
 Size = int | Sequence[int] | str  # as text, "256" or "192x256"
 
@@ -51,6 +52,7 @@ class InputSpec:
             values = torch.as_tensor(getattr(self, name), dtype=torch.float64, device="cpu")
             numbers = tuple(values.flatten().tolist()) if values.ndim else values.item()
             object.__setattr__(self, name, numbers)
+        object.__setattr__(self, "mean", mean_for(self.shape, self.mean))
         channel_constants(self.mean, self.std, 255.0, 0, self.shape)
         self.fitting.check(self.shape)
 
