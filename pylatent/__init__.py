@@ -1,5 +1,9 @@
 """Turn image collections into latents: fast, resumable, every input exactly once."""
 
+from .interrupts import exit_on_interrupt
+
+exit_on_interrupt()  # only in the `pylatent` command
+
 from importlib.metadata import version
 from pkgutil import extend_path
 

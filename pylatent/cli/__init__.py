@@ -5,6 +5,8 @@ import sys
 import typer
 
 from ..errors import PylatentError, cause
+from ..interrupts import unwind_on_interrupt
+from ..messages import printable
 from .export import export
 from .extract import extract
 from .info import info
@@ -30,9 +32,10 @@ app.command()(onnx)
 
 def main() -> None:
     try:
-        app(prog_name="pylatent")
+        with unwind_on_interrupt():
+            app(prog_name="pylatent")
     except PylatentError as error:
         sys.exit(f"error: {error}")
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
-        sys.exit(f"error: {where}{cause(error)}. Mend that and run the command again.")
+        sys.exit(printable(f"error: {where}{cause(error)}. Fix that and run the command again."))
