@@ -5,6 +5,7 @@ import os
 
 import cloudpickle
 import diffusers
+import huggingface_hub
 import numpy as np
 import pytest
 import safetensors.torch
@@ -14,7 +15,7 @@ from helpers import REFERENCE, relative_error
 from PIL import Image
 from torchvision import transforms
 
-from pylatent import PylatentError, load_model
+from pylatent import PylatentError, extract, load_model, verify
 
 PHOTOS = np.load(REFERENCE / "images.npz")["photos"][:, 30:231]  # 201x256
 
@@ -118,6 +119,56 @@ def test_missing_and_pickled_weights_are_refused(tmp_path, hub, write):
         load_model(f"{hub}:{tmp_path}")
     with pytest.raises(PylatentError, match="there is no such"):
         load_model(f"{hub}:{tmp_path}/absent")
+
+
+@pytest.mark.parametrize(
+    ("library", "write", "name", "first", "other"),
+    [
+        ("timm", timm_folder, "test_resnet", "hub", "timm:./test_resnet"),
+        ("timm", timm_folder, "owner/net", "local", "timm:hf-hub:owner/net"),
+        ("diffusers", vae_folder, "owner/net", "local", "diffusers:hf-hub:owner/net"),
+    ],
+)
+def test_a_folder_and_a_hub_model_of_one_name_can_each_be_chosen(
+    tmp_path, monkeypatch, library, write, name, first, other
+):
+    folders = {"hub": tmp_path / "cache", "local": tmp_path / name}
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, file: folders["hub"] / file)
+    monkeypatch.chdir(tmp_path)
+    write(folders["hub"])
+    assert load_model(f"{library}:{name}").notes == ()
+    write(folders["local"])
+    hashes = {key: load_model(f"{library}:{path}").weights_hash() for key, path in folders.items()}
+    assert hashes["hub"] != hashes["local"]
+    assert load_model(f"{library}:local-dir:{name}").weights_hash() == hashes["local"]
+
+    model, chosen = load_model(f"{library}:{name}"), load_model(other)
+    assert model.notes[0].endswith(f"name {other}.")
+    assert model.weights_hash() == hashes.pop(first)
+    assert ([chosen.weights_hash()], chosen.notes) == (list(hashes.values()), ())
+    assert model.recipe().keys() == chosen.recipe().keys()
+
+
+@pytest.mark.parametrize(("library", "write"), [("timm", timm_folder), ("diffusers", vae_folder)])
+@pytest.mark.parametrize("given", [str, load_model])
+def test_verify_finds_a_local_folder_from_elsewhere(tmp_path, monkeypatch, library, write, given):
+    write(tmp_path / "net")
+    np.save(tmp_path / "photos.npy", PHOTOS)
+    monkeypatch.chdir(tmp_path)
+    extract("photos.npy", given(f"{library}:./net"), "out", quiet=True)
+    monkeypatch.chdir(tmp_path / "out")
+    assert verify(".")[-1].startswith("Sample: ")
+
+
+@pytest.mark.parametrize(("library", "write"), [("timm", timm_folder), ("diffusers", vae_folder)])
+@pytest.mark.parametrize("pattern", ["config.json", "*.safetensors"])
+def test_a_fifo_in_the_folder_is_refused(tmp_path, library, write, pattern):
+    write(tmp_path)
+    (file,) = tmp_path.glob(pattern)
+    file.unlink()
+    os.mkfifo(file)
+    with pytest.raises(PylatentError, match=f"{file.name}: is a pipe"):
+        load_model(f"{library}:{tmp_path}")
 
 
 @needs_hub

@@ -1,11 +1,13 @@
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from helpers import assert_same_array, random_images, snapshot
+from torch.optim.swa_utils import AveragedModel
 
 from pylatent import PylatentError, load_model
 from pylatent.models import (
@@ -137,3 +139,88 @@ def test_arrays_go_through_json_exactly(tmp_path):
     (tmp_path / "arrays.json").write_text("[1]")
     with pytest.raises(PylatentError, match=r"arrays\.json: cannot be read"):
         load_arrays(tmp_path / "arrays.json")
+
+
+def test_specs_leave_a_checkpoint_of_another_name_as_it_was(tmp_path):
+    names = "best.pth", "other-3.pt", "model-best.pt"
+    for name in names:
+        torch.save(BurgessVAE(2, 1, 32).state_dict(), tmp_path / name)
+    before = [load_model(tmp_path / name).encode(FRAMES)["mu"] for name in names]
+    save_model(BurgessVAE(2, 1, 32).fitted(fit="crop"), tmp_path, {"dataset": "celeba"})
+    for name, expected in zip(names, before, strict=True):
+        model = load_model(tmp_path / name)
+        assert torch.equal(model.encode(FRAMES)["mu"], expected)
+        assert "default settings" in model.notes[0]
+    save_model(BurgessVAE(2, 1, 32), tmp_path)
+    assert load_model(tmp_path / "best.pth").notes == ()
+    (tmp_path / "specs.json").write_text("damaged")
+    assert torch.equal(load_model(tmp_path / "best.pth").encode(FRAMES)["mu"], before[0])
+
+
+def test_a_link_takes_the_rule_of_its_snapshot(tmp_path):
+    Snapshots(tmp_path / "run", BurgessVAE().fitted(fit="crop")).save(3)
+    (tmp_path / "best.pt").symlink_to(tmp_path / "run/model-3.pt")
+    assert load_model(tmp_path / "best.pt").input.fit == "crop"
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_every_file_keeps_the_rule_that_it_was_saved_with(tmp_path, seed):
+    rng = np.random.default_rng(seed)
+    models = [
+        BurgessVAE(2, 1, 32),
+        BurgessVAE(3, 1, 32).fitted(fit="crop"),
+        BurgessVAE(4, 1, 64).fitted(channel_order="bgr"),
+    ]
+    # It starts as a folder of disvae's, which resized CelebA by Lanczos.
+    (tmp_path / "specs.json").write_text('{"dataset": "celeba"}')
+    rules = dict.fromkeys(["model.pt", "model-0.pt"], replace(models[0].input, resize="lanczos"))
+    for name in rules:
+        torch.save(models[0].state_dict(), tmp_path / name)
+    latent_size = None
+    for _ in range(10):
+        model, step = models[rng.integers(3)], rng.integers(4)
+        if name := ["", "model", "ema"][rng.integers(3)]:
+            Snapshots(tmp_path, {name: model}).save(step)
+            rules[f"{name}-{step}.pt"] = model.input
+        else:
+            save_model(model, tmp_path, {"dataset": "mnist"})
+            rules["model.pt"], latent_size = model.input, model.latent_size
+        assert {file: load_model(tmp_path / file).input for file in rules} == rules
+        assert load_metadata(tmp_path).get("latent_dim") == latent_size
+
+
+def test_snapshots_of_a_wrapped_model_keep_its_rule(tmp_path):
+    model = BurgessVAE(2, 1, 32).fitted(fit="crop")
+    wrapped = {"model": torch.nn.DataParallel(model), "ema": AveragedModel(model)}
+    Snapshots(tmp_path, wrapped).save(1)
+    for name in wrapped:
+        assert load_checkpoints(tmp_path, name=name)[0][1].input == model.input
+
+
+def test_a_renamed_module_does_not_restart_training(tmp_path):
+    actor, critic = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)
+    both = Snapshots(tmp_path, {"actor": actor, "critic": critic})
+    Snapshots(tmp_path, {"actor": actor}).save(1)
+    assert both.restore() is None  # as after a kill during the first save
+    Snapshots(tmp_path, {"actor": actor}).save(2)
+    with pytest.raises(PylatentError, match="no step that has all of actor, critic"):
+        both.restore()
+
+
+def test_a_change_that_the_folder_would_lose_is_refused(tmp_path):
+    model = WorldModelsVAE(2, 1)
+    model.encoder[1] = torch.nn.Tanh()
+    with pytest.raises(PylatentError, match="would load with other latents"):
+        save_model(model, tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_hooks_and_subclasses_that_keep_the_latents_are_saved(tmp_path):
+    class ForTraining(BurgessVAE):
+        def forward(self, x):
+            return tuple(super().forward(x).values())
+
+    hooked = BurgessVAE()
+    hooked.register_forward_hook(lambda *_: None)
+    for model in hooked, ForTraining():
+        assert same_weights(load_model(save_model(model, tmp_path)), model)

@@ -152,7 +152,7 @@ def test_weights_of_any_precision_that_were_saved_from_a_gpu_load(tmp_path, monk
 
 
 @pytest.mark.parametrize(
-    ("prefixes", "message"), [(("ema.", "vae."), "under ema, vae"), (("", "module."), "twice")]
+    ("prefixes", "message"), [(("ema.", "vae."), "#ema or .*#vae"), (("", "module."), "twice")]
 )
 def test_a_file_of_two_networks_is_refused(tmp_path, prefixes, message):
     state = {prefix + k: v for prefix in prefixes for k, v in state_of("burgess").items()}

@@ -134,6 +134,31 @@ def test_the_official_fcn5_file_gives_the_originals_numbers(real_data):
     assert relative_error(features, expected) < 1e-5
 
 
+def test_the_published_students_are_known_by_their_weights(real_data, folder, tmp_path, caplog):
+    state = load_model(real_data / "fcn5/curvature-distilled.pth").state_dict()
+    assert "appear untrained" in caplog.text
+    torch.save(state, tmp_path / "normal_encoder.pth")
+    (tmp_path / "curvature_encoder.dat").symlink_to(folder / "curvature_encoder.dat")
+    (note,) = load_model("taskonomy:curvature,normal", weights=tmp_path).notes
+    assert note.startswith(f"{tmp_path}/normal_encoder.pth: holds side-tuning's published")
+    state["conv5.0.weight"] += 0.01
+    torch.save(state, tmp_path / "curvature-distilled.pth")
+    assert load_model(tmp_path / "curvature-distilled.pth").notes == ()
+
+
+def test_a_decoder_is_chosen_among_several_too(tmp_path, folder, caplog):
+    state = stand_in_state(REFERENCE / "taskonomy_decoder.json")
+    state["decoder_output.0.weight"] = torch.zeros(3, 16, 3, 3)
+    biases = {"model": 1.0, "model_ema": 2.0}
+    key, file = "decoder_output.0.bias", tmp_path / "decoder.pth"
+    torch.save({name: state | {key: torch.full((3,), x)} for name, x in biases.items()}, file)
+    for name, bias in (f"{file}#model_ema", 2), (file, 1):
+        assert not caplog.text
+        model = load_model(folder / "fcn5.pth", decoder=name)
+        np.testing.assert_allclose(model.decode(np.ones((8, 1, 2))), np.tanh(bias), rtol=1e-6)
+    assert f"{file}#model_ema" in caplog.text
+
+
 def test_fcn5s_residual_variant_without_groupnorm_keys(tmp_path):
     state = stand_in_state(REFERENCE / "fcn5.json")
     state = {key: value for key, value in state.items() if not key.startswith("groupnorm")}

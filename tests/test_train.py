@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 from pylatent import PylatentError, extract, load_model, open_dataset
 from pylatent.cli import app
-from pylatent.models import BurgessVAE, load_checkpoints, save_model
+from pylatent.models import BurgessVAE, Snapshots, load_checkpoints, save_model
 from pylatent.training import folder, steps, train
 from pylatent.training.setup import new_model, split_loaders
 
@@ -190,17 +190,14 @@ def test_a_full_disk_is_named_and_costs_no_model(tmp_path):
     assert load_model(tmp_path).weights_hash() == other.weights_hash()
 
 
-def test_a_checkpoint_of_another_name_gets_no_new_specs(tmp_path):
-    torch.save(BurgessVAE().state_dict(), tmp_path / "best.pth")
-    for overwrite in False, True:
-        with pytest.raises(PylatentError, match=r"holds best\.pth"):
-            run(tmp_path, 1, overwrite=overwrite)
-    assert not (tmp_path / "specs.json").exists()
-
-    run(tmp_path / "own", 1)
-    (tmp_path / "best.pth").rename(tmp_path / "own/best.pth")
-    run(tmp_path / "own", 2)
-    assert len(losses(tmp_path / "own")) == 2
+def test_other_checkpoints_in_the_folder_keep_their_rules(tmp_path):
+    plain, cropping = BurgessVAE(), BurgessVAE().fitted(fit="crop")
+    torch.save(plain.state_dict(), tmp_path / "best.pth")
+    assert run(tmp_path, 1).input != plain.input
+    Snapshots(tmp_path, {"ema": cropping}).save(1)
+    run(tmp_path, 1, overwrite=True)
+    assert load_model(tmp_path / "best.pth").input == plain.input
+    assert load_model(tmp_path / "ema-1.pt").input == cropping.input
 
 
 def test_a_thumbnail_does_not_decide_the_models_size(tmp_path):

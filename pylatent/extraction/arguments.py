@@ -13,6 +13,7 @@ from ..errors import PylatentError
 from ..kernels.job import CPU, Images
 from ..models import Model, load_model
 from ..models.copies import in_eval_mode, plain_copy
+from ..models.names import absolute_name
 
 Name = str | os.PathLike[str]
 Source = Dataset | Name | Images
@@ -42,13 +43,14 @@ def as_model(model: Model | Name, options: dict[str, Any]) -> tuple[Model, dict[
     if isinstance(model, Model):
         if options:
             raise TypeError(f"{min(options)} is for load_model, and this model is already loaded")
-        return model, {"name": model.file and str(model.file), "options": {}}
+        return model, {"name": absolute_name(model), "options": {}}
     if not isinstance(model, str | os.PathLike):
         raise TypeError(
             f"model must be a name, or from load_model or wrap_module, got {type(model)}"
         )
     origin = {name: _absolute(value) for name, value in options.items()}
-    return load_model(model, **options), {"name": _absolute(model), "options": origin}
+    loaded = load_model(model, **options)
+    return loaded, {"name": absolute_name(loaded, model), "options": origin}
 
 
 def _absolute(value: Any) -> Any:

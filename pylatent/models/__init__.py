@@ -5,7 +5,8 @@ from .burgess import BurgessVAE
 from .fcn5 import FCN5
 from .folders import load_arrays, load_checkpoints, save_arrays, save_model
 from .inputs import InputSpec
-from .loading import is_model, load_decoder, load_model
+from .loading import load_decoder, load_model
+from .names import is_model
 from .onnx_export import export_onnx
 from .snapshots import Snapshots
 from .specs import load_metadata, save_metadata

@@ -1,6 +1,5 @@
 """diffusers:NAME: the AutoencoderKL of Stable Diffusion and its relatives."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +11,12 @@ from ..errors import PylatentError, cause, import_extra
 from ..kernels.job import Images, as_tensor
 from ..kernels.threads import serial_if_forked
 from .base import Decoding, Model
+from .hubs import CONFIG, Location, locate, read_config
 from .inference import Function
 from .inputs import InputSpec, height_and_width
+from .names import regular_file
 
-_CONFIG, _WEIGHTS = "config.json", "diffusion_pytorch_model.safetensors"
+_WEIGHTS = "diffusion_pytorch_model.safetensors"
 
 
 class DiffusersVAE(Model):
@@ -28,14 +29,15 @@ class DiffusersVAE(Model):
         super().__init__()
         kind = import_extra("diffusers", "diffusers").AutoencoderKL
         try:
-            folder = _folder(name)
+            location = locate("diffusers", name)
+            folder = _folder(location)
             self.network = _pretrained(kind, folder)
         except Exception as error:  # diffusers and the hub's client raise many kinds
             raise PylatentError(
                 f"diffusers:{name}: cannot be loaded ({cause(error)}). Name the repository or "
-                f"folder of an AutoencoderKL, with {_CONFIG} and {_WEIGHTS}."
+                f"folder of an AutoencoderKL, with {CONFIG} and {_WEIGHTS}."
             ) from error
-        self.file = folder.resolve() / _WEIGHTS
+        self.file, self.notes = folder.resolve() / _WEIGHTS, location.notes
         config = self.network.config
         size = height_and_width(config.sample_size)
         self.input = InputSpec(*size, config.in_channels, mean=0.5, std=0.5, fit="resize-crop")
@@ -93,27 +95,27 @@ class DiffusersVAE(Model):
         return self.decode(self.encode(images, max_value=max_value)["mu"])
 
 
-def _folder(name: str) -> Path:
-    folder = Path(name).expanduser()
-    if not folder.is_dir():
-        if name.count("/") != 1 or name.startswith((".", "/", "~")):
-            raise ValueError("there is no such folder")
-        hub = import_extra("huggingface_hub", "diffusers")
-        for inside in "", "vae/":
-            try:
-                hub.hf_hub_download(name, inside + _CONFIG)
-                return Path(hub.hf_hub_download(name, inside + _WEIGHTS)).parent
-            except hub.errors.EntryNotFoundError:
-                if inside:
-                    raise
-    return folder / "vae" if (folder / "vae" / _CONFIG).is_file() else folder
+def _folder(location: Location) -> Path:
+    name, folder, _ = location
+    if folder is not None:
+        return folder / "vae" if (folder / "vae" / CONFIG).exists() else folder
+    hub = import_extra("huggingface_hub", "diffusers")
+
+    def download(inside: str) -> Path:
+        hub.hf_hub_download(name, inside + CONFIG)
+        return Path(hub.hf_hub_download(name, inside + _WEIGHTS)).parent
+
+    try:
+        return download("")
+    except hub.errors.EntryNotFoundError:
+        return download("vae/")
 
 
 def _pretrained(kind: Any, folder: Path) -> Any:
-    found = json.loads((folder / _CONFIG).read_bytes()).get("_class_name", kind.__name__)
+    found = read_config(folder).get("_class_name", kind.__name__)
     if found != kind.__name__:
         raise ValueError(f"it is a {found}")
-    if not (folder / _WEIGHTS).is_file():
+    if not regular_file(folder / _WEIGHTS).exists():
         raise ValueError(f"it has no {_WEIGHTS}, and pickled weights are never loaded")
     network, report = kind.from_pretrained(
         folder, use_safetensors=True, low_cpu_mem_usage=False, output_loading_info=True

@@ -40,6 +40,7 @@ class Model(torch.nn.Module):
     architecture: ClassVar[str] = "module"
     input: InputSpec
     file: Path | None = None  # the checkpoint, if it came from one
+    member: str | None = None  # the network in that file, if its name chose one
     notes: tuple[str, ...] = ()  # for a summary: what was chosen in loading it, or is doubtful
     frozen: bool = False
     capturable: bool = True  # whether a CUDA graph can replay `forward`

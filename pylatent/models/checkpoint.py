@@ -1,7 +1,7 @@
-"""From a checkpoint file to a flat dict of tensors."""
+"""From a checkpoint file to flat dicts of tensors."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import safetensors.torch
@@ -10,6 +10,9 @@ import torch
 from ..errors import PylatentError, cause
 from ..torch_file import ZIP_MAGIC, read_torch_file
 from .hardmaru import read_vae_json
+from .names import regular_file
+
+Tensors = list[tuple[str, torch.Tensor]]
 
 # Where training scripts put the weights, in order of preference.
 _STATE_MEMBERS = (
@@ -21,59 +24,95 @@ _STATE_MEMBERS = (
     "net",
     "weights",
 )
-# DataParallel's, torch.compile's and activation checkpointing's, at any depth.
+# DataParallel's, AveragedModel's, torch.compile's and activation checkpointing's, at any depth.
 _WRAPPERS = re.compile(
     r"(?<![^.])(module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\."
 )
+_MAX_DEPTH = 3
 
 
-def read_state(path: Path) -> dict[str, torch.Tensor]:
+def read_checkpoint(path: Path) -> object:
     reader = _reader_for(path)
     try:
-        saved = reader(path)
+        return reader(path)
     except Exception as error:  # A damaged pickle can raise anything.
         raise PylatentError(
             f"{path}: cannot be read as a checkpoint ({cause(error)}). "
             "Copy it again, or name the file that holds the model's state_dict."
         ) from error
-    members = saved if isinstance(saved, dict) else {}
+
+
+def usual_weights(saved: object) -> tuple[str, Tensors]:
+    """Return the member where the weights usually are, and its tensors. "" is the whole file."""
+    members = dict(_named(saved))
+    for name in _STATE_MEMBERS:
+        if tensors := list(_tensors(members.get(name), 1, set())):
+            return name, _unwrapped(tensors)
     # Under other names, as in {"vae": ...} or {"encoder": ..., "decoder": ...}, they are prefixes.
-    nested = {
-        f"{name}.{key}": value
+    nested = [
+        (f"{name}.{key}", tensor)
         for name, member in members.items()
-        for key, value in _tensors(member).items()
-    }
-    unnamed = max(_tensors(members), nested, key=len)
-    for state in (*(_tensors(members.get(name)) for name in _STATE_MEMBERS), unnamed):
-        if state:
-            return _unwrapped(path, state)
-    found = "a pickled object, which is never loaded"
-    if isinstance(saved, dict):
-        found = f"the members {', '.join(map(str, list(saved)[:8]))}"
-    raise PylatentError(
-        f"{path}: holds {found}, but no weights. "
-        "Save them with torch.save(model.state_dict(), path)."
-    )
+        for key, tensor in _tensors(member, 1, set())
+    ]
+    unnamed = max(list(_tensors(saved, 1, set())), nested, key=len)
+    return "", _unwrapped(unnamed)
 
 
-def _tensors(member: object) -> dict[str, torch.Tensor]:
-    pairs = member.items() if isinstance(member, dict) else ()
-    return {key: x for key, x in pairs if isinstance(key, str) and isinstance(x, torch.Tensor)}
+def all_weights(saved: object) -> Tensors:
+    """Return every tensor, under the dotted path that leads to it."""
+    nested = [
+        (f"{name}.{key}", tensor)
+        for name, member in _named(saved)
+        for key, tensor in _unwrapped(_tensors(member, _MAX_DEPTH, set()))
+    ]
+    return [*_unwrapped(_tensors(saved, 1, set())), *nested]
 
 
-def _unwrapped(path: Path, state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    bare = {_WRAPPERS.sub("", key): value for key, value in state.items()}
-    if len(bare) < len(state):
+def as_state(path: Path, saved: object, tensors: Tensors) -> dict[str, torch.Tensor]:
+    """Return `tensors` as a dict. Raise if there are none, or if a key comes twice."""
+    state = dict(tensors)
+    if len(state) < len(tensors):
         raise PylatentError(
             f"{path}: holds some weights twice, with and without a prefix such as `module.`. "
             "Save the state_dict of one model."
         )
-    return bare
+    if not state:
+        found = "a pickled object, which is never loaded"
+        if isinstance(saved, dict):
+            found = f"the members {', '.join(map(str, list(saved)[:8]))}"
+        raise PylatentError(
+            f"{path}: holds {found}, but no weights. "
+            "Save them with torch.save(model.state_dict(), path)."
+        )
+    return state
+
+
+def _named(member: object) -> list[tuple[str, object]]:
+    pairs = member.items() if isinstance(member, dict) else ()
+    return [(key, value) for key, value in pairs if isinstance(key, str)]
+
+
+def _tensors(member: object, depth: int, seen: set[int]) -> Iterator[tuple[str, torch.Tensor]]:
+    seen.add(id(member))  # a pickle's dicts can hold each other
+    for key, value in _named(member):
+        if isinstance(value, torch.Tensor):
+            yield key, value
+        elif depth > 1 and id(value) not in seen:
+            yield from ((f"{key}.{inner}", x) for inner, x in _tensors(value, depth - 1, seen))
+
+
+def _unwrapped(tensors: Iterable[tuple[str, torch.Tensor]]) -> Tensors:
+    """Remove what wrappers add: their prefixes, and AveragedModel's count of updates."""
+    return [
+        (_WRAPPERS.sub("", key), tensor)
+        for key, tensor in tensors
+        if key.rpartition(".")[2] != "n_averaged"
+    ]
 
 
 def _reader_for(path: Path) -> Callable[[Path], object]:
     """By content: ctallec's best.tar, for one, is no tar archive."""
-    with path.open("rb") as file:
+    with regular_file(path).open("rb") as file:
         head = file.read(64)
     if head[8:10] == b'{"':
         return safetensors.torch.load_file

@@ -9,6 +9,9 @@ from .base import State
 from .midlevel import MidLevelEncoder
 from .taskonomy_decoder import CHANNELS
 
+# The `weights_hash` of side-tuning's TASK-distilled.pth, in all eight files that were compared.
+PUBLISHED_WEIGHTS = "a1441a462e12fa8d35952c60d53ec0cf"
+
 
 def _stage(before: int, after: int, kernel: int, stride: int, padding: int) -> nn.Sequential:
     convolution = nn.Conv2d(before, after, kernel, stride, padding, bias=False)

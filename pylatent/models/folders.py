@@ -4,6 +4,7 @@ import io
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +12,20 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from ..atomic import publish
+from ..atomic import publish, replacing
 from ..errors import PylatentError, cause
+from ..kernels.job import CPU
+from ..kernels.threads import serial_if_forked
 from ..paths import local_path
 from .base import Model
+from .copies import plain_copy
+from .inference import encode_with
 from .loading import Device, load_model
-from .matching import ARCHITECTURES
-from .specs import (
-    MODEL_FILE,
-    SPECS_FILE,
-    Folder,
-    json_bytes,
-    load_metadata,
-    save_metadata,
-    specs_of,
-)
+from .matching import ARCHITECTURES, filled
+from .midlevel import MidLevelEncoder
+from .names import MODEL_FILE, regular_file
+from .specs import SPECS_FILE, Folder, json_bytes, specs_with
+from .watch import is_self_contained
 
 
 def save_model(model: Model, folder: Folder, metadata: Mapping[str, Any] | None = None) -> Path:
@@ -37,11 +37,40 @@ def save_model(model: Model, folder: Folder, metadata: Mapping[str, Any] | None 
             f"it can {known}. Use its own library's format, or Snapshots."
         )
     folder = local_path(folder)
-    specs = dict(metadata or {}) | specs_of(model)
-    json_bytes(load_metadata(folder) | specs, folder / SPECS_FILE)  # before anything is replaced
-    save_state(model, folder / MODEL_FILE)
-    save_metadata(specs, folder)
+    specs = specs_with(model, folder / MODEL_FILE, metadata or {})
+    if _loads_differently(model, folder / MODEL_FILE):
+        raise PylatentError(
+            f"{folder}: would load with other latents than this model gives, since a folder keeps "
+            "no hook, subclass or replaced layer. Save it with torch.save(model.state_dict(), "
+            "file), and load that into your own module."
+        )
+    folder.mkdir(parents=True, exist_ok=True)
+    # Written first and renamed last, so that a full disk never leaves weights with an old rule.
+    with replacing(folder / SPECS_FILE) as opened:
+        opened.write(specs)
+        opened.flush()
+        save_state(model, folder / MODEL_FILE)
     return folder
+
+
+def _loads_differently(model: Model, file: Path) -> bool:
+    """Return whether a hook, subclass or replaced layer is seen to change the model's latents."""
+    if is_self_contained(model) and repr(model) == model.stock_layers:
+        return False
+    kind = next(kind for kind in type(model).__mro__ if kind in ARCHITECTURES)
+    frames = np.random.default_rng(0).integers(0, 256, (2, *model.input.shape), np.uint8)
+    # A subclass's forward may take and return anything, and then there is nothing to compare.
+    with suppress(Exception), torch.random.fork_rng(devices=[]), serial_if_forked():
+        changed = plain_copy(model)
+        rebuilt = filled(kind, file, changed.state_dict(), CPU).eval()
+        if isinstance(model, MidLevelEncoder):
+            rebuilt.group_norm = model.group_norm
+        ours, loaded = (
+            encode_with(network, model.input, CPU, torch.float32, frames, 255)
+            for network in (changed, rebuilt)
+        )
+        return any((ours[name] - x).norm() > 1e-4 * x.norm() for name, x in loaded.items())
+    return False
 
 
 def save_state(owner: Any, file: Path) -> None:
@@ -94,7 +123,7 @@ def save_arrays(arrays: Mapping[str, npt.ArrayLike], file: Folder) -> None:
 
 def load_arrays(file: Folder) -> dict[str, npt.NDArray[Any]]:
     """The values come back exactly, in NumPy's widest type of their kind."""
-    file = local_path(file)
+    file = regular_file(local_path(file))
     try:
         return {name: np.array(lists) for name, lists in json.loads(file.read_bytes()).items()}
     except (OSError, ValueError, AttributeError, RecursionError) as error:

@@ -1,7 +1,5 @@
 """`load_model`: from a name to a model."""
 
-import os
-import re
 from functools import partial
 from pathlib import Path
 
@@ -9,21 +7,20 @@ import torch
 
 from ..errors import PylatentError, cause
 from ..kernels.threads import serial_if_forked
+from ..messages import notes_log
 from .autoencoder_kl import DiffusersVAE
 from .base import Model
 from .matching import decoder_from, model_from
 from .midlevel import DecoderSource, MidLevelEncoder
-from .specs import MODEL_FILE, apply_specs
+from .names import Checkpoint, find_checkpoint, split_library
+from .names import Name as Name
+from .specs import apply_specs
 from .taskonomy import TaskonomyEncoder, TaskonomyEncoders
 from .taskonomy_decoder import TaskonomyDecoder
 from .taskonomy_files import HASHES, Weights, locate, parse_tasks, task_file
 from .timm_encoder import TimmEncoder
 
-Name = str | os.PathLike[str]
 Device = str | torch.device
-
-_PREFIXED = re.compile(r"(taskonomy|timm|diffusers):(.*)", re.DOTALL)
-_SUFFIXES = (".pt", ".pth", ".ckpt", ".dat", ".tar", ".safetensors")
 
 
 @serial_if_forked()
@@ -39,26 +36,28 @@ def load_model(
     """Load a checkpoint, a model's folder, taskonomy:TASK[,TASK], timm:NAME or diffusers:NAME.
 
     No code from any file is run. The model is frozen, and stays in eval mode, unless `trainable`.
+    FILE#MEMBER chooses among a checkpoint's networks. The model's `notes` are logged as warnings.
 
     Args:
         weights: a folder or base URL to take Taskonomy's files from.
         group_norm: Taskonomy's and FCN5's last layer. On, unless the model was saved with it off.
         decoder: for those two, what `load_decoder` takes. taskonomy:TASK has its own.
     """
-    hub, name = _split(path)
+    hub, name = split_library(path)
     _check_device(device)
-    if weights is not None and "taskonomy" not in (hub, decoder and _split(decoder)[0]):
+    if weights is not None and "taskonomy" not in (hub, decoder and split_library(decoder)[0]):
         raise PylatentError(f"--weights: is for taskonomy:TASK, not for {path}. Leave it out.")
     model: Model
     if hub == "taskonomy":
         tasks, source = parse_tasks(name), locate(weights)
         encoders = {task: _task_encoder(task, source, device) for task in tasks}
         model = encoders[tasks[0]] if len(tasks) == 1 else TaskonomyEncoders(encoders)
+        model.notes = tuple(note for encoder in encoders.values() for note in encoder.notes)
     elif hub:
         with torch.random.fork_rng(devices=[]):  # their layers start out random
             model = (TimmEncoder if hub == "timm" else DiffusersVAE)(name).to(device).train()
     else:
-        model = _file_model(_checkpoint(name), device)
+        model = _file_model(find_checkpoint(name), device)
     if isinstance(model, MidLevelEncoder | TaskonomyEncoders):
         if group_norm is not None:
             model.group_norm = bool(group_norm)
@@ -67,8 +66,14 @@ def load_model(
     if decoder is not None:
         if not isinstance(model, MidLevelEncoder):
             raise PylatentError(f"{path}: is not one Taskonomy or FCN5 encoder. Give no decoder.")
-        named = decoder if _split(decoder)[0] else _checkpoint(os.fspath(decoder)).resolve()
-        model.decoder_source = DecoderSource(partial(load_decoder, named, weights=weights))
+        if split_library(decoder)[0]:
+            model.decoder_source = DecoderSource(partial(load_decoder, decoder, weights=weights))
+        else:
+            file, member = find_checkpoint(decoder)
+            checkpoint = Checkpoint(file.resolve(), member)
+            model.decoder_source = DecoderSource(partial(decoder_from, checkpoint, "cpu"))
+    for note in model.notes:
+        notes_log.warning(note)
     return model if trainable else model.freeze()
 
 
@@ -77,22 +82,14 @@ def load_decoder(
     path: Name, device: Device = "cpu", *, weights: Weights | None = None
 ) -> TaskonomyDecoder:
     """A Taskonomy decoder, frozen, from a checkpoint or taskonomy:TASK."""
-    hub, name = _split(path)
+    hub, name = split_library(path)
     _check_device(device)
     if not hub:
-        return decoder_from(_checkpoint(name), device)
+        return decoder_from(find_checkpoint(name), device)
     if hub != "taskonomy" or "," in name:
         raise PylatentError(f"{path}: is not a decoder. Name a file, or one taskonomy:TASK.")
-    return decoder_from(task_file(parse_tasks(name)[0], "decoder", locate(weights)), device)
-
-
-def is_model(path: Name) -> bool:
-    """Whether this looks like a name for `load_model`, rather than like data."""
-    hub, name = _split(path)
-    file = Path(name).expanduser()
-    if hub or (file / MODEL_FILE).is_file():
-        return True
-    return file.is_file() and file.suffix.lower() in (*_SUFFIXES, ".json")
+    file = task_file(parse_tasks(name)[0], "decoder", locate(weights))
+    return decoder_from(Checkpoint(file), device)
 
 
 def _check_device(device: Device) -> None:
@@ -104,28 +101,8 @@ def _check_device(device: Device) -> None:
         ) from error
 
 
-def _split(path: Name) -> tuple[str, str]:
-    match = _PREFIXED.fullmatch(os.fspath(path))
-    return (match[1], match[2].strip()) if match else ("", os.fspath(path))
-
-
-def _checkpoint(name: str) -> Path:
-    file = Path(name).expanduser()
-    if not file.exists():
-        raise PylatentError(
-            f"{file}: no such file or folder. Check the model's path, or name taskonomy:TASK, "
-            "timm:NAME or diffusers:NAME."
-        )
-    if file.is_dir() and not (file / MODEL_FILE).is_file():
-        raise PylatentError(
-            f"{file}: holds no {MODEL_FILE}. Name the checkpoint file itself, or put timm: or "
-            "diffusers: before a folder of theirs."
-        )
-    return file / MODEL_FILE if file.is_dir() else file
-
-
-def _file_model(file: Path, device: Device) -> Model:
-    model = model_from(file, device)
+def _file_model(checkpoint: Checkpoint, device: Device) -> Model:
+    model, file = model_from(checkpoint, device), checkpoint.file
     apply_specs(model, file)
     task = file.name.partition("_encoder")[0]
     if isinstance(model, TaskonomyEncoder) and task in HASHES:
@@ -135,7 +112,7 @@ def _file_model(file: Path, device: Device) -> Model:
 
 def _task_encoder(task: str, source: str | Path, device: Device) -> MidLevelEncoder:
     file = task_file(task, "encoder", source)
-    model = model_from(file, device)
+    model = model_from(Checkpoint(file), device)
     if not isinstance(model, MidLevelEncoder):
         raise PylatentError(f"{file}: is a {model.architecture} model. Put the encoder there.")
     _pair_with_decoder(model, task, source)

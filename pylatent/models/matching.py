@@ -1,5 +1,6 @@
 """From a checkpoint's tensors to a network: found by keys and shapes, and filled strictly."""
 
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -7,10 +8,13 @@ from typing import Any
 import torch
 
 from ..errors import PylatentError
+from ..kernels.threads import serial_if_forked
+from ..messages import notes_log
 from .base import Model, State
 from .burgess import BurgessVAE
-from .checkpoint import read_state
-from .fcn5 import FCN5
+from .checkpoint import all_weights, as_state, read_checkpoint, usual_weights
+from .fcn5 import FCN5, PUBLISHED_WEIGHTS
+from .names import Checkpoint
 from .taskonomy import TaskonomyEncoder
 from .taskonomy_decoder import TaskonomyDecoder
 from .world_models import CtallecVAE, WorldModelsVAE
@@ -23,40 +27,98 @@ ARCHITECTURES: tuple[type[Model], ...] = (
     TaskonomyEncoder,
 )
 _FIRST_KEYS = "encoder.0.weight", "encoder.conv1.weight", "conv1.0.weight", "compress1.weight"
+_DECODER_KEYS = "deconv8.1.weight", "fc0.weight"
 
 
-def model_from(file: Path, device: str | torch.device) -> Model:
-    state = read_state(file)
+def model_from(checkpoint: Checkpoint, device: str | torch.device) -> Model:
+    file = checkpoint.file
+    state, notes = _chosen_state(checkpoint, _encoder_prefixes)
     if "deconv8.1.weight" in state or {"fc0.weight", "bn0.weight"} <= state.keys():
         raise PylatentError(
             f"{file}: is a Taskonomy decoder. Name the encoder; from Python, give this file to "
             "load_decoder, or to load_model as `decoder`."
         )
-    # A Lightning module, for one, puts the name of its attribute before every key.
-    prefixes = {""} | {
-        key.removesuffix(end) for key in state for end in _FIRST_KEYS if key.endswith(end)
-    }
-    found = {prefix: kind for prefix in sorted(prefixes) if (kind := _architecture(state, prefix))}
-    if len(found) > 1 and "" not in found:
+    if (kind := _architecture(state, "")) is None:
         raise PylatentError(
-            f"{file}: holds several networks, under {_some([name.rstrip('.') for name in found])}. "
-            "Save one's state_dict alone."
+            f"{file}: is an unknown network (its keys are {_some(list(state))}). Name the "
+            f"checkpoint of one of: {', '.join(kind.architecture for kind in ARCHITECTURES)}. "
+            "For others, use timm:NAME, diffusers:NAME or pylatent.wrap_module."
         )
-    for prefix, kind in found.items():
-        inner = {key.removeprefix(prefix): value for key, value in state.items()}
-        model: Model = _filled(kind, file, inner if len(inner) == len(state) else state, device)
-        model.file = file.resolve()
-        return model
-    raise PylatentError(
-        f"{file}: is an unknown network (its keys are {_some(list(state))}). Name the checkpoint "
-        f"of one of: {', '.join(kind.architecture for kind in ARCHITECTURES)}. "
-        "For others, use timm:NAME, diffusers:NAME or pylatent.wrap_module."
-    )
+    model: Model = filled(kind, file, state, device)
+    model.file, model.notes = file.resolve(), notes
+    if checkpoint.member is not None:
+        model.member = checkpoint.member
+    if isinstance(model, FCN5) and model.weights_hash() == PUBLISHED_WEIGHTS:
+        model.notes += (
+            f"{file}: holds side-tuning's published FCN5 weights, which appear untrained and are "
+            "the same for different tasks. For a task's features, use taskonomy:TASK.",
+        )
+    return model
 
 
-def decoder_from(file: Path, device: str | torch.device) -> TaskonomyDecoder:
-    decoder: TaskonomyDecoder = _filled(TaskonomyDecoder, file, read_state(file), device)
+@serial_if_forked()
+def decoder_from(checkpoint: Checkpoint, device: str | torch.device) -> TaskonomyDecoder:
+    state, notes = _chosen_state(checkpoint, lambda state: _prefixes(state, _DECODER_KEYS))
+    decoder: TaskonomyDecoder = filled(TaskonomyDecoder, checkpoint.file, state, device)
+    for note in notes:
+        notes_log.warning(note)
     return decoder.requires_grad_(False).eval()
+
+
+def _chosen_state(
+    checkpoint: Checkpoint, prefixes_in: Callable[[State], list[str]]
+) -> tuple[State, tuple[str, ...]]:
+    """Return one network's weights, and a note if they were picked from several."""
+    file, member = checkpoint
+    saved = read_checkpoint(file)
+    weights = all_weights(saved)
+    networks = {prefix.rstrip("."): prefix for prefix in prefixes_in(dict(weights))}
+    if member is not None:
+        if member not in networks:
+            raise PylatentError(
+                f"{file}: holds no network under {member!r}. "
+                + (f"Name {_choices(file, [*networks])}." if networks else f"Leave out #{member}.")
+            )
+        prefix = networks[member]
+        inside = tuple(other for other in networks.values() if len(other) > len(prefix))
+        weights = [
+            (key.removeprefix(prefix), tensor)
+            for key, tensor in weights
+            if key.startswith(prefix) and not key.startswith(inside)
+        ]
+        return as_state(file, saved, weights), ()
+
+    member, weights = usual_weights(saved)
+    prefixes = prefixes_in(dict(weights))
+    if networks and len(prefixes) != 1:
+        raise PylatentError(
+            f"{file}: does not show which network is meant. Name {_choices(file, [*networks])}."
+        )
+    state = as_state(file, saved, weights)
+    prefix = "".join(prefixes)
+    # Keys that collide without the prefix keep it, so that the network is refused.
+    if len(inner := {key.removeprefix(prefix): x for key, x in state.items()}) == len(state):
+        state = inner
+    if len(networks) < 2:
+        return state, ()
+    taken = f"{member}.{prefix}".strip(".")
+    others = _choices(file, [name for name in networks if name != taken])
+    note = f"{file}: holds several networks, and {taken or 'the unnamed one'} was loaded."
+    return state, (f"{note} For another, name {others}.",)
+
+
+def _choices(file: Path, members: list[str]) -> str:
+    return " or ".join(f"{file}#{member}" for member in members)
+
+
+def _prefixes(state: State, ends: tuple[str, ...]) -> list[str]:
+    """A Lightning module, for one, puts the name of its attribute before every key."""
+    return sorted({key.removesuffix(end) for key in state for end in ends if key.endswith(end)})
+
+
+def _encoder_prefixes(state: State) -> list[str]:
+    prefixes = sorted({"", *_prefixes(state, _FIRST_KEYS)})
+    return [prefix for prefix in prefixes if _architecture(state, prefix)]
 
 
 def _architecture(state: State, prefix: str) -> type[Model] | None:
@@ -80,7 +142,7 @@ def _encoder_keys() -> dict[type[Model], set[str]]:
         }
 
 
-def _filled(kind: Any, file: Path, state: State, device: str | torch.device) -> Any:
+def filled(kind: Any, file: Path, state: State, device: str | torch.device) -> Any:
     # On the meta device nothing is initialised, so torch's random state is left alone.
     with torch.device("meta"):
         try:

@@ -8,11 +8,13 @@ from typing import Any, Protocol
 
 import torch
 
+from ..atomic import publish
 from ..errors import PylatentError, cause
 from ..paths import local_path
 from .folders import numbered_files, save_state
 from .matching import ARCHITECTURES
-from .specs import Folder, save_metadata, specs_of_snapshot
+from .names import regular_file
+from .specs import SPECS_FILE, Folder, specs_with
 
 
 class Stateful(Protocol):
@@ -58,10 +60,15 @@ class Snapshots:
     def save(self, step: int) -> None:
         if (step := operator.index(step)) < 0:
             raise ValueError(f"Snapshots: step must be 0 or more, got {step}")
+        self.folder.mkdir(parents=True, exist_ok=True)
         for name, module in self.modules.items():
-            if isinstance(module, ARCHITECTURES):
-                save_metadata(specs_of_snapshot(name, module), self.folder)
-            save_state(module, self.folder / f"{name}-{step}.pt")
+            file = self.folder / f"{name}-{step}.pt"
+            # The model may be inside a wrapper, such as DistributedDataParallel or AveragedModel.
+            layers = module.modules() if isinstance(module, torch.nn.Module) else ()
+            models = [layer for layer in layers if isinstance(layer, ARCHITECTURES)]
+            if len(models) == 1:
+                publish(self.folder / SPECS_FILE, specs_with(models[0], file, {}))
+            save_state(module, file)
         self._last_saved = monotonic()
 
     def restore(self, step: int | None = None) -> int | None:
@@ -69,17 +76,25 @@ class Snapshots:
         files = {name: numbered_files(self.folder, name) for name in self.modules}
         steps = set.intersection(*map(set, files.values()))
         if step is None and (step := max(steps, default=None)) is None:
+            # A kill during the first save leaves at most one file of each name.
+            if any(len(saved) > 1 for saved in files.values()):
+                raise PylatentError(
+                    f"{self.folder}: holds snapshots, but no step that has all of "
+                    f"{', '.join(files)}. Give the names that they were saved under, or start "
+                    "afresh in another folder."
+                )
             return None
         if step not in steps:
             raise PylatentError(
                 f"{self.folder}: has no whole snapshot of step {step}. Name another."
             )
         for name, module in self.modules.items():
+            file = regular_file(files[name][step])
             try:
-                module.load_state_dict(torch.load(files[name][step], "cpu", weights_only=True))
+                module.load_state_dict(torch.load(file, "cpu", weights_only=True))
             except Exception as error:  # A damaged pickle can raise anything.
                 raise PylatentError(
-                    f"{files[name][step]}: cannot be restored ({cause(error)}). "
+                    f"{file}: cannot be restored ({cause(error)}). "
                     "Name another step, or the modules that it was saved from."
                 ) from error
         return step

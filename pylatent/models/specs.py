@@ -1,9 +1,15 @@
-"""specs.json: disvae's description of a model, and our own under the key `pylatent`."""
+"""specs.json: disvae's description of a model, and our own under the key `pylatent`.
+
+`pylatent` describes model.pt and model-<n>.pt, and `pylatent-<name>` describes <name>-<n>.pt. When
+such a key changes, the files that are already there keep their description under `pylatent_files`.
+"""
 
 import dataclasses
 import json
 import os
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +21,22 @@ from ..errors import PylatentError, cause
 from ..paths import local_path
 from .base import VAE, Model
 from .burgess import BurgessVAE
+from .copies import shallow_copy
 from .inputs import InputSpec
 from .midlevel import MidLevelEncoder
+from .names import MODEL_FILE, regular_file
 
 Folder = str | os.PathLike[str]
 
-MODEL_FILE, SPECS_FILE = "model.pt", "specs.json"
+SPECS_FILE = "specs.json"
+_OWN, _EARLIER = "pylatent", "pylatent_files"
 # disvae shrank these sets with Lanczos before training, and the others bilinearly.
 _LANCZOS_DATASETS = ("celeba", "chairs")
 
 
 def load_metadata(folder: Folder) -> dict[str, Any]:
     """All of the folder's specs.json, which is nothing if there is none."""
-    file = local_path(folder) / SPECS_FILE
+    file = regular_file(local_path(folder) / SPECS_FILE)
     if not file.exists():
         return {}
     try:
@@ -36,7 +45,7 @@ def load_metadata(folder: Folder) -> dict[str, Any]:
             raise ValueError(f"it holds a {type(metadata).__name__}")
     except (ValueError, RecursionError) as error:
         raise PylatentError(
-            f"{file}: is not a JSON object ({cause(error)}). Mend it or remove it."
+            f"{file}: is not a JSON object ({cause(error)}). Fix it or remove it."
         ) from error
     return metadata
 
@@ -66,30 +75,94 @@ def _plain(value: object) -> object:
     raise TypeError(f"it holds a {type(value).__name__}")
 
 
-def specs_of(model: Model) -> dict[str, Any]:
-    spec = model.input
-    ours = {"architecture": model.architecture, "input": dataclasses.asdict(spec)}
-    specs = {
-        "model_type": "Burgess" if isinstance(model, BurgessVAE) else model.architecture,
-        "img_size": [spec.channels, spec.height, spec.width],
-        "pylatent": ours,
-    }
-    if isinstance(model, VAE):
-        return specs | {"latent_dim": model.latent_size}
-    return specs | {"pylatent": ours | {"group_norm": model.group_norm}}
+def specs_with(model: Model, file: Path, metadata: Mapping[str, Any]) -> bytes:
+    """Return the specs.json for saving `model` as `file`. No other file's input rule changes."""
+    key, old = _key_of(file), load_metadata(file.parent)
+    new = old | dict(metadata)
+    if key == _OWN and (file.name == MODEL_FILE or not file.with_name(MODEL_FILE).exists()):
+        new |= _disvae_specs(model)
+    rule = dataclasses.asdict(model.input)
+    ours: dict[str, Any] = {"architecture": model.architecture, "input": rule}
+    if isinstance(model, MidLevelEncoder):
+        ours["group_norm"] = model.group_norm
+    new[str(key)] = json.loads(json_bytes(ours, file))  # with lists, as the old one has
+
+    earlier = {}
+    for other in sorted(set(file.parent.glob("*.pt")) - {file}):
+        if _key_of(other) and (was := _specs_for(other, old)) != _current(other, new):
+            earlier[other.name] = was
+    new.pop(_EARLIER, None)
+    new |= {_EARLIER: earlier} if earlier else {}
+    return json_bytes(new, file.with_name(SPECS_FILE), indent=4)
 
 
-def specs_of_snapshot(name: str, model: Model) -> dict[str, Any]:
-    """Only `model` is the folder's own. Each of the others has a key to itself."""
-    specs = specs_of(model)
-    return specs if name == "model" else {f"pylatent-{name}": specs["pylatent"]}
+def remove_model_specs(folder: Path) -> None:
+    """Remove all of specs.json but what describes snapshots of other names than `model`."""
+    kept = {}
+    with suppress(PylatentError):  # a damaged file describes nothing
+        specs = load_metadata(folder)
+        kept = {key: value for key, value in specs.items() if key.startswith(f"{_OWN}-")}
+        kept |= {_EARLIER: specs[_EARLIER]} if kept and _EARLIER in specs else {}
+    if kept:
+        publish(folder / SPECS_FILE, json_bytes(kept, folder / SPECS_FILE, indent=4))
+    else:
+        (folder / SPECS_FILE).unlink(missing_ok=True)
 
 
 def apply_specs(model: Model, file: Path) -> None:
-    """Restore what the weights do not show, if the specs.json beside them is about such a model."""
-    specs = load_metadata(file.parent)
-    ours = specs.get(f"pylatent-{file.stem.rpartition('-')[0]}", specs.get("pylatent", {}))
+    """Restore what the weights do not show, if a specs.json describes their file."""
+    # A link such as best.pt is the snapshot that it points to.
+    for path in file, file.resolve():
+        if _key_of(path) and (specs := _specs_for(path, load_metadata(path.parent))):
+            _restore(model, specs, path)
+            return
+    # The file may be a renamed copy, whose owner expects the folder's rule.
+    twin, own = shallow_copy(model), file.with_name(MODEL_FILE)
+    with suppress(PylatentError):  # that specs.json is no concern of this file
+        _restore(twin, _specs_for(own, load_metadata(file.parent)), own)
+    if any(vars(twin).get(name) != vars(model).get(name) for name in ("input", "group_norm")):
+        model.notes += (
+            f"{file}: was loaded with the default settings, since the {SPECS_FILE} beside it "
+            f"was written for {MODEL_FILE}. If it is the same model, copy it as {MODEL_FILE} into "
+            f"a new folder, with that {SPECS_FILE}.",
+        )
+
+
+def _key_of(file: Path) -> str | None:
+    if re.fullmatch(r"model(-[0-9]+)?\.pt", file.name):
+        return _OWN
+    snapshot = re.fullmatch(r"(.+)-[0-9]+\.pt", file.name)
+    return f"{_OWN}-{snapshot[1]}" if snapshot else None
+
+
+def _specs_for(file: Path, specs: Mapping[str, Any]) -> Any:
+    earlier = specs.get(_EARLIER, {})
+    if not isinstance(earlier, dict):
+        raise PylatentError(
+            f"{file.with_name(SPECS_FILE)}: its `{_EARLIER}` member is not a JSON object. "
+            "Fix it or remove it."
+        )
+    return earlier.get(file.name, _current(file, specs))
+
+
+def _current(file: Path, specs: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what the key for such files says: our description, or else disvae's dataset."""
+    if (key := _key_of(file)) and key in specs:
+        return {_OWN: specs[key]}
+    return {"dataset": specs["dataset"]} if key == _OWN and "dataset" in specs else {}
+
+
+def _disvae_specs(model: Model) -> dict[str, Any]:
+    specs = {
+        "model_type": "Burgess" if isinstance(model, BurgessVAE) else model.architecture,
+        "img_size": [model.input.channels, model.input.height, model.input.width],
+    }
+    return specs | {"latent_dim": model.latent_size} if isinstance(model, VAE) else specs
+
+
+def _restore(model: Model, specs: Any, file: Path) -> None:
     try:
+        ours = specs.get(_OWN, {})
         if ours.get("architecture") != model.architecture:
             dataset = str(specs.get("dataset")).strip().lower()
             if isinstance(model, BurgessVAE) and dataset in _LANCZOS_DATASETS:
@@ -108,6 +181,6 @@ def apply_specs(model: Model, file: Path) -> None:
         model.input = saved
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise PylatentError(
-            f"{file.with_name(SPECS_FILE)}: its `pylatent` member does not describe this model "
-            f"({cause(error)}). Mend it or remove it."
+            f"{file.with_name(SPECS_FILE)}: does not describe {file.name} ({cause(error)}). "
+            f"Fix its `{_OWN}` member or remove it."
         ) from error

@@ -1,6 +1,5 @@
 """timm:NAME: a timm network without its classifier, under timm's own evaluation transform."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +7,9 @@ import torch
 
 from ..errors import PylatentError, cause, import_extra
 from .base import Model
+from .hubs import CONFIG, Location, locate, read_config, without_source
 from .inputs import InputSpec
+from .names import regular_file
 
 _WEIGHTS = "model.safetensors"
 _FITS = {"center": "resize-crop", "squash": "squash"}
@@ -24,12 +25,15 @@ class TimmEncoder(Model):
         super().__init__()
         timm = import_extra("timm", "timm")
         try:
-            self.network, self.file, self.options = _pretrained(timm, name)
+            bare = without_source(name)
+            location = locate("timm", name, "/" not in bare and timm.is_model(bare))
+            self.network, self.file, self.options = _pretrained(timm, location)
         except Exception as error:  # timm and the hub's client raise many kinds
             raise PylatentError(
                 f"timm:{name}: cannot be loaded ({cause(error)}). Name one of "
                 f"timm.list_pretrained(), or a repository or folder that has {_WEIGHTS}."
             ) from error
+        self.notes = location.notes
         # Only now, because timm would overlook missing weights in a model without its classifier.
         self.network.reset_classifier(0)
         rule = timm.data.resolve_model_data_config(self.network)
@@ -60,12 +64,11 @@ class TimmEncoder(Model):
         }
 
 
-def _pretrained(timm: Any, name: str) -> tuple[Any, Path, dict[str, Any]]:
+def _pretrained(timm: Any, location: Location) -> tuple[Any, Path, dict[str, Any]]:
     """The weights are always a safetensors file, since timm would fall back on pickles."""
     download = import_extra("huggingface_hub", "timm").hf_hub_download
-    name = name.removeprefix("hf-hub:").removeprefix("hf_hub:").removeprefix("local-dir:")
-    folder = Path(name).expanduser()
-    if "/" not in name and timm.is_model(name):
+    name, folder, _ = location
+    if folder is None and "/" not in name:
         config = timm.get_pretrained_cfg(name)
         if config is None or not config.hf_hub_id:
             raise ValueError("it has no weights on the hub")
@@ -73,13 +76,11 @@ def _pretrained(timm: Any, name: str) -> tuple[Any, Path, dict[str, Any]]:
         file = Path(download(config.hf_hub_id, f"{stem}.safetensors"))
         source = {"file": str(file), "custom_load": False}
         return timm.create_model(name, pretrained=True, pretrained_cfg_overlay=source), file, {}
-    if not folder.is_dir():
-        if name.count("/") != 1 or name.startswith((".", "/", "~")):
-            raise ValueError("there is no such model or folder")
-        download(name, "config.json")
+    if folder is None:
+        download(name, CONFIG)
         folder = Path(download(name, _WEIGHTS)).parent
-    if not (folder / _WEIGHTS).is_file():
+    if not regular_file(folder / _WEIGHTS).exists():
         raise ValueError(f"it has no {_WEIGHTS}, and pickled weights are never loaded")
-    options = json.loads((folder / "config.json").read_bytes()).get("model_args") or {}
+    options = read_config(folder).get("model_args") or {}
     network = timm.create_model(f"local-dir:{folder}", pretrained=True)
     return network, folder.resolve() / _WEIGHTS, options

@@ -13,7 +13,8 @@ import torch
 from ..atomic import PARTIAL_FILES, publish, replacing
 from ..errors import PylatentError, cause
 from ..models import Snapshots, load_model, save_model
-from ..models.loading import is_model
+from ..models.names import regular_file
+from ..models.specs import SPECS_FILE, remove_model_specs
 from .steps import Trainer
 
 STATE = "training.pt"
@@ -32,7 +33,7 @@ class RunFolder:
 
     def resume(self) -> None:
         """Load the last finished epoch, if there is one. Raises if the folder holds other work."""
-        file = self.path / STATE
+        file = regular_file(self.path / STATE)
         if not file.exists():
             if found := self._model_files():
                 raise PylatentError(
@@ -60,15 +61,6 @@ class RunFolder:
         if model.exists() and load_model(model).weights_hash() not in self._hashes:
             raise PylatentError(f"{model}: is not from the run in {STATE}. {_REMEDY}")
 
-    def spare_other_models(self) -> None:
-        """A new specs.json would change how any checkpoint beside it takes its images."""
-        for file in sorted(set(self.path.iterdir()) - {self.path / STATE, *self._model_files()}):
-            if file.is_file() and file.suffix.lower() != ".json" and is_model(file):
-                raise PylatentError(
-                    f"{self.path}: holds {file.name}, and a model needs a folder to itself. "
-                    "Give --out another folder."
-                )
-
     def add_epoch(self, losses: dict[str, float]) -> None:
         self.losses.append(losses)
         self._hashes.append(self.trainer.average.weights_hash())
@@ -84,8 +76,9 @@ class RunFolder:
         with replacing(self.path / STATE) as opened:
             opened.write(data.getbuffer())
             if len(self.losses) == 1:  # only now, so that a run that fails sooner replaces nothing
-                for file in self._model_files():
+                for file in set(self._model_files()) - {self.path / SPECS_FILE}:
                     file.unlink()
+                remove_model_specs(self.path)
 
     def write_model(self, source_name: str, snapshot_every: int) -> None:
         epochs, model = len(self.losses), self.trainer.average

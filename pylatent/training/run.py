@@ -67,8 +67,6 @@ def train(
                 )
             folder.write_model(name, snapshot_every)  # a kill may have come between the two
             _say(f"{done} of {epochs} epochs are done already.", quiet)
-        else:
-            folder.spare_other_models()
         for epoch in range(done, epochs):
             title = f"epoch {epoch + 1}/{epochs}"
             with progress_bar(title, len(training.data), "images", quiet) as advance:
