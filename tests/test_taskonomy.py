@@ -237,6 +237,16 @@ def test_weights_are_fetched_into_torchs_cache_and_again_only_if_damaged(tmp_pat
     assert load_model("taskonomy:normal", weights=url).file.read_bytes() == file.read_bytes()
 
 
+def test_a_folders_official_file_is_checked_and_its_rival_is_named(tmp_path, server):
+    _, file, _ = server
+    (rival := tmp_path / "normal_encoder.pth").touch()
+    (note,) = load_model("taskonomy:normal", weights=tmp_path).notes
+    assert f"name {rival} as the model" in note
+    flip_byte(file, 1_000_000)
+    with pytest.raises(PylatentError, match="does not have the SHA-256 in its name"):
+        load_model("taskonomy:normal", weights=tmp_path)
+
+
 def test_a_download_with_another_hash_or_none_at_all_leaves_nothing(tmp_path, server):
     url, file, _ = server
     file.write_bytes(file.read_bytes()[:-1])

@@ -17,7 +17,7 @@ from .names import Name as Name
 from .specs import apply_specs
 from .taskonomy import TaskonomyEncoder, TaskonomyEncoders
 from .taskonomy_decoder import TaskonomyDecoder
-from .taskonomy_files import HASHES, Weights, locate, parse_tasks, task_file
+from .taskonomy_files import HASHES, Weights, files_in, locate, parse_tasks, task_file
 from .timm_encoder import TimmEncoder
 
 Device = str | torch.device
@@ -115,6 +115,13 @@ def _task_encoder(task: str, source: str | Path, device: Device) -> MidLevelEnco
     model = model_from(Checkpoint(file), device)
     if not isinstance(model, MidLevelEncoder):
         raise PylatentError(f"{file}: is a {model.architecture} model. Put the encoder there.")
+    if isinstance(source, Path):
+        model.notes += tuple(
+            f"taskonomy:{task}: {file.name} was loaded, not {other.name} beside it. "
+            f"For that one, name {other} as the model."
+            for other in files_in(source, task, "encoder")
+            if other != file
+        )
     _pair_with_decoder(model, task, source)
     return model
 

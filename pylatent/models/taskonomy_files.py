@@ -66,14 +66,24 @@ def _official_name(task: str, part: str) -> str:
     return f"{task}_{part}-{HASHES[task].get(part)}.pth"
 
 
-def _in_folder(folder: Path, task: str, part: str) -> Path:
-    if (official := folder / _official_name(task, part)).is_file():
-        return official
-    found = sorted(
+def files_in(folder: Path, task: str, part: str) -> list[Path]:
+    return sorted(
         file
         for file in folder.glob(f"{task}_{part}[.-]*")
         if file.suffix in (".pth", ".pt", ".dat", ".safetensors")
     )
+
+
+def _in_folder(folder: Path, task: str, part: str) -> Path:
+    if (official := folder / _official_name(task, part)).is_file():
+        # Torch's legacy format has no checksum, so damaged weights would load.
+        if _sha256(official) != HASHES[task].get(part):
+            raise PylatentError(
+                f"{official}: does not have the SHA-256 in its name. Download it again, or, if "
+                f"these weights are meant, rename it {task}_{part}.pth."
+            )
+        return official
+    found = files_in(folder, task, part)
     if len(found) > 1:
         names = ", ".join(file.name for file in found)
         raise PylatentError(f"{folder}: holds several {task} {part}s ({names}). Keep one there.")
