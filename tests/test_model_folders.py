@@ -132,6 +132,7 @@ def test_the_last_whole_set_of_named_snapshots_is_restored(tmp_path):
 
 def test_arrays_go_through_json_exactly(tmp_path):
     arrays = {"x": np.float32([[0.1, np.inf]]), "n": np.array(2**62), "on": np.array([True])}
+    arrays["hashes"] = np.uint64([2**63 + 1, 1])
     save_arrays(arrays, tmp_path / "arrays.json")
     assert json.loads((tmp_path / "arrays.json").read_text())["on"] == [True]
     for name, values in load_arrays(tmp_path / "arrays.json").items():

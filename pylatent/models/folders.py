@@ -125,9 +125,16 @@ def load_arrays(file: Folder) -> dict[str, npt.NDArray[Any]]:
     """The values come back exactly, in NumPy's widest type of their kind."""
     file = regular_file(local_path(file))
     try:
-        return {name: np.array(lists) for name, lists in json.loads(file.read_bytes()).items()}
-    except (OSError, ValueError, AttributeError, RecursionError) as error:
+        return {name: _as_array(lists) for name, lists in json.loads(file.read_bytes()).items()}
+    except (OSError, ValueError, AttributeError, OverflowError, RecursionError) as error:
         raise PylatentError(
             f"{file}: cannot be read as a JSON object of arrays ({cause(error)}). "
             "Name a file from save_arrays."
         ) from error
+
+
+def _as_array(lists: Any) -> npt.NDArray[Any]:
+    array = np.array(lists)
+    # NumPy rounds a mix of small integers and those past int64 to floats.
+    is_rounded = array.dtype == float and all(type(x) is int for x in np.array(lists, object).flat)
+    return np.array(lists, np.uint64) if is_rounded and array.size else array
