@@ -19,6 +19,11 @@ def cause(error: BaseException) -> str:
     return " ".join(text.split())[:200] or type(error).__name__
 
 
+def is_from_system(error: BaseException | None) -> bool:
+    """Tell whether the operating system failed to give a file, rather than the file being bad."""
+    return isinstance(error, OSError) and error.errno is not None
+
+
 def failed(failures: dict[str, str], outcome: str = "") -> PylatentError:
     """One error for several inputs' messages."""
     lines = list(failures.values())[:10]

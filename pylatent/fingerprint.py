@@ -1,9 +1,14 @@
 """Telling whether a file is still the one that was read."""
 
+import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import xxhash
+
+# For a stamp from format version 1, or from another machine, whose inode numbers may differ.
+UNKNOWN = 0
 
 
 class Stamp(NamedTuple):
@@ -11,12 +16,33 @@ class Stamp(NamedTuple):
 
     size: int
     mtime_ns: int
+    # A hash of both. Programs can set the mtime and keep it through a rename, but not these.
+    ctime_inode: int
+
+    @property
+    def portable(self) -> "Stamp":
+        """The part that every machine sees alike."""
+        return self._replace(ctime_inode=UNKNOWN)
+
+    def salted(self, data: bytes) -> "Stamp":
+        """Return the stamp of the same file, read in the way that `data` describes."""
+        return self._replace(ctime_inode=_known(data, self.ctime_inode))
 
 
 def stamp(*files: Path) -> Stamp:
-    statuses = [file.stat() for file in files]
-    size, time = sum(s.st_size for s in statuses), sum(s.st_mtime_ns for s in statuses)
-    return Stamp(size, time % 2**63)
+    return stamp_of([file.stat() for file in files])
+
+
+def stamp_of(statuses: Sequence[os.stat_result]) -> Stamp:
+    size = time = identity = 0
+    for status in statuses:
+        size, time = size + status.st_size, time + status.st_mtime_ns
+        identity = _known(b"%d %d" % (status.st_ctime_ns, status.st_ino), identity)
+    return Stamp(size, time % 2**63, identity)
+
+
+def _known(data: bytes, seed: int) -> int:
+    return xxhash.xxh3_64_intdigest(data, seed) >> 1 | 1
 
 
 def content_hash(*files: Path) -> int:

@@ -2,6 +2,8 @@
 
 import logging
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 # Control characters, line separators, overrides of the writing direction, and bytes not in UTF-8.
 _UNPRINTABLE = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -22,7 +24,16 @@ def _escape(record: logging.LogRecord) -> bool:
 
 
 log = logging.getLogger("pylatent")
-# For what a command's summary says too. Such a command disables it, so as to say each thing once.
-notes_log = logging.getLogger("pylatent.notes")
+notes_log = logging.getLogger("pylatent.notes")  # for what a summary says too
 log.addFilter(_escape)
 notes_log.addFilter(_escape)
+
+
+@contextmanager
+def notes_in_summary() -> Iterator[None]:
+    """Log no notes, since the caller will print them."""
+    notes_log.disabled = True
+    try:
+        yield
+    finally:
+        notes_log.disabled = False

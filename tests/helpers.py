@@ -11,6 +11,8 @@ import pytest
 import torch
 from torch.nn import functional
 
+import pylatent
+
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"
 REFERENCE = ROOT / "tests/reference"
@@ -51,6 +53,26 @@ def example_latents(frames):
         x = functional.linear(x, *weights(layer)).relu()
     mu, logvar = functional.linear(x, *weights("mu_logvar_gen")).unflatten(1, (-1, 2)).unbind(2)
     return {"mu": mu.numpy(), "logvar": logvar.numpy()}
+
+
+def pixel_model():
+    """Its features are a 4x4 image's pixels, so a store shows which image each row is of."""
+    return pylatent.wrap_module(torch.nn.Flatten(), 4)
+
+
+def stored_images(store):
+    """The images in a store of `pixel_model`, by id."""
+    pixels = (store["features"][:] * 255).round().astype(np.uint8).reshape(-1, 3, 4, 4)
+    assert len(set(store.ids)) == len(store)
+    return dict(zip(store.ids, pixels.transpose(0, 2, 3, 1).tolist(), strict=True))
+
+
+def frames_encoded(store):
+    return store.manifest["runs"][-1]["frames_encoded"]
+
+
+def counts(ignored):
+    return {reason: entry["count"] for reason, entry in ignored.items()}
 
 
 def write_episode(file, length, seed=0, layout="zhoubin", size=64, **extra):

@@ -5,6 +5,7 @@ import io
 import pickle
 import struct
 import tarfile
+import zipfile
 
 import numpy as np
 from helpers import random_images
@@ -93,11 +94,23 @@ def write_files(folder, files):
 
 def tar(members):
     with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
-        for name, data in members.items():
+        for name, data in members.items() if isinstance(members, dict) else members:
             info = tarfile.TarInfo(name)
             info.size = len(data)
             archive.addfile(info, io.BytesIO(data))
     return buffer.getvalue()
+
+
+def zipped(members, method=zipfile.ZIP_DEFLATED):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w", method) as archive:
+        for name, data in members.items():
+            archive.writestr(zipfile.ZipInfo(name), data, method)
+    return buffer.getvalue()
+
+
+def picture(seed, format="PNG"):
+    """A 4x4 image. As BMP, all have the same length."""
+    return encoded(random_images(4, 4, 3, seed=seed), format)
 
 
 def _crc32c(data):

@@ -203,7 +203,7 @@ def test_a_mix_of_formats_is_never_guessed_at(tmp_path, caplog):
     assert open_dataset(tmp_path, format="images").ids == ["a.png"]
     write_mnist(tmp_path)
     assert open_dataset(tmp_path).format == "idx"
-    assert "Passed over: a.png, a.npy" in caplog.text
+    assert "is read as idx. Ignored: a.npy, a.png" in caplog.text
     write_files(tmp_path, cifar_files())
     with pytest.raises(PylatentError, match=r"idx .* and cifar10"):
         open_dataset(tmp_path)
@@ -215,8 +215,8 @@ def test_a_source_with_nothing_to_read_says_what_was_looked_for(tmp_path):
     write(tmp_path / "notes.txt", b"")
     with pytest.raises(PylatentError, match=r"holds nothing.*image files.*idx3.*CIFAR-10.*\.npy"):
         open_dataset(tmp_path)
-    write(tmp_path / "photos.zip", b"")
-    with pytest.raises(PylatentError, match=r"Unpack photos\.zip"):
+    write(tmp_path / "photos.7z", b"")
+    with pytest.raises(PylatentError, match=r"Unpack photos\.7z"):
         open_dataset(tmp_path)
     write_files(tmp_path, {"manifest.json": b"{}", "shards/0.safetensors": b""})
     with pytest.raises(PylatentError, match="is a store"):

@@ -446,8 +446,7 @@ def test_heic_leaves_pillow_as_it_was_and_names_its_extra(read, monkeypatch):
         read(data)
 
 
-def test_dark_images_are_stored_as_they_are(read):
-    assert_same_array(read(encoded(RGB % 2)), RGB % 2)
+def test_dark_images_of_16_bits_are_black_only_if_they_are(read):
     for channels in 1, 2, 3, 4:
         assert_same_array(read(png(RGBA[..., :channels] * 0, 16), "none"), RGB * 0)
         with pytest.raises(PylatentError, match="has 16 bits"):

@@ -165,7 +165,7 @@ def test_the_manifest_records_the_recipe_and_each_run(tmp_path):
     for batch_size in np.int64(5), 9:
         extract(EXAMPLES / "rollouts", EXAMPLES / "vae", tmp_path, batch_size=batch_size)
     manifest = json.loads((tmp_path / "manifest.json").read_text())
-    assert (manifest["format_version"], manifest["rows"], manifest["episodes"]) == (1, 256, 2)
+    assert (manifest["format_version"], manifest["rows"], manifest["episodes"]) == (2, 256, 2)
     assert manifest["fields"]["mu"] == {"dtype": "float32", "shape": [32]}
     assert manifest["recipe"]["model"]["architecture"] == "burgess"
     assert manifest["recipe"]["preprocessing"]["max_value"] == 255

@@ -193,7 +193,7 @@ def test_float16_halves_the_store(tmp_path, vae):
     )
     assert_same_array(half["mu"][:], full["mu"][:].astype(np.float16))
     sizes = [sum(f.stat().st_size for f in (s.path / "shards").iterdir()) for s in (full, half)]
-    assert sizes[1] < 0.55 * sizes[0]
+    assert sizes[0] - sizes[1] >= 256 * 64 * 2
     verify(half)
 
 

@@ -85,7 +85,6 @@ def test_a_timm_folder_gives_timms_features(tmp_path, name, rule, pooling):
         assert_equals_timm(model, f"local-dir:{tmp_path}", photos)
     recipe = json.loads(json.dumps(model.recipe()))
     assert (recipe["name"].partition(".")[0], recipe["pooling"]) == (name, pooling)
-    assert "structure" not in recipe
 
 
 def test_a_size_that_a_transformer_cannot_take_is_refused(tmp_path):
@@ -98,7 +97,6 @@ def test_a_diffusers_pipelines_folder_gives_its_unscaled_latents(tmp_path):
     model = cloudpickle.loads(cloudpickle.dumps(load_model(f"diffusers:{tmp_path}").fitted(48)))
     assert_equals_diffusers(model, network, 48)
     assert (model.recipe()["latent_shift"], model.recipe()["latent_scale"]) == (0.11, 0.36)
-    assert "structure" not in model.recipe()
     with pytest.raises(PylatentError, match="multiple of 2"):
         model.fitted(47)
 

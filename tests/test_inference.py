@@ -12,7 +12,7 @@ import torch
 from helpers import random_images, relative_error
 from torch import nn
 
-from pylatent import PylatentError
+from pylatent import PylatentError, extract
 from pylatent.models import FCN5, BurgessVAE, WorldModelsVAE, live, wrap_module
 from pylatent.models.convolution import FusedConvolution
 from pylatent.models.inference import cpu_encoder, fast_copy
@@ -87,21 +87,21 @@ def test_encode_follows_every_change(kind, change):
     assert any(relative_error(before[name], after[name]) > 5e-5 for name in after)
 
 
-def test_the_recipe_tells_a_changed_built_in_model_from_the_one_of_its_weights():
-    class Doubled(FCN5):
+def test_a_store_tells_a_changed_built_in_model_from_the_one_of_its_weights(tmp_path):
+    class Squared(FCN5):
         def unnormalized(self, x):
-            return 2 * super().unnormalized(x)
+            return super().unnormalized(x).square()
 
     stock = FCN5().fitted(32)
-    models = [stock, Doubled().fitted(32), *(copy.deepcopy(stock) for _ in range(4))]
+    models = [stock, Squared().fitted(32), *(copy.deepcopy(stock) for _ in range(4))]
     models[1].load_state_dict(stock.state_dict())
     models[2].conv1[2], models[3].conv1[2], models[4].conv1[1].eps = nn.Tanh(), nn.GELU(), 0.1
     CHANGES["hook"](models[5])
-    recipes = [model.recipe() for model in models]
-    assert len(set(map(str, recipes))) == len(models)
-    assert "structure" not in recipes[0]  # which another release of torch may hash otherwise
-    twins = [cloudpickle.loads(cloudpickle.dumps(model)).freeze() for model in models]
-    assert [twin.recipe() for twin in twins] == recipes
+    extract(FRAMES, stock, tmp_path)
+    extract(FRAMES, cloudpickle.loads(cloudpickle.dumps(stock)).freeze(), tmp_path)
+    for model in models[1:]:
+        with pytest.raises(PylatentError, match="another model of the same weights"):
+            extract(FRAMES, model, tmp_path)
 
 
 def test_encode_follows_an_old_numpy_view_and_the_models_own_options():

@@ -158,10 +158,12 @@ def test_specs_leave_a_checkpoint_of_another_name_as_it_was(tmp_path):
     assert torch.equal(load_model(tmp_path / "best.pth").encode(FRAMES)["mu"], before[0])
 
 
-def test_a_link_takes_the_rule_of_its_snapshot(tmp_path):
+def test_a_link_or_copy_takes_the_rule_of_its_snapshot(tmp_path):
     Snapshots(tmp_path / "run", BurgessVAE().fitted(fit="crop")).save(3)
     (tmp_path / "best.pt").symlink_to(tmp_path / "run/model-3.pt")
-    assert load_model(tmp_path / "best.pt").input.fit == "crop"
+    (tmp_path / "run/copy.pth").write_bytes((tmp_path / "best.pt").read_bytes())
+    for name in "best.pt", "run/copy.pth":
+        assert load_model(tmp_path / name).input.fit == "crop"
 
 
 @pytest.mark.parametrize("seed", range(4))

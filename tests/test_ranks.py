@@ -121,8 +121,8 @@ def test_a_job_goes_on_with_another_number_of_ranks_and_a_changed_source(tmp_pat
     (tmp_path / "in/3.npz").unlink()
     del episodes["3.npz"]
     episodes["0.npz"] = write_episode(tmp_path / "in/0.npz", 4, seed=9)
-    rank("0/2")
-    store = rank("1/2")
+    rank("0/2", prune=True)
+    store = rank("1/2", prune=True)
     assert_store_holds(store, episodes)
     assert sum(run["frames_encoded"] for run in store.manifest["runs"][1:]) == 41
     verify(store)

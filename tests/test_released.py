@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 import torch
 import xxhash
-from helpers import ROOT, assert_same_array, random_images, snapshot, write_episode
+from helpers import ROOT, assert_same_array, frames_encoded, random_images, snapshot, write_episode
 from released.write import Pooling, image
 from safetensors.numpy import load_file
 from sources import tar, write
 from torch.nn import functional
 
 import pylatent
+from pylatent.store.summary import describe
 
 IDS = {
     "episodes": [
@@ -54,10 +55,6 @@ def rerun(home, name, out=None, **options):
     options |= {"views": "mirror,cutout"} if name == "images" else {}
     out = out or home / "stores" / name
     return pylatent.extract(source_of(home, name), model_of(home, name), out, **options)
-
-
-def frames_encoded(store):
-    return store.manifest["runs"][-1]["frames_encoded"]
 
 
 def assert_same_rows(store, other):
@@ -146,3 +143,45 @@ def test_a_training_run_goes_on(home):
     pylatent.train(source, folder, latent_size=3, epochs=3, validation=0, quiet=True)
     assert (folder / "losses.csv").read_text().startswith(f"{losses}3,")
     assert pylatent.load_metadata(folder)["epochs"] == 3
+
+
+@pytest.mark.parametrize("lost", [False, True])
+def test_a_store_keeps_dropping_alpha_and_says_so(home, caplog, lost):
+    write(home / "sources/images/dog/2.png", image(20, 4))
+    assert "alpha" in "".join(describe(home / "stores/images"))
+    with pytest.raises(pylatent.PylatentError, match="background none, not white"):
+        rerun(home, "images", background="white")
+    if lost:
+        (home / "stores/images/manifest.json").unlink()
+    for encoded in 1, 0:
+        caplog.clear()
+        store = rerun(home, "images")
+        assert (frames_encoded(store), "drops alpha" in caplog.text) == (encoded, True)
+    assert_same_rows(store, rerun(home, "images", home / "none", background="none"))
+    dropped = store["mu"][:]
+    assert not np.allclose(rerun(home, "images", overwrite=True)["mu"][:], dropped, 1e-3, 0)
+
+
+@pytest.mark.parametrize("moved", [False, True])
+@pytest.mark.parametrize(("name", "redone"), [("misread-tars", 3), ("dreamer", 4)])
+def test_a_rerun_corrects_what_was_misread(home, name, redone, moved):
+    if name == "misread-tars":
+        with pytest.raises(pylatent.PylatentError, match=r"0\.tar.*\n1\.tar"):
+            pylatent.verify(home / "stores" / name)
+    source = home / "sources" / name
+    source = source.rename(home / "elsewhere") if moved else source
+    store = pylatent.extract(source, home / "model", home / "stores" / name)
+    clean = pylatent.extract(source, home / "model", home / "clean")
+    assert (frames_encoded(store), store.has_episodes) == (redone, name == "dreamer")
+    assert_same_rows(store, clean)
+
+
+def test_the_usual_names_are_not_taken_for_ctallecs(home):
+    store = pylatent.open_store(home / "stores/usual-names")
+    with pytest.raises(pylatent.PylatentError, match="--action-order"):
+        store.windows(2)
+    assert store.windows(2, action_order="frame-first")[0]["actions"].tolist() == [0, 1]
+    with pytest.raises(pylatent.PylatentError, match="--action-order"):
+        rerun(home, "usual-names").windows(2)
+    store = rerun(home, "usual-names", action_order="action-first")
+    assert (frames_encoded(store), store.windows(2)[0]["actions"].tolist()) == (0, [1, 2])

@@ -55,8 +55,8 @@ def job(tmp_path, monkeypatch, vae):
     return job
 
 
-def test_with_nothing_to_do_no_input_is_opened(job, monkeypatch):
-    monkeypatch.delattr(Rollout, "_header")
+def test_with_nothing_to_do_no_input_is_hashed(job, monkeypatch):
+    monkeypatch.setattr(Rollout, "content_hash", lambda _: pytest.fail("it was hashed"))
     assert job.run() == 0
 
 
@@ -66,7 +66,7 @@ def test_only_what_is_new_or_edited_is_encoded_and_what_is_gone_is_dropped(job):
     job.write("1.npz", 4, seed=8)  # the same size, other pixels
     assert job.run() == 4
     job.remove("2.npz")
-    assert job.run() == 0
+    assert job.run(prune=True) == 0
     assert [run["inputs_dropped"] for run in open_store(job.out).manifest["runs"]] == [0, 0, 0, 1]
 
 
@@ -162,7 +162,7 @@ def test_a_rerun_with_nothing_to_do_leaves_the_store_whole_on_a_full_disk(job, m
 def test_a_reader_is_told_when_a_rerun_has_changed_its_store(job):
     store = open_store(job.out)
     job.remove("0.npz")
-    job.run()
+    job.run(prune=True)
     with pytest.raises(PylatentError, match="has changed since it was opened"):
         store["mu"][3]
 
@@ -201,7 +201,7 @@ def test_a_lost_manifest_is_rebuilt_but_only_for_the_same_model(job):
     assert snapshot(job.out) == before
     job.model = model
     job.remove("0.npz")
-    assert job.run() == 0
+    assert job.run(prune=True) == 0
 
 
 class Killed(BaseException):
@@ -230,7 +230,7 @@ def test_a_stop_before_any_rename_or_delete_is_mended_by_a_rerun(job, tmp_path, 
             for name in "replace", "unlink":
                 patch.setattr(Path, name, stopping(getattr(Path, name), countdown))
             try:
-                extract(job.source, job.model, job.out)
+                extract(job.source, job.model, job.out, prune=True)
                 break
             except Killed:
                 pass
@@ -239,7 +239,7 @@ def test_a_stop_before_any_rename_or_delete_is_mended_by_a_rerun(job, tmp_path, 
         else:
             with pytest.raises(PylatentError, match="unfinished"):
                 open_store(job.out)
-        job.run()
+        job.run(prune=True)
     assert steps >= 8
 
 
@@ -249,9 +249,9 @@ def test_a_leftover_copy_of_a_rewritten_shard_is_harmless(job, tmp_path, seed):
     job.run(overwrite=True)
     old = shutil.copytree(job.out / "shards", tmp_path / "old")
     job.remove("0.npz")
-    job.run()
+    job.run(prune=True)
     shutil.copytree(old, job.out / "shards", dirs_exist_ok=True)
-    assert job.run() == 0
+    assert job.run(prune=True) == 0
 
 
 def test_a_full_disk_is_named_and_finished_work_is_kept(job, monkeypatch):

@@ -86,7 +86,7 @@ FRAMES = random_images(2, 8, 8, 3)
         (lambda file: file.symlink_to("gone"), "No such file"),
         (os.mkfifo, "not a regular file"),
         (absurd_shape, r"declares the shape \(1000000000000"),
-        (lambda file: np.savez(file, mus=FRAMES), "holds mus.*sx, observations, obs"),
+        (lambda file: np.savez(file, mus=FRAMES), "holds mus.*sx, obs, observations"),
         (lambda file: np.savez(file, sx=FRAMES, obs=FRAMES), "exactly one"),
         (lambda file: np.savez(file, obs=FRAMES / 255), "obs is float64"),
         (lambda file: np.savez(file, obs=FRAMES.astype(object)), "obs is object"),

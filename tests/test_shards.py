@@ -98,10 +98,13 @@ def test_several_images_a_sample_need_a_key(tmp_path):
 
 
 def test_labels_that_start_late_are_not_lost(tmp_path):
-    write(tmp_path / "a.tar", tar({f"{n}.jpg": FILES[0] for n in range(20)} | {"19.cls": b"4"}))
+    for shard in range(3):
+        members = {f"{n}.jpg": FILES[0] for n in range(20)}
+        write(tmp_path / f"{shard}.tar", tar(members | ({"19.cls": b"4"} if shard == 1 else {})))
+    assert open_dataset(tmp_path / "1.tar").labels.tolist() == [-1] * 19 + [4]
     with pytest.raises(PylatentError, match="--label-key cls"):
         len(open_dataset(tmp_path))
-    assert open_dataset(tmp_path, label_key="cls").labels.tolist() == [-1] * 19 + [4]
+    assert open_dataset(tmp_path, label_key="cls").labels.tolist() == [-1] * 39 + [4] + [-1] * 20
     with pytest.raises(PylatentError, match="has no kind"):
         open_dataset(tmp_path, label_key="kind")
 
@@ -129,8 +132,8 @@ def test_index_json_gives_the_counts_and_is_held_to_them(tmp_path):
         write(tmp_path / name, tfrecords())
     write(tmp_path / "index.json", json.dumps({"record_counts": counts}).encode())
     assert_same_array(open_dataset(tmp_path, split="train")[:], FRAMES)
-    with pytest.raises(PylatentError, match=r"00001-of-00002: is in index\.json, but is missing"):
-        open_dataset(tmp_path)
+    with pytest.raises(PylatentError, match=r"00001-of-00002: is missing"):
+        len(open_dataset(tmp_path))
     data = open_dataset(tmp_path / "validation-00000-of-00002")
     assert len(data) == 6
     with pytest.raises(PylatentError, match=r"has 7 records, but index\.json says 6"):
@@ -161,8 +164,7 @@ def test_plain_and_gzipped_shards_are_each_read_once(tmp_path):
     write(tmp_path / "a_stats.json", b"{}")
     assert open_dataset(tmp_path).ids == ["a.tar:0", "b.tar.gz:0"]
     write(tmp_path / "preview.jpg", FILES[0])
-    with pytest.raises(PylatentError, match="several formats"):
-        open_dataset(tmp_path)
+    assert open_dataset(tmp_path).ids == ["a.tar:0", "b.tar.gz:0", "preview.jpg"]
 
 
 def test_imagenets_archives_are_passed_over_beside_its_folders(tmp_path):

@@ -314,14 +314,13 @@ def test_the_published_hashes_are_torchvisions():
     assert {f.name: f.md5 for d in downloads.DOWNLOADS.values() for f in d.files} == known
 
 
-def test_a_missing_last_batch_is_told(tmp_path, caplog):
+def test_a_missing_last_batch_fails_by_name(tmp_path):
     write_files(tmp_path, cifar_files())
-    open_dataset(tmp_path)
     (tmp_path / "cifar-10-batches-py/data_batch_5").unlink()
-    open_dataset(tmp_path, split="test")
-    assert not caplog.messages
-    assert len(open_dataset(tmp_path, split="train")) == 16
-    assert "has no data_batch_5" in caplog.text
+    assert len(open_dataset(tmp_path, split="test")) == 4
+    with pytest.raises(PylatentError, match="data_batch_5: is missing"):
+        len(open_dataset(tmp_path, split="train"))
+    assert len(open_dataset(tmp_path, split="train", exclude="data_batch_5")) == 16
 
 
 @pytest.mark.parametrize("name", ["data_batch_1", "a.pt"])

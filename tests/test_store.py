@@ -109,9 +109,9 @@ def test_the_documented_reader_needs_only_safetensors(store, tmp_path, monkeypat
 
 def test_a_newer_format_is_refused(store):
     (store.path / "manifest.json").write_text(
-        json.dumps({"format": "pylatent-store", "format_version": 2})
+        json.dumps({"format": "pylatent-store", "format_version": 3})
     )
-    with pytest.raises(PylatentError, match=r"format version 2.*Upgrade"):
+    with pytest.raises(PylatentError, match=r"format version 3.*Upgrade"):
         open_store(store.path)
 
 

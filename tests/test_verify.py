@@ -55,7 +55,7 @@ def edit_manifest(folder, **changes):
     file.write_text(json.dumps(json.loads(file.read_text()) | changes))
 
 
-def edit_unnoticed(folder):
+def edit_keeping_the_mtime(folder):
     time = (folder / "in/0.npz").stat().st_mtime_ns
     write_episode(folder / "in/0.npz", 3, 9, "ctallec")
     os.utime(folder / "in/0.npz", ns=(time, time))
@@ -71,16 +71,15 @@ def edit_unnoticed(folder):
         (lambda folder: edit_manifest(folder, complete=False), "unfinished"),
         (lambda folder: (folder / "in/3.npz").unlink(), "3.npz: is in the store, but not"),
         (lambda folder: write_episode(folder / "in/4.npz", 1), "4.npz: is in the source, but"),
-        (edit_unnoticed, "0.npz: it or its labels have changed"),
+        (edit_keeping_the_mtime, "0.npz: it, its rows or its labels have changed"),
     ],
 )
 def test_each_kind_of_harm_is_named_and_a_rerun_mends_it(store, tmp_path, harm, message):
     harm(tmp_path)
     with pytest.raises(PylatentError, match=message):
         verify(store.path)
-    if harm is edit_unnoticed:
-        (tmp_path / "in/0.npz").touch()
-    assert "encoded again" in verify(extract(tmp_path / "in", tmp_path / "vae", store.path))[-1]
+    fixed = extract(tmp_path / "in", tmp_path / "vae", store.path, prune=True)
+    assert "encoded again" in verify(fixed)[-1]
 
 
 def test_rows_in_the_wrong_place_are_found_by_encoding_again(store, tmp_path, monkeypatch, vae):

@@ -151,18 +151,21 @@ def test_a_layers_extra_state_is_part_of_its_weights():
     assert model.weights_hash() != first
 
 
-def test_the_recipe_tells_apart_modules_with_the_same_weights():
-    def recipe(module):
-        return str(wrap_module(module, 8).recipe())
-
+def test_a_store_tells_apart_modules_with_the_same_weights(tmp_path):
     modules = [
         *(Means(), Means(factor=2), Means(factor=torch.ones(3)), Means(factor=torch.zeros(3))),
         *(Means(lambda x: x + 1), Means(lambda x: x + 2), Means(torch.tanh), Means(torch.relu)),
         *(nn.MaxPool2d(2), nn.AvgPool2d(2), nn.AvgPool2d(4)),
     ]
-    recipes = list(map(recipe, modules))
-    assert len(set(recipes)) == len(modules)
-    assert [recipe(cloudpickle.loads(cloudpickle.dumps(m.eval()))) for m in modules] == recipes
+    for number, module in enumerate(modules):
+        out = tmp_path / str(number)
+        for same in module, cloudpickle.loads(cloudpickle.dumps(module)):
+            extract(FRAMES, wrap_module(same, 8), out)
+        # relu changes no pixel, and neither does a factor of one.
+        others = [m for n, m in enumerate(modules) if n != number and not {n, number} < {0, 2, 7}]
+        for other in others:
+            with pytest.raises(PylatentError, match="was made with"):
+                extract(FRAMES, wrap_module(other, 8), out)
 
 
 def test_the_summary_counts_parameters():

@@ -3,6 +3,7 @@ from typing import Annotated
 
 import typer
 
+from ..messages import printable
 from ..store import exporting, open_store
 
 
@@ -14,4 +15,4 @@ def export(
     """Write a store in a layout that other tools read."""
     opened = open_store(store)
     exporting.export(opened, to, out)
-    typer.echo(f"Exported {len(opened):,} frames to {typer.format_filename(out)}")
+    typer.echo(f"Exported {len(opened):,} frames to {printable(out)}")

@@ -6,9 +6,10 @@ import typer
 
 from .. import extraction
 from ..extraction.shares import find_share
-from ..messages import counted
+from ..messages import counted, notes_in_summary, printable
 from ..models.precision import PRECISIONS
 from ..store import Store
+from ..store.summary import findings
 from .sources import with_source_options
 
 _SKIPS_SHOWN = 20
@@ -31,6 +32,9 @@ def extract(
     out: Annotated[Path, typer.Option(help="The store: a new or empty folder, or one to update.")],
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Start an existing store afresh.")
+    ] = False,
+    prune: Annotated[
+        bool, typer.Option("--prune", help="Drop the stored rows of files that have gone.")
     ] = False,
     allow_skips: Annotated[
         bool, typer.Option("--allow-skips", help="Finish without the inputs that cannot be read.")
@@ -62,10 +66,20 @@ def extract(
         int | None, _option("Latents", "The side of the views' square.", "a quarter of the image's")
     ] = None,
     seed: Annotated[int, _option("Latents", "For the views.")] = 0,
+    action_order: Annotated[
+        str | None,
+        _option(
+            "Reading the source",
+            "frame-first or action-first: which of frame t and action t came first.",
+            "by the layout",
+        ),
+    ] = None,
     *,
     source_options: dict[str, Any],
 ) -> None:
     """Encode every image of SOURCE into a store. Run it again to resume or update."""
+    if not quiet:
+        context.with_resource(notes_in_summary())
     try:
         store = extraction.extract(**context.params)  # whose keywords are the options
     except KeyboardInterrupt:
@@ -81,9 +95,11 @@ def extract(
     if len(skips) > _SKIPS_SHOWN:
         skips[_SKIPS_SHOWN:] = [f"{len(skips) - _SKIPS_SHOWN:,} more, listed in manifest.json"]
     for skip in skips:
-        typer.echo(f"{'skipped' if allow_skips else 'failed in another share'}: {skip}", err=True)
+        title = "skipped" if allow_skips else "failed in another share"
+        typer.echo(f"{title}: {printable(skip)}", err=True)
     if not quiet:
-        typer.echo(f"{_contents(store, typer.format_filename(out), own_share)}\n{_work(run)}")
+        lines = [_contents(store, str(out), own_share), *findings(store)]
+        typer.echo("\n".join([*map(printable, lines), _work(run)]))
 
 
 def _contents(store: Store, name: str, share: str) -> str:

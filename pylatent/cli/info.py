@@ -1,47 +1,62 @@
 import platform
+from collections import Counter
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
 
+from .. import accounting
 from ..datasets import Dataset, open_dataset
 from ..kernels.cuda import gpu_problem
 from ..kernels.diagnosis import backend_problems
-from ..messages import counted
+from ..layouts import describe_action_order
+from ..messages import counted, notes_in_summary, printable
 from ..models import is_model, load_model
 from ..models.summary import describe as describe_model
 from ..paths import local_path
 from ..store.files import LOCK, shard_names
 from ..store.summary import describe as describe_store
+from ..store.summary import describe_labels
+from .sources import with_source_options
 
 
+@with_source_options
 def info(
+    context: typer.Context,
     path: Annotated[str | None, typer.Argument(help="A store, a model or a source.")] = None,
+    *,
+    source_options: dict[str, Any],
 ) -> None:
     """Describe PATH; or, without one, the versions, the devices and which backends work."""
     if path is None:
         _describe_installation()
         return
-    folder = local_path(path)
+    context.with_resource(notes_in_summary())
     if is_model(path):
-        lines = describe_model(load_model(path))
-    elif (folder / LOCK).is_file() or shard_names(folder):
+        model = load_model(path)
+        lines = describe_model(model) + [f"Note: {note}" for note in model.notes]
+    elif ((folder := local_path(path)) / LOCK).is_file() or shard_names(folder):
         lines = describe_store(folder)
     else:
-        lines = _describe_source(open_dataset(folder))
+        lines = _describe_source(open_dataset(folder, **source_options))
     for line in lines:
-        typer.echo(typer.format_filename(line))
+        typer.echo(printable(line))
 
 
 def _describe_source(data: Dataset) -> list[str]:
-    classes = f"; {len(data.classes):,} classes" if data.classes else ""
     images, inputs = counted(len(data), "image"), counted(len(data.inputs), "input")
-    return [
+    lines = [
         f"Source: {data.format}, {images} of {inputs}",
         f"First image: {data.dtype} {data[0].shape}, from 0 to {data.max_value:g}",
-        f"Labels: {', '.join(data.label_columns) or 'none'}{classes}",
+        f"Labels: {', '.join(data.label_columns) or 'none'}",
+        *describe_labels(data.splits, data.classes),
     ]
+    if layouts := Counter(one.layout for one in data.inputs if one.is_episode):
+        lines.append(f"Action order: {describe_action_order(layouts, None)}")
+    unread = data.all_unread()
+    lines += accounting.describe(accounting.ignored_in(unread), unread.get(accounting.METADATA))
+    return lines + [f"Note: {note}" for note in data.notes]
 
 
 def _describe_installation() -> None:

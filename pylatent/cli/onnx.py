@@ -3,6 +3,7 @@ from typing import Annotated
 
 import typer
 
+from ..messages import printable
 from ..models import export_onnx, load_model
 
 
@@ -26,4 +27,4 @@ def onnx(
     """Write MODEL as ONNX files that take any batch size."""
     loaded = load_model(model, weights=weights, group_norm=group_norm).fitted(size)
     for file in export_onnx(loaded, out, uint8=uint8, max_value=max_value):
-        typer.echo(f"Wrote {typer.format_filename(file)}")
+        typer.echo(f"Wrote {printable(file)}")

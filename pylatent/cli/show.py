@@ -5,6 +5,7 @@ import typer
 
 from .. import plots
 from ..kernels import Preprocess
+from ..messages import printable
 from .sources import with_source_options
 
 
@@ -35,4 +36,4 @@ def show(
         seed=seed,
         **source_options,
     )
-    typer.echo(f"Wrote {typer.format_filename(out)}")
+    typer.echo(f"Wrote {printable(out)}")

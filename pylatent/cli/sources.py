@@ -24,6 +24,13 @@ Key = Annotated[str | None, _option("The array or member that holds the images."
 LabelKey = Annotated[str | None, _option("The array or member that holds the labels.")]
 Layout = Annotated[str | None, _option("An array's axes, such as NHWC, NCHW or NHW.", "AXES")]
 PixelRange = Annotated[str | None, _option("Black and white, such as 0,1 or -1,1.", "LOW,HIGH")]
+Folders = Annotated[
+    str | None, _option("What each level of folders is, such as split/class, or none.", "LEVELS")
+]
+Exclude = Annotated[list[str] | None, _option("Leave out matching files. It may repeat.", "GLOB")]
+Background = Annotated[
+    str | None, _option("Under transparency: white by default, a colour, or none.", "COLOUR")
+]
 Size = Annotated[str | None, _option("Fit the images to this size: 64, or 64x48.", "HxW")]
 Fit = Annotated[str | None, _option(f"How they reach the size: {', '.join(FITS)}.")]
 Resize = Annotated[str | None, _option(f"The filter for that: {', '.join(FILTERS)}.")]
@@ -42,6 +49,9 @@ SOURCE_OPTIONS = {
     "label_key": LabelKey,
     "layout": Layout,
     "pixel_range": PixelRange,
+    "folders": Folders,
+    "exclude": Exclude,
+    "background": Background,
     "size": Size,
     "fit": Fit,
     "resize": Resize,

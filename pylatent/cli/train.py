@@ -4,6 +4,7 @@ from typing import Annotated, Any
 import typer
 
 from .. import training
+from ..messages import printable
 from ..training.setup import ARCHITECTURES
 from .sources import with_source_options
 
@@ -55,4 +56,4 @@ def train(
         typer.echo("Interrupted. Run it again, without --overwrite, to resume.", err=True)
         raise typer.Exit(130) from None
     if not quiet:
-        typer.echo(f"The model is in {typer.format_filename(out)}")
+        typer.echo(f"The model is in {printable(out)}")

@@ -4,6 +4,7 @@ from typing import Annotated
 import typer
 
 from .. import extraction
+from ..messages import printable
 
 
 def verify(
@@ -16,4 +17,4 @@ def verify(
 ) -> None:
     """Prove that a store is sound, and holds every input of its source exactly once."""
     for line in extraction.verify(store, source, model, sample=sample):
-        typer.echo(typer.format_filename(line))
+        typer.echo(printable(line))

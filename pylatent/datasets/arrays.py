@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -52,7 +52,7 @@ class ArrayInput(Input):
         return {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_labels"}
+        return {name: value for name, value in super().__getstate__().items() if name != "_labels"}
 
     @property
     def files(self) -> Sequence[Path]:
@@ -87,7 +87,6 @@ class ArrayInput(Input):
             raise self.refusal(
                 f"{error}. Check --layout and --fit, or use another model."
             ) from None
-        _ = self._has_plain_range
 
     @contextmanager
     def _open(self, fitting: Fitting, on_bad_row: OnBadRow | None) -> Iterator[ReadFrames]:
@@ -182,21 +181,21 @@ class ArrayInput(Input):
         return first.layout if first and array.shape[1:] == first.array.shape[1:] else None
 
     @cached_property
-    def _has_plain_range(self) -> bool:
-        """Reads only until the pixels show their range, which is usually in the first frames."""
+    def _looks_like_masks(self) -> bool | None:
+        """None if it is all black. It reads only until a pixel is over 1, as most are."""
         pixels, start, step, brightest = self._header.pixels, 0, 4, 0.0
-        if not pixels.is_assumed or 0 in self._header.shape:
-            return True
+        if not pixels.is_assumed:
+            return False
+        if 0 in self._header.shape:
+            return None
         with self.naming_the_file(), self._reader(glance=True) as read:
             while start < self.rows and brightest <= 1:
                 stop = min(start + min(step, self.frames_per_read), self.rows)
                 brightest = max(brightest, pixels.convert(read(start, stop)).max())
                 if pixels.dtype != np.uint8:  # later floats are checked as they are read
-                    return True
+                    return False
                 start, step = stop, step * 4
-            if brightest == 1:
-                raise maybe_a_mask()
-        return True
+        return bool(brightest == 1) if brightest else None
 
     @cached_property
     def _labels(self) -> Arrays:
@@ -239,6 +238,7 @@ def settle(
     if doubts and not sound:
         raise doubts[0]
     first = (sound or inputs)[0]._header  # with none sound, this raises the first one's failure
+    _refuse_masks([*sound, *inputs[:: -(-len(inputs) // _MAX_DOUBTS)]])
     dataset = Dataset(source, inputs[0].format, inputs)
     dataset.stored_dtype, dataset.max_value = first.pixels.dtype, first.pixels.max_value
     dataset.stored_shape, dataset.splits = first.shape[1:], splits
@@ -253,8 +253,8 @@ def settle(
         one.label_columns, one.classes = dataset.label_columns, dataset.classes
         if len(inputs) > 1:
             one.first = first
-            if one in sound[1:]:  # to be compared with the first
-                del one._header
+            if one not in sound[:1]:  # to be compared with the first
+                vars(one).pop("_header", None)
     return dataset
 
 
@@ -263,7 +263,7 @@ def _first_sound(inputs: Sequence[ArrayInput], doubts: list[Ambiguous]) -> Array
     before = len(doubts)
     for one in inputs:
         try:
-            _ = one._has_plain_range
+            _ = one._looks_like_masks
             return one
         except Ambiguous as doubt:
             doubts.append(doubt)
@@ -272,3 +272,15 @@ def _first_sound(inputs: Sequence[ArrayInput], doubts: list[Ambiguous]) -> Array
         except PylatentError:  # it fails in its turn
             continue
     return None
+
+
+def _refuse_masks(inputs: Sequence[ArrayInput]) -> None:
+    """Raise if the pixels are all 0 and 1. One dark file among others is no such sign."""
+    masks = []
+    for one in inputs:
+        with suppress(PylatentError):  # it fails when it is read
+            if one._looks_like_masks is False:
+                return
+            masks += [one] if one._looks_like_masks else []
+    if masks:
+        raise Ambiguous(f"{masks[0].file}: {maybe_a_mask()}")

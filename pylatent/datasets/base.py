@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import errno
 import math
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -14,8 +15,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
+from .. import accounting
+from ..accounting import Count, Tally
 from ..errors import PylatentError, cause
-from ..fingerprint import Stamp, content_hash, stamp
+from ..fingerprint import UNKNOWN, Stamp, content_hash, stamp
 from ..fitting import Fitting, Frames
 from ..rows import Int64s, LazyIds, Rows, by_owner, grouped, row_numbers
 from . import gathering
@@ -59,6 +62,10 @@ class Input(ABC):
     def __init__(self, file: Path, path: str) -> None:
         self.file = file
         self.path = path  # relative to the source, with forward slashes
+
+    def __getstate__(self) -> dict[str, Any]:
+        stamp = self._first_stamp
+        return vars(self) | {"_first_stamp": stamp.portable} if stamp else vars(self)
 
     @property
     @abstractmethod
@@ -137,6 +144,18 @@ class Input(ABC):
         """Those rows of each of the dataset's `label_columns`."""
         return {}
 
+    def listed_labels(self) -> bytes:
+        """Return the labels that come from the source's folders and lists, not from its files."""
+        return b""
+
+    def unread(self) -> Tally:
+        """Return the members or arrays that it holds besides its rows and side arrays."""
+        return {}
+
+    def rows_with_more_frames(self, start: int, stop: int) -> list[str]:
+        """Return the ids of the animations and documents among those rows, once they are read."""
+        return []
+
     def row_names(self, start: int, stop: int) -> list[str] | None:
         """What follows `path:` in those rows' ids, if that is not the row's number."""
         return None
@@ -151,6 +170,11 @@ class Input(ABC):
         first = min(numbers, default=0)
         names = self.row_names(first, max(numbers, default=-1) + 1)
         return list(map(str, numbers)) if names is None else [names[n - first] for n in numbers]
+
+    def ids_at(self, rows: Int64s) -> list[str]:
+        if self.is_single:
+            return [self.path] * len(rows)
+        return [f"{self.path}:{name}" for name in self.names_at(rows)]
 
     def side_arrays(self) -> Arrays:
         """What an episode holds besides frames, as it was saved."""
@@ -178,7 +202,7 @@ class Input(ABC):
         if self._first_stamp is None:
             self.check_regular()
             with self.naming_the_file():
-                self._first_stamp = self.stamp()
+                self._first_stamp = stamp(*self.files)
         else:
             self.check_unchanged()
 
@@ -186,7 +210,10 @@ class Input(ABC):
         if self._first_stamp is None:
             return
         with self.naming_the_file():
-            if self.stamp() != self._first_stamp:
+            now = stamp(*self.files)
+            if self._first_stamp.ctime_inode == UNKNOWN and now.portable == self._first_stamp:
+                self._first_stamp = now
+            if now != self._first_stamp:
                 # With an errno as its cause, it counts as a passing fault and not as damage.
                 stale = OSError(errno.ESTALE, "changed")
                 raise self.refusal("changed since it was opened. Open the source again.") from stale
@@ -206,10 +233,15 @@ class Input(ABC):
         except PylatentError:
             raise
         except Exception as error:  # zipfile, zlib, libdeflate and NumPy each raise their own.
+            problem = "is missing" if self.is_missing else "is damaged or unreadable"
             raise self.refusal(
-                f"is damaged or unreadable ({cause(error)}). "
-                "Restore it, or move it out of the source."
+                f"{problem} ({cause(error)}). Restore it, or leave it out with --exclude."
             ) from error
+
+    @property
+    def is_missing(self) -> bool:
+        """Whether nothing lies at its path, as for a part that a numbered set lacks."""
+        return not os.path.lexists(self.file)
 
 
 def _picked(frames: Frames, rows: Int64s) -> Frames:
@@ -227,6 +259,9 @@ class Dataset:
     label_columns: Mapping[str, Column] = {}
     classes: Sequence[str] = ()  # the names of the classes, where the source gives them
     attribute_names: Sequence[str] = ()  # likewise for the column "attributes"
+    is_encoded = False  # whether each row is an image file's bytes, with a size of its own
+    notes: Sequence[str] = ()  # for a summary: what was decided about the source
+    unread: Tally = {}  # noqa: RUF012 - the files that are no inputs
     splits: Sequence[str] = ()  # all that the source has
     split: str | None = None  # those chosen
     fitting = Fitting()  # applied as frames are read by index
@@ -266,6 +301,15 @@ class Dataset:
         """Every row of each of `label_columns`."""
         each = [one.labels(0, one.rows) for one in self.inputs] if self.label_columns else []
         return {name: np.concatenate([some[name] for some in each]) for name in self.label_columns}
+
+    @property
+    def ignored(self) -> dict[str, Count]:
+        """What the source holds that is not read: a count and examples for each reason."""
+        return accounting.ignored_in(self.all_unread())
+
+    def all_unread(self) -> Tally:
+        """Return `unread` with what the inputs hold besides their rows, which opens each."""
+        return accounting.merged([self.unread, *(one.unread() for one in self.inputs)])
 
     @property
     def labels(self) -> Int64s | None:
@@ -345,12 +389,14 @@ class Dataset:
             return read(rows, False).shape[1:]
 
     def _ids(self, numbers: Int64s) -> list[str]:
-        if self.inputs[0].is_single:
-            return [self.inputs[number].path for number in numbers.tolist()]
+        owners = np.searchsorted(self._starts, numbers, "right") - 1
+        inputs = [self.inputs[owner] for owner in owners.tolist()]
+        if all(one.is_single for one in inputs):
+            return [one.path for one in inputs]
         ids = np.empty(len(numbers), object)
         for owner, places, rows in by_owner(numbers, self._starts):
             one = self.inputs[owner]
-            ids[places] = [f"{one.path}:{name}" for name in one.names_at(rows)]
+            ids[places] = one.ids_at(rows)
         return list(ids)
 
     def _read(self, numbers: Int64s, keep: bool) -> Frames:

@@ -14,14 +14,14 @@ from typing import IO, Any
 
 import numpy as np
 
+from ..accounting import METADATA, UNPACKED
 from ..errors import PylatentError
-from ..messages import log
 from ..pickles import plain, read_dict
 from ..rows import natural_order
 from . import npz
 from .arrays import ArrayInput, of_bytes
 from .base import Arrays, Column, Dataset
-from .files import Listing, folder_of, name_of
+from .files import Listing, folder_of, joined, name_of
 from .options import BYTES, Options
 from .packed import open_unpacked
 from .splits import by_split, choose, split_in_name
@@ -41,7 +41,7 @@ class Family:
     meta: str = ""
     names_key: str = ""
     first_label: int = 0
-    last_batch: str = ""  # of the training split, if that has several
+    training_batches: int = 0  # if they are numbered
 
     def find(self, listing: Listing, options: Options) -> list[str]:
         named = re.compile(f"(?:^|/)(?:{self.batch}|{self.archive})$", re.IGNORECASE)
@@ -65,21 +65,15 @@ class Family:
             )
         splits = by_split(batches, lambda path: split_in_name(name_of(path)) or "train")
         inputs = [files[path] for path in choose(listing.source, batches, splits, options.split)]
-        begun = any(_NUMBERED.fullmatch(one.path) for one in inputs)
-        if begun and self.last_batch not in names and listing.source.is_dir():
-            log.warning(
-                "%s: has no %s, so it holds only a part of the training split.",
-                listing.source,
-                self.last_batch,
-            )
         columns = {name: Column("int64") for name in self.labels}
         dataset = of_bytes(listing.source, inputs, list(splits), columns)
         for meta in (one for path, one in files.items() if path not in batches):
             try:
                 with meta.naming_the_file():
                     dataset.classes = plain(meta.read()[self.names_key]).astype(str).tolist()
+                listing.explain(METADATA, [meta.path])
             except PylatentError as error:
-                log.warning("%s Until then the classes have no names.", error)
+                listing.notes.append(f"{error} Until then the classes have no names.")
         return dataset
 
     def _files(self, listing: Listing, paths: list[str]) -> dict[str, "_Batch"]:
@@ -90,24 +84,26 @@ class Family:
         loose += [path for path in sorted(metas) if (listing.root / path).is_file()]
         files = {path: _Batch(self, listing.root / path, path) for path in loose}
         unpacked = set(map(name_of, loose))
-        for archive in archives if len(loose) < self.files else ():
-            file = listing.root / archive
+        for archive in archives:
+            file, before = listing.root / archive, len(files)
             with _Batch(self, file, archive).naming_the_file():
-                members = _members(file)
+                members = _members(file) if len(loose) < self.files else {}
             for member, offset in members.items():
                 name = name_of(member)
                 if re.fullmatch(f"{self.batch}|{self.meta}", name) and name not in unpacked:
-                    path = f"{folder_of(archive)}/{member.removeprefix('./')}".lstrip("/")
+                    path = joined(folder_of(archive), member.removeprefix("./"))
                     files[path] = _Batch(self, file, path, member, offset)
+            listing.explain(UNPACKED, [archive] if len(files) == before else [])
         names = set(map(name_of, files))
         numbered = [match for path in files if (match := _NUMBERED.fullmatch(path))]
         for match in numbered if listing.source.is_dir() else ():
-            # A batch that is missing before others fails by name.
-            for path in (f"{match[1]}{n}{match[3]}" for n in range(1, int(match[2]))):
+            # A batch that the training split lacks fails by name.
+            last = max(int(match[2]), self.training_batches)
+            for path in (f"{match[1]}{n}{match[3]}" for n in range(1, last + 1)):
                 if name_of(path) not in names:
                     names.add(name_of(path))
                     files[path] = _Batch(self, listing.root / path, path)
-        return files
+        return {path: one for path, one in files.items() if not listing.excludes(path)}
 
 
 CIFAR10 = Family(
@@ -118,7 +114,7 @@ CIFAR10 = Family(
     files=7,
     meta="batches.meta",
     names_key="label_names",
-    last_batch="data_batch_5",
+    training_batches=5,
 )
 CIFAR100 = Family(
     "cifar100",
@@ -136,7 +132,7 @@ IMAGENET = Family(
     {"labels": "labels"},
     files=11,
     first_label=1,
-    last_batch="train_data_batch_10",
+    training_batches=10,
 )
 
 

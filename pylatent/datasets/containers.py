@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Mapping
 
+from ..accounting import OTHER_ARRAY, Tally, tally_of
 from . import hdf5, npz
 from .arrays import ArrayInput, settle
 from .base import Arrays, Dataset
@@ -28,6 +29,12 @@ class Container(ArrayInput):
     def find_labels(self) -> Arrays:
         _, *labels = self._chosen()
         return {"labels": labels[0].whole()} if labels else {}
+
+    def unread(self) -> Tally:
+        with self.naming_the_file():
+            shapes = {name: array.shape for name, array in self.find_arrays().items()}
+            chosen = choose_arrays(shapes, self.options)
+        return tally_of(OTHER_ARRAY, (f"{self.path}/{n}" for n in shapes if n not in chosen))
 
     @classmethod
     def open_all(cls, listing: Listing, paths: list[str], options: Options) -> Dataset:

@@ -2,15 +2,25 @@
 
 import os
 import re
+from bisect import bisect
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from .. import accounting
+from ..accounting import Tally
 from ..errors import PylatentError, cause
+from ..rows import natural_order
+from .exclusion import Exclusion
 
 # Besides hidden names, which cover macOS's ._* companions and .ipynb_checkpoints.
 _LITTER = frozenset(
     {"__MACOSX", "lost+found", "$RECYCLE.BIN", "System Volume Information", "@eaDir"}
+    | {"Thumbs.db", "desktop.ini"}
 )
+# An ignored folder with more files counts as one, since .snapshot may hold copies of a whole disk.
+_MOST_COUNTED = 10_000
 _DIGITS = re.compile(r"([0-9]+)")
 
 
@@ -20,17 +30,30 @@ class Listing(NamedTuple):
     paths: list[str]  # relative to the root, in source order
     # A broken link may stand for a whole folder of inputs, so it fails by name.
     broken_links: frozenset[str]
+    empty_folders: list[str]  # which may have hidden files
+    excludes: Exclusion
+    unlisted: Tally  # what is hidden or excluded, and so not among `paths`
+    reasons: dict[str, str]  # why some of `paths` are no inputs, as the formats find out
+    notes: list[str]  # for a summary, likewise
 
     def ending_in(self, *suffixes: str) -> list[str]:
         return [path for path in self.paths if path.lower().endswith(suffixes)]
 
     def and_broken_links(self, paths: list[str]) -> list[str]:
-        wanted = self.broken_links and self.broken_links.union(paths)
-        return [path for path in self.paths if path in wanted] if wanted else paths
+        return in_source_order(paths, self.broken_links)
+
+    def explain(self, reason: str, paths: Iterable[str]) -> None:
+        """Say why these files are no inputs."""
+        self.reasons.update(dict.fromkeys(paths, reason))
 
 
 def is_litter(name: str) -> bool:
     return name.startswith(".") or name in _LITTER
+
+
+def is_in_litter(member: str) -> bool:
+    """Tell whether an archive's member is litter. Its path may start with `../`."""
+    return any(is_litter(part) for part in member.split("/") if part not in (".", ".."))
 
 
 def name_of(path: str) -> str:
@@ -41,32 +64,52 @@ def folder_of(path: str) -> str:
     return path.rpartition("/")[0]
 
 
-def list_files(source: Path) -> Listing:
-    """A single file goes by its name."""
+def joined(*parts: str) -> str:
+    return "/".join(filter(None, parts))
+
+
+def in_source_order(paths: list[str], more: Iterable[str]) -> list[str]:
+    """Merge `more` into `paths`, which are in source order already."""
+    more = set(more)
+    more.difference_update(paths if more else ())
+    merged, start = [], 0
+    for path in sorted(more, key=natural_order):
+        stop = bisect(paths, natural_order(path), start, key=natural_order)
+        merged += [*paths[start:stop], path]
+        start = stop
+    return merged + paths[start:] if more else paths
+
+
+def list_files(source: Path, excludes: Exclusion | None = None) -> Listing:
+    """List a folder with its subfolders. A single file goes by its name."""
+    listing = Listing(source, source, [], frozenset(), [], excludes or Exclusion(), {}, {}, [])
     if not source.is_dir():
-        return Listing(source, source.parent, [source.name], frozenset())
+        return listing._replace(root=source.parent, paths=[source.name])
     try:
-        names, broken_links = _scan(source)
+        names, broken_links = _scan(listing)
     except OSError as error:
         raise PylatentError(
             f"{error.filename}: cannot be listed ({cause(error)}). "
-            "Mend that, or move it out of the source."
+            "Fix that, or leave it out with --exclude."
         ) from error
-    paths, pending = [], [""]
+    pending = [""]
     while pending:
         path = pending.pop()
         if path in names:
             pending += (path + name for name in reversed(names[path]))
-        elif not path.endswith("/"):
-            paths.append(path)
-    return Listing(source, source, paths, frozenset(broken_links))
+        elif path.endswith("/"):
+            accounting.add(listing.unlisted, accounting.LINKED_TWICE, path)
+        else:
+            listing.paths.append(path)
+    return listing._replace(broken_links=frozenset(broken_links))
 
 
-def _scan(root: Path) -> tuple[dict[str, list[str]], list[str]]:
-    """Each folder's names, in order, and the broken links. A folder's name ends in a slash.
+def _scan(listing: Listing) -> tuple[dict[str, list[str]], list[str]]:
+    """Return each folder's names, in order, and the broken links. A folder's name ends in a slash.
 
     A folder comes once, however many links lead to it, and under its real name if it has one.
     """
+    root, excludes = listing.root, listing.excludes
     names: dict[str, list[str]] = {}
     folders, links, broken_links = [""], list[str](), []
     seen = set[Path]()
@@ -75,19 +118,42 @@ def _scan(root: Path) -> tuple[dict[str, list[str]], list[str]]:
         if (real := (root / folder).resolve()) in seen:
             continue
         seen.add(real)
-        names[folder] = found = []
+        names[folder], is_empty = [], True
         with os.scandir(root / folder) as entries:
             for entry in sorted(entries, key=_natural_order):
-                name, is_link = entry.name, entry.is_symlink()
-                if is_litter(name):
+                is_link = entry.is_symlink()
+                is_broken = is_link and not os.path.exists(entry)  # noqa: PTH110
+                name = f"{entry.name}/" if not is_broken and entry.is_dir() else entry.name
+                if is_litter(entry.name):
+                    _leave_out(listing, accounting.HIDDEN, folder + name)
                     continue
-                if is_link and not os.path.exists(entry):  # noqa: PTH110
+                is_empty = False
+                if excludes(folder + name):
+                    _leave_out(listing, accounting.EXCLUDED, folder + name)
+                    continue
+                if is_broken:
                     broken_links.append(folder + name)
-                elif entry.is_dir():
-                    name += "/"
+                elif name.endswith("/"):
                     (links if is_link else folders).append(folder + name)
-                found.append(name)
+                names[folder].append(name)
+        if is_empty and folder:
+            listing.empty_folders.append(folder[:-1])
     return names, broken_links
+
+
+def _leave_out(listing: Listing, reason: str, path: str) -> None:
+    files = [path]
+    if path.endswith("/"):
+        files = list(islice(_files_under(listing.root, path), _MOST_COUNTED + 1))
+    for file in files if len(files) <= _MOST_COUNTED else [path]:
+        accounting.add(listing.unlisted, reason, file)
+
+
+def _files_under(root: Path, folder: str) -> Iterator[str]:
+    for home, folders, files in os.walk(root / folder):
+        folders.sort()
+        inner = Path(home).relative_to(root).as_posix()
+        yield from (f"{inner}/{name}" for name in sorted(files))
 
 
 def _natural_order(entry: os.DirEntry[str]) -> str:

@@ -1,26 +1,39 @@
 """The table of formats, and telling which one a source is in."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from .. import accounting
+from ..accounting import (
+    ANOTHER_FORMAT,
+    BROKEN_LINK,
+    EXCLUDED,
+    METADATA,
+    NOT_IMAGE,
+    OTHER_SPLIT,
+    Tally,
+)
 from ..errors import PylatentError
-from ..messages import log
 from . import (
+    archives,
     cifar,
     containers,
+    decoding,
     dsprites,
     idx,
-    images,
+    kinds,
     npy,
     rollouts,
     sprites,
     svhn,
     tfrecords,
-    webdataset,
 )
 from .base import Dataset
-from .files import Listing
+from .collection import collection_format, open_collection
+from .files import Listing, folder_of, in_source_order, name_of
+from .numbered import missing_parts
 from .options import Options
+from .redundant import triage
 
 
 class Format(NamedTuple):
@@ -35,10 +48,22 @@ class Format(NamedTuple):
 _ARRAY = ("layout", "pixel_range")
 _SHARD = ("key", "label_key", "pixel_range")
 _NAMED_ARRAY = ("key", "label_key", *_ARRAY)
+_COLLECTION = "images+webdataset"
+_TO_UNPACK = (kinds.ARRAYS, kinds.UNREAD_ARCHIVE)
+
+
+def _find_images(listing: Listing, options: Options) -> list[str]:
+    return listing.ending_in(*decoding.SUFFIXES)
+
+
+def _find_tars(listing: Listing, options: Options) -> list[str]:
+    return listing.ending_in(*archives.TAR_SUFFIXES)
+
 
 # Each is offered the files that those above it left. Images come first, as they may be millions.
+# Zips, and images of unknown suffix, are added to them last.
 FORMATS = {
-    "images": Format("image files", images.find_images, images.open_images, ("pixel_range",)),
+    "images": Format("image files and zips", _find_images, open_collection, (*_SHARD, "folders")),
     "idx": Format("MNIST's *-idx3-ubyte", idx.find_idx, idx.open_idx, _ARRAY, True),
     "cifar10": Format("CIFAR-10", cifar.CIFAR10.find, cifar.CIFAR10.open, (), True),
     "cifar100": Format("CIFAR-100", cifar.CIFAR100.find, cifar.CIFAR100.open, (), True),
@@ -61,33 +86,115 @@ FORMATS = {
     "npy": Format(".npy", npy.find_npy, npy.open_npy, _ARRAY),
     "hdf5": Format(".h5", containers.find_hdf5, containers.Hdf5File.open_all, _NAMED_ARRAY),
     "pt": Format(".pt tensors", sprites.find_tensors, sprites.open_tensors, _NAMED_ARRAY),
-    "webdataset": Format(".tar shards", webdataset.find_tars, webdataset.open_tars, _SHARD),
+    "webdataset": Format(".tar shards", _find_tars, open_collection, (*_SHARD, "folders")),
 }
 
 
 def open_files(listing: Listing, format: str | None, options: Options) -> Dataset:
-    if format is not None and format not in FORMATS:
-        raise PylatentError(f"format is {format!r}. Use one of {', '.join(FORMATS)}.")
-    candidates = {format: FORMATS[format]} if format else FORMATS
+    """Open a source in its format, and account for each of its files that is no input."""
+    names = _COLLECTION.split("+") if format == _COLLECTION else [format] if format else FORMATS
+    if not set(names) <= FORMATS.keys():
+        raise PylatentError(
+            f"format is {format!r}. Use one of {', '.join(FORMATS)} or {_COLLECTION}."
+        )
+    found = _files_by_format(listing, list(names), options)
+    rivals = _unreadable_data(listing)
+    if not found:
+        raise _nothing_found(listing, names, rivals)
+    name = _only_one(listing, found, {} if format else rivals)
+    refuse_unused(str(listing.source), name, options, ("split", *FORMATS[name].options))
+    for other, paths in found.items():
+        listing.explain(ANOTHER_FORMAT, paths if other != name else ())
+    paths = found[name]
+    if listing.source.is_dir():
+        # Those that are unpacked or hold no image belong to their sets too.
+        spare = [path for path, reason in listing.reasons.items() if reason != ANOTHER_FORMAT]
+        shards = list(filter(archives.is_archive, paths + spare)) if name == "images" else paths
+        missing = [path for path in missing_parts(shards) if not listing.excludes(path)]
+        paths = in_source_order(paths, missing)
+    dataset = FORMATS[name].open(listing, paths, options)
+    unread = _account(listing, paths if options.split else [], dataset)
+    dataset.adopt(unread=unread, notes=listing.notes)
+    return dataset
+
+
+def _files_by_format(listing: Listing, names: list[str], options: Options) -> dict[str, list[str]]:
+    """Return the files that each format takes. The listing is told what kind the others are."""
     found: dict[str, list[str]] = {}
     left = listing
-    for name, candidate in candidates.items():
-        if paths := candidate.find(left, options):
+    for name in names:
+        if paths := FORMATS[name].find(left, options):
             found[name], taken = paths, set(paths)
             left = left._replace(paths=[path for path in left.paths if path not in taken])
-    if len(found) > 1 and "webdataset" in found:
-        others = [path for name in found if name != "webdataset" for path in found[name]]
-        if not webdataset.hold_other_images(listing.root, found["webdataset"], others):
-            del found["webdataset"]
-    if not found:
-        problem = "holds nothing that pylatent reads" if listing.paths else "is empty"
-        if archives := listing.ending_in(".zip", ".7z", ".rar", ".xz", ".bz2"):
-            raise PylatentError(f"{listing.source}: {problem}. Unpack {archives[0]} first.")
-        wanted = "; ".join(candidate.looks_for for candidate in candidates.values())
-        raise PylatentError(f"{listing.source}: {problem}. Name a folder with one of: {wanted}.")
-    name = _only_one(listing, found)
-    refuse_unused(str(listing.source), name, options, ("split", *FORMATS[name].options))
-    return FORMATS[name].open(listing, found[name], options)
+    tars = found.pop("webdataset", [])
+    collected = list(tars)
+    for path in left.paths:
+        kind = kinds.kind_of_file(listing.root, path)
+        is_zip = kind == kinds.ARCHIVE and path.lower().endswith(archives.ZIP_SUFFIXES)
+        if "images" in names and (is_zip or kind == kinds.IMAGE):
+            collected.append(path)
+        else:
+            is_readable = kind in (kinds.IMAGE, kinds.ARCHIVE, kinds.ARRAYS)
+            listing.reasons[path] = ANOTHER_FORMAT if is_readable else kind
+    packed = [path for path in collected if archives.is_archive(path)]
+    has_loose_data = bool(found) or len(packed) < len(collected)
+    listing.reasons.update(triage(listing, packed, has_loose_data))
+    collected = [path for path in collected if path not in listing.reasons]
+    if images := in_source_order(found.pop("images", []), collected):
+        found = {"images": images} | found
+    return found
+
+
+def _unreadable_data(listing: Listing) -> dict[str, list[str]]:
+    """Return the files that may hold images, in a form that no format reads, by their kind."""
+    data: dict[str, list[str]] = {}
+    for path in sorted(path for path, kind in listing.reasons.items() if kind in kinds.DATA):
+        data.setdefault(listing.reasons[path], []).append(path)
+    if tables := data.pop(kinds.PARQUET, None):
+        # Tables of captions and addresses, such as img2dataset writes for each shard or folder.
+        shards = {*map(archives.without_suffix, listing.paths), *map(folder_of, listing.paths)}
+        shards |= {path.rpartition(".")[0] for path in listing.ending_in(".tfrecord")}
+        stems = {path: path.rpartition(".")[0] for path in tables}
+        if tables := [
+            path
+            for path, stem in stems.items()
+            if stem not in shards and not name_of(stem).lower().startswith(("metadata", "latents"))
+        ]:
+            data[kinds.PARQUET] = tables
+    return data
+
+
+def _nothing_found(
+    listing: Listing, names: Iterable[str], rivals: dict[str, list[str]]
+) -> PylatentError:
+    for kind, paths in rivals.items():
+        is_packed = kind in _TO_UNPACK or archives.is_archive(paths[0])
+        remedy = f"Unpack {paths[0]} first" if is_packed else f"Save {paths[0]} as images first"
+        return PylatentError(
+            f"{listing.source}: holds nothing that pylatent reads ({kind}). {remedy}."
+        )
+    problem = "holds nothing that pylatent reads" if listing.paths else "is empty"
+    if EXCLUDED in listing.unlisted:
+        problem += " but for what is excluded"
+    wanted = "; ".join(FORMATS[name].looks_for for name in names)
+    return PylatentError(f"{listing.source}: {problem}. Name a folder with one of: {wanted}.")
+
+
+def _account(listing: Listing, in_splits: list[str], dataset: Dataset) -> Tally:
+    """Return the listing's files that are no inputs, by reason. No format can leave one out."""
+    inputs = {one.path for one in dataset.inputs}
+    files = [one.files for one in dataset.inputs if not one.is_single]
+    read = {some[0] for some in files}
+    metadata = {file for some in files for file in some[1:]}
+    unchosen = set(in_splits)
+    unread: Tally = {}
+    for path in listing.paths:
+        if path in inputs or (file := listing.root / path) in read:
+            continue
+        reason = OTHER_SPLIT if path in unchosen else NOT_IMAGE
+        reason = BROKEN_LINK if path in listing.broken_links else listing.reasons.get(path, reason)
+        accounting.add(unread, METADATA if file in metadata else reason, path)
+    return accounting.merged([listing.unlisted, unread])
 
 
 def refuse_unused(source: str, format: str, options: Options, used: tuple[str, ...]) -> None:
@@ -98,23 +205,19 @@ def refuse_unused(source: str, format: str, options: Options, used: tuple[str, .
         )
 
 
-def _only_one(listing: Listing, found: dict[str, list[str]]) -> str:
+def _only_one(listing: Listing, found: dict[str, list[str]], rivals: dict[str, list[str]]) -> str:
     first, *others = sorted(found, key=lambda name: not FORMATS[name].is_distinct)
-    if not others:
-        return first
     strays = [path for name in others for path in found[name]]
     distinct = [name for name in found if FORMATS[name].is_distinct]
-    if distinct != [first] or len(strays) > len(found[first]):
-        each = (f"{name} ({len(paths):,}, such as {paths[0]})" for name, paths in found.items())
+    if rivals or (others and (distinct != [first] or len(strays) > len(found[first]))):
+        named = {_format_name(name, paths): paths for name, paths in found.items()}
+        each = (f"{name} ({len(x):,}, such as {x[0]})" for name, x in (named | rivals).items())
         raise PylatentError(
-            f"{listing.source}: holds files of several formats: {' and '.join(each)}. "
-            "Choose one with --format, or name a folder that has only one."
+            f"{listing.source}: holds files of several formats: {' and '.join(each)}. Choose with "
+            f"--format {' or '.join(named)}, or leave files out with --exclude."
         )
-    log.warning(
-        "%s: is read as %s. Passed over: %s%s.",
-        listing.source,
-        first,
-        ", ".join(strays[:3]),
-        f" and {len(strays) - 3:,} more" * (len(strays) > 3),
-    )
     return first
+
+
+def _format_name(name: str, paths: list[str]) -> str:
+    return collection_format(paths) if name == "images" else name

@@ -7,12 +7,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
+from ..accounting import COPY
 from ..errors import PylatentError
 from .arrays import ArrayInput, settle
 from .base import CLASS_COLUMN, Arrays, Dataset
-from .files import Listing, name_of
+from .exclusion import Exclusion
+from .files import Listing, folder_of, joined, name_of
 from .options import Options
-from .packed import is_gzipped, open_unpacked
+from .packed import is_compressed, open_unpacked, unpack_alike
 from .splits import by_split, choose, split_in_name
 from .stored import MAX_DEFLATE_RATIO, Array, FileArray, ReadRange, StoredArray, read_forwards
 
@@ -45,11 +47,14 @@ def _rank(file: Path) -> int:
 
 def open_idx(listing: Listing, paths: list[str], options: Options) -> Dataset:
     # torchvision keeps each file both gzipped and plain. The plain one is faster.
-    copies: dict[tuple[Path, str], str] = {}
+    first_copies: dict[tuple[Path, str], str] = {}
+    copies = []
     for path in sorted(paths, key=len):
-        if _rank(file := listing.root / path) >= 3:
-            copies.setdefault((_home(file), _stem(file)), path)
-    paths = [path for path in paths if path in copies.values()]
+        file = listing.root / path
+        first = first_copies.setdefault((_home(file), _stem(file)), path)
+        copies += [path] if first != path and unpack_alike(listing.root / first, file) else []
+    listing.explain(COPY, copies)
+    paths = [path for path in paths if path not in copies and _rank(listing.root / path) >= 3]
     if not paths:
         raise PylatentError(f"{listing.source}: has labels, but no idx3 file of images. Add it.")
     splits = by_split(paths, lambda path: split_in_name(name_of(path)))
@@ -59,7 +64,7 @@ def open_idx(listing: Listing, paths: list[str], options: Options) -> Dataset:
             "Name the folder or the file of one."
         )
     inputs = [
-        _Idx(listing.root / path, path, options)
+        _Idx(listing.root / path, path, options, listing.excludes)
         for path in choose(listing.source, paths, splits, options.split)
     ]
     labelled = any(len(one.files) > 1 for one in inputs)
@@ -74,13 +79,14 @@ def _home(file: Path) -> Path:
 class _Idx(ArrayInput):
     format = "idx"
 
-    def __init__(self, file: Path, path: str, options: Options) -> None:
+    def __init__(self, file: Path, path: str, options: Options, excludes: Exclusion) -> None:
         stem, rank = _stem(file), _rank(file)
         layout = options.layout or ("NHW" if rank == 3 else None)
         super().__init__(file, path, dataclasses.replace(options, layout=layout))
         home, wanted = _home(file), stem.replace("images", "labels")
         beside = [*home.iterdir(), *home.glob("*idx*/*")] if wanted != stem else []
         labels = [other for other in beside if _stem(other) == wanted and not other.is_dir()]
+        labels = [other for other in labels if not excludes(joined(folder_of(path), other.name))]
         self.label_files = sorted(labels, key=lambda other: (len(str(other)), other))[:1]
 
     def find_frames(self) -> StoredArray:
@@ -88,7 +94,7 @@ class _Idx(ArrayInput):
 
     def find_labels(self) -> Arrays:
         for file in self.label_files:
-            with (other := _Idx(file, self.path, self.options)).naming_the_file():
+            with (other := _Idx(file, self.path, self.options, Exclusion())).naming_the_file():
                 other.check_regular()
                 labels = _locate(file).whole()
             return {"labels": labels[:, 0] if labels.ndim == 2 else labels}  # QMNIST has 8 columns
@@ -101,7 +107,7 @@ def _locate(file: Path) -> StoredArray:
         if zeros or kind not in _DTYPES or not rank:
             raise ValueError("it does not start as an idx file does")
         shape, offset = struct.unpack(f">{rank}I", stream.read(4 * rank)), stream.tell()
-    if is_gzipped(file):
+    if is_compressed(file):
         return _Gzipped(file, offset, shape, _DTYPES[kind])
     array = FileArray(file, offset, shape, _DTYPES[kind])
     if offset + array.nbytes < file.stat().st_size:

@@ -1,4 +1,4 @@
-"""Folders of image files: flat, a folder a class, CelebA and DTD."""
+"""An image file, as an input."""
 
 import os
 import stat
@@ -9,50 +9,11 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from ..fingerprint import Stamp
+from ..fingerprint import Stamp, stamp_of
 from ..fitting import Fitting, Frames
 from . import decoding
-from .base import CLASS_COLUMN, Arrays, Column, Dataset, Input, OnBadRow, ReadFrames, ReadRows
-from .files import Listing
-from .folders import read_folders
-from .image_lists import read_celeba, read_dtd_splits
-from .options import Options, Range
-from .splits import choose
-
-
-def find_images(listing: Listing, options: Options) -> list[str]:
-    return listing.ending_in(*decoding.SUFFIXES)
-
-
-def open_images(listing: Listing, paths: list[str], options: Options) -> Dataset:
-    folders = read_folders(paths)
-    celeba = read_celeba(listing, paths)
-    splits = celeba.splits or read_dtd_splits(listing, paths) or folders.splits
-    chosen = choose(listing.source, listing.and_broken_links(paths), splits, options.split)
-    has_classes = bool(folders.classes or celeba.identities)
-    label_of = celeba.identity_of if celeba.identities else folders.label_of
-    root, attributes = os.fspath(listing.root), celeba.attributes_of
-    inputs = [
-        ImageFile(
-            root,
-            path,
-            options.pixel_range,
-            label_of(path) if has_classes else None,
-            attributes(path),
-        )
-        for path in chosen
-    ]
-    dataset = Dataset(listing.source, "images", inputs)
-    dataset.splits = list(splits)
-    dataset.classes = () if celeba.identities else folders.classes
-    dataset.label_columns = dict(CLASS_COLUMN) if has_classes else {}
-    if names := celeba.attribute_names:
-        dataset.label_columns = {
-            **dataset.label_columns,
-            "attributes": Column("int8", (len(names),)),
-        }
-        dataset.attribute_names = names
-    return dataset
+from .base import Arrays, Input, OnBadRow, ReadFrames, ReadRows
+from .options import Range
 
 
 class ImageFile(Input):
@@ -62,6 +23,7 @@ class ImageFile(Input):
     rows = frames_per_read = 1
     layout = "image"
     _open_bytes: bytes | None = None
+    _has_more_frames = False
 
     def __init__(
         self, root: str, path: str, pixel_range: Range | None, label: int | None, attributes: bytes
@@ -75,8 +37,17 @@ class ImageFile(Input):
         return Path(self._root, self.path)
 
     def stamp(self) -> Stamp:
-        status = os.stat(f"{self._root}/{self.path}")  # noqa: PTH116
-        return Stamp(status.st_size, status.st_mtime_ns % 2**63)
+        return stamp_of([os.stat(f"{self._root}/{self.path}")])  # noqa: PTH116
+
+    def listed_labels(self) -> bytes:
+        return b"".join(values.tobytes() for values in self.labels(0, 1).values())
+
+    def rows_with_more_frames(self, start: int, stop: int) -> list[str]:
+        return [self.path] if self._has_more_frames else []
+
+    def first_encoded(self, count: int) -> list[bytes]:
+        with self.naming_the_file():
+            return [self._bytes()]
 
     def labels(self, start: int, stop: int) -> Arrays:
         labels: Arrays = {}
@@ -121,9 +92,13 @@ class ImageFile(Input):
     def _decode(self, fitting: Fitting) -> tuple[Frames, bytes]:
         try:
             data = self._bytes()
-            return decoding.decode(data, fitting, self._pixel_range)[None], data
+            frame = decoding.decode(data, fitting, self._pixel_range, True, self._note_more_frames)
+            return frame[None], data
         except decoding.BadImage as error:
             raise self.refusal(str(error)) from error
         except OSError:
             with self.naming_the_file():
                 raise
+
+    def _note_more_frames(self) -> None:
+        self._has_more_frames = True

@@ -136,11 +136,6 @@ class Loader:
         return rank, world_size
 
 
-def sizes_may_differ(data: Dataset) -> bool:
-    """Whether each image is encoded by itself, and so has a size of its own."""
-    return data.format in ("images", "tfrecords", "webdataset")
-
-
 def adapted(transform: Module, data: Dataset, train: bool, seed: int) -> Module:
     """A copy, so that one transform can serve both training and evaluation, on any data."""
     transform = copy.deepcopy(transform).train(train)
@@ -148,7 +143,7 @@ def adapted(transform: Module, data: Dataset, train: bool, seed: int) -> Module:
     for part in transform.modules():
         if isinstance(part, Preprocess):
             part.seed = part.seed or seed
-            if len(data) and not sizes_may_differ(data):
+            if len(data) and not data.is_encoded:
                 part.mean = mean_for(data.frame_shape, part.mean)
             white = part.max_value or 255
             if of_recipe or white == 255:

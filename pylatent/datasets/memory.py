@@ -56,11 +56,15 @@ class _Held(ArrayInput):
         self.check(fitting)
         return lambda rows, _: self._frames(self.values[rows], fitting)
 
+    @property
+    def is_missing(self) -> bool:
+        return False
+
     def watch(self) -> None:
         pass
 
     def stamp(self) -> Stamp:
-        return Stamp(self._images.nbytes, self.content_hash() % 2**63)
+        return Stamp(self._images.nbytes, self.content_hash() % 2**63, ctime_inode=1)
 
     def content_hash(self) -> int:
         return self._hash

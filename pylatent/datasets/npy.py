@@ -13,7 +13,7 @@ import numpy as np
 
 from .arrays import ArrayInput, settle
 from .base import Arrays, Dataset
-from .files import Listing, folder_of, name_of
+from .files import Listing, folder_of, joined, name_of
 from .labels import label_names
 from .options import Ambiguous, Options
 from .splits import by_split, choose
@@ -42,7 +42,8 @@ def open_npy(listing: Listing, paths: list[str], options: Options) -> Dataset:
     def neighbours(folder: str) -> dict[str, str]:
         """By their path in lower case, less its suffix."""
         files = (listing.root / folder).glob("*.[nN][pP][yY]")
-        return {p[:-4].lower(): p for p in (f"{folder}/{f.name}".lstrip("/") for f in files)}
+        beside = (joined(folder, file.name) for file in files)
+        return {path[:-4].lower(): path for path in beside if not listing.excludes(path)}
 
     def labels_of(path: str) -> list[str]:
         beside, stem = neighbours(folder_of(path)), path[:-4]

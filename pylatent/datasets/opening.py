@@ -1,5 +1,6 @@
 """`open_dataset`."""
 
+import dataclasses
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,15 +9,18 @@ from typing import Any
 import numpy.typing as npt
 import torch
 
+from ..accounting import ANOTHER_FORMAT, with_examples
 from ..errors import PylatentError
 from ..fitting import Fitting
+from ..messages import notes_log
 from ..paths import local_path
 from .base import Dataset
 from .downloads import download_into
+from .exclusion import Exclusion, Globs
 from .files import list_files
 from .formats import open_files, refuse_unused
 from .memory import open_array
-from .options import Options, parse_layout, parse_range, parse_size
+from .options import Options, parse_folders, parse_layout, parse_range, parse_size
 from .splits import split_parts
 
 
@@ -31,6 +35,9 @@ def open_dataset(
     labels: npt.ArrayLike | torch.Tensor | None = None,
     layout: str | None = None,
     pixel_range: str | Sequence[float] | None = None,
+    folders: str | None = None,
+    exclude: Globs | None = None,
+    background: str | Sequence[int] | None = None,
     size: int | str | Sequence[int] | None = None,
     fit: str | None = None,
     resize: str | None = None,
@@ -43,7 +50,9 @@ def open_dataset(
 
     split: such as "test" or "train+test". Without it, every split is read.
     subset: one of dSprites' factor subsets.
-    format, key, label_key, layout, pixel_range: say what the files leave open.
+    format, key, label_key, layout, pixel_range, folders: say what the files leave open.
+    exclude: globs on relative paths, for files to leave out.
+    background: the colour under transparent pixels, white by default; "none" drops alpha.
     labels: for an array in memory.
     size, fit, resize, channels, channel_order: how frames are fitted. They override a model's rule.
     download: "mnist", "cifar10", "cifar100" or "svhn", to fetch what the folder lacks.
@@ -55,10 +64,12 @@ def open_dataset(
         label_key=label_key,
         layout=None if layout is None else parse_layout(layout),
         pixel_range=None if pixel_range is None else parse_range(pixel_range),
+        folders=None if folders is None else parse_folders(folders),
     )
     height, width = (None, None) if size is None else parse_size(size)
     asked: dict[str, Any] = {"height": height, "width": width, "channels": channels}
     asked |= {"fit": fit, "resize": resize, "channel_order": channel_order}
+    asked["background"] = background
     asked = {name: value for name, value in asked.items() if value is not None}
     fitting = Fitting(**asked)
     if download_from and not download:
@@ -69,20 +80,28 @@ def open_dataset(
         source = local_path(path)
         if download:
             download_into(source, download, options.split, download_from)
-        dataset = _open_path(source, format, options)
+        dataset = _open_path(source, format, options, Exclusion(exclude or ()))
     else:
-        if format or download:
-            raise TypeError("format and download are for a path, not for an array in memory")
+        if format or download or exclude:
+            raise TypeError(
+                "format, download and exclude are for a path, not for an array in memory"
+            )
         refuse_unused("array", "an array", options, ("layout", "pixel_range"))
         dataset = open_array(path, labels, options)
     dataset.adopt(fitting=fitting, asked_fitting=asked, split=options.split)
-    dataset.recipe = {**dataset.recipe, **options.given()}
+    # Folders decide only labels and which files are read, and a rerun follows both.
+    dataset.recipe = {**dataset.recipe, **dataclasses.replace(options, folders=None).given()}
+    for note in dataset.notes:
+        notes_log.warning("%s", note)
+    if ANOTHER_FORMAT in dataset.unread and not format:
+        others = with_examples(dataset.unread[ANOTHER_FORMAT])
+        notes_log.warning("%s: is read as %s. Ignored: %s.", dataset.source, dataset.format, others)
     return dataset
 
 
-def _open_path(source: Path, format: str | None, options: Options) -> Dataset:
+def _open_path(source: Path, format: str | None, options: Options, excludes: Exclusion) -> Dataset:
     if not source.exists():
         raise PylatentError(f"{source}: no such file or folder. Check the source's path.")
     if (source / "manifest.json").is_file() and any(source.glob("shards/*.safetensors")):
         raise PylatentError(f"{source}: is a store of latents. Name a source of images.")
-    return open_files(list_files(source), format, options)
+    return open_files(list_files(source, excludes), format, options)

@@ -26,6 +26,7 @@ class Options:
     label_key: str | None = None
     layout: str | None = None
     pixel_range: Range | None = None
+    folders: tuple[str, ...] | None = None
 
     def given(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None}
@@ -38,6 +39,20 @@ def parse_layout(layout: str) -> str:
             f"layout is {layout!r}. Name each axis with one of N, H, W and C, as in NCHW or NHW."
         )
     return axes
+
+
+def parse_folders(folders: str) -> tuple[str, ...]:
+    """Return what each level of folders is, from the source down."""
+    levels = tuple(level.strip() for level in folders.lower().strip("/").split("/"))
+    if levels == ("none",):
+        return ()
+    named = [level for level in levels if level != "any"]
+    if not named or len(set(named)) < len(named) or not set(named) <= {"split", "class"}:
+        raise PylatentError(
+            f"folders is {folders!r}. Name each level split, class or any, as in split/class; or "
+            "say none."
+        )
+    return levels
 
 
 def parse_range(given: str | Sequence[float]) -> Range:

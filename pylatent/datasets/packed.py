@@ -1,16 +1,66 @@
-"""Files that may be gzipped, whatever their names say."""
+"""Files that may be compressed, whatever their names say."""
 
-import gzip
+import importlib
+import re
+import sys
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Any
 
-_GZIP_MAGIC = b"\x1f\x8b\x08"
+# For each module that opens them, how its files start.
+_SIGNATURES = {
+    "gzip": rb"\x1f\x8b\x08",
+    "bz2": rb"BZh[1-9]1AY&SY",
+    "lzma": rb"\xfd7zXZ\x00",
+    # pzstd starts with a skippable frame.
+    f"{'compression' if sys.version_info >= (3, 14) else 'backports'}.zstd": (
+        rb"\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18\x04\0\0\0"
+    ),
+}
+_BLOCK_BYTES = 1 << 20
 
 
-def is_gzipped(file: Path) -> bool:
+def first_bytes(stream: IO[bytes]) -> bytes:
+    """Return enough of a stream's start to tell its kind, and go back there."""
+    start = stream.read(16)
+    stream.seek(0)
+    return start
+
+
+def _codec(stream: IO[bytes]) -> Any:
+    start = first_bytes(stream)
+    modules = (name for name, signature in _SIGNATURES.items() if re.match(signature, start))
+    return next(map(importlib.import_module, modules), None)
+
+
+def is_compressed(file: Path) -> bool:
     with file.open("rb") as opened:
-        return opened.read(len(_GZIP_MAGIC)) == _GZIP_MAGIC
+        return _codec(opened) is not None
 
 
 def open_unpacked(file: Path) -> IO[bytes]:
-    return cast(IO[bytes], gzip.open(file)) if is_gzipped(file) else file.open("rb")
+    with file.open("rb") as opened:
+        codec = _codec(opened)
+    return codec.open(file) if codec else file.open("rb")
+
+
+def unpacked(stream: IO[bytes]) -> IO[bytes]:
+    codec = _codec(stream)
+    return codec.open(stream) if codec else stream
+
+
+def have_same_bytes(first: IO[bytes], second: IO[bytes]) -> bool:
+    while (block := first.read(_BLOCK_BYTES)) == second.read(_BLOCK_BYTES):
+        if not block:
+            return True
+    return False
+
+
+def unpack_alike(first: Path, second: Path) -> bool:
+    """Tell whether two files hold the same bytes once unpacked. A damaged one holds none."""
+    try:
+        if not (first.is_file() and second.is_file()):  # opening a pipe would hang
+            return False
+        with open_unpacked(first) as some, open_unpacked(second) as others:
+            return have_same_bytes(some, others)
+    except Exception:  # each codec raises its own
+        return False

@@ -3,12 +3,14 @@
 import math
 import zipfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
+from ..accounting import PICKLED, Tally, tally_of
 from ..fitting import Fitting, Frames
-from ..layouts import LAYOUTS
+from ..layouts import FRAME_NAMES, LAYOUTS, layout_of_usual_names
 from ..messages import log
 from . import base, npz
 from .base import Arrays, Dataset, Input, OnBadRow, ReadFrames, ReadRows
@@ -20,18 +22,36 @@ from .stored import FileArray
 
 MAX_SIDE_BYTES = 1 << 30
 _SAMPLE = 16
+_DREAMER = LAYOUTS["dreamer"]
 
 
 def find_rollouts(listing: Listing, options: Options) -> list[str]:
     """All .npz files, unless a sample of them holds other arrays and no episode."""
     paths = [] if options.key else listing.ending_in(".npz")
-    members, others = {layout.frames for layout in LAYOUTS.values()}, False
+    others = False
     for path in dict.fromkeys([*paths[:: len(paths) // _SAMPLE + 1], *paths[-1:]]):
         names = npz.names_in(listing.root / path)
-        if members.intersection(names):
+        found = _frame_names(names)
+        if found and (found != [_DREAMER.frames] or _is_dreamers(listing.root / path, options)):
             return paths
         others = others or bool(names)
     return [] if others else paths
+
+
+def _frame_names(names: list[str]) -> list[str]:
+    """`image` is too common a name to mean frames without actions, or beside other frames."""
+    found = [name for name in FRAME_NAMES if name in names and name != _DREAMER.frames]
+    return found or [_DREAMER.frames] * (_DREAMER.frames in names and "action" in names)
+
+
+def _is_dreamers(file: Path, options: Options) -> bool:
+    """Other images than uint8 (T, H, W, C) are read as plain arrays, which take more forms."""
+    if options.layout or options.pixel_range or options.label_key:
+        return False
+    with suppress(Exception), zipfile.ZipFile(file) as archive:  # a damaged one fails when read
+        frames = npz.describe(archive, _DREAMER.frames)
+        return frames.dtype == "uint8" and len(frames.shape) == 4 and frames.shape[3] <= 4
+    return True
 
 
 def open_rollouts(listing: Listing, paths: list[str], options: Options) -> Dataset:
@@ -129,15 +149,23 @@ class Rollout(Input):
                     arrays[name] = npz.read_whole(archive, member)
         return arrays
 
+    def unread(self) -> Tally:
+        with self.naming_the_file(), zipfile.ZipFile(self.file) as archive:
+            names = npz.array_names(archive)
+            pickled = [name for name in names if npz.describe(archive, name).dtype.hasobject]
+        return tally_of(PICKLED, (f"{self.path}/{name}" for name in pickled))
+
     @cached_property
     def _header(self) -> _Header:
         self.watch()
         with self.naming_the_file(), zipfile.ZipFile(self.file) as archive:
-            layout = self._find_layout(npz.array_names(archive))
-            frames = npz.describe(archive, LAYOUTS[layout].frames)
+            frames = npz.describe(archive, name := self._frame_name(npz.array_names(archive)))
             side_bytes = sum(info.file_size for info in archive.infolist()) - frames.info.file_size
-        if side_bytes > MAX_SIDE_BYTES:
-            raise self.refusal("its side arrays are over the limit of 1 GiB. Split the episode.")
+            if side_bytes > MAX_SIDE_BYTES:
+                raise self.refusal(
+                    "its side arrays are over the limit of 1 GiB. Split the episode."
+                )
+            layout = self._find_layout(archive, name, (*frames.shape, 0)[0])
         if frames.shape == (0,):  # saved from an empty list
             return _Header(layout, (0, 0, 0, 0), side_bytes)
         if frames.dtype != "uint8" or len(frames.shape) != 4:
@@ -151,12 +179,28 @@ class Rollout(Input):
             )
         return _Header(layout, frames.shape, side_bytes)
 
-    def _find_layout(self, names: list[str]) -> str:
-        found = [name for name, layout in LAYOUTS.items() if layout.frames in names]
-        if len(found) != 1:
+    def _frame_name(self, names: list[str]) -> str:
+        if len(found := _frame_names(names)) != 1:
             raise self.refusal(
                 f"holds {', '.join(names[:8]) or 'no arrays'}, but a rollout has its frames in "
-                f"exactly one of {', '.join(layout.frames for layout in LAYOUTS.values())}. "
-                "Rename the array, or move the file out of the source."
+                f"exactly one of {', '.join(FRAME_NAMES)}, the last beside action. "
+                "Rename the array, or leave the file out with --exclude."
             )
         return found[0]
+
+    def _find_layout(self, archive: zipfile.ZipFile, frame_name: str, frames: int) -> str:
+        layouts = [name for name, layout in LAYOUTS.items() if layout.frames == frame_name]
+        if len(layouts) == 1:
+            return layouts[0]
+        names, name = npz.array_names(archive), LAYOUTS[layouts[0]].side_arrays["actions"]
+        actions = npz.describe(archive, name) if name in names else None
+        count = actions.shape[0] if actions and actions.shape else None
+        if frame_name != _DREAMER.frames:
+            return layout_of_usual_names(self.file.absolute().as_posix(), frames, count)
+        # Dreamer's first row is the reset, with a zero for its action. So many files have that
+        # by chance, if actions are whole numbers, that it takes floats or Dreamer's own flags.
+        if not actions or not count or count != frames or actions.dtype.kind not in "biuf":
+            return "dreamer-like"
+        is_telling = actions.dtype.kind == "f" or "is_first" in names
+        is_reset = is_telling and not npz.read_whole(archive, actions)[0].any()
+        return "dreamer" if is_reset and "stepid" not in names else "dreamer-like"

@@ -2,10 +2,11 @@
 
 import io
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import IO, Self
+from typing import IO
 
 import numpy as np
 
@@ -14,13 +15,11 @@ from ..errors import PylatentError
 from ..fitting import Fitting, Frames
 from ..rows import Int64s
 from . import gathering
-from .base import CLASS_COLUMN, Dataset, Input, OnBadRow, ReadFrames, ReadRows
+from .base import Input, OnBadRow, ReadFrames, ReadRows
 from .decoding import MAX_FILE_BYTES, BadImage, decode
-from .files import Listing
 from .gathering import Cache
-from .options import Ambiguous, Options
-from .packed import is_gzipped, open_unpacked
-from .splits import by_split, choose
+from .options import Options
+from .packed import is_compressed, open_unpacked
 
 # Encoded bytes that are held at once.
 _BYTES_AT_ONCE = 64 << 20
@@ -29,12 +28,12 @@ _BYTES_AT_ONCE = 64 << 20
 class Shard(Input):
     format: str
     frames_per_read = 128
-    is_labelled = False  # set for all inputs of a dataset alike
     turns_upright = True
 
     def __init__(self, file: Path, path: str, options: Options) -> None:
         super().__init__(file, path)
         self.options = options
+        self._more_frames = set[int]()
 
     @property
     @abstractmethod
@@ -42,43 +41,39 @@ class Shard(Input):
         """Each row's offset and length in the unpacked file."""
 
     @abstractmethod
-    def starts_with_a_label(self) -> bool:
-        """From the first sample alone."""
-
-    @abstractmethod
     def image_in(self, row: int, data: bytes) -> bytes:
         """The encoded image in the bytes of a row's extent."""
 
-    @classmethod
-    def open_all(cls, listing: Listing, paths: list[str], options: Options) -> Dataset:
-        splits = by_split(paths := listing.and_broken_links(paths))
-        chosen = choose(listing.source, paths, splits, options.split)
-        inputs = {path: cls(listing.root / path, path, options) for path in chosen}
-        groups = [chosen, *by_split(chosen).values()]
-        is_labelled = any(cls._has_labels([inputs[path] for path in group]) for group in groups)
-        if options.label_key and not is_labelled:
-            raise Ambiguous(f"{listing.source}: has no {options.label_key}. Check --label-key.")
-        for one in inputs.values():
-            one.is_labelled = is_labelled
-        dataset = Dataset(listing.source, cls.format, list(inputs.values()))
-        dataset.splits, dataset.label_columns = list(splits), CLASS_COLUMN if is_labelled else {}
-        return dataset
+    @property
+    def unpacked_end(self) -> int:
+        """How much of the unpacked file its rows need."""
+        return int(self.extents.sum(1).max(initial=0))
 
-    @classmethod
-    def _has_labels(cls, inputs: Sequence[Self]) -> bool:
-        for one in inputs:
-            try:
-                one.watch()
-                with one.naming_the_file():
-                    if one.starts_with_a_label():
-                        return True
-                if not one.options.label_key:
-                    break
-            except Ambiguous:
-                raise
-            except PylatentError:  # it fails in its turn
-                continue
-        return False
+    def reader(self, stream: IO[bytes]) -> Callable[[int], bytes]:
+        """Return a function from a row to its bytes in the unpacked file."""
+
+        def read(row: int) -> bytes:
+            offset, size = self.extents[row].tolist()
+            if size > MAX_FILE_BYTES:
+                raise self.refusal("holds an image that is over the limit of 1 GiB. Remove that.")
+            stream.seek(offset)
+            return stream.read(size)
+
+        return read
+
+    def first_encoded(self, count: int) -> Iterator[bytes]:
+        """Yield the first rows' images, one at a time."""
+        with self.naming_the_file():
+            rows = range(min(count, self.rows))
+            with open_unpacked(self.file) as stream:
+                read = self.reader(stream)
+                for row in rows:
+                    with suppress(BadImage):
+                        yield self.image_in(row, read(row))
+
+    def rows_with_more_frames(self, start: int, stop: int) -> list[str]:
+        rows = sorted(row for row in self._more_frames.copy() if start <= row < stop)
+        return self.ids_at(np.array(rows, np.int64))
 
     @property
     def rows(self) -> int:
@@ -103,13 +98,14 @@ class Shard(Input):
             _ = self.extents
             stream = open_unpacked(self.file)
         with stream:
-            yield lambda rows, _: self._frames(stream, rows, fitting, on_bad_row)
+            read = self.reader(stream)
+            yield lambda rows, _: self._frames(read, rows, fitting, on_bad_row)
 
     def at_random(self, fitting: Fitting, cache: Cache) -> ReadRows | None:
-        """A plain file needs nothing more. A gzipped one is kept inflated, but not decoded."""
+        """A plain file needs nothing more. A compressed one is kept inflated, but not decoded."""
         with self.naming_the_file():
-            size = int(self.extents.sum(1).max())
-            if not is_gzipped(self.file) or size > gathering.CACHE_BYTES:
+            size = self.unpacked_end
+            if not is_compressed(self.file) or size > gathering.CACHE_BYTES:
                 return None
 
             def inflate() -> bytes:
@@ -117,36 +113,37 @@ class Shard(Input):
                     return stream.read(size)
 
             data = cache.get(self, size, inflate)
-        return lambda rows, _: self._frames(io.BytesIO(data), rows, fitting, None)
+        return lambda rows, _: self._frames(self.reader(io.BytesIO(data)), rows, fitting, None)
 
-    def encoded(self, stream: IO[bytes], rows: Int64s) -> Iterator[list[tuple[int, bytes]]]:
+    def encoded(
+        self, read: Callable[[int], bytes], rows: Int64s
+    ) -> Iterator[list[tuple[int, bytes]]]:
         """Those rows' bytes, a bounded number at a time."""
         some, held = [], 0
-        for row, (offset, size) in zip(rows.tolist(), self.extents[rows].tolist(), strict=True):
-            if size > MAX_FILE_BYTES:
-                raise self.refusal("holds an image that is over the limit of 1 GiB. Remove that.")
+        for row in rows.tolist():
             with self.naming_the_file():
-                if size:
-                    stream.seek(offset)
-                some.append((row, stream.read(size)))
-            if (held := held + size) > _BYTES_AT_ONCE:
+                some.append((row, data := read(row)))
+            if (held := held + len(data)) > _BYTES_AT_ONCE:
                 yield some
                 some, held = [], 0
         yield some
 
     def _frames(
-        self, stream: IO[bytes], rows: Int64s, fitting: Fitting, on_bad_row: OnBadRow | None
+        self,
+        read: Callable[[int], bytes],
+        rows: Int64s,
+        fitting: Fitting,
+        on_bad_row: OnBadRow | None,
     ) -> Frames:
         def decoded(item: tuple[int, bytes]) -> Frames | str:
             try:
                 data = self.image_in(*item)
-                return decode(data, fitting, self.options.pixel_range, self.turns_upright)
+                note = partial(self._more_frames.add, item[0])
+                return decode(data, fitting, self.options.pixel_range, self.turns_upright, note)
             except BadImage as error:
                 return f"{self.file}:{self.names_at(np.array(item[:1]))[0]}: {error}"
 
-        results = [
-            one for some in self.encoded(stream, rows) for one in on_every_core(decoded, some)
-        ]
+        results = [one for some in self.encoded(read, rows) for one in on_every_core(decoded, some)]
         shapes = dict.fromkeys(one.shape for one in results if not isinstance(one, str))
         if len(shapes) > 1:
             first, second, *_ = shapes

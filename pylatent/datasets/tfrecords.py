@@ -6,20 +6,20 @@ import struct
 from collections.abc import Generator
 from contextlib import closing, suppress
 from functools import cache, cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ..accounting import METADATA
 from ..errors import PylatentError, cause, import_extra
 from ..rows import Int64s
-from .base import Arrays, Dataset
+from .base import CLASS_COLUMN, Arrays, Dataset
 from .decoding import BadImage
-from .files import Listing, folder_of, name_of
+from .files import Listing, folder_of, in_source_order, joined, name_of
 from .options import Ambiguous, Options
 from .packed import open_unpacked
 from .shards import Shard
-from .splits import split_in_name, split_parts
+from .splits import by_split, choose
 
 # A TensorFlow checkpoint is named like a shard: model.data-00000-of-00001.
 _NAME = re.compile(r"((?<!\.data)-\d+-of-\d+|\.tfrec(ords?)?)(\.gz)?$", re.IGNORECASE)
@@ -35,31 +35,54 @@ def find_tfrecords(listing: Listing, options: Options) -> list[str]:
 
 def open_tfrecords(listing: Listing, paths: list[str], options: Options) -> Dataset:
     _example_type(), _checksum(b"")  # a missing extra is told once, not for each file
-    dataset = _Records.open_all(listing, paths, options)
-    indexes = {folder: _counts(listing.root / folder) for folder in set(map(folder_of, paths))}
-    for one in dataset.inputs:
-        assert isinstance(one, _Records)
-        one.declared = indexes.get(folder_of(one.path), {}).get(name_of(one.path))
-    for folder, counts in indexes.items():
-        named = {f"{folder}/{name}".lstrip("/") for name in counts if listing.source.is_dir()}
-        wanted = split_parts(options.split) if options.split else None
-        if absent := [p for p in named - set(paths) if not wanted or split_in_name(p) in wanted]:
-            raise PylatentError(
-                f"{listing.root / min(absent)}: is in index.json, but is missing. "
-                "Restore it, choose another --split, or remove index.json."
-            )
+    indexes = {folder: _counts(listing, folder) for folder in set(map(folder_of, paths))}
+    # A file that index.json names and the folder lacks fails by name.
+    named = (joined(folder, name) for folder, counts in indexes.items() for name in counts)
+    more = [path for path in named if listing.source.is_dir() and not listing.excludes(path)]
+    splits = by_split(paths := listing.and_broken_links(in_source_order(paths, more)))
+    chosen = choose(listing.source, paths, splits, options.split)
+    inputs = {path: _Records(listing.root / path, path, options) for path in chosen}
+    groups = [chosen, *by_split(chosen).values()]
+    is_labelled = any(_has_labels([inputs[path] for path in group]) for group in groups)
+    if options.label_key and not is_labelled:
+        raise Ambiguous(f"{listing.source}: has no {options.label_key}. Check --label-key.")
+    for path, one in inputs.items():
+        one.is_labelled = is_labelled
+        one.declared = indexes.get(folder_of(path), {}).get(name_of(path))
+    dataset = Dataset(listing.source, "tfrecords", list(inputs.values()))
+    dataset.splits, dataset.label_columns = list(splits), CLASS_COLUMN if is_labelled else {}
+    dataset.is_encoded = True
     return dataset
 
 
-def _counts(folder: Path) -> dict[str, int]:
-    file = folder / "index.json"
+def _has_labels(inputs: list["_Records"]) -> bool:
+    for one in inputs:
+        try:
+            one.watch()
+            with one.naming_the_file():
+                if one.starts_with_a_label():
+                    return True
+            if not one.options.label_key:
+                break
+        except Ambiguous:
+            raise
+        except PylatentError:  # it fails when it is read
+            continue
+    return False
+
+
+def _counts(listing: Listing, folder: str) -> dict[str, int]:
+    if listing.excludes(path := joined(folder, "index.json")):
+        return {}
+    file = listing.root / path
     try:
         counts = json.loads(file.read_bytes()).get("record_counts", {}) if file.is_file() else {}
         if not all(type(count) is int and count >= 0 for count in counts.values()):
             raise ValueError("a count is no whole number")
     except (OSError, ValueError, AttributeError, RecursionError) as error:
         raise PylatentError(f"{file}: cannot be read ({cause(error)}). Remove it.") from error
-    return dict(counts)
+    listing.explain(METADATA, [path] if counts else [])
+    return {name: count for name, count in counts.items() if "/" not in name}
 
 
 @cache
@@ -116,6 +139,7 @@ def _features(record: bytes) -> dict[str, Any]:
 class _Records(Shard):
     format = "tfrecords"
     turns_upright = False  # as TensorFlow decodes them
+    is_labelled = False  # set for all inputs of a dataset alike
     declared: int | None = None  # by index.json
 
     @property
@@ -132,6 +156,8 @@ class _Records(Shard):
         self.watch()
         with self.naming_the_file():
             extents = np.array(list(self._scan()), np.int64).reshape(-1, 2)
+        if not len(extents) and self.declared is None:
+            raise self.refusal("is empty. Restore it, or leave it out with --exclude.")
         if self.declared not in (None, len(extents)):
             raise self.refusal(
                 f"has {len(extents):,} records, but index.json says {self.declared:,}. "
@@ -184,7 +210,7 @@ class _Records(Shard):
         if len(unread := rows[self._known_labels[rows] == _UNREAD]):
             self.watch()
             with self.naming_the_file(), open_unpacked(self.file) as stream:
-                for some in self.encoded(stream, unread):
+                for some in self.encoded(self.reader(stream), unread):
                     for row, data in some:
                         with suppress(BadImage):
                             self.image_in(row, data)

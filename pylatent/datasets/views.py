@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from ..accounting import Tally
 from ..errors import PylatentError
 from ..fingerprint import Stamp
 from ..fitting import Fitting, Frames
@@ -17,6 +18,7 @@ from .base import Arrays, Dataset, Input, OnBadRow, ReadFrames
 _SHARED = (
     *("source", "format", "stored_dtype", "stored_shape", "max_value", "label_columns"),
     *("classes", "attribute_names", "splits", "split", "fitting", "asked_fitting", "recipe"),
+    *("is_encoded", "notes", "unread"),
 )
 
 
@@ -25,6 +27,9 @@ class _View(Dataset):
         self._whole = whole
         for name in _SHARED:
             setattr(self, name, getattr(whole, name))
+
+    def all_unread(self) -> Tally:
+        return self._whole.all_unread()
 
     def adopt(self, **members: Any) -> None:
         super().adopt(**members)
@@ -201,8 +206,17 @@ class SomeRows(Input):
         return self._whole.names_at(self._chosen[start:stop])
 
     def stamp(self) -> Stamp:
-        size, time = self._whole.stamp()
-        return Stamp(size, time ^ self._choice)
+        return self._whole.stamp().salted(str(self._choice).encode())
+
+    def listed_labels(self) -> bytes:
+        return self._whole.listed_labels()
+
+    def unread(self) -> Tally:
+        return self._whole.unread()
+
+    @property
+    def is_missing(self) -> bool:
+        return self._whole.is_missing
 
     def content_hash(self) -> int:
         return self._whole.content_hash() ^ self._choice

@@ -1,172 +1,115 @@
-"""WebDataset: tar shards, in which the members of a sample share their name up to its first dot."""
+"""WebDataset's rule for a tar: the members that share a name, but for suffixes, are one sample."""
 
-import tarfile
-from codecs import BOM_UTF8
-from collections.abc import Generator, Iterator
-from contextlib import closing
-from functools import cached_property
-from itertools import islice
-from pathlib import Path
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
+from .files import name_of
+from .options import Ambiguous
 
-from ..rows import Int64s
-from .base import Arrays, Dataset
-from .decoding import SUFFIXES, BadImage
-from .files import Listing, is_litter, name_of
-from .options import Ambiguous, Options
-from .packed import is_gzipped, open_unpacked
-from .shards import Shard
+LABEL_FIELDS = ("cls", "cls.txt", "class", "label")
 
-_LABEL_SUFFIXES = ("cls", "cls.txt", "class", "label")
-_MAX_LABEL_BYTES = 64
-# Enough members to hold the whole of the first sample.
-_FIRST_MEMBERS = 16
-# In a gzipped archive, a member is inflated to reach the next. One this large is part of no sample.
-_MAX_SKIPPED_BYTES = 16 << 20
+# The last suffix, and those before it that start with a letter: `.depth.png`, but not `.05.jpg`.
+_FIELD = re.compile(r"(\.[^\W\d][^./]*)*\.[^./]*$")
+_NOTES = re.compile(
+    "readme|licen[cs]e|meta(data)?|info|stats|index|manifest|config|classes|labels|captions", re.I
+)
 
 
-def find_tars(listing: Listing, options: Options) -> list[str]:
-    """Of a shard that is there both plain and gzipped, the plain one."""
-    paths = listing.ending_in(".tar", ".tar.gz", ".tgz")
-    copies = {
-        path[:-4] + suffix for path in listing.ending_in(".tar") for suffix in (".tar.gz", ".tgz")
-    }
-    return [path for path in paths if path not in copies]
+class Sample(NamedTuple):
+    key: str  # what follows the archive's path in its id
+    path: str  # of its image, or of what it has in place of one
+    label: int = -1
+    problem: str = ""
 
 
-def hold_other_images(root: Path, tars: list[str], others: list[str]) -> bool:
-    """False for archives that lie beside what was unpacked from them, or start with no image."""
-    names = set(map(name_of, others))
-    try:
-        return any(name not in names for path in tars for name in _first_images(root / path))
-    except Exception:  # a damaged one may be a shard
-        return True
+def key_of(path: str) -> str:
+    return _FIELD.sub("", path)
 
 
-def _first_images(file: Path) -> Iterator[str]:
-    if not file.is_file():  # opening a pipe would hang
-        raise ValueError
-    with open_unpacked(file) as stream, tarfile.open(fileobj=stream, mode="r:") as tar:
-        for info in islice(tar, _FIRST_MEMBERS):
-            if (name := name_of(info.name)).lower().endswith(SUFFIXES) and not is_litter(name):
-                yield name
-            if info.size > _MAX_SKIPPED_BYTES and is_gzipped(file):
-                return
+def _first_part(path: str) -> str:
+    return path[: len(path) - len(name_of(path))] + name_of(path).partition(".")[0]
 
 
-def open_tars(listing: Listing, paths: list[str], options: Options) -> Dataset:
-    return _Tar.open_all(listing, paths, options)
+def _stem(path: str) -> str:
+    return path.rpartition(".")[0] if "." in name_of(path) else path
 
 
-class _Member(NamedTuple):
-    key: str
-    suffix: str
-    extent: tuple[int, int]
-    label: int | None  # None for an image
+def without_field(path: str, fields: Iterable[str]) -> str | None:
+    """Return `path` without its suffix, if that is one of `fields`."""
+    lowered = path.lower()
+    return next((path[: -len(f) - 1] for f in fields if lowered.endswith(f".{f}")), None)
 
 
-class _Index(NamedTuple):
-    keys: list[str]
-    extents: Int64s
-    labels: Int64s
+def is_field(path: str, field: str) -> bool:
+    """Tell whether `field` is a member's whole suffix. `jpg` is not that of `1.depth.jpg`."""
+    return without_field(path, [field]) in (key_of(path), _first_part(path))
 
 
-class _Tar(Shard):
-    format = "webdataset"
+def group_samples(
+    images: Sequence[str],
+    labels: Mapping[str, tuple[str, int]],
+    others: Sequence[str],
+    other_images: Sequence[str],
+    excluded: Sequence[str],
+    field: str | None,
+) -> list[Sample]:
+    """Return a sample for each image, and one with a problem for each that lacks its image.
 
-    @property
-    def extents(self) -> Int64s:
-        return self._index.extents
+    Args:
+        images: distinct paths. With `field`, those that have it; the rest are `other_images`.
+        labels: each label member's path and value, by its name without the suffix.
+        others: the members that are neither, such as captions.
+        excluded: the images that are left out on purpose, whose samples are not missed.
+    """
+    keys = [path[: -len(field) - 1] for path in images] if field else list(map(key_of, images))
+    present = {*keys, *map(key_of, excluded)}
+    if len(set(keys)) < len(keys):
+        keys = _distinct(images, keys)
+    samples, used = [], set()
+    for key, path in zip(keys, images, strict=True):
+        names = (_stem(path), key, key_of(path), _first_part(path)) if labels else ()
+        name = next(filter(labels.__contains__, names), None)
+        samples.append(Sample(key, path, -1 if name is None else labels[name][1]))
+        used.add(name)
+    unused = {path: label for name, (path, label) in labels.items() if name not in used}
+    problem = f"its {field or 'image'} is missing. Add that, or pass --allow-skips."
+    for path in [*unused, *other_images, *_companions(others, present)]:
+        if (key := key_of(path)) not in present and _first_part(path) not in present:
+            present.add(key)
+            samples.append(Sample(key, path, unused.get(path, -1), problem))
+    return samples
 
-    def labels(self, start: int, stop: int) -> Arrays:
-        return {"labels": self._index.labels[start:stop]} if self.is_labelled else {}
 
-    def row_names(self, start: int, stop: int) -> list[str]:
-        return self._index.keys[start:stop]
+def _companions(others: Sequence[str], keys: set[str]) -> list[str]:
+    """Return the members of a suffix that most samples have, as each shows that there is one."""
+    pairs = [(key := key_of(path), path[len(key) :]) for path in others]
+    usual = Counter(suffix for key, suffix in pairs if key in keys)
+    return [
+        key + suffix
+        for key, suffix in pairs
+        if key not in keys and 2 * usual[suffix] > len(keys) and not _NOTES.fullmatch(name_of(key))
+    ]
 
-    def image_in(self, row: int, data: bytes) -> bytes:
-        if not data:
-            raise BadImage(f"its {self.options.key or 'image'} is missing or empty. Add that.")
-        return data
 
-    def starts_with_a_label(self) -> bool:
-        with closing(self._members()) as members:
-            is_labelled = bool((self._grouped(islice(members, _FIRST_MEMBERS)).labels >= 0).any())
-        if self.options.label_key and not is_labelled:
-            self.is_labelled = True
-            return bool((self._index.labels >= 0).any())
-        return is_labelled
-
-    @cached_property
-    def _index(self) -> _Index:
-        self.watch()
-        with self.naming_the_file():
-            index = self._grouped(self._members())
-        if not index.extents[:, 1].any():
-            wanted = f"*.{self.options.key}" if self.options.key else "images"
-            raise self.refusal(f"holds no {wanted}. Check --key, or move it out of the source.")
-        if not self.is_labelled and (index.labels >= 0).any():
-            raise self.refusal("has labels, but the first samples have none. Say --label-key cls.")
-        return index
-
-    def _grouped(self, members: Iterator[_Member]) -> _Index:
-        """A sample that lacks the image gets no bytes, and so fails in its turn."""
-        images: dict[str, _Member | None] = {}
-        labels: dict[str, int] = {}
-        for member in members:
-            earlier = images.setdefault(member.key, None)
-            if member.label is not None:
-                labels[member.key] = max(member.label, labels.get(member.key, -1))
-            elif earlier is None:
-                images[member.key] = member
-            elif earlier.suffix == member.suffix:
-                raise self.refusal(f"holds {member.key}.{member.suffix} twice. Rename one.")
-            else:
-                raise Ambiguous(
-                    f"{self.file}: {member.key} has the images {earlier.suffix} and "
-                    f"{member.suffix}. Say which with --key, or unpack the archive."
-                )
-        extents = [image.extent if image else (0, 0) for image in images.values()]
-        return _Index(
-            list(images),
-            np.array(extents, np.int64).reshape(-1, 2),
-            np.array([labels.get(key, -1) for key in images], np.int64),
-        )
-
-    def _members(self) -> Generator[_Member, None, None]:
-        """The images and labels."""
-        key, label_key = (
-            name and name.lower() for name in (self.options.key, self.options.label_key)
-        )
-        with open_unpacked(self.file) as stream, tarfile.open(fileobj=stream, mode="r:") as tar:
-            while info := tar.next():
-                tar.members.clear()  # type: ignore[attr-defined]
-                parts = info.name.removeprefix("./").split("/")
-                stem, _, suffix = parts[-1].partition(".")
-                sample, suffix = "/".join([*parts[:-1], stem]), suffix.lower()
-                if info.isdir() or any(map(is_litter, parts)):
-                    continue
-                if suffix == key if key else f".{suffix}".endswith(SUFFIXES):
-                    if not info.isfile() or info.issparse():
-                        raise ValueError(f"{info.name} is a link or is sparse, so it has no bytes")
-                    yield _Member(sample, suffix, (info.offset_data, info.size), None)
-                elif suffix == label_key if label_key else suffix in _LABEL_SUFFIXES:
-                    stream.seek(info.offset_data)
-                    text = stream.read(min(info.size, _MAX_LABEL_BYTES))
-                    if (
-                        not (text := text.removeprefix(BOM_UTF8).strip()).isdigit()
-                        and text != b"-1"
-                    ):
-                        raise self.refusal(f"{info.name} is not a class's number. Count from 0.")
-                    yield _Member(sample, suffix, (0, 0), int(text))
-                elif f".{suffix}".endswith(SUFFIXES):  # it shows that there is a sample
-                    yield _Member(sample, suffix, (0, 0), -1)
-            # tarfile stops without a word at a header that is damaged or missing.
-            stream.seek(tar.offset)
-            end = stream.read(tarfile.BLOCKSIZE)
-            while end and not end.strip(b"\0"):
-                if not (end := stream.read(1 << 20)):
-                    return
-            raise ValueError("it is cut short, or a member's header is damaged")
+def _distinct(images: Sequence[str], keys: list[str]) -> list[str]:
+    """Lengthen the keys that several images share, unless those are the fields of a sample."""
+    suffixes: dict[str, list[str]] = {}
+    for key, path in zip(keys, images, strict=True):
+        suffixes.setdefault(key, []).append(path[len(key) + 1 :].lower())
+    patterns = Counter(frozenset(some) for some in suffixes.values() if len(set(some)) > 1)
+    for pattern, count in patterns.most_common(1):
+        if 2 * count >= len(suffixes):
+            key = next(key for key, some in suffixes.items() if pattern == set(some))
+            raise Ambiguous(
+                f"{key} has the images {' and '.join(suffixes[key][:4])}. Say which with --key, "
+                "or unpack the archive to store them all."
+            )
+    longer = [_stem(p) if len(suffixes[k]) > 1 else k for k, p in zip(keys, images, strict=True)]
+    counts = Counter(longer)
+    taken = set(images)
+    return [
+        path if counts[key] > 1 or key in taken else key
+        for key, path in zip(longer, images, strict=True)
+    ]

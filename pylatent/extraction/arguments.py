@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ..datasets import Dataset, open_dataset
+from ..datasets.exclusion import Exclusion
 from ..errors import PylatentError
 from ..kernels.job import CPU, Images
 from ..models import Model, load_model
@@ -26,6 +27,9 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
 def as_dataset(source: Source, options: dict[str, Any]) -> tuple[Dataset, dict[str, Any] | None]:
     """Also the options that open it again, where those are known."""
     options = {name: value for name, value in given(options).items() if value is not False}
+    if "exclude" in options:  # in the form that a manifest can hold
+        globs = Exclusion(options.pop("exclude")).globs
+        options |= {"exclude": globs} if globs else {}
     if isinstance(source, Dataset):
         if options:
             raise TypeError(f"{min(options)} is for open_dataset, and this source is already open")

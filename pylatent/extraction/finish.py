@@ -1,10 +1,13 @@
 """The end of a run: drop what no longer stands, and prove that the rest is whole."""
 
-from collections.abc import Iterable
+import json
+from collections.abc import Container, Iterable
 from pathlib import PurePosixPath
 
+from ..accounting import METADATA, ignored_in, merged
 from ..datasets import Dataset, Input
 from ..fitting import Fitting
+from ..rows import natural_order
 from ..store.manifest import Manifest
 from ..store.shard import Part, Piece
 from ..store.writer import StoreWriter
@@ -25,9 +28,11 @@ def listed(failures: Iterable[Failure]) -> dict[str, str]:
     return lines
 
 
-def unskippable(writer: StoreWriter, failures: Iterable[Failure]) -> list[Failure]:
-    """Those that may pass, and whose skipping would throw stored rows away."""
-    passing = [failure for failure in failures if failure.is_passing]
+def unskippable(
+    writer: StoreWriter, pruned: Container[str], failures: Iterable[Failure]
+) -> list[Failure]:
+    """Return the transient failures of inputs that have stored rows, which skipping would lose."""
+    passing = [failure for failure in failures if failure.is_passing and failure.path not in pruned]
     stored = stored_paths(writer.shards) if passing else set()
     # A broken link to a folder is listed in the place of that folder's files.
     stored |= {str(folder) for path in stored for folder in PurePosixPath(path).parents}
@@ -59,6 +64,15 @@ def drop_what_is_stale(
     return gone
 
 
+def account(manifest: Manifest, dataset: Dataset, pieces: Iterable[Piece]) -> None:
+    """Record what the source and the stored inputs hold besides rows."""
+    telling = sorted(
+        (p for p in pieces if p.unread), key=lambda p: (natural_order(p.path), p.start)
+    )
+    unread = merged([dataset.unread, *(json.loads(piece.unread) for piece in telling)])
+    manifest["ignored"], manifest["metadata"] = ignored_in(unread), unread.get(METADATA)
+
+
 def note_share(manifest: Manifest, share: Share, dataset: Dataset, failures: list[Failure]) -> None:
     """Leave a rank's failures for the last one, each with the stamp of the file that failed."""
     inputs = {one.path: one for one in dataset.inputs} if failures else {}
@@ -72,7 +86,7 @@ def work_of_all_ranks(
 ) -> tuple[Standing, list[Failure]] | None:
     """None if a rank has yet to start, or has died: some rows are neither stored nor failed."""
     writer.read_shards(checksums=False)
-    standing = standing_pieces(dataset, writer.shards, trust_stamps=True)
+    standing = standing_pieces(writer.folder, dataset, writer.shards, trust_stamps=True)
     tasks, failures = missing_work(dataset, fitting, standing.values(), Share())
     inputs = {task.input.path: task.input for task in tasks}
     noted = {
@@ -92,6 +106,6 @@ def work_of_all_ranks(
 
 def _stamp(one: Input) -> list[int] | None:
     try:
-        return list(one.stamp())
+        return list(one.stamp().portable)
     except OSError:
         return None

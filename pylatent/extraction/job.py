@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import xxhash
 
+from ..accounting import Tally
 from ..datasets import Dataset, Input
-from ..errors import PylatentError
+from ..errors import PylatentError, is_from_system
 from ..fitting import Fitting, Frames
 from ..models import Model
 from ..store.manifest import Columns
-from ..store.shard import Piece
+from ..store.shard import Kind, Piece
 from ..store.tensors import Arrays
 from .settings import Settings
 from .views import Views
@@ -28,9 +29,19 @@ class Labelling:
 
     def hash_of(self, one: Input) -> int:
         """Labels that are in the input's own files are covered by its fingerprint."""
-        listed = one.labels(0, 1).values() if one.is_single else ()
-        data = b"".join(values.tobytes() for values in listed)
-        return xxhash.xxh3_64_intdigest(data, self._seed) >> 1
+        return xxhash.xxh3_64_intdigest(one.listed_labels(), self._seed) >> 1
+
+
+def kind_of(one: Input, names: list[str] | None) -> Kind:
+    """Return the kind of an input whose `row_names` gave `names`."""
+    if one.is_single:
+        return Kind.SINGLE
+    return Kind.EPISODE if one.is_episode else Kind.NUMBERED if names is None else Kind.NAMED
+
+
+def unread_text(tally: Tally) -> str:
+    """Return a tally as a piece holds it."""
+    return json.dumps(tally, sort_keys=True) if tally else ""
 
 
 @dataclass(frozen=True)
@@ -71,8 +82,8 @@ class Failure(NamedTuple):
 
     @classmethod
     def of(cls, one: Input, error: PylatentError) -> "Failure":
-        from_system = isinstance(error.__cause__, OSError) and error.__cause__.errno is not None
-        return cls(one.path, None, str(error), from_system or isinstance(error, Changed))
+        is_passing = is_from_system(error.__cause__) or isinstance(error, Changed)
+        return cls(one.path, None, str(error), is_passing)
 
     @property
     def key(self) -> str:

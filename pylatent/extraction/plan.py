@@ -66,7 +66,7 @@ def missing_work(dataset: Dataset, fitting: Fitting, stored: Iterable[Piece], sh
 
 def _tasks(one: Input, fitting: Fitting, stored: list[Piece], blocks: list[range]) -> list[Task]:
     with one.naming_the_file():
-        stamp = Stamp(stored[0].size, stored[0].mtime_ns) if stored else one.stamp()
+        stamp = stored[0].stamp if stored else one.stamp()
     if one.rows == 0:
         return [Task(one, stamp, 0, 0, None)]
     one.check(fitting)

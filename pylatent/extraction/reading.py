@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..accounting import MORE_FRAMES, tally_of
 from ..datasets import Input
 from ..datasets.base import ReadFrames
 from ..errors import PylatentError
 from ..fitting import Frames
-from ..store.shard import Kind, Part, Piece
-from .job import Changed, Failure, Job
+from ..store.shard import Part, Piece
+from .job import Changed, Failure, Job, kind_of, unread_text
 from .plan import Task, Unit
 from .stopwatch import Stopwatch
 from .threads import results_in_order
@@ -61,6 +62,9 @@ class _OpenInput(ExitStack):
             return
         try:
             if self._read is None:
+                with one.naming_the_file():
+                    # The plan's stamp may be from another machine.
+                    self._stamp = task.stamp if one.is_single else one.stamp()
                 self._read = self.enter_context(
                     one.open(self._job.fitting, self._bad_rows.__setitem__)
                 )
@@ -83,15 +87,30 @@ class _OpenInput(ExitStack):
         with one.naming_the_file():
             side_arrays = one.side_arrays() if start == 0 else {}
             labels, names = one.labels(start, stop), one.row_names(start, stop)
-            if one.stamp() != task.stamp:
+            unread = one.unread() if start == 0 else {}
+            if self._has_changed(task):
                 raise Changed(f"{one.file}: changed during the run. Run the command again.")
-        kind = Kind.EPISODE if one.is_episode else Kind.NUMBERED
-        kind = Kind.SINGLE if one.is_single else Kind.NAMED if names is not None else kind
         piece = Piece(
-            one.path, one.layout, int(kind), start, stop, one.rows,
-            *task.stamp, self._content_hash, self._job.labelling.hash_of(one),
-        )  # fmt: skip
+            path=one.path,
+            layout=one.layout,
+            kind=int(kind_of(one, names)),
+            start=start,
+            stop=stop,
+            input_rows=one.rows,
+            content_hash=self._content_hash,
+            labels_hash=self._job.labelling.hash_of(one),
+            unread=unread_text(
+                unread | tally_of(MORE_FRAMES, one.rows_with_more_frames(start, stop))
+            ),
+            **task.stamp._asdict(),
+        )
         return Part(piece, {}, labels, names or (), side_arrays)
+
+    def _has_changed(self, task: Task) -> bool:
+        now = task.input.stamp()
+        if now.portable != task.stamp.portable:
+            return True
+        return now != self._stamp and task.input.content_hash() != self._content_hash
 
 
 def row_ids(one: Input, start: int, stop: int) -> list[str]:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ..accounting import METADATA, ignored_in, some_of
 from ..datasets import Dataset
 from ..kernels.backends import resolve_backend
 from ..models import Model
@@ -21,6 +22,7 @@ from .settings import Settings
 from .views import Views
 
 _installed_version = cache(version)
+_RENUMBERED = "The labels were renumbered"
 
 
 def new_manifest(
@@ -30,12 +32,16 @@ def new_manifest(
     views: Views | None,
     source_options: dict[str, Any] | None,
     model_origin: dict[str, Any],
+    action_order: str | None,
 ) -> Manifest:
     """With no `fields` yet."""
+    preprocessing = dataclasses.asdict(model.input) | {"max_value": dataset.max_value}
+    if dataset.is_encoded:
+        preprocessing["background"] = dataset.fitting.background
     recipe = {
         "model": model.recipe(),
         "reading": dataset.recipe,
-        "preprocessing": dataclasses.asdict(model.input) | {"max_value": dataset.max_value},
+        "preprocessing": preprocessing,
         "views": views and dataclasses.asdict(views),
         "precision": settings.precision,
         "store_dtype": settings.store_dtype,
@@ -58,6 +64,11 @@ def new_manifest(
         model=model_origin,
         recipe=recipe,
         failures={},
+        splits=list(dataset.splits),
+        ignored=ignored_in(dataset.unread),
+        metadata=dataset.unread.get(METADATA),
+        notes=[*model.notes, *dataset.notes],
+        action_order=action_order,
         shares={},
         runs=[],
         index_checksum="",
@@ -65,6 +76,21 @@ def new_manifest(
     )
     stored: Manifest = as_json(manifest)
     return stored
+
+
+def renumbering_notes(previous: Manifest, wanted: Manifest) -> list[str]:
+    """Say if stored labels change their meaning. A run that did not finish hands that on."""
+    numbers = {name: number for number, name in enumerate(wanted["classes"])}
+    changes = [
+        f"{name} was {old} and is {numbers.get(name, 'no class')}"
+        for old, name in enumerate(previous["classes"])
+        if numbers.get(name) != old and (name in numbers or old < len(numbers) or not numbers)
+    ]
+    earlier = [] if previous["complete"] else previous.get("notes", [])
+    notes = [note for note in earlier if note.startswith(_RENUMBERED)]
+    if changes:
+        notes.append(f"{_RENUMBERED}: {some_of(changes)}.")
+    return notes
 
 
 def as_json(value: Any) -> Any:

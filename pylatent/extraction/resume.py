@@ -1,17 +1,25 @@
 """Which rows of an existing store still stand."""
 
-from collections.abc import Iterator, Mapping
+import json
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache, partial
+from pathlib import Path, PurePosixPath
 from typing import Any
 
+from ..accounting import MORE_FRAMES, some_of
 from ..datasets import Dataset, Input
 from ..errors import PylatentError
+from ..fingerprint import UNKNOWN
+from ..messages import counted
+from ..models import Model
 from ..store.index import Shards
 from ..store.manifest import Manifest
-from ..store.shard import Piece
+from ..store.shard import Kind, Piece, Shard
 from ..store.writer import StoreWriter
-from .job import Labelling
+from . import migration
+from .job import Labelling, kind_of, unread_text
+from .recheck import changed_output
 
 _REMEDY = "Use another --out, or --overwrite to start it afresh."
 
@@ -24,26 +32,73 @@ class OtherStore(PylatentError):
 
 
 def survey(
-    writer: StoreWriter, previous: Manifest | None, wanted: Manifest, dataset: Dataset
+    writer: StoreWriter, previous: Manifest | None, wanted: Manifest, dataset: Dataset, model: Model
 ) -> Standing:
+    """Return the stored pieces that can stay. Raises if the store is not this job's."""
     folder = writer.folder
-    if previous and (found := list(differences(previous["recipe"], wanted["recipe"]))):
-        raise OtherStore(f"{folder}: was made with {'; '.join(found)}. {_REMEDY}")
-    if not previous and writer.has_other_recipes:
+    if previous:
+        recipes = (
+            migration.comparable(m["recipe"], dataset.is_encoded) for m in (previous, wanted)
+        )
+        if found := list(differences(*recipes)):
+            raise OtherStore(f"{folder}: was made with {'; '.join(found)}. {_REMEDY}")
+    elif writer.has_other_recipes:
         raise OtherStore(f"{folder}: was made with another model or other options. {_REMEDY}")
     before = previous["source"]["path"] if previous else ""
     moved = not before or before != wanted["source"]["path"]
-    standing = standing_pieces(dataset, writer.shards, trust_stamps=not moved)
+    standing = standing_pieces(folder, dataset, writer.shards, trust_stamps=not moved)
     stored = stored_paths(writer.shards)
     lost = stored - {piece.path for piece in standing.values()}
     # At another path, only a source that holds all that is stored is the same one, moved.
     strict = moved and (previous or not standing)
+    if strict:
+        lost -= _with_same_content(dataset, writer.shards, lost)
     if lost and (strict or stored.isdisjoint(one.path for one in dataset.inputs)):
         raise OtherStore(
             f"{folder}: was made from another source{f', {before}' if before else ''} "
             f"({min(lost)} is missing or different here). {_REMEDY}"
         )
+    if change := changed_output(folder, list(standing), dataset, model, wanted["recipe"]):
+        raise OtherStore(
+            f"{folder}: was made with another model of the same weights: {change}. {_REMEDY}"
+        )
     return standing
+
+
+def _with_same_content(dataset: Dataset, shards: Shards, paths: set[str]) -> set[str]:
+    """Return those of `paths` that are the stored files, though their rows are read otherwise."""
+    hashes = {piece.path: piece.content_hash for pieces in shards.values() for piece in pieces}
+    same = set()
+    for one in (one for one in dataset.inputs if one.path in paths):
+        with suppress(OSError, PylatentError):
+            if one.content_hash() != hashes[one.path]:
+                break
+            same.add(one.path)
+    return same
+
+
+def refuse_to_drop_rows(folder: Path, dataset: Dataset, shards: Shards, standing: Standing) -> None:
+    """Raise if the store has rows of files that have gone, as after a failed mount."""
+    kept = {piece.path for piece in standing.values()}
+    rows: dict[str, int] = {}
+    for piece in (piece for pieces in shards.values() for piece in pieces):
+        if piece.rows and piece.path not in kept:
+            rows[piece.path] = rows.get(piece.path, 0) + piece.rows
+    present = {one.path for one in dataset.inputs if one.path in rows and not one.is_missing}
+    # A broken link to a folder is listed in the place of its files, and fails by name.
+    listed = {one.path for one in dataset.inputs} if rows else set()
+    gone = [
+        path
+        for path in sorted(rows.keys() - present)
+        if listed.isdisjoint(map(str, PurePosixPath(path).parents))
+    ]
+    if gone:
+        raise PylatentError(
+            f"{folder}: holds {counted(sum(map(rows.__getitem__, gone)), 'row')} of "
+            f"{counted(len(gone), 'file')} that the source has lost or that this command leaves "
+            f"out ({some_of(gone)}). Nothing was changed. Restore the "
+            "files, or drop their rows with --prune."
+        )
 
 
 def stored_paths(shards: Shards) -> set[str]:
@@ -59,41 +114,64 @@ def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> Iterato
             yield f"{key} {old}, not {new}"
 
 
-def standing_pieces(dataset: Dataset, shards: Shards, trust_stamps: bool) -> Standing:
+def standing_pieces(folder: Path, dataset: Dataset, shards: Shards, trust_stamps: bool) -> Standing:
     """The pieces whose input is unchanged, with no row in two of them."""
     inputs, labelling = {one.path: one for one in dataset.inputs}, Labelling(dataset)
     by_path: dict[str, list[tuple[str, Piece]]] = {}
     for shard, pieces in shards.items():
         for piece in pieces:
             by_path.setdefault(piece.path, []).append((shard, piece))
+    opened = lru_cache(2)(partial(Shard, folder))
     standing: Standing = {}
     for path, stored in by_path.items():
         if path in inputs:
             with suppress(OSError, PylatentError):  # reading it will fail too, and say why
-                standing |= _unchanged(inputs[path], stored, labelling, trust_stamps)
+                standing |= _unchanged(inputs[path], stored, labelling, trust_stamps, opened)
     return standing
 
 
 def _unchanged(
-    one: Input, stored: list[tuple[str, Piece]], labelling: Labelling, trust_stamps: bool
+    one: Input,
+    stored: list[tuple[str, Piece]],
+    labelling: Labelling,
+    trust_stamps: bool,
+    opened: Callable[[str], Shard],
 ) -> Standing:
-    size, mtime_ns = one.stamp()
-    first = stored[0][1]
+    stamp, first = one.stamp(), stored[0][1]
     # A stamp vouches only for an input that was read to its end, where its own checksum is.
     vouched = (
         trust_stamps
         and sum(piece.rows for _, piece in stored) == first.input_rows
-        and all((p.mtime_ns, p.content_hash) == (mtime_ns, first.content_hash) for _, p in stored)
+        and all((p.stamp, p.content_hash) == (stamp, first.content_hash) for _, p in stored)
     )
     content_hash = one.content_hash if len(stored) == 1 else cache(one.content_hash)
-    labels_hash = labelling.hash_of(one)
+    present = {**stamp._asdict(), "labels_hash": labelling.hash_of(one)}
     standing: Standing = {}
     reached = -1
     for shard, piece in sorted(stored, key=lambda entry: (entry[1].start, -entry[1].stop)):
         # A kill in the middle of rewriting a shard leaves its pieces twice.
-        if piece.start < reached or piece.size != size:
+        if piece.start < reached or piece.size != stamp.size:
             continue
-        if vouched or piece.content_hash == content_hash():
-            reached = max(piece.stop, 1)
-            standing[shard, piece] = piece._replace(mtime_ns=mtime_ns, labels_hash=labels_hash)
+        if piece.ctime_inode == UNKNOWN and migration.may_be_misread(one):
+            continue
+        if vouched or (one.is_single and piece.content_hash == content_hash()):
+            updated = piece._replace(**present)
+        elif piece.content_hash == content_hash() and _has_same_rows(one, piece, opened(shard)):
+            # Only decoding finds further frames, so what was found of those stays.
+            frames = json.loads(piece.unread or "{}").get(MORE_FRAMES)
+            unread = {} if standing else one.unread()
+            text = unread_text(unread | ({MORE_FRAMES: frames} if frames else {}))
+            updated = piece._replace(**present, layout=one.layout, unread=text)
+        else:
+            continue
+        standing[shard, piece], reached = updated, max(piece.stop, 1)
     return standing
+
+
+def _has_same_rows(one: Input, piece: Piece, shard: Shard) -> bool:
+    """Options and the rest of the source decide which of an archive's members are its rows."""
+    if piece.input_rows != one.rows:
+        return False
+    names = one.row_names(piece.start, piece.stop)
+    stored = shard.row_names(piece) if piece.kind == Kind.NAMED else None
+    return (piece.kind, stored) == (kind_of(one, names), names)

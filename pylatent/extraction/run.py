@@ -8,6 +8,7 @@ import torch
 
 from ..errors import PylatentError, failed
 from ..kernels.threads import serial_if_forked
+from ..layouts import check_action_order
 from ..models import Model
 from ..models.inputs import Size
 from ..paths import local_path
@@ -42,7 +43,9 @@ def extract(
     seed: int = 0,
     weights: Name | None = None,
     group_norm: bool | None = None,
+    action_order: str | None = None,
     overwrite: bool = False,
+    prune: bool = False,
     allow_skips: bool = False,
     quiet: bool = False,
     **source_options: Any,
@@ -51,7 +54,11 @@ def extract(
 
     Running it again encodes only what is missing or has changed. An input that cannot be read does
     not stop the others, but is an error at the end unless `allow_skips` is set. `overwrite` starts
-    an existing store afresh; a folder of other files is refused even then.
+    an existing store afresh; a folder of other files is refused even then. Stored rows of files
+    that have gone are an error, unless `prune` allows dropping them.
+
+    `action_order` says which of frame t and action t came first in the source's episodes:
+    "frame-first" or "action-first".
 
     Under torchrun or Slurm each rank encodes its share, unless `share` is "0/1". The store that a
     rank gets can be read once the last rank has ended.
@@ -60,6 +67,7 @@ def extract(
     """
     folder, own_share = local_path(out), find_share(share)
     existing_manifest(folder)
+    check_action_order(action_order)
     if ray and own_share.ranks > 1:
         raise PylatentError("--ray: needs one process, not ranks. Run it once, with --share 0/1.")
     threads = torch.get_num_threads()
@@ -71,14 +79,29 @@ def extract(
             own_gpu = network.device if network.device.type == "cuda" else None
             chosen = local_devices(own_gpu if devices is None else devices, own_share)
         settings = Settings(
-            chosen, ray, own_share, precision, store_dtype, batch_size, threads,
-            bool(overwrite), bool(allow_skips),
-        )  # fmt: skip
+            devices=chosen,
+            ray=ray,
+            share=own_share,
+            precision=precision,
+            store_dtype=store_dtype,
+            batch_size=batch_size,
+            threads=threads,
+            overwrite=bool(overwrite),
+            allow_skips=bool(allow_skips),
+            prune=bool(prune),
+        )
         network = plain_form(network).fitted(size, fit, channel_order)
         dataset, reopening = as_dataset(source, source_options)
         dataset, network = fitted_together(dataset, network)
+        if action_order and dataset.format != "rollouts":
+            raise PylatentError(
+                f"{dataset.source or 'array'}: is read as {dataset.format}, which has no actions. "
+                "Leave out --action-order."
+            )
         augmented = find_views(views, cutout, seed, network.input)
-        wanted = new_manifest(dataset, network, settings, augmented, reopening, origin)
+        wanted = new_manifest(
+            dataset, network, settings, augmented, reopening, origin, action_order
+        )
         update = Update(folder, dataset, settings, wanted)
         update.perform(network, augmented, quiet)
     if update.refused:

@@ -28,6 +28,7 @@ class Settings:
     threads: int
     overwrite: bool
     allow_skips: bool
+    prune: bool = False
 
     def __post_init__(self) -> None:
         _check_choice("--precision", self.precision, list(PRECISIONS))

@@ -1,5 +1,6 @@
 """One run: bring a store up to date with its source."""
 
+import dataclasses
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,16 +11,17 @@ from ..datasets import Dataset
 from ..errors import PylatentError, failed
 from ..fitting import Frames
 from ..kernels.job import CPU
+from ..messages import notes_log
 from ..models import Model
 from ..progress import progress_bar
 from ..store.lock import StoreLock, in_use
 from ..store.manifest import Manifest, is_intact, json_hash, read_manifest, write_manifest
 from ..store.writer import StoreWriter, existing_manifest
-from . import finish, resume
+from . import finish, migration, resume
 from .job import Failure, Job, Labelling, Outcome
 from .launch import launch
 from .plan import Plan, missing_work
-from .record import Run
+from .record import Run, renumbering_notes
 from .self_check import SAMPLE_FRAMES, Checked, plain_latents, sample_frames
 from .settings import Settings
 from .shares import Share
@@ -46,8 +48,8 @@ class Update:
 
     def perform(self, model: Model, views: Views | None, quiet: bool) -> None:
         with self._lock, ExitStack() as bar:
-            self._standing = self._survey()
-            self._fitting = model.input.fitting
+            self._standing = self._survey(model)
+            self._fitting = self._dataset.fitting
             plan = self._plan(self._settings.share)
             self.run.failures += plan.failures
             count = min(SAMPLE_FRAMES, model.batch_size_on(CPU))
@@ -80,7 +82,7 @@ class Update:
         for shard, pieces in outcome.shards.items():
             self._standing |= {(shard, piece): piece for piece in pieces}
 
-    def _survey(self) -> resume.Standing:
+    def _survey(self, model: Model) -> resume.Standing:
         settings, alone = self._settings, self._lock.alone
         # A rank cannot tell an old store from the others' work, so it keeps all that fits.
         if settings.overwrite and settings.share.ranks == 1:
@@ -88,23 +90,52 @@ class Update:
         previous = existing_manifest(self._folder)
         if previous and not is_intact(previous):
             previous = None  # as if it were lost: the shards tell what they are
-        self._writer.read_shards(checksums=alone)
+        manifest, dataset = self._as_stored(previous)
+        writer = StoreWriter(self._folder, json_hash(manifest["recipe"]))
+        writer.read_shards(checksums=alone)
         try:
-            standing = resume.survey(self._writer, previous, self._manifest, self._dataset)
-            if not alone and previous and previous["source"] != self._manifest["source"]:
+            standing = resume.survey(writer, previous, manifest, dataset, model)
+            if not alone and previous and previous["source"] != manifest["source"]:
                 raise resume.OtherStore
         except resume.OtherStore:
             if not alone:
                 raise in_use(self._folder) from None
             if not settings.overwrite:
                 raise
-            self._writer.shards = {}
             return {}
+        if not (settings.prune or settings.overwrite):
+            resume.refuse_to_drop_rows(self._folder, dataset, writer.shards, standing)
+        notes = []
+        if dataset.is_encoded and migration.drops_alpha(manifest["recipe"]):
+            notes.append(migration.ALPHA_NOTE)
         if previous:
             self._was_complete = previous["complete"]
-            self._manifest["fields"], self._manifest["runs"] = previous["fields"], previous["runs"]
-            self._manifest["shares"] = previous["shares"] if settings.share.ranks > 1 else {}
+            manifest["fields"], manifest["runs"] = previous["fields"], previous["runs"]
+            manifest["shares"] = previous["shares"] if settings.share.ranks > 1 else {}
+            manifest["action_order"] = manifest["action_order"] or previous.get("action_order")
+            notes += renumbering_notes(previous, manifest)
+        for note in notes:
+            notes_log.warning("%s: %s", self._folder, note)
+        manifest["notes"] = manifest["notes"] + notes
+        self._manifest, self._dataset, self._writer = manifest, dataset, writer
         return standing
+
+    def _as_stored(self, previous: Manifest | None) -> tuple[Manifest, Dataset]:
+        """Return the manifest and dataset that carry on a store begun in format version 1."""
+        manifest, dataset = self._manifest.copy(), self._dataset
+        stored = previous["recipe"] if previous else migration.lost_recipe(self._folder, manifest)
+        if stored is None:
+            return manifest, dataset
+        is_free = "background" not in dataset.asked_fitting and not self._settings.overwrite
+        if dataset.is_encoded and migration.drops_alpha(stored) and is_free:
+            dataset = dataset.fitted_to(dataclasses.replace(dataset.fitting, background="none"))
+            manifest["recipe"] = migration.with_background(manifest["recipe"], "none")
+        old, new = (
+            migration.comparable(r, dataset.is_encoded) for r in (stored, manifest["recipe"])
+        )
+        if old == new:
+            manifest["recipe"] = stored
+        return manifest, dataset
 
     def _plan(self, share: Share) -> Plan:
         return missing_work(self._dataset, self._fitting, self._standing.values(), share)
@@ -164,7 +195,11 @@ class Update:
         source = self._dataset.source
         vanished = source is not None and not source.exists()
         if self._settings.allow_skips and not vanished and finish.has_rows(standing, failures):
-            return finish.unskippable(self._writer, failures)
+            inputs = {one.path: one for one in self._dataset.inputs} if failures else {}
+            pruned = {
+                f.path for f in failures if self._settings.prune and inputs[f.path].is_missing
+            }
+            return finish.unskippable(self._writer, pruned, failures)
         return failures
 
     def _end(self) -> None:
@@ -180,6 +215,7 @@ class Update:
                 work = finish.work_of_all_ranks(self._writer, manifest, dataset, self._fitting)
         if work:
             manifest["failures"] = finish.listed(work[1])
+            finish.account(manifest, dataset, work[0].values())
         else:
             manifest["failures"] |= finish.listed(self.run.failures)
         self.refused = self._refused(*work) if work else []

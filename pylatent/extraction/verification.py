@@ -7,25 +7,28 @@ from typing import Any
 
 import numpy as np
 
+from .. import accounting
 from ..datasets import Dataset
 from ..errors import PylatentError, failed
 from ..kernels.threads import serial_if_forked
 from ..messages import counted
 from ..models import InputSpec, Model
-from ..models.precision import PRECISIONS
 from ..rows import by_owner
 from ..store import Store, open_store
 from ..store.index import Index, Shards
 from ..store.shard import Piece
 from ..store.verification import store_problems
+from . import migration
 from .arguments import Name, Source, as_dataset, as_model, plain_form
+from .finish import account
 from .reading import row_ids
+from .recheck import tolerance_of
 from .record import as_json
-from .resume import differences, standing_pieces
+from .resume import Standing, differences, standing_pieces
 from .self_check import plain_latents, relative_error
 from .views import Views
 
-_FLOAT16_ROUNDING = 1e-3
+_PRUNE = "Restore it, or run the extraction again with --prune."
 
 
 @serial_if_forked()
@@ -53,10 +56,15 @@ def verify(
         lines.append(f"Skipped: {counted(len(manifest['failures']), 'input')}, as was allowed")
     path, options = manifest["source"]["path"], manifest["source"]["options"]
     if source is None and (options is None or not Path(path).exists()):
+        lines += accounting.describe(manifest.get("ignored", {}), manifest.get("metadata"))
         return [*lines, "Source: not at hand, so not compared. Name it with --source"]
     named = not isinstance(source, Dataset) and options
     dataset, _ = as_dataset(path if source is None else source, options if named else {})
-    _raise_any(_source_problems(store, shards, dataset))
+    standing = standing_pieces(store.path, dataset, shards, trust_stamps=False)
+    _raise_any(_source_problems(store, shards, dataset, standing))
+    now = manifest.copy()
+    account(now, dataset, standing.values())
+    lines += accounting.describe(now["ignored"], now["metadata"])
     lines.append("Source: every input is accounted for, and has the content that was encoded")
     try:
         network = _matching_model(store, model)
@@ -74,22 +82,21 @@ def _raise_any(problems: Iterator[str]) -> None:
         raise failed(found)
 
 
-def _source_problems(store: Store, shards: Shards, dataset: Dataset) -> Iterator[str]:
+def _source_problems(
+    store: Store, shards: Shards, dataset: Dataset, standing: Standing
+) -> Iterator[str]:
     remedy, failures = "Run the extraction again.", store.manifest["failures"]
     for difference in differences(store.manifest["recipe"]["reading"], as_json(dataset.recipe)):
         yield f"{store.path}: was read with {difference}. Open the source as the extraction did."
-    standing = standing_pieces(dataset, shards, trust_stamps=False)
     stored, inputs = set(), {one.path: one for one in dataset.inputs}
     for shard, pieces in shards.items():
         for piece in pieces:
             stored.add(piece.path)
             now = standing.get((shard, piece))
             if piece.path not in inputs:
-                yield f"{piece.path}: is in the store, but not in the source. {remedy}"
+                yield f"{piece.path}: is in the store, but not in the source. {_PRUNE}"
             elif now is None or now.labels_hash != piece.labels_hash:
-                yield f"{piece.path}: it or its labels have changed. Touch it, and extract again."
-            elif piece.input_rows != (rows := inputs[piece.path].rows):
-                yield f"{piece.path}: has {rows:,} rows, not as stored. Extract with --overwrite."
+                yield f"{piece.path}: it, its rows or its labels have changed. {remedy}"
     for one in dataset.inputs:
         if not (one.path in stored or one.path in failures or f"{one.path}:0" in failures):
             yield f"{one.path}: is in the source, but not in the store. {remedy}"
@@ -102,7 +109,9 @@ def _matching_model(store: Store, model: Model | Name | None) -> Model:
     options = {} if isinstance(model, Model) else origin["options"]
     loaded, _ = as_model(origin["name"] if model is None else model, options)
     network = plain_form(loaded).fitted()
-    if found := list(differences(recipe["model"], as_json(network.recipe()))):
+    if found := list(
+        differences(migration.comparable(recipe, False)["model"], as_json(network.recipe()))
+    ):
         raise PylatentError(f"{store.path}: was made with {'; '.join(found)}. Name that model.")
     rule: dict[str, Any] = {
         field.name: tuple(value) if isinstance(value, list) else value
@@ -117,15 +126,16 @@ def _sample_error(store: Store, dataset: Dataset, model: Model, count: int) -> f
     """Rows from all over the store, first and last included, through the plain module."""
     recipe, index = store.manifest["recipe"], Index(store.path)
     views = recipe["views"] and Views(**recipe["views"])
-    tolerance = PRECISIONS[recipe["precision"]].tolerance
-    tolerance += _FLOAT16_ROUNDING if recipe["store_dtype"] == "float16" else 0
+    tolerance = tolerance_of(recipe)
+    background = recipe["preprocessing"].get("background", "none")
+    fitting = dataclasses.replace(model.input.fitting, background=background)
     inputs, worst = {one.path: one for one in dataset.inputs}, 0.0
     sampled = np.unique(np.linspace(0, len(store) - 1, count).round().astype(np.int64))
     for owner, places, _ in by_owner(sampled, index.input_starts):
         one, rows = inputs[index.input_path[owner]], sampled[places]
         pieces = np.searchsorted(index.piece_starts, rows, "right") - 1
         frames = rows - index.piece_starts[pieces] + index.piece_row_in_input[pieces]
-        with one.open(model.input.fitting) as read:
+        with one.open(fitting) as read:
             for row, frame in zip(rows.tolist(), frames.tolist(), strict=True):
                 image, ids = read(frame, frame + 1), row_ids(one, frame, frame + 1)
                 image = views.of(image, ids) if views else image

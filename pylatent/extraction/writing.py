@@ -63,15 +63,16 @@ def _advice(job: Job, field: str) -> str:
 
 
 def _around(part: Part, bad_rows: list[int]) -> Iterator[Part]:
-    piece = part.piece
+    piece, unread = part.piece, part.piece.unread
     starts, stops = [piece.start, *(row + 1 for row in bad_rows)], [*bad_rows, piece.stop]
     for start, stop in zip(starts, stops, strict=True):
         if start < stop:
             rows = slice(start - piece.start, stop - piece.start)
             yield Part(
-                piece._replace(start=start, stop=stop),
+                piece._replace(start=start, stop=stop, unread=unread),
                 cut(part.latents, rows),
                 cut(part.labels, rows),
                 part.names[rows],
                 {},
             )
+            unread = ""  # or it would be counted again

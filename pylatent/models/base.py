@@ -20,8 +20,7 @@ from .inference import Function, Latents
 from .inputs import InputSpec, Size, height_and_width
 from .live import encode_batch
 from .precision import arithmetic
-from .structure import structure_hash, weights_hash
-from .watch import is_self_contained
+from .weights import weights_hash
 
 State = Mapping[str, torch.Tensor]
 
@@ -125,11 +124,11 @@ class Model(torch.nn.Module):
         return weights_hash(self)
 
     def recipe(self) -> dict[str, Any]:
-        """For a store: all but `input` that decides the latents, and what their user must know."""
-        recipe = {"architecture": self.architecture, "weights": self.weights_hash()}
-        if is_self_contained(self) and repr(self) == self.stock_layers:
-            return recipe
-        return recipe | {"structure": structure_hash(self)}
+        """Return what a store records of the model, besides `input`.
+
+        Code is not part of it: a rerun notices other code by encoding stored rows again.
+        """
+        return {"architecture": self.architecture, "weights": self.weights_hash()}
 
     def encode(
         self, images: Images, *, max_value: float = 255.0, batch_size: int | None = None

@@ -5,11 +5,13 @@ such a key changes, the files that are already there keep their description unde
 """
 
 import dataclasses
+import filecmp
 import json
 import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -111,12 +113,14 @@ def remove_model_specs(folder: Path) -> None:
 
 def apply_specs(model: Model, file: Path) -> None:
     """Restore what the weights do not show, if a specs.json describes their file."""
-    # A link such as best.pt is the snapshot that it points to.
-    for path in file, file.resolve():
+    # A link or a copy, such as best.pt, is the snapshot that it points to or was copied from.
+    described = (x for x in sorted(file.parent.glob("*.pt")) if _key_of(x) and x.is_file())
+    originals = (other for other in described if filecmp.cmp(file, other, shallow=False))
+    for path in chain([file, file.resolve()], () if _key_of(file) else originals):
         if _key_of(path) and (specs := _specs_for(path, load_metadata(path.parent))):
             _restore(model, specs, path)
             return
-    # The file may be a renamed copy, whose owner expects the folder's rule.
+    # The file may be renamed, whose owner expects the folder's rule.
     twin, own = shallow_copy(model), file.with_name(MODEL_FILE)
     with suppress(PylatentError):  # that specs.json is no concern of this file
         _restore(twin, _specs_for(own, load_metadata(file.parent)), own)

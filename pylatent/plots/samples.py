@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from PIL import Image, ImageOps
 
 from ..datasets import Dataset
-from ..datasets.loader import adapted, sizes_may_differ
+from ..datasets.loader import adapted
 from ..fitting import Frames
 from ..kernels import Preprocess
 from ..models import VAE
@@ -84,7 +84,7 @@ def _classes(data: Dataset, rng: np.random.Generator) -> dict[int, Int64s]:
 
 def _read(data: Dataset, rows: Int64s) -> Iterable[Frames]:
     """Arrays are read in one pass that keeps only those rows, as a file may hold gigabytes."""
-    if sizes_may_differ(data):
+    if data.is_encoded:
         return (data[row] for row in rows.tolist())
     return data.subset(rows).in_memory().frames
 

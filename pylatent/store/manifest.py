@@ -3,16 +3,17 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import xxhash
 
+from ..accounting import Count
 from ..atomic import publish
 from ..errors import PylatentError, cause
 from .files import MANIFEST
 
 FORMAT = "pylatent-store"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Columns = dict[str, dict[str, Any]]  # each one's dtype and the shape of a row
 
@@ -31,6 +32,12 @@ class Manifest(TypedDict):
     model: dict[str, Any]  # the name and options that loaded it
     recipe: dict[str, Any]  # all that decides the values; rows of two recipes are never mixed
     failures: dict[str, str]  # by relative path, or for one row of an input by `path:row`
+    # Version 1 lacks the next five.
+    splits: NotRequired[list[str]]  # all that the source has
+    ignored: NotRequired[dict[str, Count]]  # what the source holds that is not read, by reason
+    metadata: NotRequired[Count | None]  # the files that gave labels or splits
+    notes: NotRequired[list[str]]  # for a summary
+    action_order: NotRequired[str | None]  # of episodes, if the user has stated it
     shares: dict[str, list[Any]]  # the failures that each rank left for the last one
     runs: list[dict[str, Any]]
     index_checksum: str

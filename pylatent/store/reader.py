@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 
 from ..errors import PylatentError
-from ..layouts import LAYOUTS
+from ..layouts import LAYOUTS, layout_of_usual_names
 from ..paths import local_path
 from ..rows import Int64s, LazyIds, Rows, grouped, row_numbers
 from .files import INDEX, MANIFEST, checksum, damaged
@@ -105,8 +106,15 @@ class Store(torch.utils.data.Dataset[Item]):
     def rows(self, sample: bool = False) -> StoreRows:
         return StoreRows(self, sample)
 
-    def windows(self, length: int, stride: int = 1, sample: bool = False) -> StoreWindows:
-        return StoreWindows(self, length, stride, sample)
+    def windows(
+        self, length: int, stride: int = 1, sample: bool = False, action_order: str | None = None
+    ) -> StoreWindows:
+        """Return the runs of `length` frames. `action_order` overrides what the store says."""
+        return StoreWindows(self, length, stride, sample, action_order)
+
+    def layouts(self) -> dict[str, int]:
+        """Return the number of episodes in each layout."""
+        return Counter(map(self._layout, range(len(self.episodes))))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.fields)
@@ -115,13 +123,11 @@ class Store(torch.utils.data.Dataset[Item]):
         index = self._episode_index()
         number = int(row_numbers(number, len(index.input_path)))
         rows = slice(*index.input_starts[number : number + 2])
-        first = index.input_pieces[number]
-        shard = self._shard(int(index.piece_shard[first]))
         return Episode(
             index.input_path[number],
-            index.input_layout[number],
+            self._layout(number),
             {field: self[field][rows] for field in self.fields if latents},
-            shard.side_arrays(int(index.piece_number_in_shard[first])),
+            self._side_arrays(number),
         )
 
     def check(self) -> None:
@@ -150,6 +156,23 @@ class Store(torch.utils.data.Dataset[Item]):
         if not self.has_episodes:
             raise PylatentError(f"{self.path}: holds images, not episodes. Read it by rows.")
         return index
+
+    def _side_arrays(self, episode: int) -> Arrays:
+        index = self._index
+        first = index.input_pieces[episode]
+        shard = self._shard(int(index.piece_shard[first]))
+        return shard.side_arrays(int(index.piece_number_in_shard[first]))
+
+    def _layout(self, episode: int) -> str:
+        index = self._index
+        layout: str = index.input_layout[episode]
+        if layout != "ctallec" or self.manifest["format_version"] > 1:
+            return layout
+        # Version 1 took every file with ctallec's names for its arrays to be ctallec's.
+        actions = self._side_arrays(episode).get("actions", np.array(0))
+        file = f"{self.manifest['source']['path']}/{index.input_path[episode]}"
+        frames = int(np.diff(index.input_starts[episode : episode + 2])[0])
+        return layout_of_usual_names(file, frames, len(actions) if actions.ndim else None)
 
     def _ids_in(self, piece: int, offsets: Int64s) -> list[str]:
         index = self._index

@@ -1,17 +1,18 @@
 """A shard: the rows of some pieces of inputs, with all it takes to know whose they are."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from enum import IntEnum
 from functools import cached_property
 from itertools import accumulate, chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
 from ..atomic import publish
+from ..fingerprint import UNKNOWN, Stamp
 from .files import checksum, damaged, shard_file
 from .tensors import Array, Arrays, MappedFile, serialize, text_arrays
 
@@ -40,13 +41,20 @@ class Piece(NamedTuple):
     mtime_ns: int
     content_hash: int
     labels_hash: int
+    ctime_inode: int
+    unread: str  # JSON, or empty: the tally of what the input holds besides its rows
+
+    @property
+    def stamp(self) -> Stamp:
+        return Stamp(self.size, self.mtime_ns, self.ctime_inode)
 
     @property
     def rows(self) -> int:
         return self.stop - self.start
 
 
-_TEXT_COLUMNS, _NUMBER_COLUMNS = Piece._fields[:2], Piece._fields[2:]
+_TEXT_COLUMNS = ("path", "layout", "unread")
+_ABSENT_IN_VERSION_1 = {"ctime_inode": UNKNOWN, "unread": ""}
 
 
 class Part(NamedTuple):
@@ -68,10 +76,11 @@ def write_shard(folder: Path, recipe_hash: str, parts: Sequence[Part]) -> str:
         names = chain.from_iterable(part.names or [""] * part.piece.rows for part in parts)
         arrays |= text_arrays("rows/name", names)
     columns = dict(zip(Piece._fields, zip(*(p.piece for p in parts), strict=True), strict=True))
-    for column in _TEXT_COLUMNS:
-        arrays |= text_arrays(f"pieces/{column}", columns[column])
-    for column in _NUMBER_COLUMNS:
-        arrays[f"pieces/{column}"] = np.array(columns[column], np.int64)
+    for column, values in columns.items():
+        if column in _TEXT_COLUMNS:
+            arrays |= text_arrays(f"pieces/{column}", values)
+        else:
+            arrays[f"pieces/{column}"] = np.array(values, np.int64)
     for number, part in enumerate(parts):
         for name, array in part.side_arrays.items():
             if array.dtype in _SAFETENSORS_DTYPES:
@@ -100,9 +109,21 @@ class Shard(MappedFile):
             raise damaged(self._file, "it fails its checksum")
 
     def pieces(self) -> list[Piece]:
-        texts = [self.texts(f"pieces/{column}") for column in _TEXT_COLUMNS]
-        numbers = [self[f"pieces/{column}"].tolist() for column in _NUMBER_COLUMNS]
-        return list(map(Piece._make, zip(*texts, *numbers, strict=True)))
+        is_version_1 = "pieces/ctime_inode" not in self.names()
+
+        def column(name: str) -> Iterable[Any]:
+            if is_version_1 and name in _ABSENT_IN_VERSION_1:
+                return [_ABSENT_IN_VERSION_1[name]] * len(self["pieces/kind"])
+            key = f"pieces/{name}"
+            return self.texts(key) if name in _TEXT_COLUMNS else self[key].tolist()
+
+        return list(map(Piece._make, zip(*map(column, Piece._fields), strict=True)))
+
+    def rows_of(self, piece: Piece) -> slice:
+        return self._rows[piece]
+
+    def row_names(self, piece: Piece) -> list[str]:
+        return self.texts("rows/name")[self._rows[piece]] if piece.rows else []
 
     def latents(self) -> Arrays:
         return {name: self[name] for name in self.names() if "/" not in name}
@@ -122,15 +143,18 @@ class Shard(MappedFile):
         return arrays
 
     def parts(self) -> list[Part]:
-        pieces, latents, labels = self.pieces(), self.latents(), self.labels()
-        parts = []
-        for number, stop in enumerate(accumulate(piece.rows for piece in pieces)):
-            piece = pieces[number]
-            rows = slice(stop - piece.rows, stop)
-            names = self.texts("rows/name")[rows] if piece.kind == Kind.NAMED and piece.rows else []
+        latents, labels, parts = self.latents(), self.labels(), []
+        for number, (piece, rows) in enumerate(self._rows.items()):
+            names = self.row_names(piece) if piece.kind == Kind.NAMED else []
             side_arrays = self.side_arrays(number)
             parts.append(Part(piece, cut(latents, rows), cut(labels, rows), names, side_arrays))
         return parts
+
+    @cached_property
+    def _rows(self) -> dict[Piece, slice]:
+        pieces = self.pieces()
+        stops = accumulate(piece.rows for piece in pieces)
+        return {p: slice(stop - p.rows, stop) for p, stop in zip(pieces, stops, strict=True)}
 
     @cached_property
     def _side_keys(self) -> dict[int, list[str]]:

@@ -1,11 +1,17 @@
 """A store in a few lines, finished or not."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from .. import accounting
+from ..layouts import describe_action_order
 from ..messages import counted
 from .files import shard_file, shard_names
 from .manifest import Columns, read_manifest
+from .reader import Store
+
+_NAMES_SHOWN = 10
 
 
 def describe(folder: Path) -> list[str]:
@@ -16,13 +22,12 @@ def describe(folder: Path) -> list[str]:
     if manifest["complete"]:
         inputs = counted(manifest["inputs"], "episode" if manifest["episodes"] else "input")
         state = f"finished, with {counted(manifest['rows'], 'row')} of {inputs}"
-    classes = f"; {len(manifest['classes']):,} classes" if manifest["classes"] else ""
     lines = {
         "Store": state,
         "Files": f"{counted(len(sizes), 'shard')}, {sum(sizes) / 1e6:,.1f} MB, "
         f"format version {manifest['format_version']}",
         "Latents": _columns(manifest["fields"]),
-        "Labels": _columns(manifest["label_fields"]) + classes,
+        "Labels": _columns(manifest["label_fields"]),
         "Source": f"{source['path'] or 'in memory'} ({source['format']})",
         "Reading": _members((source["options"] or {}) | recipe["reading"]),
         "Model": _members({"name": manifest["model"]["name"]} | recipe["model"]),
@@ -35,7 +40,32 @@ def describe(folder: Path) -> list[str]:
         run = manifest["runs"][-1]
         frames = counted(run["frames_encoded"], "frame")
         lines["Last run"] = f"{run['started']}, {frames} in {run['seconds']:.2f} s"
-    return [f"{title + ':':<11}{text}" for title, text in lines.items() if text]
+    titled = [f"{title + ':':<11}{text}" for title, text in lines.items() if text]
+    return titled + findings(Store(folder))
+
+
+def findings(store: Store) -> list[str]:
+    """Return a line for each thing that was found in the source, decided about it or left out."""
+    manifest = store.manifest
+    lines = describe_labels(manifest.get("splits", []), manifest["classes"])
+    if manifest["complete"] and store.has_episodes:
+        order = describe_action_order(store.layouts(), manifest.get("action_order"))
+        lines.append(f"Action order: {order}")
+    lines += accounting.describe(manifest.get("ignored", {}), manifest.get("metadata"))
+    if manifest["format_version"] == 1:
+        lines.append(
+            "Note: Format version 1 does not list the files that were ignored, and its image files "
+            "had their alpha dropped (background none)."
+        )
+    return lines + [f"Note: {note}" for note in manifest.get("notes", [])]
+
+
+def describe_labels(splits: Sequence[str], classes: Sequence[str]) -> list[str]:
+    lines = []
+    for title, names in ("Splits", splits), ("Classes", classes):
+        shown = ", ".join(names[:_NAMES_SHOWN]) + ", ..." * (len(names) > _NAMES_SHOWN)
+        lines += [f"{title}: {len(names):,} ({shown})"] if names else []
+    return lines
 
 
 def _columns(columns: Columns) -> str:

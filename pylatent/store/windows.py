@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ..errors import PylatentError
-from ..layouts import LAYOUTS
+from ..layouts import ACTION_FIRST, FRAME_FIRST, LAYOUTS, check_action_order
 from ..rows import Int64s, row_numbers
 from .tensors import Array, Arrays
 
@@ -58,8 +58,12 @@ class StoreWindows(StoreRows):
     episode if `dones[t]`. `starts` has each window's first row in the store.
     """
 
-    def __init__(self, store: "Store", length: int, stride: int = 1, sample: bool = False) -> None:
+    def __init__(
+        self, store: "Store", length: int, stride: int, sample: bool, action_order: str | None
+    ) -> None:
         super().__init__(store, sample)
+        check_action_order(action_order)
+        order = action_order or store.manifest.get("action_order")
         if not all(isinstance(size, int | np.integer) and size > 0 for size in (length, stride)):
             raise ValueError(
                 f"windows: length and stride must be whole numbers from 1, got {length!r} and "
@@ -73,7 +77,7 @@ class StoreWindows(StoreRows):
         bounds = store.episode_starts.tolist()
         starts, steps, longest = [], {}, 0
         for number, frames in enumerate(np.diff(bounds).tolist()):
-            usable, arrays = _steps(store, store.episode(number, latents=False), frames)
+            usable, arrays = _steps(store, store.episode(number, latents=False), frames, order)
             longest = max(longest, usable)
             if usable >= length:
                 starts.append(bounds[number] + np.arange(0, usable - length + 1, stride))
@@ -96,16 +100,25 @@ class StoreWindows(StoreRows):
         return super()._read(rows) | steps
 
 
-def _steps(store: "Store", episode: "Episode", frames: int) -> tuple[int, Arrays]:
+def _steps(
+    store: "Store", episode: "Episode", frames: int, order: str | None
+) -> tuple[int, Arrays]:
     """From how many frames a recorded step is taken, and those steps."""
     layout = LAYOUTS[episode.layout]
-    skipped = int(layout.frame_follows_action)  # the step that led to the first frame
+    order = order or layout.action_order
+    skipped = int(order == ACTION_FIRST)  # the step that led to the first frame
     arrays = {}
     for name in _STEP_ARRAYS:
         own = layout.side_arrays.get(name)
         values = episode.side_arrays.get(own if own in episode.side_arrays else name)
         if values is None or not frames:
             continue
+        if order is None:
+            raise PylatentError(
+                f"{store.path}: {episode.path} does not show whether frame t came before or after "
+                f"action t. Extract again with --action-order {FRAME_FIRST} or {ACTION_FIRST}, "
+                "which encodes nothing; or give windows that action_order."
+            )
         # Only the last frame may lack a step. With fewer, which steps are missing is unknown.
         if not values.ndim or len(values) - skipped < frames - 1 or values.dtype.kind not in "biuf":
             raise PylatentError(

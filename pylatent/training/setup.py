@@ -8,7 +8,7 @@ import torch
 import xxhash
 
 from ..datasets import Dataset
-from ..datasets.loader import Loader, sizes_may_differ
+from ..datasets.loader import Loader
 from ..errors import PylatentError
 from ..fitting import Fitting
 from ..models import VAE, BurgessVAE, WorldModelsVAE
@@ -38,7 +38,7 @@ def new_model(arch: str, latent_size: int, data: Dataset, seed: int) -> tuple[VA
     sides = ARCHITECTURES[arch]
     *size, channels = data.frame_shape
     # The first file of a folder may be a thumbnail.
-    step = -(-len(data) // _MEASURED) if sizes_may_differ(data) else len(data)
+    step = -(-len(data) // _MEASURED) if data.is_encoded else len(data)
     largest = max(max(data.subset([row]).frame_shape[:2]) for row in range(0, len(data), step))
     side = min((side for side in sides if side >= largest), default=sides[-1])
     data = data.fitted_to(Fitting(side, side, channels))

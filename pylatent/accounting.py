@@ -1,0 +1,78 @@
+"""Counts and examples of what a source holds besides its rows, by the reason for each."""
+
+from collections.abc import Iterable, Mapping
+from typing import TypedDict
+
+METADATA = "used as metadata"  # the one reason for which a file is read and not ignored
+
+ANOTHER_FORMAT = "in another format"
+BROKEN_LINK = "broken link"
+COPY = "copy of another file"
+EXCLUDED = "excluded"
+HIDDEN = "hidden or system file"
+LINKED_TWICE = "link to a folder that is already read"
+MORE_FRAMES = "frames or pages after the first"
+NO_IMAGES = "archive without images"
+NOT_IMAGE = "not an image"
+OTHER_ARRAY = "array beside the images"
+OTHER_IMAGE = "image not named by the key"
+OTHER_SPLIT = "outside the chosen split"
+PICKLED = "pickled array"
+UNPACKED = "archive that is already unpacked"
+
+_EXAMPLES = 5
+
+
+class Count(TypedDict):
+    count: int
+    examples: list[str]
+
+
+Tally = dict[str, Count]
+
+
+def add(tally: Tally, reason: str, path: str) -> None:
+    entry = tally.setdefault(reason, Count(count=0, examples=[]))
+    entry["count"] += 1
+    if len(entry["examples"]) < _EXAMPLES:
+        entry["examples"].append(path)
+
+
+def tally_of(reason: str, paths: Iterable[str]) -> Tally:
+    tally: Tally = {}
+    for path in paths:
+        add(tally, reason, path)
+    return tally
+
+
+def merged(tallies: Iterable[Tally]) -> Tally:
+    total: Tally = {}
+    for tally in tallies:
+        for reason, more in tally.items():
+            entry = total.setdefault(reason, Count(count=0, examples=[]))
+            entry["count"] += more["count"]
+            entry["examples"] = (entry["examples"] + more["examples"])[:_EXAMPLES]
+    return dict(sorted(total.items()))
+
+
+def ignored_in(tally: Tally) -> Tally:
+    return {reason: entry for reason, entry in tally.items() if reason != METADATA}
+
+
+def with_examples(entry: Count) -> str:
+    shown = entry["examples"][:3]
+    rest = entry["count"] - len(shown)
+    return ", ".join(shown) + (f" and {rest:,} more" if rest else "")
+
+
+def some_of(names: list[str]) -> str:
+    return with_examples(Count(count=len(names), examples=names))
+
+
+def describe(ignored: Mapping[str, Count], metadata: Count | None) -> list[str]:
+    """Return a line for the metadata and for each reason to ignore."""
+    lines = [f"Metadata: {with_examples(metadata)}"] if metadata else []
+    return lines + [
+        f"Ignored: {entry['count']:,} ({reason}): {with_examples(entry)}"
+        for reason, entry in ignored.items()
+    ]

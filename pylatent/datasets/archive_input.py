@@ -1,0 +1,154 @@
+"""A tar or zip of images, as an input."""
+
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from .. import accounting
+from ..accounting import Tally
+from ..errors import is_from_system
+from ..fingerprint import Stamp
+from ..rows import Int64s
+from . import archives
+from .archive_index import ArchiveIndex, index_archive
+from .archives import Location, MemberReader
+from .base import Arrays
+from .decoding import BadImage
+from .exclusion import Exclusion
+from .files import name_of
+from .numbered import is_shard
+from .options import Options
+from .shards import Shard
+from .splits import split_in_name
+
+_REPEATED = "has the name of an earlier member. Rename one of the two."
+
+
+class ImageArchive(Shard):
+    """The members below `format` are set while the source is opened, and never after."""
+
+    format = "webdataset"
+    has_label_members = False  # whether the dataset's labels are members such as `.cls`
+    # The labels that the source's folders and lists give: for each row, or one row for all.
+    listed: Arrays
+    chosen: Int64s | None = None  # its rows in the chosen split, where it holds others too
+    is_flat = False  # a shard, whose own folders are taken to be neither classes nor splits
+    expected_folders: frozenset[str] | None = None  # where that rests on other shards' folders
+
+    def __init__(self, file: Path, path: str, options: Options, excludes: Exclusion) -> None:
+        super().__init__(file, path, options)
+        self.listed = {}
+        self._excludes = excludes
+        self._damage: dict[int, str] = {}  # by row, as reading finds it
+
+    @cached_property
+    def index(self) -> ArchiveIndex:
+        """All its rows, chosen or not."""
+        self.watch()
+        with self.naming_the_file():
+            return index_archive(self.file, self.path, self.options, self._excludes)
+
+    @property
+    def folders(self) -> list[str]:
+        """The folder that each of `index.homes` stands for, below the archive's own."""
+        return folders_in(self.path, [folder for folder, _ in self.index.homes])
+
+    @cached_property
+    def _numbers(self) -> Int64s:
+        """Each row's number in `index`."""
+        index = self.index
+        if not self.has_label_members and (index.labels >= 0).any():
+            raise self.refusal("has labels, but the first shards have none. Say --label-key cls.")
+        expected = self.expected_folders
+        if expected is not None and (others := set(self.folders) - expected):
+            raise self.refusal(
+                f"has images in the folder {max(others) or '.'}, unlike the first and last shards. "
+                "Say what its folders are with --folders, such as class or none."
+            )
+        return np.arange(len(index.keys)) if self.chosen is None else self.chosen
+
+    @cached_property
+    def extents(self) -> Int64s:
+        return self.index.locations[self._numbers, :2]
+
+    @property
+    def unpacked_end(self) -> int:
+        outermost = (parents[0] for _, parents in self.index.homes if parents)
+        return max([super().unpacked_end, *(place.offset + place.size for place in outermost)])
+
+    def row_names(self, start: int, stop: int) -> list[str]:
+        return [self.index.keys[number] for number in self._numbers[start:stop].tolist()]
+
+    def labels(self, start: int, stop: int) -> Arrays:
+        numbers = self._numbers[start:stop]
+        labels = {
+            name: x[numbers if len(x) > 1 else 0 * numbers] for name, x in self.listed.items()
+        }
+        return labels | {"labels": self.index.labels[numbers]} if self.has_label_members else labels
+
+    def listed_labels(self) -> bytes:
+        return b"".join(values.tobytes() for values in self.listed.values())
+
+    def unread(self) -> Tally:
+        index = self.index
+        others = np.setdiff1d(np.arange(len(index.keys)), self._numbers).tolist()
+        names = (f"{self.path}:{index.keys[number]}" for number in others)
+        return index.unread | accounting.tally_of(accounting.OTHER_SPLIT, names)
+
+    def stamp(self) -> Stamp:
+        """Return a stamp that also changes with the options that may change its rows."""
+        chosen = b"" if self.chosen is None else self.chosen.tobytes()
+        return super().stamp().salted(ascii(self._excludes.globs).encode() + chosen)
+
+    def content_hash(self) -> int:
+        return super().content_hash() ^ self.index.excluded_hash
+
+    def reader(self, stream: IO[bytes]) -> Callable[[int], bytes]:
+        members, index = MemberReader(stream), self.index
+
+        def read(row: int) -> bytes:
+            number = self._numbers[row]
+            location = Location(*index.locations[number].tolist())
+            _, parents = index.homes[index.home_numbers[number]]
+            try:
+                return members.read(parents, location) if location.size else b""
+            except Exception as error:
+                # A zip's members and nested archives are packed one by one, so the rest are sound.
+                if is_from_system(error) or not (parents or location.packed_size):
+                    raise
+                self._damage[row] = archives.damage(error)
+                return b""
+
+        return read
+
+    def image_in(self, row: int, data: bytes) -> bytes:
+        if not data:
+            number, index = int(self._numbers[row]), self.index
+            problem = (
+                _REPEATED if number in index.repeats else index.problems.get(index.keys[number])
+            )
+            if problem := problem or self._damage.get(row):
+                raise BadImage(problem)
+        return data
+
+
+def folders_in(archive: str, folders: list[str]) -> list[str]:
+    """Return folders within an archive as they would be if it and those in it were unpacked."""
+    own = archives.without_suffix(name_of(archive))
+    unpacked = []
+    for folder in folders:
+        names = [own] if is_shard(archive) else []  # a shard's name is no folder, inside it either
+        parts = []
+        for part in folder.split("/"):
+            if archives.is_archive(part):
+                names.append(archives.without_suffix(part))
+                parts += [] if is_shard(part) else names[-1:]
+            elif part not in ("", ".", "..", *names[-1:]):
+                parts.append(part)
+            elif split := split_in_name(part):
+                parts.append(split)
+        unpacked.append("/".join(parts))
+    return unpacked

@@ -1,0 +1,84 @@
+"""What kind of thing a file is, by its name or else its first bytes."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO
+
+from ..accounting import NOT_IMAGE
+from . import archives, decoding
+from .files import name_of
+
+IMAGE = "image"
+ARCHIVE = "archive"
+# The others are also the reasons for which such files are ignored.
+ARRAYS = "arrays"
+PARQUET = "Parquet or Arrow"
+VIDEO = "video"
+UNREAD_ARCHIVE = "archive of a kind that is not read"
+UNREAD_IMAGE = "image of a kind that is not read"
+# What may hold images, and so must not be passed over unasked.
+DATA = (ARRAYS, PARQUET, VIDEO, UNREAD_ARCHIVE)
+
+_SUFFIXES = {
+    # Only to spare reading their first bytes: there may be one for each image.
+    NOT_IMAGE: "caption cls csv html json jsonl log md py safetensors tsv txt xml xmp yaml yml",
+    ARRAYS: "h5 hdf hdf5 he5 npy npz tfrec tfrecord tfrecords",
+    PARQUET: "arrow feather parquet",
+    VIDEO: "3gp avi flv m2ts m4v mkv mov mp4 mpeg mpg mts ogv webm wmv",
+    UNREAD_ARCHIVE: "7z cbr rar",
+    # Most raw photos start as a TIFF does, whose first page is only a thumbnail.
+    UNREAD_IMAGE: "arw cr2 cr3 dcm dng eps exr hdr ico nef nrw orf pef psd raf rw2 sr2 srw svg",
+    IMAGE: " ".join(suffix[1:] for suffix in decoding.SUFFIXES),
+}
+_KINDS = {suffix: kind for kind, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
+# Other compressions, and the volumes of a split archive.
+_UNREAD_ARCHIVE = re.compile(
+    r"\.(tar\.(lz4?|lzma|lzo|z|br)|(tar(\.\w+)?|tgz|zip|7z)\.(part)?[-_]?(\d+|a[a-z])|z\d\d)$"
+)
+
+
+def kind_by_name(path: str) -> str | None:
+    """Return the kind that a path's suffix shows, if it shows one."""
+    name = name_of(path).lower()
+    _, dot, suffix = name.rpartition(".")
+    if dot and suffix in _KINDS:
+        return _KINDS[suffix]
+    if archives.is_archive(name):
+        return ARCHIVE
+    return UNREAD_ARCHIVE if _UNREAD_ARCHIVE.search(name) else None
+
+
+def kind_of(path: str, read: Callable[[int], bytes]) -> str:
+    """Return a file's kind. `read` gives its first bytes, and is called only if they are needed."""
+    if kind := kind_by_name(path):
+        return kind
+    return IMAGE if decoding.looks_like_image(read(decoding.HEAD_BYTES)) else NOT_IMAGE
+
+
+def kind_of_file(root: Path, path: str) -> str:
+    """Return a file's kind. One that cannot be opened may be an image, and must fail as one."""
+
+    def read(size: int) -> bytes:
+        if not os.path.isfile(file := f"{root}/{path}"):  # noqa: PTH113
+            return b""
+        with open(file, "rb", buffering=0) as opened:  # noqa: PTH123
+            return opened.read(size)
+
+    try:
+        return kind_of(path, read)
+    except OSError:
+        return IMAGE
+
+
+def kind_of_member(member: archives.Member, stream: IO[bytes]) -> str:
+    """Return the kind of what `archives.walk` yields. An unreadable one is taken as a file is."""
+
+    def read(size: int) -> bytes:
+        return archives.open_member(stream, member.location).read(size)
+
+    try:
+        return kind_of(member.path, read)
+    except Exception:  # each codec raises its own
+        return IMAGE

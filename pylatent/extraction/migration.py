@@ -1,0 +1,61 @@
+"""Carrying on a store of format version 1."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..datasets import Input
+from ..errors import PylatentError
+from ..kernels.layout import mean_for
+from ..store.files import shard_names
+from ..store.manifest import Manifest, json_hash
+from ..store.shard import Shard
+
+Recipe = dict[str, Any]
+
+ALPHA_NOTE = (
+    "This store drops alpha, as it did when it was made (background none). To lay transparent "
+    "images over white, extract again with --overwrite."
+)
+
+
+def drops_alpha(recipe: Recipe) -> bool:
+    """Tell whether a store of image files is from before backgrounds."""
+    return "background" not in recipe["preprocessing"]
+
+
+def lost_recipe(folder: Path, wanted: Manifest) -> Recipe | None:
+    """Return the shards' recipe, if that is `wanted` from before backgrounds."""
+    rule = wanted["recipe"]["preprocessing"].copy()
+    rule.pop("background", None)
+    recipe = wanted["recipe"] | {"preprocessing": rule}
+    for name in shard_names(folder):
+        with suppress(PylatentError):
+            return (
+                recipe if Shard(folder, name).metadata.get("recipe") == json_hash(recipe) else None
+            )
+    return None
+
+
+def with_background(recipe: Recipe, background: str) -> Recipe:
+    return recipe | {"preprocessing": recipe["preprocessing"] | {"background": background}}
+
+
+def comparable(recipe: Recipe, is_encoded: bool) -> Recipe:
+    """Return a stored recipe as it would be written today.
+
+    The stored form itself is kept, since each shard has its hash.
+    """
+    model = {key: value for key, value in recipe["model"].items() if key != "structure"}
+    if is_encoded and drops_alpha(recipe):
+        recipe = with_background(recipe, "none")
+    rule = recipe["preprocessing"]
+    mean = mean_for((rule["height"], rule["width"], rule["channels"]), rule["mean"])
+    return recipe | {"model": model, "preprocessing": rule | {"mean": np.asarray(mean).tolist()}}
+
+
+def may_be_misread(one: Input) -> bool:
+    """Version 1 scrambled some kinds of TIFF, so their rows are encoded again."""
+    return one.is_single and one.path.lower().endswith((".tif", ".tiff"))

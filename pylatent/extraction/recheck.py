@@ -1,0 +1,86 @@
+"""Encoding a few stored rows again, which shows any change to a model that its weights do not."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..datasets import Dataset
+from ..errors import PylatentError
+from ..fitting import Frames
+from ..kernels.job import CPU
+from ..models import Model
+from ..models.precision import PRECISIONS
+from ..store.shard import Piece, Shard
+from ..store.tensors import Arrays
+from .self_check import SAMPLE_FRAMES, plain_latents, relative_error
+
+_FLOAT16_ROUNDING = 1e-3
+# Reading an input may take a pass over it, and a compressed one is inflated up to the row.
+_MOST_INPUTS = 4
+_FIRST_ROWS = 256
+
+
+def tolerance_of(recipe: Mapping[str, Any]) -> float:
+    """Return how far stored latents may be from the plain float32 model's."""
+    rounding = _FLOAT16_ROUNDING if recipe["store_dtype"] == "float16" else 0
+    return PRECISIONS[recipe["precision"]].tolerance + rounding
+
+
+def changed_output(
+    folder: Path,
+    pieces: list[tuple[str, Piece]],
+    dataset: Dataset,
+    model: Model,
+    recipe: Mapping[str, Any],
+) -> str | None:
+    """Return how the model's latents differ from those of `pieces`, each with its shard."""
+    count = min(max(model.batch_size_on(CPU), 2), SAMPLE_FRAMES)
+    samples = list(_samples(folder, pieces, dataset, count))
+    if not samples:
+        return None
+    now = plain_latents(model, np.concatenate([frames for frames, _ in samples]), dataset.max_value)
+    stored = {name: np.concatenate([x[name] for _, x in samples]) for name in samples[0][1]}
+    if recipe["views"]:
+        stored = {name: values[:, 0] for name, values in stored.items()}
+    if _shapes(stored) != _shapes(now):
+        return f"it gave {_shapes(stored)}, and now gives {_shapes(now)}"
+    for name, values in now.items():
+        if not (error := relative_error(stored[name], values)) <= tolerance_of(recipe):
+            return (
+                f"{name} of stored rows now differs by {error:.1e}, where "
+                f"{tolerance_of(recipe):.0e} is allowed"
+            )
+    return None
+
+
+def _shapes(latents: Arrays) -> str:
+    return ", ".join(f"{name} {latents[name].shape[1:]}" for name in sorted(latents))
+
+
+def _samples(
+    folder: Path, pieces: list[tuple[str, Piece]], dataset: Dataset, count: int
+) -> Iterator[tuple[Frames, Arrays]]:
+    """Yield frames from all over the store, with their stored latents."""
+    earliest: dict[str, tuple[str, Piece]] = {}
+    for name, piece in sorted(pieces, key=lambda entry: entry[1].start):
+        if piece.rows:
+            earliest.setdefault(piece.path, (name, piece))
+    inputs = [one for one in dataset.inputs if one.path in earliest]
+    most = count if all(one.is_single for one in inputs) else min(count, _MOST_INPUTS)
+    chosen = [inputs[number] for number in _spread(len(inputs), most)]
+    for one in chosen:
+        name, piece = earliest[one.path]
+        offsets = _spread(min(piece.rows, _FIRST_ROWS), count // len(chosen))
+        with suppress(PylatentError), one.open_rows(dataset.fitting) as read:
+            shard = Shard(folder, name)
+            rows = shard.rows_of(piece).start + offsets
+            stored = {field: values[rows] for field, values in shard.latents().items()}
+            yield read(piece.start + offsets, False), stored
+
+
+def _spread(length: int, most: int) -> np.ndarray[Any, np.dtype[np.int64]]:
+    """Return rising numbers below `length`, the last one among them."""
+    return np.unique(np.linspace(length - 1, 0, min(most, length)).round().astype(np.int64))
