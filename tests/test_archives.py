@@ -89,6 +89,17 @@ def test_archives_nested_too_deep_fail_by_name(tmp_path):
         open_dataset(write(tmp_path / "a.tar", data))[0]
 
 
+@pytest.mark.parametrize("format", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_names_are_whole_in_each_format_of_tar(tmp_path, format):
+    keys = ["a", "é", "b" * 96, f"{'c' * 90}/{'d' * 90}"]
+    with tarfile.open(tmp_path / "a.tar", "w", format=format) as archive:
+        for number, key in enumerate(keys):
+            (info := tarfile.TarInfo(f"{key}.png")).size = len(picture(number))
+            archive.addfile(info, io.BytesIO(picture(number)))
+    data = open_dataset(tmp_path)
+    assert (data.ids, data[:].tolist()) == ([f"a.tar:{key}" for key in keys], pixels(0, 1, 2, 3))
+
+
 def test_links_in_a_tar_give_their_targets_or_fail_alone(tmp_path):
     with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
         (info := tarfile.TarInfo("d/a.png")).size = len(picture(0))

@@ -26,6 +26,8 @@ _IN_TAR = -1
 _ENCRYPTED, _UTF8 = 0x1, 0x800  # a zip member's flags
 # A tar ends in two blocks of zeros, and is padded to whole records. These are their usual sizes.
 _RECORD_BYTES = (tarfile.RECORDSIZE, *(1 << bits for bits in range(15, 21)))
+# A regular file's, with no prefix to its name: the name, the size and the checksum.
+_PLAIN_HEADER = re.compile(rb"(.{100}).{24}([0-7]{11}).{13}([0-7]{6})\0 0.{188}\0.{166}", re.DOTALL)
 _CUT_SHORT = "it is cut short, or a member's header is damaged"
 
 
@@ -173,6 +175,16 @@ def _zip_entries(stream: IO[bytes]) -> Iterator[tuple[str, Location, str]]:
 
 class _StrictHeader(tarfile.TarInfo):
     """tarfile's own takes a damaged or missing header for the archive's end."""
+
+    @classmethod
+    def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> Self:
+        """Parse only a plain file's name and size. The other fields cost more than a small JPEG."""
+        plain = _PLAIN_HEADER.match(buf)
+        if not plain or int(plain[3], 8) != sum(buf) - sum(buf[148:156]) + 8 * ord(" "):
+            return super().frombuf(buf, encoding, errors)
+        info = cls(plain[1].partition(b"\0")[0].decode(encoding, errors))
+        info.size = int(plain[2], 8)
+        return info
 
     @classmethod
     def fromtarfile(cls, archive: tarfile.TarFile) -> Self:

@@ -62,6 +62,10 @@ def open_rollouts(listing: Listing, paths: list[str], options: Options) -> Datas
     return dataset
 
 
+def _pickled(members: dict[str, npz.Member]) -> list[str]:
+    return [name for name, member in members.items() if member.dtype.hasobject]
+
+
 class _Header(NamedTuple):
     layout: str
     shape: tuple[int, ...]
@@ -133,27 +137,26 @@ class Rollout(Input):
         return npz.NpzArray(self.file, member).in_place()
 
     def side_arrays(self) -> Arrays:
-        arrays = {}
         with self.naming_the_file(), zipfile.ZipFile(self.file) as archive:
-            for name in npz.array_names(archive):
-                if name == LAYOUTS[self.layout].frames:
-                    continue
-                member = npz.describe(archive, name)
-                if member.dtype.hasobject:
-                    log.warning(
-                        "%s: %s is left out: it is a pickle, which is never loaded.",
-                        self.file,
-                        name,
-                    )
-                else:
-                    arrays[name] = npz.read_whole(archive, member)
-        return arrays
+            members = self._side_members(archive)
+            for name in (pickled := _pickled(members)):
+                log.warning(
+                    "%s: %s is left out: it is a pickle, which is never loaded.", self.file, name
+                )
+            self._pickled_names = pickled
+            return {n: npz.read_whole(archive, x) for n, x in members.items() if n not in pickled}
 
     def unread(self) -> Tally:
+        return tally_of(PICKLED, (f"{self.path}/{name}" for name in self._pickled_names))
+
+    @cached_property
+    def _pickled_names(self) -> list[str]:
         with self.naming_the_file(), zipfile.ZipFile(self.file) as archive:
-            names = npz.array_names(archive)
-            pickled = [name for name in names if npz.describe(archive, name).dtype.hasobject]
-        return tally_of(PICKLED, (f"{self.path}/{name}" for name in pickled))
+            return _pickled(self._side_members(archive))
+
+    def _side_members(self, archive: zipfile.ZipFile) -> dict[str, npz.Member]:
+        names = (name for name in npz.array_names(archive) if name != LAYOUTS[self.layout].frames)
+        return {name: npz.describe(archive, name) for name in names}
 
     @cached_property
     def _header(self) -> _Header:

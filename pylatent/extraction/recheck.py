@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from pathlib import Path
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -13,13 +13,15 @@ from ..fitting import Frames
 from ..kernels.job import CPU
 from ..models import Model
 from ..models.precision import PRECISIONS
+from ..rows import Int64s
 from ..store.shard import Piece, Shard
 from ..store.tensors import Arrays
+from ..store.writer import StoreWriter
 from .self_check import SAMPLE_FRAMES, plain_latents, relative_error
 
 _FLOAT16_ROUNDING = 1e-3
-# Reading an input may take a pass over it, and a compressed one is inflated up to the row.
-_MOST_INPUTS = 4
+# Reading an archive takes a pass over it, and a compressed file is inflated up to the row.
+_MOST_INPUTS = 2
 _FIRST_ROWS = 256
 
 
@@ -30,7 +32,7 @@ def tolerance_of(recipe: Mapping[str, Any]) -> float:
 
 
 def changed_output(
-    folder: Path,
+    writer: StoreWriter,
     pieces: list[tuple[str, Piece]],
     dataset: Dataset,
     model: Model,
@@ -38,7 +40,7 @@ def changed_output(
 ) -> str | None:
     """Return how the model's latents differ from those of `pieces`, each with its shard."""
     count = min(max(model.batch_size_on(CPU), 2), SAMPLE_FRAMES)
-    samples = list(_samples(folder, pieces, dataset, count))
+    samples = list(_samples(writer, pieces, dataset, count))
     if not samples:
         return None
     now = plain_latents(model, np.concatenate([frames for frames, _ in samples]), dataset.max_value)
@@ -61,7 +63,7 @@ def _shapes(latents: Arrays) -> str:
 
 
 def _samples(
-    folder: Path, pieces: list[tuple[str, Piece]], dataset: Dataset, count: int
+    writer: StoreWriter, pieces: list[tuple[str, Piece]], dataset: Dataset, count: int
 ) -> Iterator[tuple[Frames, Arrays]]:
     """Yield frames from all over the store, with their stored latents."""
     earliest: dict[str, tuple[str, Piece]] = {}
@@ -75,12 +77,13 @@ def _samples(
         name, piece = earliest[one.path]
         offsets = _spread(min(piece.rows, _FIRST_ROWS), count // len(chosen))
         with suppress(PylatentError), one.open_rows(dataset.fitting) as read:
-            shard = Shard(folder, name)
-            rows = shard.rows_of(piece).start + offsets
-            stored = {field: values[rows] for field, values in shard.latents().items()}
+            earlier = takewhile(piece.__ne__, writer.shards[name])
+            rows = sum(other.rows for other in earlier) + offsets
+            latents = Shard(writer.folder, name).latents()
+            stored = {field: values[rows] for field, values in latents.items()}
             yield read(piece.start + offsets, False), stored
 
 
-def _spread(length: int, most: int) -> np.ndarray[Any, np.dtype[np.int64]]:
+def _spread(length: int, most: int) -> Int64s:
     """Return rising numbers below `length`, the last one among them."""
     return np.unique(np.linspace(length - 1, 0, min(most, length)).round().astype(np.int64))

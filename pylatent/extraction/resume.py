@@ -58,7 +58,7 @@ def survey(
             f"{folder}: was made from another source{f', {before}' if before else ''} "
             f"({min(lost)} is missing or different here). {_REMEDY}"
         )
-    if change := changed_output(folder, list(standing), dataset, model, wanted["recipe"]):
+    if change := changed_output(writer, list(standing), dataset, model, wanted["recipe"]):
         raise OtherStore(
             f"{folder}: was made with another model of the same weights: {change}. {_REMEDY}"
         )

@@ -119,9 +119,6 @@ class Shard(MappedFile):
 
         return list(map(Piece._make, zip(*map(column, Piece._fields), strict=True)))
 
-    def rows_of(self, piece: Piece) -> slice:
-        return self._rows[piece]
-
     def row_names(self, piece: Piece) -> list[str]:
         return self.texts("rows/name")[self._rows[piece]] if piece.rows else []
 
