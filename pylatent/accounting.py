@@ -19,6 +19,8 @@ OTHER_IMAGE = "image not named by the key"
 OTHER_SPLIT = "outside the chosen split"
 PICKLED = "pickled array"
 UNPACKED = "archive that is already unpacked"
+# These surprise nobody, so only summaries give them, and no warning.
+EXPECTED = (EXCLUDED, HIDDEN, NOT_IMAGE, OTHER_SPLIT)
 
 _EXAMPLES = 5
 

@@ -19,7 +19,7 @@ def writing_to(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise PylatentError(
-            f"{path}: cannot be written ({cause(error)}). Mend that and run the same command again."
+            f"{path}: cannot be written ({cause(error)}). Fix that and run the same command again."
         ) from error
 
 

@@ -53,12 +53,16 @@ def check_action_order(order: str | None) -> None:
         )
 
 
-def describe_action_order(layouts: Mapping[str, int], given: str | None) -> str:
+def action_order_of(layout: str, stated: Mapping[str, str]) -> str | None:
+    return stated.get(layout) or LAYOUTS[layout].action_order
+
+
+def describe_action_order(layouts: Mapping[str, int], stated: Mapping[str, str]) -> str:
     """Return a summary's line, from the number of episodes in each layout."""
-    if given:
-        return f"{given}, as was stated"
-    unknown = f"unknown: say which with --action-order {' or '.join(ACTION_ORDERS)}"
-    return "; ".join(
-        f"{LAYOUTS[name].action_order or unknown} ({count:,} in the {name} layout)"
-        for name, count in layouts.items()
-    )
+    parts = []
+    for name, count in layouts.items():
+        order, usual = action_order_of(name, stated), LAYOUTS[name].action_order
+        order = order or f"unknown: say which with --action-order {' or '.join(ACTION_ORDERS)}"
+        remark = ", as stated" * (name in stated) + f", not {usual}" * (usual not in (None, order))
+        parts.append(f"{order} ({count:,} in the {name} layout{remark})")
+    return "; ".join(parts)

@@ -7,7 +7,7 @@ from pathlib import Path
 from .errors import PylatentError
 
 # pathlib has often folded the two slashes into one already.
-_URL = re.compile(r"([a-z][a-z0-9+.-]+):/+", re.IGNORECASE)
+_URL = re.compile(r"((?:[a-z]+::)*[a-z][a-z0-9+.-]+):/+", re.IGNORECASE)
 
 
 def local_path(name: str | os.PathLike[str]) -> Path:

@@ -94,6 +94,7 @@ TREE = ["a.png", "b[1].png", "raw/a.png", "raw/deep/c.png", "x/raw/d.png"]
         ("[cd].png", [3, 4]),
         ("b[1].png", [1]),
         ("A.png", []),
+        ("r*.png", []),
     ],
 )
 def test_exclude(tmp_path, glob, excluded):
@@ -119,6 +120,7 @@ def test_a_file_of_unknown_suffix_is_an_image_if_its_first_bytes_say_so(tmp_path
         {"clip.MOV": b""},
         {"data/x.arrow": b""},
         {"more.rar": b""},
+        {"download": tar({"a.png": b""})},
         {"more.tar.gz.001": b""},
         {"clips.zip": zipped({"a.mp4": b""})},
         {"more.tar": tar({"a.npz": b""})},
@@ -152,7 +154,7 @@ def test_labels_are_metadata_and_other_splits_copies_and_arrays_are_listed(tmp_p
     }
 
 
-def test_animations_are_listed_and_stay_listed(tmp_path):
+def test_animations_are_listed_and_stay_listed(tmp_path, caplog):
     first, second = map(Image.fromarray, random_images(2, 4, 4, 3))
     gif = encoded(first, "GIF", save_all=True, append_images=[second])
     write_files(tmp_path / "in", {"0.tar": tar({"a.gif": gif, "b.png": picture(0)}), "c.gif": gif})
@@ -161,6 +163,7 @@ def test_animations_are_listed_and_stay_listed(tmp_path):
             "frames or pages after the first": {"count": 2, "examples": ["0.tar:a", "c.gif"]}
         }
         (tmp_path / "in/0.tar").touch()
+    assert "Ignored: 2 (frames or pages after the first): 0.tar:a, c.gif" in caplog.messages
 
 
 RECORD, SHARD = tfrecord({"image/encoded": picture(0)}), tar({"0.png": picture(0)})
@@ -174,6 +177,7 @@ RECORD, SHARD = tfrecord({"image/encoded": picture(0)}), tar({"0.png": picture(0
             ["train-00001-of-00004", "train-00003-of-00004"],
         ),
         ({f"a-{n}-of-3.tar": SHARD for n in (1, 3)}, ["a-2-of-3.tar"]),
+        ({f"x_train{n:02}.tar": SHARD for n in (0, 3)}, ["x_train01.tar", "x_train02.tar"]),
         ({"a.tfrecord": RECORD, "b.tfrecord": b""}, ["b.tfrecord"]),
         ({"s-000.tar": SHARD, "s-001.tar": b"", "s-003.tar": SHARD}, ["s-001.tar", "s-002.tar"]),
         (
@@ -195,6 +199,11 @@ def test_a_missing_or_empty_part_of_a_set_fails_by_name(tmp_path, files, failed)
     assert len(extract(tmp_path / "in", pixel_model(), tmp_path / "b", exclude=failed)) == len(
         store
     )
+
+
+def test_a_gap_that_may_be_meant_is_told(tmp_path):
+    write_files(tmp_path, {f"{n}.tar": SHARD for n in ("subject01", "subject03", "007", "008")})
+    assert "skips 006.tar, subject02.tar." in open_dataset(tmp_path).notes[0]
 
 
 def test_a_broken_link_fails_whichever_split_it_may_belong_to(tmp_path):

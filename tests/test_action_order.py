@@ -56,6 +56,13 @@ def test_any_other_order_is_asked_for_and_then_kept(tmp_path, names, actions, or
         assert_aligned(store.windows(2))
 
 
+def test_a_stated_order_does_not_pass_to_a_layout_that_is_added_later(tmp_path):
+    store_of(
+        tmp_path, "a.npz", {"observations": FRAMES, "actions": TO}, action_order="action-first"
+    )
+    assert_aligned(store_of(tmp_path, "b.npz", {"sx": FRAMES, "ax": FROM}).windows(2))
+
+
 def test_dreamers_rewards_and_flags_follow_its_actions(tmp_path, caplog):
     arrays = {"image": FRAMES, "action": TO * 1.0, "reward": TO * 10.0, "is_last": TO == 4}
     store = store_of(tmp_path, "a.npz", arrays)

@@ -11,8 +11,8 @@ import zipfile
 
 import pytest
 import torch
-from helpers import counts, flip_byte, frames_encoded, pixel_model, stored_images
-from sources import decoded, picture, tar, write, write_files, zipped
+from helpers import counts, flip_byte, frames_encoded, pixel_model, random_images, stored_images
+from sources import decoded, encoded, picture, tar, write, write_files, zipped
 
 from pylatent import PylatentError, extract, open_dataset, verify
 from pylatent.datasets import redundant
@@ -122,6 +122,7 @@ def test_links_in_a_tar_give_their_targets_or_fail_alone(tmp_path):
             ["cat.0.png", "dog.0.png", "cat.1.png", "dog.1.png"],
             ["cat.0", "dog.0", "cat.1", "dog.1"],
         ),
+        (["www.a.com.png", "www.b.com.png"], ["www.a.com", "www.b.com"]),
         (["1.rgb.png", "2.rgb.png"], ["1", "2"]),
         (
             ["x_jpg.rf.ab1.png", "x_jpg.rf.cd2.png", "y.png", "z.png"],
@@ -140,6 +141,7 @@ def test_each_image_of_a_tar_has_a_key_of_its_own(tmp_path, names, keys):
 
 def test_a_sample_with_only_its_caption_fails_by_name(tmp_path):
     members = {"README.txt": b"", "a.png": picture(0), "a.txt": b"a", "b.txt": b"b", "c.md": b""}
+    members["part2.txt"] = b"named like no sample"
     write(tmp_path / "in/0.tar", tar(members))
     with pytest.raises(PylatentError, match=r"\A[^\n]*0\.tar:b: its image is missing[^\n]*\Z"):
         run(tmp_path)
@@ -163,10 +165,44 @@ def test_an_archive_is_skipped_only_if_all_of_it_is_unpacked(tmp_path, suffix):
     write_files(tmp_path, files)
     data = open_dataset(tmp_path)
     assert (len(data), counts(data.ignored)) == (20, {"archive that is already unpacked": 1})
-    write(tmp_path / "frames/19.bmp", picture(99, "BMP"))  # of the same name and size
+    for number in 0, 19:
+        write(tmp_path / f"frames/{number}.bmp", picture(99 + number, "BMP"))  # of the same size
+    (tmp_path / "frames/1.bmp").unlink()
     data = open_dataset(tmp_path)
-    assert (len(data), data.ignored) == (40, {})
-    assert "unpacked only in part" in data.notes[0]
+    assert sorted(data[:].tolist()) == sorted(pixels(*range(20), 99, 118))
+    assert counts(data.ignored) == {"copy of another file": 17}
+    assert "unpacked in part" in data.notes[0]
+    assert len(open_dataset(tmp_path, exclude="frames/5.bmp")) == 21
+
+
+def test_finding_moved_files_of_one_name_and_size_inflates_an_archive_once(tmp_path, monkeypatch):
+    files = {f"{n}/rgb": encoded(random_images(64, 64, 3, seed=n), "BMP") for n in range(20)}
+    write(tmp_path / "all.tgz", PACKERS[".tgz"](files))
+    write_files(tmp_path, {f"{19 - n}/rgb": data for n, data in enumerate(files.values())})
+    rewinds, rewind = [], gzip._GzipReader._rewind
+    monkeypatch.setattr(gzip._GzipReader, "_rewind", lambda x: rewinds.append(rewind(x)))
+    assert (len(open_dataset(tmp_path)), len(rewinds) < 3) == (20, True)
+
+
+def test_other_data_among_an_archives_images_makes_it_ambiguous(tmp_path):
+    own = {"1.png": picture(0), "1.npy": b"", "metadata.parquet": b""}
+    assert len(open_dataset(write(tmp_path / "a.tar", tar(own)))) == 1
+    file = write(tmp_path / "b.zip", zipped({"banner.png": picture(0), "data/0.parquet": b""}))
+    with pytest.raises(PylatentError, match=r"b\.zip/data/0\.parquet.*--format images"):
+        open_dataset(file)
+    assert counts(open_dataset(file, format="images").ignored) == {"Parquet or Arrow": 1}
+
+
+def test_rows_of_members_that_have_gone_are_dropped_only_with_prune(tmp_path):
+    members = {f"{n}.png": picture(n) for n in range(4)}
+    write(tmp_path / "in/a.zip", zipped(members))
+    run(tmp_path)
+    with pytest.raises(PylatentError, match=r"2 rows.*a\.zip:0\.png, a\.zip:1\.png.*--prune"):
+        run(tmp_path, exclude="[01].png")
+    write(tmp_path / "in/a.zip", zipped({"3.png": picture(3)}))
+    with pytest.raises(PylatentError, match=r"3 rows.*--prune"):
+        run(tmp_path)
+    assert list(run(tmp_path, prune=True).ids) == ["a.zip:3.png"]
 
 
 def test_in_a_huge_archive_only_uncompressed_images_are_compared(tmp_path, monkeypatch):
@@ -175,7 +211,7 @@ def test_in_a_huge_archive_only_uncompressed_images_are_compared(tmp_path, monke
     write_files(tmp_path, {"0.png": picture(0), "1.bmp": picture(1, "BMP")})
     assert len(open_dataset(tmp_path)) == 2
     write(tmp_path / "1.bmp", picture(2, "BMP"))
-    assert len(open_dataset(tmp_path)) == 4
+    assert open_dataset(tmp_path).ids == ["0.png", "1.bmp", "a.tar:1"]
 
 
 def test_a_tar_of_tars_is_skipped_beside_them_and_their_names_are_imagenets_classes(tmp_path):
@@ -249,3 +285,18 @@ def test_a_format_takes_loose_images_and_zips_or_tars_or_both(tmp_path):
         data = open_dataset(tmp_path, format=format)
         assert data[:].tolist() == pixels(*seeds)
         assert sum(counts(data.ignored).values()) == 4 - len(seeds)
+
+
+@pytest.mark.parametrize(
+    "runs", [[{"devices": "cpu,cpu"}], [{"share": f"{n}/3"} for n in range(3)]]
+)
+def test_workers_and_ranks_store_a_mixed_source_as_one_process_does(tmp_path, runs):
+    nested = {"dog.tgz": PACKERS[".tgz"]({f"{n}.png": picture(n) for n in range(5)}), "a.md": b""}
+    files = {"a.zip": zipped(nested), "b.tar": tar({"cat/5.png": picture(5), "b.md": b""})}
+    write_files(tmp_path / "in", files | {"cat/6.png": picture(6)})
+    *_, store = (run(tmp_path, **options) for options in runs)
+    assert list(stored_images(store).values()) == pixels(*range(7))
+    assert store["labels"][:].tolist() == [1] * 5 + [0] * 2
+    assert store.manifest["ignored"] == {
+        "not an image": {"count": 2, "examples": ["a.zip/a.md", "b.tar/b.md"]}
+    }

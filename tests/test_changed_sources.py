@@ -173,3 +173,11 @@ def test_code_that_changes_no_output_is_no_other_model(source, monkeypatch):
     run(source, wrap_module(Network(), 4))
     monkeypatch.setitem(globals(), "helper", torch.clone)
     assert frames_encoded(run(source, wrap_module(Network(), 4))) == 0
+
+
+def test_latents_too_small_for_float16_are_no_other_model(source, monkeypatch):
+    monkeypatch.setitem(globals(), "helper", lambda x: x * 1e-5)
+    for encoded in 9, 0:
+        assert (
+            frames_encoded(run(source, wrap_module(Network(), 4), store_dtype="float16")) == encoded
+        )

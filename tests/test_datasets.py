@@ -147,7 +147,7 @@ def test_a_subset_that_comes_to_mean_other_rows_of_a_file_is_extracted_anew(tmp_
     np.save(source / "b.npy", IMAGES)
     for length in 4, 5:
         np.save(source / "a.npy", IMAGES[:length])
-        store = extract(open_dataset(source).subset([0, 6, 7]), vae, tmp_path / "out", quiet=True)
+        store = extract(open_dataset(source).subset([0, 6, 7]), vae, tmp_path / "out", prune=True)
         rows = [6 - length, 7 - length]
         assert list(store.ids) == ["a.npy:0", *(f"b.npy:{row}" for row in rows)]
         np.testing.assert_allclose(store["mu"][1:], vae.encode(IMAGES[rows])["mu"], atol=1e-4)

@@ -1,5 +1,7 @@
 """What folders stand for, loose and in archives."""
 
+import shutil
+
 import pytest
 from sources import picture, tar, write, write_files, zipped
 
@@ -84,14 +86,27 @@ def test_dev_stands_in_for_a_missing_val(tmp_path):
     assert open_dataset(tmp_path, split="val").ids == ["val/2.png"]
 
 
-def test_an_empty_class_folder_keeps_its_number(tmp_path):
-    write_folders(tmp_path, ["ant", "cat"])
-    write_files(tmp_path, {"bee/.gitkeep": b"", "annotations/a.json": b""})
-    data = open_dataset(tmp_path)
+@pytest.mark.parametrize("form", ["loose", "tar", "zip"])
+@pytest.mark.parametrize("bee", ["bee/", "bee/.gitkeep", "bee/README.md", "bee/x/", "bee/a.tmp"])
+def test_an_empty_class_folder_keeps_its_number(tmp_path, form, bee):
+    files = {"ant/0.png": picture(0), "cat/1.png": picture(1), "annotations/a.json": b"", bee: b""}
+    write_files(
+        tree := tmp_path / "loose", {path: x for path, x in files.items() if path[-1] != "/"}
+    )
+    (tree / bee.rpartition("/")[0]).mkdir(parents=True, exist_ok=True)
+    source = tree if form == "loose" else shutil.make_archive(tmp_path / "all", form, tree)
+    data = open_dataset(source, exclude="*.tmp")
     assert (data.classes, data.labels.tolist()) == (["ant", "bee", "cat"], [0, 2])
     assert "no images, but keep their numbers: bee" in data.notes[0]
-    (tmp_path / "ant/empty").mkdir()
-    assert open_dataset(tmp_path / "ant").labels is None
+    (tree / "ant/empty").mkdir()
+    assert open_dataset(tree / "ant").labels is None
+
+
+def test_an_archive_for_each_numbered_class(tmp_path):
+    write_files(tmp_path, {f"{n}.zip": zipped({f"{n}/a.png": picture(n)}) for n in range(3)})
+    assert open_dataset(tmp_path).labels.tolist() == [0, 1, 2]
+    with pytest.raises(PylatentError, match="no folders at the level of class"):
+        open_dataset(tmp_path, folders="any/class")
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -156,6 +157,22 @@ def test_specs_leave_a_checkpoint_of_another_name_as_it_was(tmp_path):
     assert load_model(tmp_path / "best.pth").notes == ()
     (tmp_path / "specs.json").write_text("damaged")
     assert torch.equal(load_model(tmp_path / "best.pth").encode(FRAMES)["mu"], before[0])
+
+
+def test_saving_again_changes_the_rule_of_no_copy(tmp_path):
+    def rules():
+        return [load_model(tmp_path / name).input.fit for name in ("first.pt", "best.pt")]
+
+    model = BurgessVAE(2, 1, 32)
+    save_model(model, tmp_path / "elsewhere")
+    shutil.copy(tmp_path / "elsewhere/model.pt", tmp_path / "first.pt")
+    save_model(model.fitted(fit="crop"), tmp_path)
+    shutil.copy(tmp_path / "model.pt", tmp_path / "best.pt")
+    for later in model.fitted(fit="top-left"), BurgessVAE(2, 1, 32).fitted(fit="resize-crop"):
+        save_model(later, tmp_path)
+        assert rules() == ["squash", "crop"]
+    shutil.copy(tmp_path / "model.pt", tmp_path / "best.pt")
+    assert rules() == ["squash", "resize-crop"]
 
 
 def test_a_link_or_copy_takes_the_rule_of_its_snapshot(tmp_path):

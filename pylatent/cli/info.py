@@ -53,7 +53,7 @@ def _describe_source(data: Dataset) -> list[str]:
         *describe_labels(data.splits, data.classes),
     ]
     if layouts := Counter(one.layout for one in data.inputs if one.is_episode):
-        lines.append(f"Action order: {describe_action_order(layouts, None)}")
+        lines.append(f"Action order: {describe_action_order(layouts, {})}")
     unread = data.all_unread()
     lines += accounting.describe(accounting.ignored_in(unread), unread.get(accounting.METADATA))
     return lines + [f"Note: {note}" for note in data.notes]

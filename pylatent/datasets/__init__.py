@@ -1,6 +1,7 @@
 """Sources of images."""
 
-from .base import Dataset, Input
+from .base import Input
+from .dataset import Dataset
 from .opening import open_dataset
 
 __all__ = ["Dataset", "Input", "open_dataset"]

@@ -1,6 +1,7 @@
 """One pass over an archive, to find its rows and to account for its other members."""
 
 from codecs import BOM_UTF8
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -14,11 +15,13 @@ from ..rows import Int64s
 from . import archives, kinds, webdataset
 from .archives import NOWHERE, Member, Parents
 from .decoding import MAX_FILE_BYTES
-from .exclusion import Exclusion
-from .files import folder_of, is_in_litter
+from .files import folder_of, without_data
 from .options import Ambiguous, Options
 from .packed import open_unpacked
 from .webdataset import Sample
+
+# From a member's path to why it is not even looked at, if it is not.
+Reason = Callable[[str], str | None]
 
 _MAX_LABEL_BYTES = 64
 
@@ -35,19 +38,22 @@ class ArchiveIndex(NamedTuple):
     repeats: frozenset[int]  # the rows whose member has the name of an earlier one
     unread: Tally
     excluded_hash: int  # of the images that are excluded; 0 for none
+    empty_folders: list[str]
+    other_data: dict[str, str]  # a member of each kind that may hold images, and is no image's own
+    has_tiffs: bool
 
 
-def index_archive(file: Path, path: str, options: Options, excludes: Exclusion) -> ArchiveIndex:
-    scan = _Scan(file, path, options, excludes)
+def index_archive(file: Path, path: str, options: Options, reason: Reason) -> ArchiveIndex:
+    scan = _Scan(file, path, options, reason)
     with open_unpacked(file) as opened:
-        for member, stream in archives.walk(opened, lambda member, _: not scan.reason(member)):
+        for member, stream in archives.walk(opened, lambda member, _: not reason(member.path)):
             scan.add(member, stream)
     return scan.index()
 
 
 class _Scan:
-    def __init__(self, file: Path, path: str, options: Options, excludes: Exclusion) -> None:
-        self._file, self._path, self._excludes = file, path, excludes
+    def __init__(self, file: Path, path: str, options: Options, reason: Reason) -> None:
+        self._file, self._path, self._reason = file, path, reason
         self._field = options.key and options.key.lower()
         label_key = options.label_key
         self._label_fields = [label_key.lower()] if label_key else webdataset.LABEL_FIELDS
@@ -59,18 +65,17 @@ class _Scan:
         self._labels: dict[str, tuple[str, int]] = {}
         self._whole_names: list[Sample] = []  # the rows that are no WebDataset samples
         self._repeats: dict[str, int] = {}
+        self._folders: list[str] = []
+        self._data: dict[str, str] = {}  # each one's kind
         self._unread: Tally = {}
 
-    def reason(self, member: Member) -> str | None:
-        """Return why a member is not even looked at, if it is not."""
-        if is_in_litter(member.path):
-            return accounting.HIDDEN
-        return accounting.EXCLUDED if self._excludes(f"{self._path}/{member.path}") else None
-
     def add(self, member: Member, stream: IO[bytes]) -> None:
-        path = member.path
-        if reason := self.reason(member):
-            if reason == accounting.EXCLUDED and kinds.kind_by_name(path) != accounting.NOT_IMAGE:
+        path, reason = member.path, self._reason(member.path)
+        if member.is_folder:
+            self._folders += [] if reason else [path[:-1]]
+            return
+        if reason:
+            if reason != accounting.HIDDEN and kinds.kind_by_name(path) != accounting.NOT_IMAGE:
                 self._excluded.append(path)
             self._ignore(reason, path)
             return
@@ -92,6 +97,8 @@ class _Scan:
         elif kind not in (kinds.IMAGE, kinds.ARCHIVE, kinds.UNREAD_ARCHIVE):
             self._others += [path] if has_samples else []
             self._ignore(kind, path)
+            if kind in kinds.DATA and not kinds.is_table_of_notes(path):
+                self._data[path] = kind
         elif path in self._members:
             self._repeats[path] = self._repeats.get(path, 0) + 1
         elif kind == kinds.IMAGE and has_samples:
@@ -133,6 +140,7 @@ class _Scan:
             home = homes.setdefault((folder_of(path), member.parents), len(homes))
             home_numbers += [home] * (1 + copies)
         excluded = "\0".join(self._excluded).encode(errors="surrogateescape")
+        keys = {webdataset.key_of(path) for path in by_path} if self._data else set()
         return ArchiveIndex(
             keys=[sample.key for sample in rows],
             locations=np.array(locations, np.int64).reshape(-1, len(NOWHERE)),
@@ -143,6 +151,9 @@ class _Scan:
             repeats=frozenset(repeats),
             unread=self._unread,
             excluded_hash=xxhash.xxh3_64_intdigest(excluded) >> 1 if excluded else 0,
+            empty_folders=without_data(self._folders, self._members) if self._folders else [],
+            other_data={k: p for p, k in self._data.items() if webdataset.key_of(p) not in keys},
+            has_tiffs=any(path.lower().endswith((".tif", ".tiff")) for path in by_path),
         )
 
     def _ignore(self, reason: str, path: str) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
+import xxhash
 
 from .. import accounting
 from ..accounting import Tally
@@ -17,8 +18,7 @@ from .archive_index import ArchiveIndex, index_archive
 from .archives import Location, MemberReader
 from .base import Arrays
 from .decoding import BadImage
-from .exclusion import Exclusion
-from .files import name_of
+from .files import Listing, is_in_litter, name_of
 from .numbered import is_shard
 from .options import Options
 from .shards import Shard
@@ -38,10 +38,11 @@ class ImageArchive(Shard):
     is_flat = False  # a shard, whose own folders are taken to be neither classes nor splits
     expected_folders: frozenset[str] | None = None  # where that rests on other shards' folders
 
-    def __init__(self, file: Path, path: str, options: Options, excludes: Exclusion) -> None:
+    def __init__(self, file: Path, path: str, options: Options, listing: Listing) -> None:
         super().__init__(file, path, options)
         self.listed = {}
-        self._excludes = excludes
+        self._excludes = listing.excludes
+        self._unpacked = listing.unpacked_members.get(path, frozenset())
         self._damage: dict[int, str] = {}  # by row, as reading finds it
 
     @cached_property
@@ -49,12 +50,26 @@ class ImageArchive(Shard):
         """All its rows, chosen or not."""
         self.watch()
         with self.naming_the_file():
-            return index_archive(self.file, self.path, self.options, self._excludes)
+            return index_archive(self.file, self.path, self.options, self._why_left_out)
+
+    def _why_left_out(self, member: str) -> str | None:
+        if is_in_litter(member):
+            return accounting.HIDDEN
+        if member in self._unpacked:
+            return accounting.COPY
+        return accounting.EXCLUDED if self._excludes.member(self.path, member) else None
 
     @property
     def folders(self) -> list[str]:
         """The folder that each of `index.homes` stands for, below the archive's own."""
-        return folders_in(self.path, [folder for folder, _ in self.index.homes])
+        return self.as_unpacked([folder for folder, _ in self.index.homes])
+
+    def as_unpacked(self, folders: list[str]) -> list[str]:
+        """Return its folders as they would be if the archives in it were unpacked."""
+        own = archives.without_suffix(name_of(self.path))
+        # A shard's name is no folder, inside it either. But `7.zip` may hold the class `7/`.
+        is_counted = is_shard(own) and len(own) > 2 and self.options.folders is None
+        return [_as_unpacked(folder, own if is_counted else "") for folder in folders]
 
     @cached_property
     def _numbers(self) -> Int64s:
@@ -100,8 +115,14 @@ class ImageArchive(Shard):
 
     def stamp(self) -> Stamp:
         """Return a stamp that also changes with the options that may change its rows."""
-        chosen = b"" if self.chosen is None else self.chosen.tobytes()
-        return super().stamp().salted(ascii(self._excludes.globs).encode() + chosen)
+        return super().stamp().salted(self._choice)
+
+    @cached_property
+    def _choice(self) -> bytes:
+        chosen = None if self.chosen is None else self.chosen.tolist()
+        return xxhash.xxh3_64_digest(
+            ascii([self._excludes.globs, sorted(self._unpacked), chosen]).encode()
+        )
 
     def content_hash(self) -> int:
         return super().content_hash() ^ self.index.excluded_hash
@@ -135,20 +156,14 @@ class ImageArchive(Shard):
         return data
 
 
-def folders_in(archive: str, folders: list[str]) -> list[str]:
-    """Return folders within an archive as they would be if it and those in it were unpacked."""
-    own = archives.without_suffix(name_of(archive))
-    unpacked = []
-    for folder in folders:
-        names = [own] if is_shard(archive) else []  # a shard's name is no folder, inside it either
-        parts = []
-        for part in folder.split("/"):
-            if archives.is_archive(part):
-                names.append(archives.without_suffix(part))
-                parts += [] if is_shard(part) else names[-1:]
-            elif part not in ("", ".", "..", *names[-1:]):
-                parts.append(part)
-            elif split := split_in_name(part):
-                parts.append(split)
-        unpacked.append("/".join(parts))
-    return unpacked
+def _as_unpacked(folder: str, archive: str) -> str:
+    parts = []
+    for part in folder.split("/"):
+        if archives.is_archive(part):
+            archive = archives.without_suffix(part)
+            parts.append("" if is_shard(archive) else archive)
+        elif part != archive:
+            parts.append(part)
+        else:
+            parts.append(split_in_name(part) or "")
+    return "/".join(part for part in parts if part not in ("", ".", ".."))

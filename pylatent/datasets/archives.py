@@ -25,9 +25,16 @@ _SUFFIX = re.compile(f"({'|'.join(map(re.escape, SUFFIXES))})$", re.IGNORECASE)
 _IN_TAR = -1
 _ENCRYPTED, _UTF8 = 0x1, 0x800  # a zip member's flags
 # A tar ends in two blocks of zeros, and is padded to whole records. These are their usual sizes.
-_RECORD_BYTES = (tarfile.RECORDSIZE, *(1 << bits for bits in range(15, 21)))
-# A regular file's, with no prefix to its name: the name, the size and the checksum.
-_PLAIN_HEADER = re.compile(rb"(.{100}).{24}([0-7]{11}).{13}([0-7]{6})\0 0.{188}\0.{166}", re.DOTALL)
+_RECORD_BYTES = (
+    tarfile.RECORDSIZE,
+    126 * tarfile.BLOCKSIZE,
+    *(1 << bits for bits in range(15, 21)),
+)
+# A regular file's, with no prefix to its name (GNU keeps times there): name, size and checksum.
+_PLAIN_HEADER = re.compile(
+    rb"(.{100}).{24}([0-7]{11}).{13}([0-7]{6})\0 0.{100}(?:ustar  \0.{247}|.{88}\0.{166})",
+    re.DOTALL,
+)
 _CUT_SHORT = "it is cut short, or a member's header is damaged"
 
 
@@ -64,6 +71,10 @@ class Member(NamedTuple):
     problem: str  # why it cannot be read, with the remedy; or empty
     in_zip: bool
 
+    @property
+    def is_folder(self) -> bool:
+        return self.path.endswith("/") or not self.path
+
 
 def walk(
     stream: IO[bytes],
@@ -71,10 +82,10 @@ def walk(
     prefix: str = "",
     parents: Parents = (),
 ) -> Iterator[tuple[Member, IO[bytes]]]:
-    """Yield each file of an unpacked archive, with the stream that `open_member` takes for it.
+    """Yield each entry of an unpacked archive, with the stream that `open_member` takes for it.
 
-    A nested archive is replaced by its members if `enters` says so. If it is damaged, it follows
-    those that could be found, with a problem.
+    A nested archive is replaced by a folder and its members if `enters` says so. If it is damaged,
+    it follows those that could be found, with a problem.
     """
     in_zip = is_zip(stream)
     for name, location, problem in (_zip_entries if in_zip else _tar_entries)(stream):
@@ -85,6 +96,7 @@ def walk(
             problem = f"is nested in more than {MAX_DEPTH} archives. Unpack them."
             yield member._replace(problem=problem), stream
         else:
+            yield member._replace(path=f"{member.path}/"), stream
             try:
                 inner = unpacked(open_member(stream, location))
                 yield from walk(inner, enters, f"{member.path}/", (*parents, location))
@@ -167,10 +179,9 @@ def _zip_entries(stream: IO[bytes]) -> Iterator[tuple[str, Location, str]]:
         if not info.flag_bits & _UTF8:  # macOS writes UTF-8 without saying so
             with suppress(UnicodeError):
                 name = name.encode("cp437").decode()
-        if not name.endswith("/"):
-            where = info.header_offset, info.file_size, info.compress_type, info.compress_size
-            problem = "is encrypted. Unpack the archive." if info.flag_bits & _ENCRYPTED else ""
-            yield name, Location(*where, info.CRC), problem
+        where = info.header_offset, info.file_size, info.compress_type, info.compress_size
+        problem = "is encrypted. Unpack the archive." if info.flag_bits & _ENCRYPTED else ""
+        yield name, Location(*where, info.CRC), problem
 
 
 class _StrictHeader(tarfile.TarInfo):
@@ -211,7 +222,9 @@ def _tar_entries(stream: IO[bytes]) -> Iterator[tuple[str, Location, str]]:
             if location:
                 files[posixpath.normpath(info.name)] = location
                 yield info.name, location, ""
-            elif not info.isdir():
+            elif info.isdir():
+                yield f"{info.name}/", NOWHERE, ""
+            else:
                 problem = "is a link or is sparse, so it has no bytes. Pack it again with tar -h."
                 yield info.name, NOWHERE, problem
         _check_end(stream, archive.offset)
@@ -225,4 +238,7 @@ def _check_end(stream: IO[bytes], end: int) -> None:
     size = stream.tell()
     padding = size - end - 2 * tarfile.BLOCKSIZE
     if padding >= tarfile.RECORDSIZE and all(padding >= n or size % n for n in _RECORD_BYTES):
-        raise ValueError(f"its last {size - end:,} bytes are zeros, as after a broken download")
+        raise ValueError(
+            f"its last {size - end:,} bytes are zeros, as after a broken download; if it is whole, "
+            "pack it again without tar's -b"
+        )

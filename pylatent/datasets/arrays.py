@@ -13,7 +13,8 @@ import numpy as np
 from ..errors import PylatentError
 from ..fitting import Fitting, Frames
 from . import base
-from .base import Arrays, Column, Dataset, Input, OnBadRow, ReadFrames, ReadRows
+from .base import Arrays, Column, Input, OnBadRow, ReadFrames, ReadRows
+from .dataset import Dataset
 from .gathering import Cache
 from .labels import class_names, column_of, columns_of
 from .options import Ambiguous, Options

@@ -20,7 +20,8 @@ from ..pickles import plain, read_dict
 from ..rows import natural_order
 from . import npz
 from .arrays import ArrayInput, of_bytes
-from .base import Arrays, Column, Dataset
+from .base import Arrays, Column
+from .dataset import Dataset
 from .files import Listing, folder_of, joined, name_of
 from .options import BYTES, Options
 from .packed import open_unpacked

@@ -1,6 +1,7 @@
 """A collection of images: loose files, tars and zips, read together."""
 
 import os
+from collections import Counter
 from collections.abc import Iterable
 
 import numpy as np
@@ -9,8 +10,9 @@ from ..accounting import some_of
 from ..errors import PylatentError
 from . import archives
 from .archive_input import ImageArchive
-from .base import Dataset, Input
+from .base import Input
 from .celeba import CelebA
+from .dataset import Dataset
 from .decoding import looks_like_mask
 from .files import Listing, folder_of, in_source_order, joined, name_of
 from .image_labels import ImageLabels
@@ -38,7 +40,7 @@ def open_collection(listing: Listing, paths: list[str], options: Options) -> Dat
             f"{listing.source}: is read as images, which takes no {option}. Leave that out."
         )
     packed = {
-        path: ImageArchive(listing.root / path, path, options, listing.excludes)
+        path: ImageArchive(listing.root / path, path, options, listing)
         for path in filter(archives.is_archive, paths)
     }
     loose = [path for path in paths if path not in packed]
@@ -68,6 +70,9 @@ def open_collection(listing: Listing, paths: list[str], options: Options) -> Dat
     )
     dataset.attribute_names, dataset.is_encoded = celeba.attribute_names, True
     listing.notes.extend(_notes(labels))
+    for one in labels.read:
+        for kind, member in one.index.other_data.items():
+            listing.packed_data.setdefault(kind, []).append(f"{one.path}/{member}")
     return dataset
 
 
@@ -140,8 +145,11 @@ def _refuse_masks(inputs: list[ImageFile | ImageArchive]) -> None:
 def _notes(labels: ImageLabels) -> Iterable[str]:
     if empty := labels.empty_classes:
         yield f"These classes have no images, but keep their numbers: {some_of(empty)}."
-    if folders := [folder or "." for folder in labels.unlabelled_folders]:
-        yield f"The images in these folders have no class, and the label -1: {some_of(folders)}."
+    if folders := [folder or "the top one" for folder in labels.unlabelled_folders]:
+        yield f"The label is -1 in these folders, which are no classes: {some_of(folders)}."
+    cases = Counter(map(str.casefold, labels.classes))
+    if twins := [name for name in labels.classes if cases[name.casefold()] > 1]:
+        yield f"These are separate classes, though they differ only in case: {some_of(twins)}."
     named = [one.path for one in labels.read if not is_shard(one.path) and not any(one.folders)]
     if len(named := [p for p in named if not split_in_name(p)]) > 1 and not labels.columns:
         yield (

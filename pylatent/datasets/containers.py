@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from ..accounting import OTHER_ARRAY, Tally, tally_of
 from . import hdf5, npz
 from .arrays import ArrayInput, settle
-from .base import Arrays, Dataset
+from .base import Arrays
+from .dataset import Dataset
 from .files import Listing
 from .labels import choose_arrays
 from .options import Options

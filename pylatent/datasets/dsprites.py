@@ -9,7 +9,8 @@ import numpy as np
 from ..errors import PylatentError
 from . import npz
 from .arrays import ArrayInput, settle
-from .base import CLASS_COLUMN, Arrays, Column, Dataset
+from .base import CLASS_COLUMN, Arrays, Column
+from .dataset import Dataset
 from .files import Listing, name_of
 from .options import UNIT, Options
 from .splits import choose

@@ -30,11 +30,13 @@ class Listing(NamedTuple):
     paths: list[str]  # relative to the root, in source order
     # A broken link may stand for a whole folder of inputs, so it fails by name.
     broken_links: frozenset[str]
-    empty_folders: list[str]  # which may have hidden files
+    empty_folders: list[str]  # as `without_data` finds them
     excludes: Exclusion
     unlisted: Tally  # what is hidden or excluded, and so not among `paths`
     reasons: dict[str, str]  # why some of `paths` are no inputs, as the formats find out
     notes: list[str]  # for a summary, likewise
+    unpacked_members: dict[str, frozenset[str]]  # of each archive that is unpacked in part
+    packed_data: dict[str, list[str]]  # by kind: the members of archives that no format reads
 
     def ending_in(self, *suffixes: str) -> list[str]:
         return [path for path in self.paths if path.lower().endswith(suffixes)]
@@ -68,6 +70,16 @@ def joined(*parts: str) -> str:
     return "/".join(filter(None, parts))
 
 
+def without_data(folders: Iterable[str], files: Iterable[str]) -> list[str]:
+    """Return the folders that have none of `files` in or below them, but for a README."""
+    used = {""}
+    for folder in {folder_of(p) for p in files if not name_of(p).lower().startswith("readme")}:
+        while folder not in used:
+            used.add(folder)
+            folder = folder_of(folder)
+    return [folder for folder in folders if folder not in used]
+
+
 def in_source_order(paths: list[str], more: Iterable[str]) -> list[str]:
     """Merge `more` into `paths`, which are in source order already."""
     more = set(more)
@@ -82,7 +94,9 @@ def in_source_order(paths: list[str], more: Iterable[str]) -> list[str]:
 
 def list_files(source: Path, excludes: Exclusion | None = None) -> Listing:
     """List a folder with its subfolders. A single file goes by its name."""
-    listing = Listing(source, source, [], frozenset(), [], excludes or Exclusion(), {}, {}, [])
+    listing = Listing(
+        source, source, [], frozenset(), [], excludes or Exclusion(), {}, {}, [], {}, {}
+    )
     if not source.is_dir():
         return listing._replace(root=source.parent, paths=[source.name])
     try:
@@ -101,6 +115,7 @@ def list_files(source: Path, excludes: Exclusion | None = None) -> Listing:
             accounting.add(listing.unlisted, accounting.LINKED_TWICE, path)
         else:
             listing.paths.append(path)
+    listing.empty_folders.extend(without_data((name[:-1] for name in names), listing.paths))
     return listing._replace(broken_links=frozenset(broken_links))
 
 
@@ -118,7 +133,7 @@ def _scan(listing: Listing) -> tuple[dict[str, list[str]], list[str]]:
         if (real := (root / folder).resolve()) in seen:
             continue
         seen.add(real)
-        names[folder], is_empty = [], True
+        names[folder] = []
         with os.scandir(root / folder) as entries:
             for entry in sorted(entries, key=_natural_order):
                 is_link = entry.is_symlink()
@@ -127,7 +142,6 @@ def _scan(listing: Listing) -> tuple[dict[str, list[str]], list[str]]:
                 if is_litter(entry.name):
                     _leave_out(listing, accounting.HIDDEN, folder + name)
                     continue
-                is_empty = False
                 if excludes(folder + name):
                     _leave_out(listing, accounting.EXCLUDED, folder + name)
                     continue
@@ -136,8 +150,6 @@ def _scan(listing: Listing) -> tuple[dict[str, list[str]], list[str]]:
                 elif name.endswith("/"):
                     (links if is_link else folders).append(folder + name)
                 names[folder].append(name)
-        if is_empty and folder:
-            listing.empty_folders.append(folder[:-1])
     return names, broken_links
 
 

@@ -12,7 +12,9 @@ from .splits import FOLDER_SPLITS, SPLIT_NAMES, split_of_folder
 Below = dict[str, list[str]]
 
 # Beside a split these are no classes, and as the only folder neither are these.
-_BESIDE_SPLITS = re.compile(r"(un(label+ed|sup\w*)|samples?|examples?|previews?|pred\w*)[-_]?\d*")
+_BESIDE_SPLITS = re.compile(
+    r"(un(label+ed|sup\w*)|samples?|examples?|previews?|pred\w*|assets|docs|figures)[-_]?\d*"
+)
 _WRAPPERS = frozenset({"data", "dataset", "images", "img", "imgs", "jpegimages"})
 
 
@@ -36,7 +38,9 @@ def read_folders(
     # `classes` has the parts from each folder's class down, so the rest is that class's parent.
     homes = {"/".join(below[folder][: -len(parts)]) for folder, parts in classes.items()}
     names = {parts[0] for parts in classes.values()}
-    names |= {name_of(folder) for folder in empty if folder_of(folder) in homes}
+    # One archive may have an empty folder whose images are in another.
+    used = {"/".join(parts[: n + 1]) for parts in below.values() for n in range(len(parts))}
+    names |= {name_of(folder) for folder in set(empty) - used if folder_of(folder) in homes}
     numbers = {name: number for number, name in enumerate(sorted(names))}
     return Folders(list(numbers), {f: numbers[parts[0]] for f, parts in classes.items()}, splits)
 

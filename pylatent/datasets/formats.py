@@ -12,6 +12,7 @@ from ..accounting import (
     NOT_IMAGE,
     OTHER_SPLIT,
     Tally,
+    some_of,
 )
 from ..errors import PylatentError
 from . import (
@@ -28,10 +29,10 @@ from . import (
     svhn,
     tfrecords,
 )
-from .base import Dataset
 from .collection import collection_format, open_collection
+from .dataset import Dataset
 from .files import Listing, folder_of, in_source_order, name_of
-from .numbered import missing_parts
+from .numbered import find_gaps
 from .options import Options
 from .redundant import triage
 
@@ -110,9 +111,15 @@ def open_files(listing: Listing, format: str | None, options: Options) -> Datase
         # Those that are unpacked or hold no image belong to their sets too.
         spare = [path for path, reason in listing.reasons.items() if reason != ANOTHER_FORMAT]
         shards = list(filter(archives.is_archive, paths + spare)) if name == "images" else paths
-        missing = [path for path in missing_parts(shards) if not listing.excludes(path)]
+        missing, doubtful = (
+            [path for path in some if not listing.excludes(path)] for some in find_gaps(shards)
+        )
         paths = in_source_order(paths, missing)
+        if doubtful:
+            listing.notes.append(f"The numbering of the files skips {some_of(doubtful)}.")
     dataset = FORMATS[name].open(listing, paths, options)
+    if listing.packed_data and not format:
+        raise _several_formats(listing, {name: paths}, listing.packed_data)
     unread = _account(listing, paths if options.split else [], dataset)
     dataset.adopt(unread=unread, notes=listing.notes)
     return dataset
@@ -137,8 +144,7 @@ def _files_by_format(listing: Listing, names: list[str], options: Options) -> di
             is_readable = kind in (kinds.IMAGE, kinds.ARCHIVE, kinds.ARRAYS)
             listing.reasons[path] = ANOTHER_FORMAT if is_readable else kind
     packed = [path for path in collected if archives.is_archive(path)]
-    has_loose_data = bool(found) or len(packed) < len(collected)
-    listing.reasons.update(triage(listing, packed, has_loose_data))
+    triage(listing, packed, sum(map(len, found.values())) + len(collected) - len(packed))
     collected = [path for path in collected if path not in listing.reasons]
     if images := in_source_order(found.pop("images", []), collected):
         found = {"images": images} | found
@@ -151,15 +157,12 @@ def _unreadable_data(listing: Listing) -> dict[str, list[str]]:
     for path in sorted(path for path, kind in listing.reasons.items() if kind in kinds.DATA):
         data.setdefault(listing.reasons[path], []).append(path)
     if tables := data.pop(kinds.PARQUET, None):
-        # Tables of captions and addresses, such as img2dataset writes for each shard or folder.
-        shards = {*map(archives.without_suffix, listing.paths), *map(folder_of, listing.paths)}
+        # img2dataset writes a table of captions and addresses for each shard or numbered folder.
+        shards = set(map(archives.without_suffix, listing.paths))
+        shards |= {folder for folder in map(folder_of, listing.paths) if name_of(folder).isdigit()}
         shards |= {path.rpartition(".")[0] for path in listing.ending_in(".tfrecord")}
-        stems = {path: path.rpartition(".")[0] for path in tables}
-        if tables := [
-            path
-            for path, stem in stems.items()
-            if stem not in shards and not name_of(stem).lower().startswith(("metadata", "latents"))
-        ]:
+        tables = [path for path in tables if path.rpartition(".")[0] not in shards]
+        if tables := [path for path in tables if not kinds.is_table_of_notes(path)]:
             data[kinds.PARQUET] = tables
     return data
 
@@ -210,13 +213,20 @@ def _only_one(listing: Listing, found: dict[str, list[str]], rivals: dict[str, l
     strays = [path for name in others for path in found[name]]
     distinct = [name for name in found if FORMATS[name].is_distinct]
     if rivals or (others and (distinct != [first] or len(strays) > len(found[first]))):
-        named = {_format_name(name, paths): paths for name, paths in found.items()}
-        each = (f"{name} ({len(x):,}, such as {x[0]})" for name, x in (named | rivals).items())
-        raise PylatentError(
-            f"{listing.source}: holds files of several formats: {' and '.join(each)}. Choose with "
-            f"--format {' or '.join(named)}, or leave files out with --exclude."
-        )
+        raise _several_formats(listing, found, rivals)
     return first
+
+
+def _several_formats(
+    listing: Listing, found: dict[str, list[str]], rivals: dict[str, list[str]]
+) -> PylatentError:
+    named = {_format_name(name, paths): paths for name, paths in found.items()}
+    each = (f"{name} ({len(x):,}, such as {x[0]})" for name, x in (named | rivals).items())
+    unpack = " To read such an archive, unpack it first." * any(k in rivals for k in _TO_UNPACK)
+    return PylatentError(
+        f"{listing.source}: holds files of several formats: {' and '.join(each)}. Choose with "
+        f"--format {' or '.join(named)}, or leave files out with --exclude.{unpack}"
+    )
 
 
 def _format_name(name: str, paths: list[str]) -> str:

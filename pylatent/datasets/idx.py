@@ -10,7 +10,8 @@ from pathlib import Path
 from ..accounting import COPY
 from ..errors import PylatentError
 from .arrays import ArrayInput, settle
-from .base import CLASS_COLUMN, Arrays, Dataset
+from .base import CLASS_COLUMN, Arrays
+from .dataset import Dataset
 from .exclusion import Exclusion
 from .files import Listing, folder_of, joined, name_of
 from .options import Options

@@ -1,10 +1,11 @@
 """The split and labels of each image in a collection, from its folder and from lists."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from ..accounting import NO_IMAGES
 from ..errors import PylatentError
 from . import archives
 from .archive_input import ImageArchive
@@ -47,12 +48,9 @@ class ImageLabels:
         self._homes = {one.path: _homes_of(one, one in self.read) for one in packed}
         self._unsharded = _without_shard_folders(listing, loose)
         folders = {*self._unsharded.values(), *(f for some in self._homes.values() for f in some)}
-        self._all_folders = folders
-        # A broken link with no suffix most likely stands for a folder.
-        empty = {
-            *listing.empty_folders,
-            *(p for p in listing.broken_links if "." not in name_of(p)),
-        }
+        known = (self._homes[one.path] for one in packed if one.is_flat or one in self.read)
+        self._all_folders = {*self._unsharded.values(), *(f for some in known for f in some)}
+        empty = set(_empty_folders(listing, self.read))
         try:
             self._folders = found = read_folders(folders, empty, options.folders)
         except Ambiguous as error:
@@ -61,6 +59,10 @@ class ImageLabels:
             raise Ambiguous(
                 f"{listing.source}: has class folders, and archives with labels of their own. "
                 "Say --folders none, or read the two separately."
+            )
+        if "class" in (options.folders or ()) and not found.classes:
+            raise Ambiguous(
+                f"{listing.source}: has no folders at the level of class. Check --folders."
             )
         is_one_wrapper = packed and len(found.classes) == 1 and options.folders is None
         if self.has_label_members or celeba.identities or is_one_wrapper:
@@ -96,7 +98,7 @@ class ImageLabels:
 
     def splits_in(self, archive: ImageArchive) -> list[str | None]:
         """Return the split of each of an archive's rows, or one for all."""
-        by_name = split_in_name(archive.path)
+        by_name = _split_by_name(archive.path)
         return [self._split(*row) or by_name for row in self._rows(archive)]
 
     def labels_in(self, archive: ImageArchive) -> Arrays:
@@ -169,14 +171,40 @@ def _sound(packed: Iterable[ImageArchive], most: int | None = None) -> list[Imag
 
 
 def _homes_of(archive: ImageArchive, is_read: bool) -> list[str]:
-    home, name = folder_of(archive.path), archives.without_suffix(name_of(archive.path))
     inner = archive.folders if is_read and not archive.is_flat else [""]
-    names_a_split = any(split_of_folder(part) for f in (home, *inner) for part in f.split("/"))
+    return [joined(_home_of(archive.path, inner), folder) for folder in inner]
+
+
+def _home_of(archive: str, inner: list[str]) -> str:
+    """Return the folder that an archive would be unpacked in, given the folders that it holds."""
+    home, name = folder_of(archive), archives.without_suffix(name_of(archive))
     if _WORDNET_ID.fullmatch(name):
-        home = joined(home, name)
-    elif any(inner) and not names_a_split:
-        home = joined(home, split_in_name(name) or "")
-    return [joined(home, folder) for folder in inner]
+        return joined(home, name)
+    if not any(inner) or any(
+        split_of_folder(part) for f in (home, *inner) for part in f.split("/")
+    ):
+        return home
+    return joined(home, _split_by_name(name) or "")
+
+
+def _split_by_name(archive: str) -> str | None:
+    """`train_test.zip` is of neither split."""
+    named = {split_in_name(word) for word in re.split(r"[\W_]", name_of(archive))} - {None}
+    return split_in_name(archive) if len(named) < 2 else None
+
+
+def _empty_folders(listing: Listing, packed: Iterable[ImageArchive]) -> Iterator[str]:
+    yield from listing.empty_folders
+    # A broken link with no suffix most likely stands for a folder.
+    yield from (path for path in listing.broken_links if "." not in name_of(path))
+    yield from (
+        _home_of(path, [])
+        for path, why in listing.reasons.items()
+        if why == NO_IMAGES and _WORDNET_ID.match(name_of(path))
+    )
+    for one in packed:
+        home = _home_of(one.path, one.folders)
+        yield from (joined(home, f) for f in one.as_unpacked(one.index.empty_folders) if f)
 
 
 def _without_shard_folders(listing: Listing, loose: list[str]) -> dict[str, str]:
@@ -189,6 +217,7 @@ def _without_shard_folders(listing: Listing, loose: list[str]) -> dict[str, str]
         has_notes = not notes.isdisjoint([f"{folder}_stats.json", f"{folder}.parquet"])
         return has_notes or bool(re.match(rf"{name_of(folder)}\d{{3,}}\.", examples[folder]))
 
-    by_thousands = all(folder.endswith("000") for folder in numbered)  # as FFHQ's are
+    numbers = [int(name_of(folder)) for folder in numbered]
+    by_thousands = 0 in numbers and not any(number % 1000 for number in numbers)  # as FFHQ's are
     shards = {folder for folder in numbered if by_thousands or is_img2dataset(folder)}
     return {folder: folder_of(folder) if folder in shards else folder for folder in examples}

@@ -1,14 +1,15 @@
 """What kind of thing a file is, by its name or else its first bytes."""
 
-import os
 import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
 from ..accounting import NOT_IMAGE
+from ..errors import is_from_system
 from . import archives, decoding
 from .files import name_of
+from .packed import first_bytes, unpacked
 
 IMAGE = "image"
 ARCHIVE = "archive"
@@ -37,6 +38,8 @@ _KINDS = {suffix: kind for kind, suffixes in _SUFFIXES.items() for suffix in suf
 _UNREAD_ARCHIVE = re.compile(
     r"\.(tar\.(lz4?|lzma|lzo|z|br)|(tar(\.\w+)?|tgz|zip|7z)\.(part)?[-_]?(\d+|a[a-z])|z\d\d)$"
 )
+_MEANINGLESS = ("", ".crdownload", ".download", ".part")
+_TAR_MAGIC = slice(257, 262)
 
 
 def kind_by_name(path: str) -> str | None:
@@ -47,6 +50,8 @@ def kind_by_name(path: str) -> str | None:
         return _KINDS[suffix]
     if archives.is_archive(name):
         return ARCHIVE
+    if name.removesuffix(".gz").endswith("-ubyte"):
+        return ARRAYS
     return UNREAD_ARCHIVE if _UNREAD_ARCHIVE.search(name) else None
 
 
@@ -59,17 +64,28 @@ def kind_of(path: str, read: Callable[[int], bytes]) -> str:
 
 def kind_of_file(root: Path, path: str) -> str:
     """Return a file's kind. One that cannot be opened may be an image, and must fail as one."""
-
-    def read(size: int) -> bytes:
-        if not os.path.isfile(file := f"{root}/{path}"):  # noqa: PTH113
-            return b""
-        with open(file, "rb", buffering=0) as opened:  # noqa: PTH123
-            return opened.read(size)
-
+    if kind := kind_by_name(path):
+        return kind
+    if not (file := root / path).is_file():
+        return NOT_IMAGE
     try:
-        return kind_of(path, read)
-    except OSError:
-        return IMAGE
+        with file.open("rb") as opened:
+            if decoding.looks_like_image(first_bytes(opened, decoding.HEAD_BYTES)):
+                return IMAGE
+            # Many other formats are zips too, and have suffixes of their own.
+            if archives.is_zip(opened) and file.suffix.lower() in _MEANINGLESS:
+                return UNREAD_ARCHIVE
+            start = unpacked(opened).read(_TAR_MAGIC.stop)
+    except Exception as error:  # each codec raises its own
+        return IMAGE if is_from_system(error) else NOT_IMAGE
+    if start[_TAR_MAGIC] == b"ustar":
+        return UNREAD_ARCHIVE
+    return UNREAD_IMAGE if decoding.looks_like_image(start[: decoding.HEAD_BYTES]) else NOT_IMAGE
+
+
+def is_table_of_notes(path: str) -> bool:
+    """Tell whether a Parquet file's name shows that it holds captions or latents, not images."""
+    return re.fullmatch(r"(metadata|latents).*\.parquet", name_of(path).lower()) is not None
 
 
 def kind_of_member(member: archives.Member, stream: IO[bytes]) -> str:

@@ -16,7 +16,7 @@ from ..kernels.job import CPU
 from ..kernels.layout import mean_for
 from ..rows import Int64s
 from . import fetching
-from .base import Dataset
+from .dataset import Dataset
 from .recipes import EbmRecipe
 from .sampling import place_among_ranks, rank_batches, step_count
 

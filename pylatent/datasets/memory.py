@@ -12,7 +12,8 @@ import xxhash
 from ..fingerprint import Stamp
 from ..fitting import Fitting
 from .arrays import ArrayInput, settle
-from .base import Arrays, Dataset, ReadRows
+from .base import Arrays, ReadRows
+from .dataset import Dataset
 from .gathering import Cache
 from .options import Options
 from .pixels import as_nhwc

@@ -12,7 +12,8 @@ from typing import IO, Any
 import numpy as np
 
 from .arrays import ArrayInput, settle
-from .base import Arrays, Dataset
+from .base import Arrays
+from .dataset import Dataset
 from .files import Listing, folder_of, joined, name_of
 from .labels import label_names
 from .options import Ambiguous, Options

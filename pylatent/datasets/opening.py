@@ -14,7 +14,7 @@ from ..errors import PylatentError
 from ..fitting import Fitting
 from ..messages import notes_log
 from ..paths import local_path
-from .base import Dataset
+from .dataset import Dataset
 from .downloads import download_into
 from .exclusion import Exclusion, Globs
 from .files import list_files

@@ -19,9 +19,9 @@ _SIGNATURES = {
 _BLOCK_BYTES = 1 << 20
 
 
-def first_bytes(stream: IO[bytes]) -> bytes:
+def first_bytes(stream: IO[bytes], size: int = 16) -> bytes:
     """Return enough of a stream's start to tell its kind, and go back there."""
-    start = stream.read(16)
+    start = stream.read(size)
     stream.seek(0)
     return start
 
@@ -48,19 +48,15 @@ def unpacked(stream: IO[bytes]) -> IO[bytes]:
     return codec.open(stream) if codec else stream
 
 
-def have_same_bytes(first: IO[bytes], second: IO[bytes]) -> bool:
-    while (block := first.read(_BLOCK_BYTES)) == second.read(_BLOCK_BYTES):
-        if not block:
-            return True
-    return False
-
-
 def unpack_alike(first: Path, second: Path) -> bool:
     """Tell whether two files hold the same bytes once unpacked. A damaged one holds none."""
     try:
         if not (first.is_file() and second.is_file()):  # opening a pipe would hang
             return False
         with open_unpacked(first) as some, open_unpacked(second) as others:
-            return have_same_bytes(some, others)
+            while block := some.read(_BLOCK_BYTES):
+                if block != others.read(_BLOCK_BYTES):
+                    return False
+            return not others.read(1)
     except Exception:  # each codec raises its own
         return False

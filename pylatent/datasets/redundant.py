@@ -1,112 +1,154 @@
-"""Finding the archives that add nothing to a source: unpacked ones, copies, and those of notes."""
+"""Finding what archives add to a source: nothing, if they are unpacked, copies, or only notes."""
 
 from collections.abc import Iterable
-from pathlib import Path
 from typing import IO
 
+import xxhash
+
 from .. import accounting
+from ..fingerprint import content_hash
+from ..messages import counted
 from . import archives, kinds
 from .archives import Member
-from .files import Listing, is_in_litter, name_of
+from .decoding import HEAD_BYTES
+from .files import Listing, folder_of, is_in_litter, joined, name_of
 from .numbered import is_shard
-from .packed import have_same_bytes, open_unpacked, unpack_alike
+from .packed import open_unpacked, unpack_alike
 
 # Comparing every byte of a larger archive would take minutes each time the source is opened. There,
 # files whose size follows from their content are the same if their names and sizes are.
 MAX_COMPARED_BYTES = 1 << 30
 _SIZED_BY_CONTENT = (".jpg", ".jpeg", ".png", ".webp", *archives.SUFFIXES)
-_PARTLY_UNPACKED = (
-    "{} is unpacked only in part, so some images are read both from it and as files. Finish "
-    "unpacking it, or leave one of the two out with --exclude."
-)
+# An archive is taken not to be unpacked if none of its first images is.
+_FIRST_IMAGES = 256
 
 
-def triage(listing: Listing, paths: list[str], has_loose_data: bool) -> dict[str, str]:
-    """Return the archives that hold no new image, each with the reason or the kind of its data."""
-    found = dict.fromkeys(_copies(listing.root, paths), accounting.COPY)
+def triage(listing: Listing, paths: list[str], loose_files: int) -> None:
+    """Tell the listing which archives hold no new image, and what is unpacked of the others."""
+    listing.explain(accounting.COPY, list(_copies(listing, paths)))
     # There may be too many shards to open them all, and by themselves they cannot be unpacked.
-    doubtful = [p for p in paths if p not in found and (has_loose_data or not is_shard(p))]
+    doubtful = [p for p in paths if p not in listing.reasons and (loose_files or not is_shard(p))]
     files = _Files(listing) if doubtful else None
     for path in doubtful:
-        if files and (reason := _without_new_images(path, files)):
-            found[path] = reason
-    return found
+        assert files
+        comparison = _Comparison(path, files)
+        try:
+            comparison.run(min(loose_files, _FIRST_IMAGES))
+        except Exception:  # a damaged one fails by name when it is read
+            continue
+        if not comparison.has_new_images:
+            unpacked = accounting.UNPACKED if comparison.matched else accounting.NO_IMAGES
+            listing.explain(comparison.other_data or unpacked, [path])
+        elif members := comparison.in_place:
+            listing.unpacked_members[path] = frozenset(members)
+            listing.notes.append(
+                f"{path} is unpacked in part. The {counted(len(members), 'file')} beside it are "
+                "read as files, and the rest from it. Exclude it if the rest is not wanted."
+            )
 
 
-def _copies(root: Path, paths: list[str]) -> Iterable[str]:
+def _copies(listing: Listing, paths: list[str]) -> Iterable[str]:
     """Yield the archives that are there twice, as `a.tar` and `a.tar.gz`. The plain one is kept."""
     kept: dict[str, str] = {}
     for path in sorted(paths, key=lambda path: not path.lower().endswith(".tar")):
-        other = kept.setdefault(archives.without_suffix(path), path)
-        if other != path and unpack_alike(root / other, root / path):
+        if (other := kept.setdefault(archives.without_suffix(path), path)) == path:
+            continue
+        if unpack_alike(listing.root / other, listing.root / path):
             yield path
+        else:
+            listing.notes.append(f"{other} and {path} differ, so neither is taken for a copy.")
 
 
 class _Files:
-    """The source's files, by name."""
+    """The source's files, by name, size and content. Each is measured at most once."""
 
     def __init__(self, listing: Listing) -> None:
         self.listing = listing
         self._by_name: dict[str, list[str]] = {}
-        self._by_size: dict[str, dict[int, list[Path]]] = {}
+        self._by_size: dict[str, dict[int, dict[str, None]]] = {}
+        self._by_hash: dict[tuple[str, int], dict[int, dict[str, None]]] = {}
         for path in listing.paths:
             self._by_name.setdefault(name_of(path), []).append(path)
 
-    def like(self, member: Member) -> list[Path]:
-        """Return those of a member's name and size. Unpacking scripts often move them elsewhere."""
-        name = name_of(member.path)
-        paths = self._by_name.get(name, [])
-        sizes = self._by_size.get(name)
-        if sizes is None:
-            sizes = {}
-            for file in filter(Path.is_file, map(self.listing.root.joinpath, paths)):
-                sizes.setdefault(file.stat().st_size, []).append(file)
-            if len(paths) > 1:
-                self._by_size[name] = sizes
-        return sizes.get(member.location.size, [])
+    def of_size(self, name: str, size: int) -> dict[str, None]:
+        if name not in self._by_size and name in self._by_name:
+            sizes = self._by_size[name] = {}
+            for path in self._by_name[name]:
+                if (file := self.listing.root / path).is_file():
+                    sizes.setdefault(file.stat().st_size, {})[path] = None
+        return self._by_size.get(name, {}).get(size, {})
+
+    def of_content(self, name: str, size: int, digest: int) -> dict[str, None]:
+        if (name, size) not in self._by_hash:
+            hashes = self._by_hash[name, size] = {}
+            for path in self.of_size(name, size):
+                hashes.setdefault(content_hash(self.listing.root / path), {})[path] = None
+        return self._by_hash[name, size].get(digest, {})
 
 
-def _without_new_images(path: str, files: _Files) -> str | None:
-    listing, file = files.listing, files.listing.root / path
-    matched = set[Path]()  # a file stands for one member, even if others have the same bytes
+class _Comparison:
+    """One pass over an archive. No member is read twice, as going back inflates it again."""
 
-    def is_left_out(member: Member) -> bool:
-        hidden = is_in_litter(member.path)
-        return hidden or listing.excludes(f"{path}/{member.path}")
+    def __init__(self, path: str, files: _Files) -> None:
+        self._path, self._files, self._listing = path, files, files.listing
+        self._is_huge = False
+        # How many members each group of equal files stands for, wherever those were moved to.
+        self.matched: dict[int, int] = {}
+        self.in_place: list[str] = []  # the members that lie where unpacking would put them
+        self.has_new_images = False
+        self.other_data: str | None = None
 
-    def is_unpacked(member: Member, stream: IO[bytes]) -> bool:
-        others = [other for other in files.like(member) if other not in matched and other != file]
-        others.sort(key=lambda other: not other.as_posix().endswith(member.path))
-        is_trusted = is_huge and member.path.lower().endswith(_SIZED_BY_CONTENT)
-        for other in others if not member.problem else ():
-            if is_trusted or _is_same(other, archives.open_member(stream, member.location)):
-                matched.add(other)
-                return True
-        return False
-
-    def enters(member: Member, stream: IO[bytes]) -> bool:
-        return not (is_left_out(member) or is_unpacked(member, stream))
-
-    other_data = None
-    try:
+    def run(self, patience: int) -> None:
+        """`patience` is the number of new images after which to stop, if none has been matched."""
+        file = self._listing.root / self._path
         if not file.is_file():  # opening a pipe would hang
-            return None
-        is_huge = file.stat().st_size > MAX_COMPARED_BYTES
+            raise ValueError
+        self._is_huge = file.stat().st_size > MAX_COMPARED_BYTES
         with open_unpacked(file) as opened:
-            for member, stream in archives.walk(opened, enters):
-                kind = None if is_left_out(member) else kinds.kind_of_member(member, stream)
-                if kind == kinds.ARCHIVE and member.problem:
-                    return None
-                if kind in (kinds.IMAGE, *kinds.DATA) and not is_unpacked(member, stream):
-                    if kind == kinds.IMAGE:
-                        listing.notes.extend([_PARTLY_UNPACKED.format(path)] if matched else [])
-                        return None
-                    other_data = kind
-    except Exception:  # a damaged one fails by name when it is read
-        return None
-    return other_data or (accounting.UNPACKED if matched else accounting.NO_IMAGES)
+            for member, stream in archives.walk(opened, self._enters):
+                kind = self._new_kind(member, stream)
+                if kind in (kinds.IMAGE, kinds.ARCHIVE):
+                    self.has_new_images, patience = True, patience - 1
+                    if patience < 0 and not self.matched:
+                        return
+                elif kind in kinds.DATA:
+                    self.other_data = kind
 
+    def _enters(self, member: Member, stream: IO[bytes]) -> bool:
+        return not self._is_left_out(member) and not self._match(member, stream)[0]
 
-def _is_same(file: Path, member: IO[bytes]) -> bool:
-    with file.open("rb") as opened:
-        return have_same_bytes(opened, member)
+    def _is_left_out(self, member: Member) -> bool:
+        return is_in_litter(member.path) or self._listing.excludes.member(self._path, member.path)
+
+    def _new_kind(self, member: Member, stream: IO[bytes]) -> str | None:
+        """Return a member's kind, unless the source has it already."""
+        kind = kinds.kind_by_name(member.path)
+        if member.is_folder or self._is_left_out(member) or kind == accounting.NOT_IMAGE:
+            return None
+        if kind == kinds.ARCHIVE:  # one that was not entered
+            return kind if member.problem else None
+        is_matched, head = self._match(member, stream)
+        if is_matched:
+            return None
+        if head is None:
+            return kinds.kind_of_member(member, stream)
+        return kinds.kind_of(member.path, lambda _: head)
+
+    def _match(self, member: Member, stream: IO[bytes]) -> tuple[bool, bytes | None]:
+        """Return whether it lies unpacked, and its first bytes if it had to be read."""
+        name, size, head = name_of(member.path), member.location.size, None
+        same = {} if member.problem else self._files.of_size(name, size)
+        if same and not (self._is_huge and name.lower().endswith(_SIZED_BY_CONTENT)):
+            opened = archives.open_member(stream, member.location)
+            digest = xxhash.xxh3_64(head := opened.read(HEAD_BYTES))
+            while block := opened.read(1 << 20):
+                digest.update(block)
+            same = self._files.of_content(name, size, int.from_bytes(digest.digest(), signed=True))
+        # A file stands for one member, even if others have the same bytes.
+        if (count := self.matched.get(id(same), 0)) >= len(same):
+            return False, head
+        self.matched[id(same)] = count + 1
+        homes = folder_of(self._path), archives.without_suffix(self._path)
+        if any(joined(home, member.path) in same for home in homes):
+            self.in_place.append(member.path)
+        return True, head

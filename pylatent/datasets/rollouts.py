@@ -13,7 +13,8 @@ from ..fitting import Fitting, Frames
 from ..layouts import FRAME_NAMES, LAYOUTS, layout_of_usual_names
 from ..messages import log
 from . import base, npz
-from .base import Arrays, Dataset, Input, OnBadRow, ReadFrames, ReadRows
+from .base import Arrays, Input, OnBadRow, ReadFrames, ReadRows
+from .dataset import Dataset
 from .files import Listing
 from .gathering import Cache
 from .options import Options

@@ -9,8 +9,8 @@ import torch
 
 from ..pickles import plain
 from ..torch_file import Place, locate_tensors
-from .base import Dataset
 from .containers import Container
+from .dataset import Dataset
 from .files import Listing
 from .options import Ambiguous, Options
 from .splits import choose, split_in_name

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from .arrays import ArrayInput, of_bytes
-from .base import CLASS_COLUMN, Arrays, Dataset
+from .base import CLASS_COLUMN, Arrays
+from .dataset import Dataset
 from .files import Listing
 from .options import BYTES, Options
 from .splits import by_split, choose

@@ -13,7 +13,8 @@ import numpy as np
 from ..accounting import METADATA
 from ..errors import PylatentError, cause, import_extra
 from ..rows import Int64s
-from .base import CLASS_COLUMN, Arrays, Dataset
+from .base import CLASS_COLUMN, Arrays
+from .dataset import Dataset
 from .decoding import BadImage
 from .files import Listing, folder_of, in_source_order, joined, name_of
 from .options import Ambiguous, Options

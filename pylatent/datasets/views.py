@@ -13,7 +13,8 @@ from ..errors import PylatentError
 from ..fingerprint import Stamp
 from ..fitting import Fitting, Frames
 from ..rows import Int64s, Rows, by_owner, row_numbers
-from .base import Arrays, Dataset, Input, OnBadRow, ReadFrames
+from .base import Arrays, Input, OnBadRow, ReadFrames
+from .dataset import Dataset
 
 _SHARED = (
     *("source", "format", "stored_dtype", "stored_shape", "max_value", "label_columns"),

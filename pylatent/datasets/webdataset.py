@@ -13,7 +13,9 @@ LABEL_FIELDS = ("cls", "cls.txt", "class", "label")
 # The last suffix, and those before it that start with a letter: `.depth.png`, but not `.05.jpg`.
 _FIELD = re.compile(r"(\.[^\W\d][^./]*)*\.[^./]*$")
 _NOTES = re.compile(
-    "readme|licen[cs]e|meta(data)?|info|stats|index|manifest|config|classes|labels|captions", re.I
+    "readme|licen[cs]e|notes|meta(data)?|info|stats|index|manifest|config|classes|labels|captions|"
+    "annotations|train|val|test",
+    re.IGNORECASE,
 )
 
 
@@ -74,23 +76,29 @@ def group_samples(
         samples.append(Sample(key, path, -1 if name is None else labels[name][1]))
         used.add(name)
     unused = {path: label for name, (path, label) in labels.items() if name not in used}
-    problem = f"its {field or 'image'} is missing. Add that, or pass --allow-skips."
     for path in [*unused, *other_images, *_companions(others, present)]:
         if (key := key_of(path)) not in present and _first_part(path) not in present:
             present.add(key)
+            problem = f"its {field or 'image'} is missing. Add that, or --exclude {name_of(path)}."
             samples.append(Sample(key, path, unused.get(path, -1), problem))
     return samples
 
 
 def _companions(others: Sequence[str], keys: set[str]) -> list[str]:
-    """Return the members of a suffix that most samples have, as each shows that there is one."""
+    """Return the members that are named like a sample's, with a suffix that most samples have."""
     pairs = [(key := key_of(path), path[len(key) :]) for path in others]
     usual = Counter(suffix for key, suffix in pairs if key in keys)
+    strays = [(k, suffix) for k, suffix in pairs if k not in keys and 2 * usual[suffix] > len(keys)]
+    forms = set(map(_form, keys)) if strays else set()
     return [
         key + suffix
-        for key, suffix in pairs
-        if key not in keys and 2 * usual[suffix] > len(keys) and not _NOTES.fullmatch(name_of(key))
+        for key, suffix in strays
+        if _form(key) in forms and not _NOTES.fullmatch(name_of(key))
     ]
+
+
+def _form(key: str) -> tuple[int, bool, bool]:
+    return key.count("/"), name_of(key).isdigit(), any(map(str.isdigit, name_of(key)))
 
 
 def _distinct(images: Sequence[str], keys: list[str]) -> list[str]:
@@ -100,8 +108,9 @@ def _distinct(images: Sequence[str], keys: list[str]) -> list[str]:
         suffixes.setdefault(key, []).append(path[len(key) + 1 :].lower())
     patterns = Counter(frozenset(some) for some in suffixes.values() if len(set(some)) > 1)
     for pattern, count in patterns.most_common(1):
-        if 2 * count >= len(suffixes):
-            key = next(key for key, some in suffixes.items() if pattern == set(some))
+        key = next(key for key, some in suffixes.items() if pattern == set(some))
+        # Fields recur, where the parts of `www.example.com.png` do not.
+        if 2 * count >= len(suffixes) and (count > 1 or name_of(key).isdigit()):
             raise Ambiguous(
                 f"{key} has the images {' and '.join(suffixes[key][:4])}. Say which with --key, "
                 "or unpack the archive to store them all."

@@ -13,7 +13,7 @@ from ..store.shard import Part, Piece
 from ..store.writer import StoreWriter
 from .job import Failure
 from .plan import missing_work
-from .resume import Standing, standing_pieces, stored_paths
+from .resume import Standing, reusable_pieces, stored_paths
 from .shares import Share
 
 
@@ -86,7 +86,7 @@ def work_of_all_ranks(
 ) -> tuple[Standing, list[Failure]] | None:
     """None if a rank has yet to start, or has died: some rows are neither stored nor failed."""
     writer.read_shards(checksums=False)
-    standing = standing_pieces(writer.folder, dataset, writer.shards, trust_stamps=True)
+    standing = reusable_pieces(writer, dataset, trust_stamps=True)
     tasks, failures = missing_work(dataset, fitting, standing.values(), Share())
     inputs = {task.input.path: task.input for task in tasks}
     noted = {

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..datasets import Input
+from ..datasets.archive_input import ImageArchive
 from ..errors import PylatentError
 from ..kernels.layout import mean_for
 from ..store.files import shard_names
@@ -58,4 +59,7 @@ def comparable(recipe: Recipe, is_encoded: bool) -> Recipe:
 
 def may_be_misread(one: Input) -> bool:
     """Version 1 scrambled some kinds of TIFF, so their rows are encoded again."""
+    if isinstance(one, ImageArchive):
+        with suppress(PylatentError):
+            return one.index.has_tiffs
     return one.is_single and one.path.lower().endswith((".tif", ".tiff"))

@@ -15,20 +15,25 @@ from ..models import Model
 from ..models.precision import PRECISIONS
 from ..rows import Int64s
 from ..store.shard import Piece, Shard
-from ..store.tensors import Arrays
+from ..store.tensors import Array, Arrays
 from ..store.writer import StoreWriter
 from .self_check import SAMPLE_FRAMES, plain_latents, relative_error
 
 _FLOAT16_ROUNDING = 1e-3
 # Reading an archive takes a pass over it, and a compressed file is inflated up to the row.
 _MOST_INPUTS = 2
-_FIRST_ROWS = 256
 
 
 def tolerance_of(recipe: Mapping[str, Any]) -> float:
     """Return how far stored latents may be from the plain float32 model's."""
     rounding = _FLOAT16_ROUNDING if recipe["store_dtype"] == "float16" else 0
     return PRECISIONS[recipe["precision"]].tolerance + rounding
+
+
+def stored_error(stored: Array, fresh: Array) -> float:
+    """Return the relative error, after the rounding that float16 gives very small values."""
+    with np.errstate(over="ignore"):
+        return relative_error(stored, fresh.astype(stored.dtype))
 
 
 def changed_output(
@@ -50,7 +55,7 @@ def changed_output(
     if _shapes(stored) != _shapes(now):
         return f"it gave {_shapes(stored)}, and now gives {_shapes(now)}"
     for name, values in now.items():
-        if not (error := relative_error(stored[name], values)) <= tolerance_of(recipe):
+        if not (error := stored_error(stored[name], values)) <= tolerance_of(recipe):
             return (
                 f"{name} of stored rows now differs by {error:.1e}, where "
                 f"{tolerance_of(recipe):.0e} is allowed"
@@ -65,7 +70,7 @@ def _shapes(latents: Arrays) -> str:
 def _samples(
     writer: StoreWriter, pieces: list[tuple[str, Piece]], dataset: Dataset, count: int
 ) -> Iterator[tuple[Frames, Arrays]]:
-    """Yield frames from all over the store, with their stored latents."""
+    """Yield frames of a few inputs, first and last included, with their stored latents."""
     earliest: dict[str, tuple[str, Piece]] = {}
     for name, piece in sorted(pieces, key=lambda entry: entry[1].start):
         if piece.rows:
@@ -75,7 +80,7 @@ def _samples(
     chosen = [inputs[number] for number in _spread(len(inputs), most)]
     for one in chosen:
         name, piece = earliest[one.path]
-        offsets = _spread(min(piece.rows, _FIRST_ROWS), count // len(chosen))
+        offsets = _spread(piece.rows, count // len(chosen))
         with suppress(PylatentError), one.open_rows(dataset.fitting) as read:
             earlier = takewhile(piece.__ne__, writer.shards[name])
             rows = sum(other.rows for other in earlier) + offsets

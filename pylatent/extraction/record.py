@@ -32,7 +32,6 @@ def new_manifest(
     views: Views | None,
     source_options: dict[str, Any] | None,
     model_origin: dict[str, Any],
-    action_order: str | None,
 ) -> Manifest:
     """With no `fields` yet."""
     preprocessing = dataclasses.asdict(model.input) | {"max_value": dataset.max_value}
@@ -68,7 +67,7 @@ def new_manifest(
         ignored=ignored_in(dataset.unread),
         metadata=dataset.unread.get(METADATA),
         notes=[*model.notes, *dataset.notes],
-        action_order=action_order,
+        action_orders={},
         shares={},
         runs=[],
         index_checksum="",

@@ -4,14 +4,13 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache, lru_cache, partial
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
-from ..accounting import MORE_FRAMES, some_of
+from ..accounting import MORE_FRAMES
 from ..datasets import Dataset, Input
 from ..errors import PylatentError
 from ..fingerprint import UNKNOWN
-from ..messages import counted
 from ..models import Model
 from ..store.index import Shards
 from ..store.manifest import Manifest
@@ -46,7 +45,7 @@ def survey(
         raise OtherStore(f"{folder}: was made with another model or other options. {_REMEDY}")
     before = previous["source"]["path"] if previous else ""
     moved = not before or before != wanted["source"]["path"]
-    standing = standing_pieces(folder, dataset, writer.shards, trust_stamps=not moved)
+    standing = reusable_pieces(writer, dataset, trust_stamps=not moved)
     stored = stored_paths(writer.shards)
     lost = stored - {piece.path for piece in standing.values()}
     # At another path, only a source that holds all that is stored is the same one, moved.
@@ -60,7 +59,8 @@ def survey(
         )
     if change := changed_output(writer, list(standing), dataset, model, wanted["recipe"]):
         raise OtherStore(
-            f"{folder}: was made with another model of the same weights: {change}. {_REMEDY}"
+            f"{folder}: was made with another model of the same weights, or another image library: "
+            f"{change}. {_REMEDY}"
         )
     return standing
 
@@ -77,30 +77,6 @@ def _with_same_content(dataset: Dataset, shards: Shards, paths: set[str]) -> set
     return same
 
 
-def refuse_to_drop_rows(folder: Path, dataset: Dataset, shards: Shards, standing: Standing) -> None:
-    """Raise if the store has rows of files that have gone, as after a failed mount."""
-    kept = {piece.path for piece in standing.values()}
-    rows: dict[str, int] = {}
-    for piece in (piece for pieces in shards.values() for piece in pieces):
-        if piece.rows and piece.path not in kept:
-            rows[piece.path] = rows.get(piece.path, 0) + piece.rows
-    present = {one.path for one in dataset.inputs if one.path in rows and not one.is_missing}
-    # A broken link to a folder is listed in the place of its files, and fails by name.
-    listed = {one.path for one in dataset.inputs} if rows else set()
-    gone = [
-        path
-        for path in sorted(rows.keys() - present)
-        if listed.isdisjoint(map(str, PurePosixPath(path).parents))
-    ]
-    if gone:
-        raise PylatentError(
-            f"{folder}: holds {counted(sum(map(rows.__getitem__, gone)), 'row')} of "
-            f"{counted(len(gone), 'file')} that the source has lost or that this command leaves "
-            f"out ({some_of(gone)}). Nothing was changed. Restore the "
-            "files, or drop their rows with --prune."
-        )
-
-
 def stored_paths(shards: Shards) -> set[str]:
     return {piece.path for pieces in shards.values() for piece in pieces}
 
@@ -112,6 +88,19 @@ def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> Iterato
             yield from differences(old, new)
         elif old != new:
             yield f"{key} {old}, not {new}"
+
+
+def reusable_pieces(writer: StoreWriter, dataset: Dataset, trust_stamps: bool) -> Standing:
+    """Return the standing pieces, but for those of version 1 that are better encoded again."""
+    old = {p.path for some in writer.shards.values() for p in some if p.ctime_inode == UNKNOWN}
+    redone = {
+        one.path for one in dataset.inputs if one.path in old and migration.may_be_misread(one)
+    }
+    shards = {
+        name: [p for p in some if p.ctime_inode != UNKNOWN or p.path not in redone]
+        for name, some in writer.shards.items()
+    }
+    return standing_pieces(writer.folder, dataset, shards, trust_stamps)
 
 
 def standing_pieces(folder: Path, dataset: Dataset, shards: Shards, trust_stamps: bool) -> Standing:
@@ -151,8 +140,6 @@ def _unchanged(
     for shard, piece in sorted(stored, key=lambda entry: (entry[1].start, -entry[1].stop)):
         # A kill in the middle of rewriting a shard leaves its pieces twice.
         if piece.start < reached or piece.size != stamp.size:
-            continue
-        if piece.ctime_inode == UNKNOWN and migration.may_be_misread(one):
             continue
         if vouched or (one.is_single and piece.content_hash == content_hash()):
             updated = piece._replace(**present)

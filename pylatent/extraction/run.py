@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 
+from .. import accounting
 from ..errors import PylatentError, failed
 from ..kernels.threads import serial_if_forked
 from ..layouts import check_action_order
+from ..messages import notes_log
 from ..models import Model
 from ..models.inputs import Size
 from ..paths import local_path
@@ -89,6 +91,7 @@ def extract(
             overwrite=bool(overwrite),
             allow_skips=bool(allow_skips),
             prune=bool(prune),
+            action_order=action_order,
         )
         network = plain_form(network).fitted(size, fit, channel_order)
         dataset, reopening = as_dataset(source, source_options)
@@ -99,9 +102,7 @@ def extract(
                 "Leave out --action-order."
             )
         augmented = find_views(views, cutout, seed, network.input)
-        wanted = new_manifest(
-            dataset, network, settings, augmented, reopening, origin, action_order
-        )
+        wanted = new_manifest(dataset, network, settings, augmented, reopening, origin)
         update = Update(folder, dataset, settings, wanted)
         update.perform(network, augmented, quiet)
     if update.refused:
@@ -111,4 +112,8 @@ def extract(
                 " Skipping it would leave no rows or lose stored ones, so the store is unfinished."
             )
         raise failed(listed(update.refused), outcome)
-    return Store(folder)
+    store = Store(folder)
+    unasked = {k: v for k, v in store.manifest["ignored"].items() if k not in accounting.EXPECTED}
+    for line in () if quiet else accounting.describe(unasked, None):
+        notes_log.warning("%s", line)
+    return store

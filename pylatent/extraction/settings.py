@@ -29,6 +29,7 @@ class Settings:
     overwrite: bool
     allow_skips: bool
     prune: bool = False
+    action_order: str | None = None
 
     def __post_init__(self) -> None:
         _check_choice("--precision", self.precision, list(PRECISIONS))

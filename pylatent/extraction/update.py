@@ -21,6 +21,7 @@ from . import finish, migration, resume
 from .job import Failure, Job, Labelling, Outcome
 from .launch import launch
 from .plan import Plan, missing_work
+from .pruning import refuse_to_drop_rows
 from .record import Run, renumbering_notes
 from .self_check import SAMPLE_FRAMES, Checked, plain_latents, sample_frames
 from .settings import Settings
@@ -104,7 +105,7 @@ class Update:
                 raise
             return {}
         if not (settings.prune or settings.overwrite):
-            resume.refuse_to_drop_rows(self._folder, dataset, writer.shards, standing)
+            refuse_to_drop_rows(self._folder, dataset, writer.shards, standing)
         notes = []
         if dataset.is_encoded and migration.drops_alpha(manifest["recipe"]):
             notes.append(migration.ALPHA_NOTE)
@@ -112,7 +113,7 @@ class Update:
             self._was_complete = previous["complete"]
             manifest["fields"], manifest["runs"] = previous["fields"], previous["runs"]
             manifest["shares"] = previous["shares"] if settings.share.ranks > 1 else {}
-            manifest["action_order"] = manifest["action_order"] or previous.get("action_order")
+            manifest["action_orders"] = previous.get("action_orders", {})
             notes += renumbering_notes(previous, manifest)
         for note in notes:
             notes_log.warning("%s: %s", self._folder, note)
@@ -216,6 +217,8 @@ class Update:
         if work:
             manifest["failures"] = finish.listed(work[1])
             finish.account(manifest, dataset, work[0].values())
+            if order := self._settings.action_order:
+                manifest["action_orders"] = {piece.layout: order for piece in work[0].values()}
         else:
             manifest["failures"] |= finish.listed(self.run.failures)
         self.refused = self._refused(*work) if work else []

@@ -10,6 +10,7 @@ import numpy as np
 from .. import accounting
 from ..datasets import Dataset
 from ..errors import PylatentError, failed
+from ..fingerprint import UNKNOWN
 from ..kernels.threads import serial_if_forked
 from ..messages import counted
 from ..models import InputSpec, Model
@@ -22,10 +23,10 @@ from . import migration
 from .arguments import Name, Source, as_dataset, as_model, plain_form
 from .finish import account
 from .reading import row_ids
-from .recheck import tolerance_of
+from .recheck import stored_error, tolerance_of
 from .record import as_json
 from .resume import Standing, differences, standing_pieces
-from .self_check import plain_latents, relative_error
+from .self_check import plain_latents
 from .views import Views
 
 _PRUNE = "Restore it, or run the extraction again with --prune."
@@ -95,6 +96,8 @@ def _source_problems(
             now = standing.get((shard, piece))
             if piece.path not in inputs:
                 yield f"{piece.path}: is in the store, but not in the source. {_PRUNE}"
+            elif now is None and piece.ctime_inode == UNKNOWN:
+                yield f"{piece.path}: has changed, or version 1 found other rows in it. {remedy}"
             elif now is None or now.labels_hash != piece.labels_hash:
                 yield f"{piece.path}: it, its rows or its labels have changed. {remedy}"
     for one in dataset.inputs:
@@ -141,7 +144,7 @@ def _sample_error(store: Store, dataset: Dataset, model: Model, count: int) -> f
                 image = views.of(image, ids) if views else image
                 latents = plain_latents(model, image, dataset.max_value)
                 error = max(
-                    relative_error(store[name][row].reshape(values.shape), values)
+                    stored_error(store[name][row].reshape(values.shape), values)
                     for name, values in latents.items()
                 )
                 labels = one.labels(frame, frame + 1).items()

@@ -2,6 +2,7 @@
 
 `pylatent` describes model.pt and model-<n>.pt, and `pylatent-<name>` describes <name>-<n>.pt. When
 such a key changes, the files that are already there keep their description under `pylatent_files`.
+`pylatent_copies` does the same, by name and content, for checkpoints such as best.pt.
 """
 
 import dataclasses
@@ -11,7 +12,6 @@ import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ import torch
 
 from ..atomic import publish
 from ..errors import PylatentError, cause
+from ..fingerprint import content_hash
 from ..paths import local_path
 from .base import VAE, Model
 from .burgess import BurgessVAE
@@ -31,7 +32,7 @@ from .names import MODEL_FILE, regular_file
 Folder = str | os.PathLike[str]
 
 SPECS_FILE = "specs.json"
-_OWN, _EARLIER = "pylatent", "pylatent_files"
+_OWN, _EARLIER, _COPIES = "pylatent", "pylatent_files", "pylatent_copies"
 # disvae shrank these sets with Lanczos before training, and the others bilinearly.
 _LANCZOS_DATASETS = ("celeba", "chairs")
 
@@ -93,8 +94,9 @@ def specs_with(model: Model, file: Path, metadata: Mapping[str, Any]) -> bytes:
     for other in sorted(set(file.parent.glob("*.pt")) - {file}):
         if _key_of(other) and (was := _specs_for(other, old)) != _current(other, new):
             earlier[other.name] = was
-    new.pop(_EARLIER, None)
-    new |= {_EARLIER: earlier} if earlier else {}
+    for name, files in (_EARLIER, earlier), (_COPIES, _copies_in(file.parent, old, model)):
+        new.pop(name, None)
+        new |= {name: files} if files else {}
     return json_bytes(new, file.with_name(SPECS_FILE), indent=4)
 
 
@@ -113,14 +115,14 @@ def remove_model_specs(folder: Path) -> None:
 
 def apply_specs(model: Model, file: Path) -> None:
     """Restore what the weights do not show, if a specs.json describes their file."""
-    # A link or a copy, such as best.pt, is the snapshot that it points to or was copied from.
-    described = (x for x in sorted(file.parent.glob("*.pt")) if _key_of(x) and x.is_file())
-    originals = (other for other in described if filecmp.cmp(file, other, shallow=False))
-    for path in chain([file, file.resolve()], () if _key_of(file) else originals):
-        if _key_of(path) and (specs := _specs_for(path, load_metadata(path.parent))):
-            _restore(model, specs, path)
+    if path := _described(file):
+        _restore(model, _specs_for(path, load_metadata(path.parent)), path)
+        return
+    with suppress(PylatentError):  # a damaged specs.json is no concern of this file
+        if (folder := load_metadata(file.parent)) and (specs := _specs_of_copy(file, folder)):
+            _restore(model, specs, file)
             return
-    # The file may be renamed, whose owner expects the folder's rule.
+    # The file may have been renamed by an owner who expects the folder's rule.
     twin, own = shallow_copy(model), file.with_name(MODEL_FILE)
     with suppress(PylatentError):  # that specs.json is no concern of this file
         _restore(twin, _specs_for(own, load_metadata(file.parent)), own)
@@ -130,6 +132,41 @@ def apply_specs(model: Model, file: Path) -> None:
             f"was written for {MODEL_FILE}. If it is the same model, copy it as {MODEL_FILE} into "
             f"a new folder, with that {SPECS_FILE}.",
         )
+
+
+def _described(file: Path) -> Path | None:
+    """Return the file, or what it links to, if the specs.json beside that describes it by name."""
+    named = filter(_key_of, (file, file.resolve()))
+    return next((path for path in named if _specs_for(path, load_metadata(path.parent))), None)
+
+
+def _copies_in(folder: Path, specs: Mapping[str, Any], saved: Model) -> dict[str, Any]:
+    """Return the description of each other checkpoint that is a copy, or may soon pass for one."""
+    size = sum(values.nbytes for values in saved.state_dict().values())
+    copies = {}
+    for file in sorted([*folder.glob("*.pt"), *folder.glob("*.pth")]):
+        if file.is_file() and _key_of(file) != _OWN and not _described(file):
+            own = _specs_of_copy(file, specs)
+            if own or size <= file.stat().st_size < 1.5 * size:
+                copies[_copy_key(file)] = own
+    return copies
+
+
+def _copy_key(file: Path) -> str:
+    return f"{file.name} {content_hash(file) % 2**64:016x}"
+
+
+def _specs_of_copy(file: Path, specs: Mapping[str, Any]) -> Any:
+    """Return what was recorded for a file of another name, or else for the one that it equals."""
+    copies = specs.get(_COPIES)
+    is_listed = isinstance(copies, dict) and any(key.startswith(file.name) for key in copies)
+    if is_listed and (key := _copy_key(file)) in specs[_COPIES]:
+        return specs[_COPIES][key]
+    for other in sorted(file.parent.glob("*.pt")):
+        own = _specs_for(other, specs) if _key_of(other) and other.is_file() else None
+        if own and filecmp.cmp(file, other, shallow=False):
+            return own
+    return {}
 
 
 def _key_of(file: Path) -> str | None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..atomic import replacing, writing_to
 from ..errors import PylatentError
-from ..layouts import FRAME_FIRST, LAYOUTS, describe_action_order
+from ..layouts import FRAME_FIRST, LAYOUTS, action_order_of, describe_action_order
 from ..messages import log
 from ..paths import local_path
 from .files import LITTER
@@ -38,8 +38,8 @@ def export(store: Store | str | os.PathLike[str], to: str, out: str | os.PathLik
     if store.has_episodes and to != "npz":
         log.warning("%s: has no actions or other side arrays. Export to npz for those.", path)
     elif store.has_episodes:
-        given = store.manifest.get("action_order")
-        if {given or LAYOUTS[name].action_order for name in store.layouts()} != {FRAME_FIRST}:
+        given = store.manifest.get("action_orders", {})
+        if {action_order_of(name, given) for name in store.layouts()} != {FRAME_FIRST}:
             order = describe_action_order(store.layouts(), given)
             log.warning("%s: has the actions as they were saved. Their order is %s.", path, order)
 

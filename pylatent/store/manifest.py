@@ -37,7 +37,7 @@ class Manifest(TypedDict):
     ignored: NotRequired[dict[str, Count]]  # what the source holds that is not read, by reason
     metadata: NotRequired[Count | None]  # the files that gave labels or splits
     notes: NotRequired[list[str]]  # for a summary
-    action_order: NotRequired[str | None]  # of episodes, if the user has stated it
+    action_orders: NotRequired[dict[str, str]]  # by layout, where the user has stated one
     shares: dict[str, list[Any]]  # the failures that each rank left for the last one
     runs: list[dict[str, Any]]
     index_checksum: str

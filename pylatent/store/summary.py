@@ -49,14 +49,13 @@ def findings(store: Store) -> list[str]:
     manifest = store.manifest
     lines = describe_labels(manifest.get("splits", []), manifest["classes"])
     if manifest["complete"] and store.has_episodes:
-        order = describe_action_order(store.layouts(), manifest.get("action_order"))
+        order = describe_action_order(store.layouts(), manifest.get("action_orders", {}))
         lines.append(f"Action order: {order}")
     lines += accounting.describe(manifest.get("ignored", {}), manifest.get("metadata"))
     if manifest["format_version"] == 1:
-        lines.append(
-            "Note: Format version 1 does not list the files that were ignored, and its image files "
-            "had their alpha dropped (background none)."
-        )
+        lines.append("Note: Format version 1 does not list the files that were ignored.")
+        if manifest["source"]["format"] in ("images", "tfrecords", "webdataset"):
+            lines.append("Note: Transparent images had their alpha dropped (background none).")
     return lines + [f"Note: {note}" for note in manifest.get("notes", [])]
 
 

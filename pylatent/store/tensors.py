@@ -29,6 +29,8 @@ class MappedFile:
 
     def __init__(self, file: Path) -> None:
         self._file = file
+        if file.is_fifo():  # opening it would hang
+            raise damaged(file, "it is a pipe")
         with self._naming_the_file():
             # Of safetensors' readers, only torch's maps without copying.
             self._opened = safetensors.safe_open(file, "pt")

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ..errors import PylatentError
-from ..layouts import ACTION_FIRST, FRAME_FIRST, LAYOUTS, check_action_order
+from ..layouts import ACTION_FIRST, FRAME_FIRST, LAYOUTS, action_order_of, check_action_order
 from ..rows import Int64s, row_numbers
 from .tensors import Array, Arrays
 
@@ -63,7 +63,6 @@ class StoreWindows(StoreRows):
     ) -> None:
         super().__init__(store, sample)
         check_action_order(action_order)
-        order = action_order or store.manifest.get("action_order")
         if not all(isinstance(size, int | np.integer) and size > 0 for size in (length, stride)):
             raise ValueError(
                 f"windows: length and stride must be whole numbers from 1, got {length!r} and "
@@ -77,7 +76,9 @@ class StoreWindows(StoreRows):
         bounds = store.episode_starts.tolist()
         starts, steps, longest = [], {}, 0
         for number, frames in enumerate(np.diff(bounds).tolist()):
-            usable, arrays = _steps(store, store.episode(number, latents=False), frames, order)
+            usable, arrays = _steps(
+                store, store.episode(number, latents=False), frames, action_order
+            )
             longest = max(longest, usable)
             if usable >= length:
                 starts.append(bounds[number] + np.arange(0, usable - length + 1, stride))
@@ -105,7 +106,7 @@ def _steps(
 ) -> tuple[int, Arrays]:
     """From how many frames a recorded step is taken, and those steps."""
     layout = LAYOUTS[episode.layout]
-    order = order or layout.action_order
+    order = order or action_order_of(episode.layout, store.manifest.get("action_orders", {}))
     skipped = int(order == ACTION_FIRST)  # the step that led to the first frame
     arrays = {}
     for name in _STEP_ARRAYS:

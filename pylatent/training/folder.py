@@ -55,6 +55,11 @@ class RunFolder:
                 self.losses, self._hashes = state["losses"], state["hashes"]
         except Exception as error:  # A damaged pickle can raise anything.
             raise PylatentError(f"{file}: cannot be resumed ({cause(error)}). {_REMEDY}") from error
+        if changes == ["other images"]:
+            raise PylatentError(
+                f"{self.path}: was trained with other images, or another --background (release "
+                f"0.1.0 used none). {_REMEDY}"
+            )
         if changes:
             raise PylatentError(f"{self.path}: was trained with {changes[0]}. {_REMEDY}")
         model = self.path / "model.pt"
