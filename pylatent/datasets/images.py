@@ -2,6 +2,7 @@
 
 import os
 import stat
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +15,8 @@ from ..fitting import Fitting, Frames
 from . import decoding
 from .base import Arrays, Input, OnBadRow, ReadFrames, ReadRows
 from .options import Range
+
+_INT64 = struct.Struct("=q")
 
 
 class ImageFile(Input):
@@ -40,7 +43,7 @@ class ImageFile(Input):
         return stamp_of([os.stat(f"{self._root}/{self.path}")])  # noqa: PTH116
 
     def listed_labels(self) -> bytes:
-        return b"".join(values.tobytes() for values in self.labels(0, 1).values())
+        return (b"" if self._label is None else _INT64.pack(self._label)) + self._attributes
 
     def rows_with_more_frames(self, start: int, stop: int) -> list[str]:
         return [self.path] if self._has_more_frames else []

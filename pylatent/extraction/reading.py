@@ -62,9 +62,10 @@ class _OpenInput(ExitStack):
             return
         try:
             if self._read is None:
-                with one.naming_the_file():
-                    # The plan's stamp may be from another machine.
-                    self._stamp = task.stamp if one.is_single else one.stamp()
+                self._stamp = task.stamp
+                if not one.is_single:  # read for longer, and perhaps not where it was planned
+                    with one.naming_the_file():
+                        self._stamp = one.stamp()
                 self._read = self.enter_context(
                     one.open(self._job.fitting, self._bad_rows.__setitem__)
                 )
@@ -88,6 +89,8 @@ class _OpenInput(ExitStack):
             side_arrays = one.side_arrays() if start == 0 else {}
             labels, names = one.labels(start, stop), one.row_names(start, stop)
             unread = one.unread() if start == 0 else {}
+            if animated := one.rows_with_more_frames(start, stop):
+                unread = unread | tally_of(MORE_FRAMES, animated)
             if self._has_changed(task):
                 raise Changed(f"{one.file}: changed during the run. Run the command again.")
         piece = Piece(
@@ -99,16 +102,16 @@ class _OpenInput(ExitStack):
             input_rows=one.rows,
             content_hash=self._content_hash,
             labels_hash=self._job.labelling.hash_of(one),
-            unread=unread_text(
-                unread | tally_of(MORE_FRAMES, one.rows_with_more_frames(start, stop))
-            ),
-            **task.stamp._asdict(),
+            unread=unread_text(unread),
+            size=task.stamp.size,
+            mtime_ns=task.stamp.mtime_ns,
+            ctime_inode=task.stamp.ctime_inode,
         )
         return Part(piece, {}, labels, names or (), side_arrays)
 
     def _has_changed(self, task: Task) -> bool:
         now = task.input.stamp()
-        if now.portable != task.stamp.portable:
+        if (now.size, now.mtime_ns) != (task.stamp.size, task.stamp.mtime_ns):
             return True
         return now != self._stamp and task.input.content_hash() != self._content_hash
 
