@@ -166,6 +166,20 @@ def test_animations_are_listed_and_stay_listed(tmp_path, caplog):
     assert "Ignored: 2 (frames or pages after the first): 0.tar:a, c.gif" in caplog.messages
 
 
+def test_a_subset_that_cuts_an_archive_keeps_its_ids_and_lists_its_animations(tmp_path):
+    first, second = map(Image.fromarray, random_images(2, 4, 4, 3))
+    gif = encoded(first, "GIF", save_all=True, append_images=[second])
+    members = {"a.gif": gif, "b.gif": gif, "c.png": picture(0)}
+    write_files(tmp_path / "in", {"0.png": picture(1), "1.tar": tar(members)})
+    data = open_dataset(tmp_path / "in")
+    data[1]  # An animation that was read is still no part of the subset.
+    store = extract(data.subset([0, 2, 3]), pixel_model(), tmp_path / "out")
+    assert list(store.ids) == ["0.png", "1.tar:b", "1.tar:c"]
+    assert store.manifest["ignored"] == {
+        "frames or pages after the first": {"count": 1, "examples": ["1.tar:b"]}
+    }
+
+
 RECORD, SHARD = tfrecord({"image/encoded": picture(0)}), tar({"0.png": picture(0)})
 
 

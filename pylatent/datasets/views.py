@@ -57,7 +57,7 @@ class Subset(_View):
         parts = [(inputs[owner], rows) for owner, _, rows in by_owner(numbers, self._whole._starts)]
         if all(len(rows) == one.rows for one, rows in parts):
             return [one for one, _ in parts]
-        return [SomeRows(one, rows) for one, rows in parts]
+        return [one if one.is_single else SomeRows(one, rows) for one, rows in parts]
 
     @cached_property
     def columns(self) -> Arrays:
@@ -214,6 +214,11 @@ class SomeRows(Input):
 
     def unread(self) -> Tally:
         return self._whole.unread()
+
+    def rows_with_more_frames(self, start: int, stop: int) -> list[str]:
+        found = self._whole.rows_with_more_frames(0, self._whole.rows)
+        ours = set(self.ids_at(np.arange(start, stop))) if found else set()
+        return [row_id for row_id in found if row_id in ours]
 
     @property
     def is_missing(self) -> bool:
