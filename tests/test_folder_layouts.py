@@ -131,6 +131,14 @@ def test_class_folders_beside_labelled_shards_are_not_mixed(tmp_path):
     assert open_dataset(tmp_path, folders="none").labels.tolist() == [1, -1, -1]
 
 
+@pytest.mark.parametrize("pack", [None, tar, zipped])
+def test_celebas_lists_apply_to_names_with_dots(tmp_path, pack):
+    images = {"a.1.png": picture(0), "a.2.png": picture(1)}
+    write_files(tmp_path, {"a.tar" if pack is tar else "a.zip": pack(images)} if pack else images)
+    write(tmp_path / "identity_CelebA.txt", b"a.1.jpg 5\na.2.jpg 7\n")
+    assert open_dataset(tmp_path).labels.tolist() == [4, 6]
+
+
 def test_celebas_lists_apply_to_its_zip_and_name_what_is_absent(tmp_path):
     write(
         tmp_path / "img.zip", zipped({f"img_align_celeba/{n}.jpg": picture(n) for n in (1, 2, 3)})

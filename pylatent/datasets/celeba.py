@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from ..errors import PylatentError, cause
+from .decoding import SUFFIXES
+from .files import name_of
 
 T = TypeVar("T")
 
@@ -39,6 +41,12 @@ class CelebA:
     attribute_names: list[str] = field(default_factory=list)
     attributes: dict[str, bytes] = field(default_factory=dict)  # int8, 0 or 1
     names: dict[str, str] = field(default_factory=dict)  # as listed
+
+
+def stem_of(path: str) -> str:
+    """Return an image's name without its suffix, which a tar's keys lack already."""
+    name = name_of(path)
+    return name.rpartition(".")[0] if name.lower().endswith(SUFFIXES) else name
 
 
 def read_lines(file: Path) -> Iterator[tuple[int, str]]:
@@ -168,7 +176,7 @@ class _Table:
                 value = parse(cells)
             except (KeyError, ValueError):
                 raise self._bad_line(number, line, expected) from None
-            stem = name.replace("\\", "/").rpartition("/")[2].rpartition(".")[0]
+            stem = stem_of(name.replace("\\", "/"))
             if values.setdefault(stem, value) != value:
                 raise PylatentError(
                     f"{self.file}: line {number} lists {name} again, with another value than an "

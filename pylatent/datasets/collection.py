@@ -11,12 +11,12 @@ from ..errors import PylatentError
 from . import archives
 from .archive_input import ImageArchive
 from .base import Input
-from .celeba import CelebA
+from .celeba import CelebA, stem_of
 from .dataset import Dataset
 from .decoding import looks_like_mask
 from .files import Listing, folder_of, in_source_order, joined, name_of
 from .image_labels import ImageLabels
-from .image_lists import find_celeba, read_dtd_splits, stem_of
+from .image_lists import find_celeba, read_dtd_splits
 from .images import ImageFile
 from .numbered import is_shard
 from .options import Ambiguous, Options

@@ -10,10 +10,9 @@ from ..errors import PylatentError
 from . import archives
 from .archive_input import ImageArchive
 from .base import CLASS_COLUMN, Arrays, Column
-from .celeba import CelebA
+from .celeba import CelebA, stem_of
 from .files import Listing, folder_of, joined, name_of
 from .folders import Folders, read_folders
-from .image_lists import stem_of
 from .numbered import is_shard
 from .options import Ambiguous, Options
 from .splits import by_split, split_in_name, split_of_folder
@@ -172,7 +171,8 @@ def _sound(packed: Iterable[ImageArchive], most: int | None = None) -> list[Imag
 
 def _homes_of(archive: ImageArchive, is_read: bool) -> list[str]:
     inner = archive.folders if is_read and not archive.is_flat else [""]
-    return [joined(_home_of(archive.path, inner), folder) for folder in inner]
+    home = _home_of(archive.path, inner)
+    return [joined(home, folder) for folder in inner]
 
 
 def _home_of(archive: str, inner: list[str]) -> str:

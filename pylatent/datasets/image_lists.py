@@ -5,14 +5,9 @@ from pathlib import Path
 
 from ..accounting import METADATA
 from .celeba import LIST_NAMES, CelebA, read_celeba, read_lines
-from .files import Listing, name_of
+from .files import Listing
 
 _DTD_LIST = re.compile(r"(.*/|)labels/(train|val|test)(\d+)\.txt")
-
-
-def stem_of(path: str) -> str:
-    """CelebA's lists say .jpg for its PNG edition too."""
-    return name_of(path).partition(".")[0]
 
 
 def find_celeba(listing: Listing) -> CelebA:
