@@ -200,6 +200,15 @@ def test_other_checkpoints_in_the_folder_keep_their_rules(tmp_path):
     assert load_model(tmp_path / "ema-1.pt").input == cropping.input
 
 
+def test_a_copy_keeps_its_rule_when_its_original_is_overwritten(tmp_path):
+    cropping = BurgessVAE().fitted(fit="top-left")
+    save_model(cropping, tmp_path)
+    (tmp_path / "best.pt").write_bytes((tmp_path / "model.pt").read_bytes())
+    for _ in range(2):
+        assert run(tmp_path, 1, overwrite=True).input != cropping.input
+        assert load_model(tmp_path / "best.pt").input == cropping.input
+
+
 def test_a_thumbnail_does_not_decide_the_models_size(tmp_path):
     for number, side in enumerate([16, 80, 90]):
         Image.fromarray(random_images(side, side, 3)).save(tmp_path / f"{number}.png")

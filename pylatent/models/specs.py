@@ -100,13 +100,23 @@ def specs_with(model: Model, file: Path, metadata: Mapping[str, Any]) -> bytes:
     return json_bytes(new, file.with_name(SPECS_FILE), indent=4)
 
 
+def record_copies(folder: Path, saved: Model) -> None:
+    """Describe checkpoints such as best.pt by content, before `saved` replaces their originals."""
+    copies = {}
+    with suppress(PylatentError):  # a damaged file describes nothing
+        copies = _copies_in(folder, load_metadata(folder), saved)
+    if copies:
+        save_metadata({_COPIES: copies}, folder)
+
+
 def remove_model_specs(folder: Path) -> None:
-    """Remove all of specs.json but what describes snapshots of other names than `model`."""
+    """Remove all of specs.json but what describes checkpoints of other names than `model`."""
     kept = {}
     with suppress(PylatentError):  # a damaged file describes nothing
         specs = load_metadata(folder)
         kept = {key: value for key, value in specs.items() if key.startswith(f"{_OWN}-")}
         kept |= {_EARLIER: specs[_EARLIER]} if kept and _EARLIER in specs else {}
+        kept |= {_COPIES: specs[_COPIES]} if _COPIES in specs else {}
     if kept:
         publish(folder / SPECS_FILE, json_bytes(kept, folder / SPECS_FILE, indent=4))
     else:
@@ -119,7 +129,8 @@ def apply_specs(model: Model, file: Path) -> None:
         _restore(model, _specs_for(path, load_metadata(path.parent)), path)
         return
     with suppress(PylatentError):  # a damaged specs.json is no concern of this file
-        if (folder := load_metadata(file.parent)) and (specs := _specs_of_copy(file, folder)):
+        beside = load_metadata(file.parent)
+        if beside and (specs := _specs_of_copy(file, beside, _originals(file.parent, beside))):
             _restore(model, specs, file)
             return
     # The file may have been renamed by an owner who expects the folder's rule.
@@ -143,10 +154,10 @@ def _described(file: Path) -> Path | None:
 def _copies_in(folder: Path, specs: Mapping[str, Any], saved: Model) -> dict[str, Any]:
     """Return the description of each other checkpoint that is a copy, or may soon pass for one."""
     size = sum(values.nbytes for values in saved.state_dict().values())
-    copies = {}
+    copies, originals = {}, _originals(folder, specs)
     for file in sorted([*folder.glob("*.pt"), *folder.glob("*.pth")]):
         if file.is_file() and _key_of(file) != _OWN and not _described(file):
-            own = _specs_of_copy(file, specs)
+            own = _specs_of_copy(file, specs, originals)
             if own or size <= file.stat().st_size < 1.5 * size:
                 copies[_copy_key(file)] = own
     return copies
@@ -156,16 +167,24 @@ def _copy_key(file: Path) -> str:
     return f"{file.name} {content_hash(file) % 2**64:016x}"
 
 
-def _specs_of_copy(file: Path, specs: Mapping[str, Any]) -> Any:
+def _originals(folder: Path, specs: Mapping[str, Any]) -> dict[int, list[Path]]:
+    """Return the checkpoints that `specs` describes by name, by their size."""
+    by_size: dict[int, list[Path]] = {}
+    for file in sorted(folder.glob("*.pt")):
+        if _key_of(file) and _specs_for(file, specs) and file.is_file():
+            by_size.setdefault(file.stat().st_size, []).append(file)
+    return by_size
+
+
+def _specs_of_copy(file: Path, specs: Mapping[str, Any], originals: dict[int, list[Path]]) -> Any:
     """Return what was recorded for a file of another name, or else for the one that it equals."""
     copies = specs.get(_COPIES)
     is_listed = isinstance(copies, dict) and any(key.startswith(file.name) for key in copies)
     if is_listed and (key := _copy_key(file)) in specs[_COPIES]:
         return specs[_COPIES][key]
-    for other in sorted(file.parent.glob("*.pt")):
-        own = _specs_for(other, specs) if _key_of(other) and other.is_file() else None
-        if own and filecmp.cmp(file, other, shallow=False):
-            return own
+    for other in originals.get(file.stat().st_size, ()):
+        if filecmp.cmp(file, other, shallow=False):
+            return _specs_for(other, specs)
     return {}
 
 

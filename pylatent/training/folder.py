@@ -14,7 +14,7 @@ from ..atomic import PARTIAL_FILES, publish, replacing
 from ..errors import PylatentError, cause
 from ..models import Snapshots, load_model, save_model
 from ..models.names import regular_file
-from ..models.specs import SPECS_FILE, remove_model_specs
+from ..models.specs import SPECS_FILE, record_copies, remove_model_specs
 from .steps import Trainer
 
 STATE = "training.pt"
@@ -81,6 +81,7 @@ class RunFolder:
         with replacing(self.path / STATE) as opened:
             opened.write(data.getbuffer())
             if len(self.losses) == 1:  # only now, so that a run that fails sooner replaces nothing
+                record_copies(self.path, self.trainer.average)
                 for file in set(self._model_files()) - {self.path / SPECS_FILE}:
                     file.unlink()
                 remove_model_specs(self.path)
