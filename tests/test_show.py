@@ -3,6 +3,7 @@ import pytest
 import torch
 from helpers import EXAMPLES, random_images
 from PIL import Image
+from sources import encoded, tfrecord, write
 from torch.distributions import Normal, kl_divergence
 from typer.testing import CliRunner
 
@@ -167,6 +168,13 @@ def test_the_command_draws_what_the_function_does(tmp_path, vae):
     transform = Preprocess(cutout=9, mirror=True)
     figure = show(EXAMPLES / "rollouts", model=vae, transform=transform, rows=1, columns=2)
     assert all(holds(out, image) for image in cells(figure).reshape(4, 64, 64, 3))
+
+
+def test_a_picture_may_lie_beside_tfrecords(tmp_path):
+    image = encoded(Image.fromarray(IMAGES[0]), "PNG")
+    write(tmp_path / "a.tfrecord", tfrecord({"image/encoded": image}))
+    show(tmp_path, tmp_path / "a.png", rows=1, columns=1)
+    assert holds(tmp_path / "a.png", IMAGES[0])
 
 
 def test_mistakes_are_named_and_the_source_is_left_alone(tmp_path, folder, vae):

@@ -106,6 +106,7 @@ def _as_vae(model: PathLike | Model) -> VAE | DiffusersVAE:
 
 def _spare_the_source(file: Path, data: Dataset) -> None:
     """A picture among image files would replace one, or be read as one from then on."""
-    images = data.source.resolve() if data.source and data.is_encoded else None
+    reads_loose_images = data.is_encoded and data.format != "tfrecords"
+    images = data.source.resolve() if data.source and reads_loose_images else None
     if images and (file.parent.resolve() / file.name).is_relative_to(images):
         raise PylatentError(f"{file}: would be among the source's images. Give --out another path.")
