@@ -35,6 +35,14 @@ def test_floats_compile_and_carry_no_gradient():
         assert not result.requires_grad
 
 
+def test_a_compiled_call_takes_other_constants_each_time():
+    torch.compiler.reset()
+    compiled = torch.compile(preprocess, fullgraph=True, backend="aot_eager")
+    images = torch.from_numpy(FLOATS)
+    for mean, std in (0.5, 0.25), (0.25, 0.5), (0.125, 2.0), (np.float32(0.5), torch.tensor(4.0)):
+        assert_same_bits(compiled(images, mean, std, 1), (images.permute(0, 3, 1, 2) - mean) / std)
+
+
 @pytest.mark.parametrize("kind", [torch.Tensor.numpy, torch.Tensor.detach])
 def test_out_may_touch_the_images_but_not_overlap_their_last_value(kind):
     memory = torch.arange(96.0)

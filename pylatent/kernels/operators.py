@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 
 from . import checks
@@ -9,6 +10,8 @@ from .backends import resolve_backend, triton_problem
 from .direct import run_directly
 from .job import Images, PerChannel, PerImage, as_tensor
 from .memory import result_layout
+
+_ARRAYS = torch.Tensor, np.ndarray, np.generic
 
 
 def run_traced(
@@ -34,7 +37,7 @@ def run_traced(
         for values in (boxes, shifts, flips)
     ]
     # The Triton kernel takes its constants as arguments, so they must be known while compiling.
-    known = all(not hasattr(values, "shape") for values in (mean, std, colour))
+    known = not any(isinstance(values, _ARRAYS) for values in (mean, std, colour))
     visible = known and images.dtype == torch.uint8 and _runs_triton(backend, str(images.device))
     convert = _floats if visible else _float64
     constants = convert(mean), convert(std), max_value, None if colour is None else convert(colour)
