@@ -59,7 +59,7 @@ def locate_tensors(path: Path) -> tuple[object, dict[str, int]]:
                     info = members[f"data/{key}"]
                     if info.compress_type != zipfile.ZIP_STORED or info.file_size < size:
                         raise ValueError("its tensors are compressed or cut short")
-                    offsets[key] = data_offset(archive, info)
+                    offsets[key] = data_offset(file, info.header_offset)
         else:
             _pass_legacy_header(file)
             saved = (locator := _Locator(file)).load()

@@ -1,13 +1,12 @@
 """Reaching a zip member's bytes directly."""
 
 import struct
-import zipfile
+from typing import IO
 
-LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field
+_LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field
 
 
-def data_offset(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> int:
-    file = archive.fp
-    assert file is not None
-    file.seek(info.header_offset)
-    return file.seek(sum(LOCAL_HEADER.unpack(file.read(LOCAL_HEADER.size))), 1)
+def data_offset(file: IO[bytes], header_offset: int) -> int:
+    file.seek(header_offset)
+    lengths = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
+    return header_offset + _LOCAL_HEADER.size + sum(lengths)

@@ -42,6 +42,10 @@ class ArchiveIndex(NamedTuple):
     other_data: dict[str, str]  # a member of each kind that may hold images, and is no image's own
     has_tiffs: bool
 
+    @property
+    def has_labels(self) -> bool:
+        return bool((self.labels >= 0).any())
+
 
 def index_archive(file: Path, path: str, options: Options, reason: Reason) -> ArchiveIndex:
     scan = _Scan(file, path, options, reason)

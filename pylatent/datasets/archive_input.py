@@ -75,7 +75,7 @@ class ImageArchive(Shard):
     def _numbers(self) -> Int64s:
         """Each row's number in `index`."""
         index = self.index
-        if not self.has_label_members and (index.labels >= 0).any():
+        if not self.has_label_members and index.has_labels:
             raise self.refusal("has labels, but the first shards have none. Say --label-key cls.")
         expected = self.expected_folders
         if expected is not None and (others := set(self.folders) - expected):

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import IO, Any, NamedTuple, Self, cast
 
 from ..errors import cause, is_from_system
-from ..zips import LOCAL_HEADER
+from ..zips import data_offset
 from .packed import first_bytes, unpacked
 
 TAR_SUFFIXES = (
@@ -115,8 +115,7 @@ def open_member(stream: IO[bytes], location: Location) -> IO[bytes]:
     offset, size, method, packed_size, crc = location
     if method == _IN_TAR:
         return io.BufferedReader(_Window(stream, offset, size))
-    stream.seek(offset)
-    offset += LOCAL_HEADER.size + sum(LOCAL_HEADER.unpack(stream.read(LOCAL_HEADER.size)))
+    offset = data_offset(stream, offset)
     info = zipfile.ZipInfo("its data")
     info.compress_type, info.compress_size = method, packed_size
     info.file_size, info.CRC = size, crc

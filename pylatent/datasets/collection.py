@@ -146,7 +146,7 @@ def _notes(labels: ImageLabels) -> Iterable[str]:
     if empty := labels.empty_classes:
         yield f"These classes have no images, but keep their numbers: {some_of(empty)}."
     if folders := [folder or "the top one" for folder in labels.unlabelled_folders]:
-        yield f"The label is -1 in these folders, which are no classes: {some_of(folders)}."
+        yield f"The label is -1 in these folders, which are not classes: {some_of(folders)}."
     cases = Counter(map(str.casefold, labels.classes))
     if twins := [name for name in labels.classes if cases[name.casefold()] > 1]:
         yield f"These are separate classes, though they differ only in case: {some_of(twins)}."

@@ -95,7 +95,17 @@ def in_source_order(paths: list[str], more: Iterable[str]) -> list[str]:
 def list_files(source: Path, excludes: Exclusion | None = None) -> Listing:
     """List a folder with its subfolders. A single file goes by its name."""
     listing = Listing(
-        source, source, [], frozenset(), [], excludes or Exclusion(), {}, {}, [], {}, {}
+        source=source,
+        root=source,
+        paths=[],
+        broken_links=frozenset(),
+        empty_folders=[],
+        excludes=excludes or Exclusion(),
+        unlisted={},
+        reasons={},
+        notes=[],
+        unpacked_members={},
+        packed_data={},
     )
     if not source.is_dir():
         return listing._replace(root=source.parent, paths=[source.name])

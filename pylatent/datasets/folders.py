@@ -11,7 +11,7 @@ from .splits import FOLDER_SPLITS, SPLIT_NAMES, split_of_folder
 # Each folder that has images, with its parts from the level that is being looked at.
 Below = dict[str, list[str]]
 
-# Beside a split these are no classes, and as the only folder neither are these.
+# Beside a split these are not classes, and as the only folder neither are these.
 _BESIDE_SPLITS = re.compile(
     r"(un(label+ed|sup\w*)|samples?|examples?|previews?|pred\w*|assets|docs|figures)[-_]?\d*"
 )

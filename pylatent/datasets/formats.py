@@ -133,8 +133,7 @@ def _files_by_format(listing: Listing, names: list[str], options: Options) -> di
         if paths := FORMATS[name].find(left, options):
             found[name], taken = paths, set(paths)
             left = left._replace(paths=[path for path in left.paths if path not in taken])
-    tars = found.pop("webdataset", [])
-    collected = list(tars)
+    collected = found.pop("webdataset", [])
     for path in left.paths:
         kind = kinds.kind_of_file(listing.root, path)
         is_zip = kind == kinds.ARCHIVE and path.lower().endswith(archives.ZIP_SUFFIXES)

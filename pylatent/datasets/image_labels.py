@@ -40,7 +40,7 @@ class ImageLabels:
     ) -> None:
         self._celeba = celeba
         self.read = _read_archives(packed, options, bool(celeba.names))
-        self.has_label_members = any((one.index.labels >= 0).any() for one in self.read)
+        self.has_label_members = any(one.index.has_labels for one in self.read)
         if options.label_key and not self.has_label_members:
             raise Ambiguous(f"{listing.source}: has no {options.label_key}. Check --label-key.")
         # Each archive's folders in the source, by `index.homes`; a shard not read has one for all.
@@ -140,7 +140,7 @@ def _read_archives(
     groups = [list(shards), list(shards)[::-1], *by_split(shards).values()]
     samples = {one: None for paths in groups for one in _sound(map(shards.__getitem__, paths), 1)}
     folders = frozenset(folder for one in samples for folder in one.folders)
-    has_label_members = any((one.index.labels >= 0).any() for one in samples)
+    has_label_members = any(one.index.has_labels for one in samples)
     has_classes = len(folders) > 1 and not has_label_members
     has_splits = any(split_of_folder(part) for folder in folders for part in folder.split("/"))
     needs_all = has_classes or has_splits if options.folders is None else any(options.folders)

@@ -72,7 +72,7 @@ def class_names(found: Arrays) -> list[str]:
 
 
 def columns_of(found: Arrays) -> dict[str, Column]:
-    """Labels that are no classes, such as one-hot rows or measurements, become "targets"."""
+    """Labels that are not classes, such as one-hot rows or measurements, become "targets"."""
     columns: dict[str, Column] = {}
     for name, values in found.items():
         if name == "labels" and _are_classes(_flat(values)):

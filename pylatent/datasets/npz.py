@@ -75,7 +75,7 @@ def read_whole(archive: zipfile.ZipFile, member: Member) -> Array:
 
 def _stored_bytes(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> bytes:
     assert archive.fp is not None
-    archive.fp.seek(data_offset(archive, info))
+    archive.fp.seek(data_offset(archive.fp, info.header_offset))
     return archive.fp.read(info.compress_size)
 
 
@@ -126,7 +126,8 @@ class NpzArray(StoredArray):
             with archive.open(info) as stream:  # to the end, which proves its checksum
                 while stream.read(4 << 20):
                     pass
-            offset = data_offset(archive, info) + self._member.header_bytes
+            assert archive.fp is not None
+            offset = data_offset(archive.fp, info.header_offset) + self._member.header_bytes
         strides = strides_of(self.shape, self.dtype.itemsize, self._member.column_major)
         return FileArray(self._file, offset, self.shape, self.dtype, strides)
 

@@ -42,8 +42,8 @@ def triage(listing: Listing, paths: list[str], loose_files: int) -> None:
         elif members := comparison.in_place:
             listing.unpacked_members[path] = frozenset(members)
             listing.notes.append(
-                f"{path} is unpacked in part. The {counted(len(members), 'file')} beside it are "
-                "read as files, and the rest from it. Exclude it if the rest is not wanted."
+                f"{path} is unpacked in part. Reading takes {counted(len(members), 'file')} from "
+                "beside it, and the rest from it. Exclude it if the rest is not wanted."
             )
 
 

@@ -1,9 +1,8 @@
 """A source and a model, given as names or objects, and how to find them again."""
 
-import dataclasses
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -77,8 +76,6 @@ def plain_form(model: Model) -> Model:
 def fitted_together(dataset: Dataset, model: Model) -> tuple[Dataset, Model]:
     """By the model's rule, but for what the user set when opening the dataset."""
     dataset = dataset.fitted_to(model.input.fitting)
-    rule = dataclasses.asdict(dataset.fitting)
-    del rule["background"]  # it belongs to the source, not to the model
-    model = model.fitted((rule["height"], rule["width"]))
-    model.input = dataclasses.replace(model.input, **rule)
+    model = model.fitted(cast(tuple[int, int], (dataset.fitting.height, dataset.fitting.width)))
+    model.input = model.input.with_fitting(dataset.fitting)
     return dataset, model

@@ -74,7 +74,7 @@ class _OpenInput(ExitStack):
             for start in range(task.start, task.stop, one.frames_per_read):
                 frames = self._read(start, stop := min(start + one.frames_per_read, task.stop))
                 rows += stop - start
-                yield views.of(frames, row_ids(one, start, stop)) if views else frames
+                yield views.of(frames, one.ids_at(np.arange(start, stop))) if views else frames
             outcome: Part | Failure = self._describe(task)
         except PylatentError as error:
             outcome = self._failure = Failure.of(one, error)
@@ -114,12 +114,6 @@ class _OpenInput(ExitStack):
         if (now.size, now.mtime_ns) != (task.stamp.size, task.stamp.mtime_ns):
             return True
         return now != self._stamp and task.input.content_hash() != self._content_hash
-
-
-def row_ids(one: Input, start: int, stop: int) -> list[str]:
-    if one.is_single:
-        return [one.path]
-    return [f"{one.path}:{name}" for name in one.row_names(start, stop) or range(start, stop)]
 
 
 def read_units(

@@ -22,7 +22,6 @@ from ..store.verification import store_problems
 from . import migration
 from .arguments import Name, Source, as_dataset, as_model, plain_form
 from .finish import account
-from .reading import row_ids
 from .recheck import stored_error, tolerance_of
 from .record import as_json
 from .resume import Standing, differences, standing_pieces
@@ -140,7 +139,7 @@ def _sample_error(store: Store, dataset: Dataset, model: Model, count: int) -> f
         frames = rows - index.piece_starts[pieces] + index.piece_row_in_input[pieces]
         with one.open(fitting) as read:
             for row, frame in zip(rows.tolist(), frames.tolist(), strict=True):
-                image, ids = read(frame, frame + 1), row_ids(one, frame, frame + 1)
+                image, ids = read(frame, frame + 1), one.ids_at(np.array([frame]))
                 image = views.of(image, ids) if views else image
                 latents = plain_latents(model, image, dataset.max_value)
                 error = max(

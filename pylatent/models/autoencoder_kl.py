@@ -41,7 +41,6 @@ class DiffusersVAE(Model):
         config = self.network.config
         size = height_and_width(config.sample_size)
         self.input = InputSpec(*size, config.in_channels, mean=0.5, std=0.5, fit="resize-crop")
-        self.stock_layers = repr(self)
 
     def forward(self, x: torch.Tensor) -> dict[str, torch.Tensor]:
         posterior = self.network.encode(x).latent_dist

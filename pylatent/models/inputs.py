@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -63,6 +63,12 @@ class InputSpec:
     @cached_property
     def fitting(self) -> Fitting:
         return Fitting(*self.shape, self.fit, self.resize, self.crop_fraction, self.channel_order)
+
+    def with_fitting(self, fitting: Fitting) -> "InputSpec":
+        """Return it with that rule. The background is left out, since it belongs to the source."""
+        rule = asdict(fitting)
+        del rule["background"]
+        return replace(self, **rule)
 
     @cached_property
     def _untouched_shape(self) -> tuple[int, int, int] | None:

@@ -85,7 +85,6 @@ class TaskonomyEncoders(Model):
         super().__init__()
         self.input = INPUT
         self.encoders = nn.ModuleDict(encoders)
-        self.stock_layers = repr(self)
 
     def _each(self) -> dict[str, Any]:
         """By task, under this model's rule for input."""

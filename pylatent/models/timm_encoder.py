@@ -45,7 +45,6 @@ class TimmEncoder(Model):
         channels, height, width = rule["input_size"]
         fitting = rule["interpolation"], _FITS[rule["crop_mode"]], rule["crop_pct"]
         self.input = InputSpec(height, width, channels, rule["mean"], rule["std"], *fitting)
-        self.stock_layers = repr(self)
 
     def forward(self, x: torch.Tensor) -> dict[str, torch.Tensor]:
         return {"features": self.network(x)}

@@ -38,9 +38,9 @@ def export(store: Store | str | os.PathLike[str], to: str, out: str | os.PathLik
     if store.has_episodes and to != "npz":
         log.warning("%s: has no actions or other side arrays. Export to npz for those.", path)
     elif store.has_episodes:
-        given = store.manifest.get("action_orders", {})
-        if {action_order_of(name, given) for name in store.layouts()} != {FRAME_FIRST}:
-            order = describe_action_order(store.layouts(), given)
+        layouts, given = store.layouts(), store.manifest.get("action_orders", {})
+        if {action_order_of(name, given) for name in layouts} != {FRAME_FIRST}:
+            order = describe_action_order(layouts, given)
             log.warning("%s: has the actions as they were saved. Their order is %s.", path, order)
 
 

@@ -1,6 +1,5 @@
 """The device, model and loaders that a run starts with."""
 
-import dataclasses
 import math
 
 import numpy as np
@@ -53,9 +52,7 @@ def new_model(arch: str, latent_size: int, data: Dataset, seed: int) -> tuple[VA
             model: VAE = BurgessVAE(latent_size, channels, side)
         else:
             model = WorldModelsVAE(latent_size, channels)
-    rule = dataclasses.asdict(data.fitting)
-    del rule["background"]  # it belongs to the source, not to the model
-    model.input = dataclasses.replace(model.input, **rule)
+    model.input = model.input.with_fitting(data.fitting)
     return model, data
 
 

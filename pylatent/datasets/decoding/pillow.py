@@ -136,7 +136,7 @@ def low_bytes(data: bytes) -> Image.Image:
     other = "RGBA" if channels == "LA" else f"{channels.upper()};{_OTHER_BYTE[width]}"
     for number, tile in enumerate(image.tile):
         fields = (*tile[:3], other if isinstance(tile[3], str) else (other, *tile[3][1:]))
-        image.tile[number] = getattr(tile, "_make", tuple)(fields)  # named from Pillow 11 on
+        image.tile[number] = tile._make(fields)
     load(image)
     bands = image.split()
     return Image.merge("RGB", [bands[1]] * 3 if channels == "LA" else bands[:3])
