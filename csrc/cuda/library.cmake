@@ -21,10 +21,12 @@ if(PYLATENT_NVCC)
     endif()
   endforeach()
   message(STATUS "Building the CUDA kernel with ${PYLATENT_NVCC}")
+  # One file needs no device link. With --threads, that step's processes race to write one file.
   execute_process(
-    COMMAND ${PYLATENT_NVCC} -std=c++17 -O3 --shared --threads=0 -Xfatbin=-compress-all
-            -Xcompiler=-fPIC,-fvisibility=hidden -I${CMAKE_CURRENT_LIST_DIR}/..
-            ${targets} -gencode=arch=compute_${newest},code=compute_${newest}
+    COMMAND ${PYLATENT_NVCC} -std=c++17 -O3 --shared --threads=0 --no-device-link
+            -Xfatbin=-compress-all -Xcompiler=-fPIC,-fvisibility=hidden
+            -I${CMAKE_CURRENT_LIST_DIR}/.. ${targets}
+            -gencode=arch=compute_${newest},code=compute_${newest}
             ${CMAKE_CURRENT_LIST_DIR}/library.cu -o ${library}
     RESULT_VARIABLE status OUTPUT_VARIABLE log ERROR_VARIABLE log)
   set(problem "${PYLATENT_NVCC} failed (${status}): ${log}")
