@@ -10,6 +10,6 @@ find_package(pybind11 CONFIG REQUIRED)
 pybind11_add_module(_cpu NO_EXTRAS csrc/cpu/module.cpp csrc/cpu/digest.cpp csrc/cpu/draws.cpp
                     csrc/cpu/resize.cpp)
 target_link_libraries(_cpu PRIVATE cpu_kernel cpu_encoder)
-install(TARGETS _cpu DESTINATION pylatent/kernels)
+install(TARGETS _cpu DESTINATION pylatent)
 
 include(csrc/cuda/library.cmake)

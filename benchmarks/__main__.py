@@ -7,7 +7,7 @@ from typing import Annotated
 import torch
 import typer
 
-from pylatent.kernels.cuda import gpu_problem
+from pylatent.kernels.backends.cuda import gpu_problem
 
 from . import encoders, extraction, gpu, images, loader, preprocess, report, scaling
 from .contest import Table

@@ -7,11 +7,11 @@ from typing import Annotated
 import torch
 import typer
 
-from pylatent.fitting import Frames
+from pylatent.images.fit import Frames
 from pylatent.models import Model
-from pylatent.models.inference import cpu_encoder
+from pylatent.models.inference.precision import PRECISIONS
+from pylatent.models.inference.prepare import cpu_encoder
 from pylatent.models.native import native_encoder
-from pylatent.models.precision import PRECISIONS
 
 from .contest import (
     COMPILED,

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 
 import pylatent
-from pylatent.datasets import npz
-from pylatent.extraction.threads import results_in_order, thread_pool
-from pylatent.fitting import Frames
+from pylatent.common.threads import results_in_order, thread_pool
+from pylatent.datasets.formats import npz
+from pylatent.images.fit import Frames
 from pylatent.models import VAE, Model
 
 from .contest import LIMIT, ORT, OURS, Scaled, Table, Ways, fewer, heats, side_by_side

@@ -11,8 +11,8 @@ import torch
 import typer
 
 import pylatent
-from pylatent.kernels.cuda import gpu_problem
-from pylatent.models.precision import PRECISIONS, arithmetic
+from pylatent.kernels.backends.cuda import gpu_problem
+from pylatent.models.inference.precision import PRECISIONS, precision_context
 
 from . import report
 from .contest import (
@@ -87,7 +87,7 @@ def encoder(
     model, lowered = subject.model().to(device), subject.model().to(device, dtype)
     size = model.batch_size_on(device)
     frames = torch.from_numpy(example_frames(2 * size, model)).to(device)
-    with arithmetic(device, tune=True):
+    with precision_context(device, tune=True):
         runs = peer_runs(
             Runtimes(model, dtype), peers, [Setting(size, threads=torch.get_num_threads())]
         )

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader
 
-from pylatent.fitting import Frames
+from pylatent.images.fit import Frames
 from pylatent.models import Model
 
 from .contest import ORT, OURS, TORCHVISION, Table, fewer, not_installed, tuned_contest

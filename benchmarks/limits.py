@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from pylatent.kernels import _cpu
+from pylatent import _cpu
 from pylatent.models import Model
 from pylatent.models.native import INSTRUCTION_SETS
 

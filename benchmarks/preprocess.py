@@ -10,8 +10,8 @@ from functools import partial
 import torch
 
 import pylatent
+from pylatent.common.tensors import CPU
 from pylatent.kernels import memory
-from pylatent.kernels.job import CPU
 
 from .contest import (
     COMPILED,

@@ -10,8 +10,8 @@ from typing import Any, NotRequired, TypedDict
 
 import torch
 
-from pylatent.kernels.cpu import INSTRUCTION_SETS
-from pylatent.kernels.cuda import gpu_problem
+from pylatent.kernels.backends.cpu import INSTRUCTION_SETS
+from pylatent.kernels.backends.cuda import gpu_problem
 
 from .contest import Table
 from .subjects import ROOT

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from pylatent.fitting import Frames
+from pylatent.images.fit import Frames
 from pylatent.models import Model
 
 from .contest import COMPILED, EAGER, OPENVINO, ORT, not_installed

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 import pylatent
-from pylatent.fitting import Frames
+from pylatent.images.fit import Frames
 from pylatent.models import FCN5, Model, TaskonomyEncoder
-from pylatent.models.burgess import BurgessVAE
-from pylatent.models.world_models import WorldModelsVAE
+from pylatent.models.zoo.burgess import BurgessVAE
+from pylatent.models.zoo.world_models import WorldModelsVAE
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples/rollouts"

@@ -7,8 +7,8 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from pylatent.fitting import Frames
-from pylatent.kernels.threads import use_one_core
+from pylatent.common.threads import use_one_core
+from pylatent.images.fit import Frames
 
 T = TypeVar("T")
 

@@ -1,9 +1,5 @@
 """Turn image collections into latents: fast, resumable, every input exactly once."""
 
-from .interrupts import exit_on_interrupt
-
-exit_on_interrupt()  # only in the `pylatent` command
-
 from importlib.metadata import version
 from pkgutil import extend_path
 
@@ -11,8 +7,8 @@ from pkgutil import extend_path
 __path__ = extend_path(__path__, __name__)
 
 from .datasets import open_dataset
-from .datasets.loader import Loader
-from .datasets.recipes import EbmRecipe
+from .datasets.loader.ebm import EbmRecipe
+from .datasets.loader.loader import Loader
 from .errors import PylatentError
 from .extraction import extract, verify
 from .kernels import Preprocess, cutout_boxes, preprocess

@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from .messages import printable
+from .common.messages import printable
 
 
 class PylatentError(ValueError):
@@ -11,6 +11,10 @@ class PylatentError(ValueError):
 
     def __str__(self) -> str:
         return "\n".join(map(printable, self.args))
+
+
+class Ambiguous(PylatentError):
+    """The file is valid, but only an option can say how it is meant."""
 
 
 def cause(error: BaseException) -> str:

@@ -1,4 +1,4 @@
-// pylatent.kernels._cpu. It trusts its addresses: pylatent.kernels checks them first.
+// pylatent._cpu. It trusts its addresses: pylatent.kernels checks them first.
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>

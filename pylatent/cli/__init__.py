@@ -4,12 +4,12 @@ import sys
 
 import typer
 
+from ..common.messages import printable
 from ..errors import PylatentError, cause
-from ..interrupts import unwind_on_interrupt
-from ..messages import printable
 from .export import export
 from .extract import extract
 from .info import info
+from .interrupts import exit_on_interrupt, unwind_on_interrupt
 from .onnx import onnx
 from .show import show
 from .train import train
@@ -31,6 +31,7 @@ app.command()(onnx)
 
 
 def main() -> None:
+    exit_on_interrupt()
     try:
         with unwind_on_interrupt():
             app(prog_name="pylatent")

@@ -5,9 +5,9 @@ from typing import Annotated, Any
 import typer
 
 from .. import extraction
-from ..extraction.shares import find_share
-from ..messages import counted, notes_in_summary, printable
-from ..models.precision import PRECISIONS
+from ..common.messages import counted, notes_in_summary, printable
+from ..extraction.distributed.shares import find_share
+from ..models.inference.precision import PRECISIONS
 from ..store import Store
 from ..store.summary import findings
 from .sources import with_source_options

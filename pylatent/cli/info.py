@@ -6,15 +6,15 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from .. import accounting
+from ..common import accounting
+from ..common.episodes import describe_action_order
+from ..common.messages import counted, notes_in_summary, printable
 from ..datasets import Dataset, open_dataset
-from ..kernels.cuda import gpu_problem
+from ..io.files import local_path
+from ..kernels.backends.cuda import gpu_problem
 from ..kernels.diagnosis import backend_problems
-from ..layouts import describe_action_order
-from ..messages import counted, notes_in_summary, printable
 from ..models import is_model, load_model
 from ..models.summary import describe as describe_model
-from ..paths import local_path
 from ..store.files import LOCK, shard_names
 from ..store.summary import describe as describe_store
 from ..store.summary import describe_labels

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from ..messages import printable
+from ..common.messages import printable
 from ..models import export_onnx, load_model
 
 

@@ -4,8 +4,8 @@ from typing import Annotated, Any
 import typer
 
 from .. import plots
+from ..common.messages import printable
 from ..kernels import Preprocess
-from ..messages import printable
 from .sources import with_source_options
 
 

@@ -7,10 +7,10 @@ from typing import Annotated, Any
 
 import typer
 
+from ..datasets.detection import FORMATS
 from ..datasets.downloads import DOWNLOADS
-from ..datasets.dsprites import SUBSETS
-from ..datasets.formats import FORMATS
-from ..fitting import CHANNEL_ORDERS, FILTERS, FITS
+from ..datasets.formats.dsprites import SUBSETS
+from ..images.fit import CHANNEL_ORDERS, FILTERS, FITS
 
 
 def _option(help: str, metavar: str = "NAME") -> Any:

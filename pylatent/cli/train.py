@@ -4,7 +4,7 @@ from typing import Annotated, Any
 import typer
 
 from .. import training
-from ..messages import printable
+from ..common.messages import printable
 from ..training.setup import ARCHITECTURES
 from .sources import with_source_options
 

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from .. import extraction
-from ..messages import printable
+from ..common.messages import printable
 
 
 def verify(

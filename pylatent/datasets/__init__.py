@@ -1,7 +1,7 @@
 """Sources of images."""
 
-from .base import Input
 from .dataset import Dataset
+from .input import Input
 from .opening import open_dataset
 
 __all__ = ["Dataset", "Input", "open_dataset"]

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .. import accounting
-from ..accounting import Count, Tally
+from ..common import accounting
+from ..common.accounting import Count, Tally
+from ..common.rows import Arrays, Int64s, LazyIds, Rows, by_owner, grouped, row_numbers
 from ..errors import PylatentError
-from ..fitting import Fitting, Frames
-from ..rows import Int64s, LazyIds, Rows, by_owner, grouped, row_numbers
-from .base import Arrays, Column, Input
-from .gathering import Cache, gather
+from ..images.fit import Fitting, Frames
+from .gather import Cache, gather
+from .input import Column, Input
 
 if TYPE_CHECKING:
     from .views import InMemory, Pairs

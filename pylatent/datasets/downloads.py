@@ -5,11 +5,11 @@ import tarfile
 from pathlib import Path
 from typing import NamedTuple
 
-from ..atomic import publish
-from ..download import fetch
 from ..errors import PylatentError, cause
-from .files import is_litter, list_files, name_of
-from .splits import split_parts
+from ..io.atomic import publish
+from ..io.download import fetch
+from .listing.files import is_litter, list_files, name_of
+from .listing.splits import split_parts
 
 
 class Remote(NamedTuple):

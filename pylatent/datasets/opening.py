@@ -9,19 +9,19 @@ from typing import Any
 import numpy.typing as npt
 import torch
 
-from ..accounting import ANOTHER_FORMAT, with_examples
+from ..common.accounting import ANOTHER_FORMAT, with_examples
+from ..common.messages import notes_log
 from ..errors import PylatentError
-from ..fitting import Fitting
-from ..messages import notes_log
-from ..paths import local_path
+from ..images.fit import Fitting, parse_size
+from ..io.files import local_path
 from .dataset import Dataset
+from .detection import open_files, refuse_unused
 from .downloads import download_into
-from .exclusion import Exclusion, Globs
-from .files import list_files
-from .formats import open_files, refuse_unused
-from .memory import open_array
-from .options import Options, parse_folders, parse_layout, parse_range, parse_size
-from .splits import split_parts
+from .formats.memory import open_array
+from .listing.exclusion import Exclusion, Globs
+from .listing.files import list_files
+from .listing.splits import split_parts
+from .options import Options, parse_folders, parse_layout, parse_range
 
 
 def open_dataset(
@@ -73,7 +73,7 @@ def open_dataset(
     asked = {name: value for name, value in asked.items() if value is not None}
     fitting = Fitting(**asked)
     if download_from and not download:
-        raise PylatentError("download_from is given, but not what to fetch. Add --download NAME.")
+        raise PylatentError("download_from is given, but not what to fetch. Add `download`.")
     if isinstance(path, str | os.PathLike):
         if labels is not None:
             raise TypeError("labels is for an array in memory; a file's are found by label_key")

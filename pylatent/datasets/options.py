@@ -1,21 +1,13 @@
 """What a user can say about how a source is read, and the errors that ask for it."""
 
 import math
-import operator
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ..errors import PylatentError
-
-Range = tuple[float, float]
-BYTES: Range = (0.0, 255.0)
-UNIT: Range = (0.0, 1.0)
-
-
-class Ambiguous(PylatentError):
-    """The file is sound, but only an option can say how it is meant."""
+from ..images.pixels import Range
 
 
 @dataclass(frozen=True)
@@ -66,17 +58,3 @@ def parse_range(given: str | Sequence[float]) -> Range:
             f"pixel_range is {given!r}. Give the values of black and white, as in 0,255 or -1,1."
         )
     return low, high
-
-
-def parse_size(given: int | str | Sequence[int]) -> tuple[int, int]:
-    parts: Any = given if isinstance(given, Sequence) else [given]
-    try:
-        if isinstance(given, str):
-            parts = map(int, re.split("[xX,]", given))
-        sides = [operator.index(side) for side in parts]
-        height, width = sides * 2 if len(sides) == 1 else sides
-    except (TypeError, ValueError):
-        raise PylatentError(
-            f"size is {given!r}. Give one side, as in 64, or height and width, as in 64x48."
-        ) from None
-    return height, width

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from ..accounting import Tally
+from ..common.accounting import Tally
+from ..common.rows import Arrays, Int64s, Rows, by_owner, row_numbers
 from ..errors import PylatentError
-from ..fingerprint import Stamp
-from ..fitting import Fitting, Frames
-from ..rows import Int64s, Rows, by_owner, row_numbers
-from .base import Arrays, Input, OnBadRow, ReadFrames
+from ..images.fit import Fitting, Frames
+from ..io.files import Stamp
 from .dataset import Dataset
+from .input import Input, OnBadRow, ReadFrames
 
 _SHARED = (
     *("source", "format", "stored_dtype", "stored_shape", "max_value", "label_columns"),

@@ -7,12 +7,12 @@ from typing import Any, cast
 import numpy as np
 import torch
 
+from ..common.tensors import CPU, Images
 from ..datasets import Dataset, open_dataset
-from ..datasets.exclusion import Exclusion
+from ..datasets.listing.exclusion import Exclusion
 from ..errors import PylatentError
-from ..kernels.job import CPU, Images
 from ..models import Model, load_model
-from ..models.copies import in_eval_mode, plain_copy
+from ..models.inference.copies import in_eval_mode, plain_copy
 from ..models.names import absolute_name
 
 Name = str | os.PathLike[str]

@@ -7,10 +7,10 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 
-from ..fitting import Frames
-from ..models.inference import cpu_encoder
-from ..models.precision import PRECISIONS, arithmetic
-from ..store.tensors import Arrays
+from ..common.rows import Arrays
+from ..images.fit import Frames
+from ..models.inference.precision import PRECISIONS, precision_context
+from ..models.inference.prepare import prepare_for_cpu
 from .job import Job
 
 
@@ -47,10 +47,12 @@ class CpuEncoder(Encoder):
     def __init__(self, job: Job, place: Place, frames: int) -> None:
         super().__init__(job, place, frames)
         self.workers = place.threads
-        self._encode = cpu_encoder(job.model, self.precision.dtype, job.sample.itemsize == 1)
+        self._encode = prepare_for_cpu(
+            job.model, self.precision.dtype, job.sample.itemsize == 1
+        ).run
 
     def __enter__(self) -> Self:
-        self.enter_context(arithmetic(self.device))
+        self.enter_context(precision_context(self.device))
         return self
 
     def encode(self, runs: Sequence[Frames]) -> Arrays:

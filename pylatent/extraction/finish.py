@@ -4,17 +4,17 @@ import json
 from collections.abc import Container, Iterable
 from pathlib import PurePosixPath
 
-from ..accounting import METADATA, ignored_in, merged
+from ..common.accounting import METADATA, ignored_in, merged
+from ..common.rows import natural_order
 from ..datasets import Dataset, Input
-from ..fitting import Fitting
-from ..rows import natural_order
+from ..images.fit import Fitting
 from ..store.manifest import Manifest
 from ..store.shard import Part, Piece
 from ..store.writer import StoreWriter
+from .distributed.shares import Share
 from .job import Failure
 from .plan import missing_work
 from .resume import Standing, reusable_pieces, stored_paths
-from .shares import Share
 
 
 def listed(failures: Iterable[Failure]) -> dict[str, str]:

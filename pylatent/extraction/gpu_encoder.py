@@ -14,12 +14,12 @@ from typing import Self
 import numpy as np
 import torch
 
+from ..common.rows import Arrays
 from ..errors import PylatentError, cause
-from ..fitting import Frames
+from ..images.fit import Frames
 from ..kernels import preprocess
-from ..models.inference import fast_copy
-from ..models.precision import arithmetic
-from ..store.tensors import Arrays
+from ..models.inference.precision import precision_context
+from ..models.inference.prepare import prepare_network
 from .encoder import Encoder, Place
 from .job import Job
 
@@ -78,7 +78,7 @@ class _Captured:
         if self._graph:
             self._graph.replay()
             return self._latents
-        with arithmetic(self.scaled.device, self._float32_as, tune=True):
+        with precision_context(self.scaled.device, self._float32_as, tune=True):
             latents: dict[str, torch.Tensor] = self._network(self.scaled)
         return latents
 
@@ -94,7 +94,7 @@ class GpuEncoder(Encoder):
     def __enter__(self) -> Self:
         with (
             torch.inference_mode(False),  # or the workers could not write to the buffers
-            arithmetic(self.device, self.precision.float32_as, tune=True),
+            precision_context(self.device, self.precision.float32_as, tune=True),
             torch.cuda.device(self.device),
             torch.cuda.stream(self._compute),
         ):
@@ -102,7 +102,7 @@ class GpuEncoder(Encoder):
                 if self.batch_size == 1:
                     raise PylatentError(
                         f"{self.device}: cannot encode even one frame ({failure}). "
-                        "Free some of its memory, or use --devices cpu."
+                        "Free some of its memory, or use `devices='cpu'`."
                     )
                 self.batch_size //= 2
                 torch.cuda.empty_cache()
@@ -115,7 +115,7 @@ class GpuEncoder(Encoder):
     def _try_capture(self) -> str | None:
         """The message, if memory ran out. Returning frees what the attempt held."""
         try:
-            network = fast_copy(self.job.model, self.device, self.precision.dtype)
+            network = prepare_network(self.job.model, self.device, self.precision.dtype).run
             self._captured = _Captured(self, network, self._compute)
         except RuntimeError as error:
             if isinstance(error, torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(str(error)):

@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import xxhash
 
-from ..accounting import Tally
+from ..common.accounting import Tally
+from ..common.rows import Arrays
 from ..datasets import Dataset, Input
 from ..errors import PylatentError, is_from_system
-from ..fitting import Fitting, Frames
+from ..images.fit import Fitting, Frames
 from ..models import Model
 from ..store.manifest import Columns
 from ..store.shard import Kind, Piece
-from ..store.tensors import Arrays
 from .settings import Settings
 from .views import Views
 

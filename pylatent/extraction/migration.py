@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from ..datasets import Input
-from ..datasets.archive_input import ImageArchive
+from ..datasets.formats.images.archive import ImageArchive
 from ..errors import PylatentError
-from ..kernels.layout import mean_for
+from ..kernels.checks import mean_for
 from ..store.files import shard_names
 from ..store.manifest import Manifest, json_hash
 from ..store.shard import Shard
@@ -18,7 +18,7 @@ Recipe = dict[str, Any]
 
 ALPHA_NOTE = (
     "This store drops alpha, as it did when it was made (background none). To lay transparent "
-    "images over white, extract again with --overwrite."
+    "images over white, extract again with `overwrite=True`."
 )
 
 

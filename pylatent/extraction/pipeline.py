@@ -9,8 +9,8 @@ from typing import Protocol
 
 import torch
 
-from ..kernels.threads import use_one_core
-from ..store.tensors import Arrays
+from ..common.rows import Arrays
+from ..common.threads import results_in_order, thread_pool, use_one_core
 from .encoder import CpuEncoder, Place
 from .gpu_encoder import GpuEncoder
 from .job import Job, Outcome
@@ -18,7 +18,6 @@ from .plan import Unit
 from .reading import Batch, UnitEnd, batch_units, read_units
 from .self_check import Checked, measure_error
 from .stopwatch import Stopwatch
-from .threads import results_in_order, thread_pool
 from .writing import write_unit
 
 ENCODERS = {"cpu": CpuEncoder, "cuda": GpuEncoder}

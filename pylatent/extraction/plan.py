@@ -9,11 +9,11 @@ import torch
 
 from ..datasets import Dataset, Input
 from ..errors import PylatentError
-from ..fingerprint import Stamp
-from ..fitting import Fitting
+from ..images.fit import Fitting
+from ..io.files import Stamp
 from ..store.shard import Piece
+from .distributed.shares import Share
 from .job import Failure, Job
-from .shares import Share
 
 # A kill loses at most two units a device, and a unit's latents stay in memory until it is written.
 UNIT_ROWS = 8192

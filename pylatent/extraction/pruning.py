@@ -3,11 +3,11 @@
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-from ..accounting import some_of
+from ..common.accounting import some_of
+from ..common.messages import counted
 from ..datasets import Dataset, Input
 from ..errors import PylatentError
-from ..fingerprint import UNKNOWN
-from ..messages import counted
+from ..io.files import UNKNOWN
 from ..store.index import Shards
 from ..store.shard import Kind, Piece, Shard
 from .resume import Standing
@@ -32,7 +32,7 @@ def refuse_to_drop_rows(folder: Path, dataset: Dataset, shards: Shards, standing
         raise PylatentError(
             f"{folder}: holds {counted(sum(gone.values()), 'row')} of {counted(len(gone), 'file')} "
             f"that the source has lost or that this command leaves out ({some_of(list(gone))}). "
-            "Nothing was changed. Restore the files, or drop their rows with --prune."
+            "Nothing was changed. Restore the files, or drop their rows with `prune=True`."
         )
 
 

@@ -8,16 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..accounting import MORE_FRAMES, tally_of
+from ..common.accounting import MORE_FRAMES, tally_of
+from ..common.threads import results_in_order
 from ..datasets import Input
-from ..datasets.base import ReadFrames
+from ..datasets.input import ReadFrames
 from ..errors import PylatentError
-from ..fitting import Frames
+from ..images.fit import Frames
 from ..store.shard import Part, Piece
 from .job import Changed, Failure, Job, kind_of, unread_text
 from .plan import Task, Unit
 from .stopwatch import Stopwatch
-from .threads import results_in_order
 
 # How much of an input is read before its turn. The rest of a longer one is streamed when it comes.
 _BYTES_AHEAD = 32 << 20

@@ -7,15 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from ..common.rows import Array, Arrays, Int64s
+from ..common.tensors import CPU
 from ..datasets import Dataset
 from ..errors import PylatentError
-from ..fitting import Frames
-from ..kernels.job import CPU
+from ..images.fit import Frames
 from ..models import Model
-from ..models.precision import PRECISIONS
-from ..rows import Int64s
+from ..models.inference.precision import PRECISIONS
 from ..store.shard import Piece, Shard
-from ..store.tensors import Array, Arrays
 from ..store.writer import StoreWriter
 from .self_check import SAMPLE_FRAMES, plain_latents, relative_error
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..accounting import METADATA, ignored_in, some_of
+from ..common.accounting import METADATA, ignored_in, some_of
 from ..datasets import Dataset
 from ..kernels.backends import resolve_backend
 from ..models import Model

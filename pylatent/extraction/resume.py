@@ -7,10 +7,10 @@ from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
-from ..accounting import MORE_FRAMES
+from ..common.accounting import MORE_FRAMES
 from ..datasets import Dataset, Input
 from ..errors import PylatentError
-from ..fingerprint import UNKNOWN
+from ..io.files import UNKNOWN
 from ..models import Model
 from ..store.index import Shards
 from ..store.manifest import Manifest
@@ -20,14 +20,14 @@ from . import migration
 from .job import Labelling, kind_of, unread_text
 from .recheck import changed_output
 
-_REMEDY = "Use another --out, or --overwrite to start it afresh."
+_REMEDY = "Use another `out`, or `overwrite=True` to start it afresh."
 
 # From (shard, piece as stored) to the piece with its input's present stamp and labels.
 Standing = dict[tuple[str, Piece], Piece]
 
 
 class OtherStore(PylatentError):
-    """Only --overwrite replaces a store of another recipe or source."""
+    """Only `overwrite=True` replaces a store of another recipe or source."""
 
 
 def survey(

@@ -6,22 +6,22 @@ from typing import Any
 
 import torch
 
-from .. import accounting
+from ..common import accounting
+from ..common.episodes import check_action_order
+from ..common.messages import notes_log
+from ..common.threads import serial_if_forked
 from ..errors import PylatentError, failed
-from ..kernels.threads import serial_if_forked
-from ..layouts import check_action_order
-from ..messages import notes_log
+from ..images.fit import Size
+from ..io.files import local_path
 from ..models import Model
-from ..models.inputs import Size
-from ..paths import local_path
 from ..store import Store
 from ..store.writer import existing_manifest
-from . import ray_actors
 from .arguments import Name, Source, as_dataset, as_model, fitted_together, plain_form
+from .distributed import ray_actors
+from .distributed.shares import find_share
 from .finish import listed
 from .record import new_manifest
 from .settings import Devices, Settings, local_devices
-from .shares import find_share
 from .update import Update
 from .views import find_views
 
@@ -71,7 +71,7 @@ def extract(
     existing_manifest(folder)
     check_action_order(action_order)
     if ray and own_share.ranks > 1:
-        raise PylatentError("--ray: needs one process, not ranks. Run it once, with --share 0/1.")
+        raise PylatentError("`ray`: needs one process, not ranks. Run it once, with `share='0/1'`.")
     threads = torch.get_num_threads()
     with serial_if_forked(), ExitStack() as stack:
         network, origin = as_model(model, {"weights": weights, "group_norm": group_norm})
@@ -99,14 +99,14 @@ def extract(
         if action_order and dataset.format != "rollouts":
             raise PylatentError(
                 f"{dataset.source or 'array'}: is read as {dataset.format}, which has no actions. "
-                "Leave out --action-order."
+                "Leave out `action_order`."
             )
         augmented = find_views(views, cutout, seed, network.input)
         wanted = new_manifest(dataset, network, settings, augmented, reopening, origin)
         update = Update(folder, dataset, settings, wanted)
         update.perform(network, augmented, quiet)
     if update.refused:
-        outcome = " All else is stored; --allow-skips finishes without it."
+        outcome = " All else is stored; `allow_skips=True` finishes without it."
         if allow_skips:
             outcome = (
                 " Skipping it would leave no rows or lose stored ones, so the store is unfinished."

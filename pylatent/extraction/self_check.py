@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..common.rows import Array, Arrays
+from ..common.tensors import CPU
 from ..datasets import Input
 from ..errors import PylatentError
-from ..fitting import Fitting, Frames
+from ..images.fit import Fitting, Frames
 from ..kernels import preprocess
-from ..kernels.job import CPU
 from ..models import Model
-from ..models.precision import arithmetic
-from ..store.tensors import Array, Arrays
+from ..models.inference.precision import precision_context
 from .encoder import Encoder
 
 SAMPLE_FRAMES = 8
@@ -29,7 +29,7 @@ class Checked(NamedTuple):
 def plain_latents(model: Model, frames: Frames, max_value: float) -> Arrays:
     """With none of pylatent's kernels. The model is on the CPU, in eval mode."""
     x = preprocess(frames, model.input.mean, model.input.std, max_value, backend="reference")
-    with arithmetic(CPU):
+    with precision_context(CPU):
         return {name: values.float().numpy() for name, values in model(x).items()}
 
 
@@ -61,7 +61,7 @@ def measure_error(encoder: Encoder) -> float:
             raise PylatentError(
                 f"{encoder.device}: {name} differs from the plain float32 model's by {error:.1e}, "
                 f"where {encoder.precision.tolerance:.0e} is allowed, so nothing was stored. "
-                "Use a higher --precision, or other --devices."
+                "Use a higher `precision`, or other `devices`."
             )
         worst = max(worst, error)
     return worst

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import torch
 
 from ..errors import PylatentError
-from ..kernels.cuda import gpu_problem
-from ..models.precision import PRECISIONS
-from .shares import Share, rank_on_this_machine
+from ..kernels.backends.cuda import gpu_problem
+from ..models.inference.precision import PRECISIONS
+from .distributed.shares import Share, rank_on_this_machine
 
 Devices = str | torch.device | Sequence[str | torch.device]
 
@@ -32,15 +32,15 @@ class Settings:
     action_order: str | None = None
 
     def __post_init__(self) -> None:
-        _check_choice("--precision", self.precision, list(PRECISIONS))
-        _check_choice("--store-dtype", self.store_dtype, STORE_DTYPES)
+        _check_choice("`precision`", self.precision, list(PRECISIONS))
+        _check_choice("`store_dtype`", self.store_dtype, STORE_DTYPES)
         if self.batch_size is not None and operator.index(self.batch_size) < 1:
             raise PylatentError(
-                f"--batch-size {self.batch_size}: is too small. It must be at least 1."
+                f"`batch_size={self.batch_size!r}`: is too small. It must be at least 1."
             )
         if "cpu" in self.devices and "cpu" not in PRECISIONS[self.precision].device_types:
             raise PylatentError(
-                f"--precision {self.precision}: needs a GPU. On the CPU, use fp32 or bf16."
+                f"`precision={self.precision!r}`: needs a GPU. On the CPU, use fp32 or bf16."
             )
 
 
@@ -54,7 +54,7 @@ def device_names(devices: Devices) -> list[str]:
     names = [name.strip() for name in text.split(",")]
     if not all(re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", name) for name in names):
         raise PylatentError(
-            f"--devices {text}: is not a list of devices. Name cpu, cuda or cuda:N, with commas."
+            f"`devices={text!r}`: is not a list of devices. Name cpu, cuda or cuda:N, with commas."
         )
     return names
 
@@ -75,9 +75,11 @@ def _checked(name: str) -> str:
     if name == "cpu":
         return name
     if reason := gpu_problem():
-        raise PylatentError(f"--devices {name}: {reason}. Use cpu, or see `pylatent info`.")
+        raise PylatentError(f"`devices={name!r}`: {reason}. Use cpu, or see `pylatent info`.")
     if name == "cuda":
         return f"cuda:{torch.cuda.current_device()}"
     if torch.device(name).index >= (count := torch.cuda.device_count()):
-        raise PylatentError(f"--devices {name}: there is no such GPU. Name one below cuda:{count}.")
+        raise PylatentError(
+            f"`devices={name!r}`: there is no such GPU. Name one below cuda:{count}."
+        )
     return name

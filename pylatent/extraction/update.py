@@ -7,25 +7,25 @@ from pathlib import Path
 
 import numpy as np
 
+from ..common.messages import notes_log
+from ..common.progress import progress_bar
+from ..common.tensors import CPU
 from ..datasets import Dataset
 from ..errors import PylatentError, failed
-from ..fitting import Frames
-from ..kernels.job import CPU
-from ..messages import notes_log
+from ..images.fit import Frames
 from ..models import Model
-from ..progress import progress_bar
 from ..store.lock import StoreLock, in_use
 from ..store.manifest import Manifest, is_intact, json_hash, read_manifest, write_manifest
 from ..store.writer import StoreWriter, existing_manifest
 from . import finish, migration, resume
+from .distributed.launch import launch
+from .distributed.shares import Share
 from .job import Failure, Job, Labelling, Outcome
-from .launch import launch
 from .plan import Plan, missing_work
 from .pruning import refuse_to_drop_rows
 from .record import Run, renumbering_notes
 from .self_check import SAMPLE_FRAMES, Checked, plain_latents, sample_frames
 from .settings import Settings
-from .shares import Share
 from .views import Views
 
 _RUNS_KEPT = 256

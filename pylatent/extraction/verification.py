@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from .. import accounting
+from ..common import accounting
+from ..common.messages import counted
+from ..common.rows import by_owner
+from ..common.threads import serial_if_forked
 from ..datasets import Dataset
 from ..errors import PylatentError, failed
-from ..fingerprint import UNKNOWN
-from ..kernels.threads import serial_if_forked
-from ..messages import counted
+from ..io.files import UNKNOWN
 from ..models import InputSpec, Model
-from ..rows import by_owner
 from ..store import Store, open_store
 from ..store.index import Index, Shards
 from ..store.shard import Piece
@@ -28,7 +28,7 @@ from .resume import Standing, differences, standing_pieces
 from .self_check import plain_latents
 from .views import Views
 
-_PRUNE = "Restore it, or run the extraction again with --prune."
+_PRUNE = "Restore it, or run the extraction again with `prune=True`."
 
 
 @serial_if_forked()
@@ -57,7 +57,7 @@ def verify(
     path, options = manifest["source"]["path"], manifest["source"]["options"]
     if source is None and (options is None or not Path(path).exists()):
         lines += accounting.describe(manifest.get("ignored", {}), manifest.get("metadata"))
-        return [*lines, "Source: not at hand, so not compared. Name it with --source"]
+        return [*lines, "Source: not at hand, so not compared. Name it with `source`"]
     named = not isinstance(source, Dataset) and options
     dataset, _ = as_dataset(path if source is None else source, options if named else {})
     standing = standing_pieces(store.path, dataset, shards, trust_stamps=False)
@@ -107,7 +107,7 @@ def _source_problems(
 def _matching_model(store: Store, model: Model | Name | None) -> Model:
     recipe, origin = store.manifest["recipe"], store.manifest["model"]
     if model is None and not origin["name"]:
-        raise PylatentError("It did not come from a file: name it with --model")
+        raise PylatentError("It did not come from a file: name it with `model`")
     options = {} if isinstance(model, Model) else origin["options"]
     loaded, _ = as_model(origin["name"] if model is None else model, options)
     network = plain_form(loaded).fitted()
@@ -153,7 +153,7 @@ def _sample_error(store: Store, dataset: Dataset, model: Model, count: int) -> f
                     raise PylatentError(
                         f"{store.path}: row {row} is not what {ids[0]} gives now "
                         f"({'its id or labels differ' if error <= tolerance else fault}). "
-                        "Extract again with --overwrite."
+                        "Extract again with `overwrite=True`."
                     )
                 worst = max(worst, error)
     return worst

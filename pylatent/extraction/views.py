@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..errors import PylatentError
-from ..fitting import Frames
+from ..images.fit import Frames
 from ..kernels import id_numbers
 from ..kernels.draws import Augmentation, draw
 from ..models import InputSpec
@@ -46,7 +46,7 @@ def find_views(
     """`wanted` names the views that follow the plain image, or counts them all."""
     if wanted is None:
         if cutout is not None:
-            raise PylatentError("--cutout: does nothing by itself. Add --views cutout.")
+            raise PylatentError("`cutout`: does nothing by itself. Add `views='cutout'`.")
         return None
     text = ",".join(wanted) if isinstance(wanted, list | tuple) else str(wanted)
     names = text.lower().replace(" ", "").removeprefix("plain,").split(",")
@@ -54,11 +54,11 @@ def find_views(
         names = ["random"] * (int(text) - 1)
     if len(names) >= MAX_VIEWS or not set(names) <= set(_NAMES):
         raise PylatentError(
-            f"--views {text}: is not understood. Give a count from 1 to {MAX_VIEWS}, or a list "
+            f"`views={text!r}`: is not understood. Give a count from 1 to {MAX_VIEWS}, or a list "
             f"with commas of: {', '.join(_NAMES)}."
         )
     side = min(spec.height, spec.width)
     cutout = max(side // 4, 1) if cutout is None else operator.index(cutout)
     if not 0 < cutout <= side:
-        raise PylatentError(f"--cutout {cutout}: does not fit. Give a side from 1 to {side}.")
+        raise PylatentError(f"`cutout={cutout!r}`: does not fit. Give a side from 1 to {side}.")
     return Views(("plain", *names), cutout, operator.index(seed))

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ..common.rows import Arrays
 from ..store.shard import Part, cut, write_shard
-from ..store.tensors import Arrays
 from .job import Failure, Job, Outcome
 from .reading import Reading
 
@@ -57,7 +57,7 @@ def _not_finite(latents: Arrays) -> dict[int, str]:
 
 def _advice(job: Job, field: str) -> str:
     wider = (
-        "--precision or --store-dtype" if job.settings.store_dtype == "float16" else "--precision"
+        "`precision` or `store_dtype`" if job.settings.store_dtype == "float16" else "`precision`"
     )
     return f"gives NaN or infinity in {field}. Use a higher {wider}, or check the model's weights."
 

@@ -8,12 +8,12 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import torch
 
-from ..rows import Int64s
+from ..common.rows import Int64s
 from .backends import BACKENDS, resolve_backend
+from .call import Job
 from .checks import to_device
 from .constants import channel_constants
 from .draws import draw
-from .job import Job
 from .memory import new_result
 from .transform import Preprocess
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from .job import PerChannel
+from ..common.tensors import PerChannel
 
 
 class _ChannelMismatch(Exception):

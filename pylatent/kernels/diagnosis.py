@@ -3,8 +3,7 @@
 import torch
 
 from ..errors import cause
-from . import cuda
-from .backends import BACKENDS, triton_problem
+from .backends import BACKENDS, cuda, triton_problem
 from .operation import preprocess
 
 
@@ -18,7 +17,7 @@ def _problem(backend: str) -> str | None:
     if backend == "triton":
         if reason := triton_problem():
             return reason
-        from .triton_backend import INTERPRETED
+        from .backends.triton_backend import INTERPRETED
 
         return (
             _trial(backend, "cpu") if INTERPRETED else cuda.gpu_problem() or _trial(backend, "cuda")

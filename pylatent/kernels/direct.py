@@ -2,11 +2,12 @@
 
 import torch
 
+from ..common.tensors import CPU, Images, PerChannel
 from . import checks
 from .backends import BACKENDS, resolve_backend
+from .call import PerImage
+from .checks import check_channels_last
 from .constants import channel_constants
-from .job import CPU, Images, PerChannel, PerImage
-from .layout import check_channels_last
 from .memory import new_result
 
 

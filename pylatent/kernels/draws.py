@@ -11,9 +11,9 @@ import numpy as np
 import torch
 import xxhash
 
-from . import _cpu
+from .. import _cpu
+from ..common.tensors import as_tensor, is_traced
 from .checks import MAX_EXTENT
-from .job import as_tensor, is_traced
 
 Ids = Iterable[int] | Iterable[str]
 Draws = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # boxes, shifts, flips

@@ -13,7 +13,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from .job import CPU, Images
+from ..common.tensors import CPU, Images
 
 _RECYCLE_BELOW = 512 << 20
 _CACHE_LINE = 64

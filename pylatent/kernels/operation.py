@@ -4,9 +4,10 @@ from typing import Literal
 
 import torch
 
+from ..common.tensors import Images, PerChannel, is_traced
+from .call import PerImage
 from .checks import check_output_format
 from .direct import run_directly
-from .job import Images, PerChannel, PerImage, is_traced
 from .operators import run_traced
 
 

@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..common.tensors import Images, PerChannel, as_tensor
 from . import checks
 from .backends import resolve_backend, triton_problem
+from .call import PerImage
 from .direct import run_directly
-from .job import Images, PerChannel, PerImage, as_tensor
 from .memory import result_layout
 
 _ARRAYS = torch.Tensor, np.ndarray, np.generic

@@ -5,10 +5,10 @@ from typing import Literal
 import numpy as np
 import torch
 
+from ..common.tensors import Images, PerChannel
 from .checks import check_images, check_output_format
 from .constants import channel_constants, plain
 from .draws import Augmentation, Draws, Ids, draw, id_numbers
-from .job import Images, PerChannel
 from .operation import preprocess
 
 

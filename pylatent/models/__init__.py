@@ -1,19 +1,19 @@
 """The networks, their checkpoints and folders, and their forms for inference."""
 
 from .base import VAE, Model
-from .burgess import BurgessVAE
-from .fcn5 import FCN5
-from .folders import load_arrays, load_checkpoints, save_arrays, save_model
+from .checkpoints.folders import load_arrays, load_checkpoints, save_arrays, save_model
+from .checkpoints.snapshots import Snapshots
+from .checkpoints.specs import load_metadata, save_metadata
 from .inputs import InputSpec
 from .loading import load_decoder, load_model
 from .names import is_model
 from .onnx_export import export_onnx
-from .snapshots import Snapshots
-from .specs import load_metadata, save_metadata
-from .taskonomy import TaskonomyEncoder
-from .taskonomy_decoder import TaskonomyDecoder
-from .world_models import WorldModelsVAE
-from .wrapped import wrap_module
+from .zoo.burgess import BurgessVAE
+from .zoo.fcn5 import FCN5
+from .zoo.taskonomy.decoder import TaskonomyDecoder
+from .zoo.taskonomy.encoder import TaskonomyEncoder
+from .zoo.world_models import WorldModelsVAE
+from .zoo.wrapped import wrap_module
 
 __all__ = [
     "FCN5",

@@ -1,6 +1,5 @@
 """What all models share: bytes in, named latents out."""
 
-import dataclasses
 import math
 from collections.abc import Mapping
 from itertools import chain
@@ -11,16 +10,17 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+from ..common.tensors import CPU, Images, as_tensor
+from ..common.threads import serial_if_forked
 from ..errors import PylatentError, cause
+from ..images.fit import Fitting, Size
 from ..kernels.checks import check_images
-from ..kernels.job import CPU, Images, as_tensor
-from ..kernels.threads import serial_if_forked
-from .copies import in_eval_mode, shallow_copy
-from .inference import Function, Latents
-from .inputs import InputSpec, Size, height_and_width
-from .live import encode_batch
-from .precision import arithmetic
-from .weights import weights_hash
+from .inference.cache import encode_batch
+from .inference.copies import in_eval_mode, shallow_copy
+from .inference.identity import weights_hash
+from .inference.precision import precision_context
+from .inference.prepare import Function, Latents
+from .inputs import InputSpec
 
 State = Mapping[str, torch.Tensor]
 
@@ -82,17 +82,16 @@ class Model(torch.nn.Module):
         self, size: Size | None = None, fit: str | None = None, channel_order: str | None = None
     ) -> Self:
         """The same weights, with another rule for input. `size` is a side or (height, width)."""
+        rule = self.input.fitting.overridden(size=size, fit=fit, channel_order=channel_order)
+        return self.with_fitting(rule)
+
+    def with_fitting(self, fitting: Fitting) -> Self:
+        """Return a model of the same weights that fits its input by `fitting`."""
         twin = shallow_copy(self)
-        rule: dict[str, Any] = {"fit": fit, "channel_order": channel_order}
-        if size is not None:
-            rule["height"], rule["width"] = height_and_width(size)
-        if fit not in (None, self.input.fit):
-            rule["crop_fraction"] = 1.0  # it was part of the rule that is being replaced
-        given = {name: value for name, value in rule.items() if value is not None}
-        twin.input = dataclasses.replace(self.input, **given)
+        twin.input = self.input.with_fitting(fitting)
         if twin.input.shape != self.input.shape and (reason := twin.size_problem()):
             raise PylatentError(
-                f"--size {twin.input.height}x{twin.input.width}: does not suit this "
+                f"`size='{twin.input.height}x{twin.input.width}'`: does not suit this "
                 f"{self.architecture} model ({reason}). "
                 f"Its own size is {self.input.height}x{self.input.width}."
             )
@@ -108,7 +107,7 @@ class Model(torch.nn.Module):
 
     def run_on_blanks(self) -> None:
         blank = torch.zeros((2, *self.input.shape), dtype=self.dtype, device=self.device)
-        with serial_if_forked(), arithmetic(self.device):
+        with serial_if_forked(), precision_context(self.device):
             self(blank.permute(0, 3, 1, 2).contiguous())
 
     def freeze(self) -> Self:

@@ -1,33 +1,15 @@
 """What a model takes."""
 
 import operator
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 
-import numpy as np
 import torch
 
-from ..errors import PylatentError
-from ..fitting import MAX_SIDE, Fitting
+from ..common.tensors import Images
+from ..images.fit import Fitting
+from ..kernels.checks import mean_for
 from ..kernels.constants import channel_constants
-from ..kernels.job import Images
-from ..kernels.layout import mean_for
-
-Size = int | Sequence[int] | str  # as text, "256" or "192x256"
-
-
-def height_and_width(size: Size) -> tuple[int, int]:
-    if isinstance(size, str):
-        texts = size.lower().split("x")
-        sides = [int(text) if text.strip().isdecimal() else 0 for text in texts]
-    else:
-        sides = [operator.index(side) for side in np.ravel(size)]
-    if len(sides) not in (1, 2) or not all(1 <= side <= MAX_SIDE for side in sides):
-        raise PylatentError(
-            f"--size {size}: must be SIDE or HEIGHTxWIDTH, each from 1 to {MAX_SIDE:,}."
-        )
-    return sides[0], sides[-1]
 
 
 @dataclass(frozen=True)

@@ -5,20 +5,20 @@ from pathlib import Path
 
 import torch
 
+from ..common.messages import notes_log
+from ..common.threads import serial_if_forked
 from ..errors import PylatentError, cause
-from ..kernels.threads import serial_if_forked
-from ..messages import notes_log
-from .autoencoder_kl import DiffusersVAE
 from .base import Model
-from .matching import decoder_from, model_from
-from .midlevel import DecoderSource, MidLevelEncoder
+from .checkpoints.detect import decoder_from, model_from
+from .checkpoints.specs import apply_specs
 from .names import Checkpoint, find_checkpoint, split_library
 from .names import Name as Name
-from .specs import apply_specs
-from .taskonomy import TaskonomyEncoder, TaskonomyEncoders
-from .taskonomy_decoder import TaskonomyDecoder
-from .taskonomy_files import HASHES, Weights, files_in, locate, parse_tasks, task_file
-from .timm_encoder import TimmEncoder
+from .zoo.autoencoder_kl import DiffusersVAE
+from .zoo.taskonomy.decoder import TaskonomyDecoder
+from .zoo.taskonomy.encoder import TaskonomyEncoder, TaskonomyEncoders
+from .zoo.taskonomy.midlevel import DecoderSource, MidLevelEncoder
+from .zoo.taskonomy.weights import HASHES, Weights, files_in, locate, parse_tasks, task_file
+from .zoo.timm_encoder import TimmEncoder
 
 Device = str | torch.device
 
@@ -46,7 +46,7 @@ def load_model(
     hub, name = split_library(path)
     _check_device(device)
     if weights is not None and "taskonomy" not in (hub, decoder and split_library(decoder)[0]):
-        raise PylatentError(f"--weights: is for taskonomy:TASK, not for {path}. Leave it out.")
+        raise PylatentError(f"`weights`: is for taskonomy:TASK, not for {path}. Leave it out.")
     model: Model
     if hub == "taskonomy":
         tasks, source = parse_tasks(name), locate(weights)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import PylatentError
-from ..paths import local_path
+from ..io.files import local_path
 from .base import Model
 
 Name = str | os.PathLike[str]

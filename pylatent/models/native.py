@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..kernels import _cpu
+from .. import _cpu
+from ..common.tensors import Images
 from ..kernels.checks import check_images
 from ..kernels.constants import channel_constants
-from ..kernels.job import Images
 from .base import Model
-from .burgess import BurgessVAE
-from .watch import has_global_hooks
-from .world_models import CtallecVAE, WorldModelsVAE
+from .inference.identity import has_global_hooks
+from .zoo.burgess import BurgessVAE
+from .zoo.world_models import CtallecVAE, WorldModelsVAE
 
 INSTRUCTION_SETS = tuple(_cpu.encoder_sets())  # fastest first; none on an old CPU
 

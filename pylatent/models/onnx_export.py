@@ -10,19 +10,19 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..atomic import publish
+from ..common.tensors import CPU
 from ..errors import PylatentError, cause, import_extra
+from ..io.atomic import publish
+from ..io.files import local_path
 from ..kernels import preprocess
 from ..kernels.constants import channel_constants
-from ..kernels.job import CPU
-from ..paths import local_path
 from .base import Model
-from .copies import plain_copy
-from .inference import Function, Latents
+from .checkpoints.specs import Folder, json_bytes
+from .inference.copies import plain_copy
+from .inference.precision import precision_context
+from .inference.prepare import Function, Latents
 from .inputs import InputSpec
 from .loading import Name, load_model
-from .precision import arithmetic
-from .specs import Folder, json_bytes
 
 _OPSET = 18
 
@@ -37,7 +37,9 @@ def export_onnx(
     """
     import_extra("onnxscript", "onnx")
     if not 0 < max_value < np.inf or (max_value != 255 and not uint8):
-        raise PylatentError(f"--max-value {max_value}: must be above 0, and goes with --uint8.")
+        raise PylatentError(
+            f"`max_value={max_value!r}`: must be above 0, and goes with `uint8=True`."
+        )
     model = plain_copy(model if isinstance(model, Model) else load_model(model))
     folder, spec = local_path(out), model.input
     encode, decoding = model.graph_functions()
@@ -50,7 +52,7 @@ def export_onnx(
     first = _from_bytes(encode, spec, max_value) if uint8 else encode
     parts = {"encoder": (_Part(first, model), "images", frames if uint8 else scaled)}
     if decoding:
-        with arithmetic(CPU):
+        with precision_context(CPU):
             latents = encode(scaled)[decoding.field].contiguous()
         parts["decoder"] = _Part(decoding.function, decoding.network), decoding.field, latents
     about = json_bytes(model.recipe() | {"input": dataclasses.asdict(spec)}, folder).decode()

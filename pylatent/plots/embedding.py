@@ -7,7 +7,7 @@ the same variance. So they are only the start: neighbours then attract, and rand
 import numpy as np
 import torch
 
-from ..store.tensors import Array
+from ..common.rows import Array
 
 _COMPONENTS, _NEIGHBOURS, _STRANGERS, _STEPS = 50, 12, 30, 300
 

@@ -8,10 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from ..common.rows import Array, Int64s
 from ..errors import PylatentError
-from ..rows import Int64s
 from ..store import Store
-from ..store.tensors import Array
 from .captions import caption, class_caption, inches, path_caption
 from .embedding import neighbour_map
 

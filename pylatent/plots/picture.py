@@ -4,14 +4,14 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..atomic import replacing
 from ..datasets import Dataset, open_dataset
-from ..datasets.recipes import EbmRecipe
+from ..datasets.loader.ebm import EbmRecipe
 from ..errors import PylatentError
+from ..io.atomic import replacing
+from ..io.files import local_path
 from ..kernels import Preprocess
 from ..models import VAE, Model, load_model
-from ..models.autoencoder_kl import DiffusersVAE
-from ..paths import local_path
+from ..models.zoo.autoencoder_kl import DiffusersVAE
 from ..store import Store, open_store
 from ..store.files import MANIFEST, SHARDS
 
@@ -109,4 +109,4 @@ def _spare_the_source(file: Path, data: Dataset) -> None:
     reads_loose_images = data.is_encoded and data.format != "tfrecords"
     images = data.source.resolve() if data.source and reads_loose_images else None
     if images and (file.parent.resolve() / file.name).is_relative_to(images):
-        raise PylatentError(f"{file}: would be among the source's images. Give --out another path.")
+        raise PylatentError(f"{file}: would be among the source's images. Give `out` another path.")

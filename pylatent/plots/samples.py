@@ -7,13 +7,13 @@ import torch
 from matplotlib.figure import Figure
 from PIL import Image, ImageOps
 
+from ..common.rows import Int64s, grouped
 from ..datasets import Dataset
-from ..datasets.loader import adapted
-from ..fitting import Frames
+from ..datasets.loader.loader import bind_transform
+from ..images.fit import Frames
 from ..kernels import Preprocess
 from ..models import VAE
-from ..models.autoencoder_kl import DiffusersVAE
-from ..rows import Int64s, grouped
+from ..models.zoo.autoencoder_kl import DiffusersVAE
 from .captions import class_caption, inches, path_caption
 
 DPI = 100
@@ -93,7 +93,7 @@ def _unscaled(
     data: Dataset, rows: Int64s, images: Iterable[Frames], transform: Preprocess, seed: int
 ) -> Iterator[torch.Tensor]:
     """(C, H, W) in [0, 1], augmented as in a Loader's first epoch."""
-    transform = adapted(transform, data, transform.training, seed)
+    transform = bind_transform(transform, data, transform.training, seed)
     mean, std = (torch.tensor(x).reshape(-1, 1, 1) for x in (transform.mean, transform.std))
     for row, image in zip(rows.tolist(), images, strict=True):
         x = transform(image, [row], 0).float() * std + mean

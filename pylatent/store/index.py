@@ -5,9 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
+from ..common.rows import Arrays
 from .files import INDEX
 from .shard import Piece
-from .tensors import Arrays, MappedFile, text_arrays
+from .tensors import MappedFile, text_arrays
 
 Shards = Mapping[str, Sequence[Piece]]
 

@@ -6,8 +6,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
-from ..atomic import writing_to
 from ..errors import PylatentError
+from ..io.atomic import writing_to
 from .files import LOCK, TURN
 
 _POLL_SECONDS = 0.5

@@ -7,9 +7,9 @@ from typing import Any, NotRequired, TypedDict
 
 import xxhash
 
-from ..accounting import Count
-from ..atomic import publish
+from ..common.accounting import Count
 from ..errors import PylatentError, cause
+from ..io.atomic import publish
 from .files import MANIFEST
 
 FORMAT = "pylatent-store"

@@ -11,15 +11,14 @@ from typing import Any, overload
 import numpy as np
 import torch
 
+from ..common.episodes import LAYOUTS, layout_of_usual_names
+from ..common.rows import Array, Arrays, Int64s, LazyIds, Rows, grouped, row_numbers
 from ..errors import PylatentError
-from ..layouts import LAYOUTS, layout_of_usual_names
-from ..paths import local_path
-from ..rows import Int64s, LazyIds, Rows, grouped, row_numbers
+from ..io.files import local_path
 from .files import INDEX, MANIFEST, checksum, damaged
 from .index import Index
 from .manifest import is_intact, read_manifest
 from .shard import Kind, Shard
-from .tensors import Array, Arrays
 from .windows import Item, StoreRows, StoreWindows
 
 # Well under the 65,530 maps that Linux allows a process.

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from ..atomic import publish
-from ..fingerprint import UNKNOWN, Stamp
+from ..common.rows import Array, Arrays
+from ..io.atomic import publish
+from ..io.files import UNKNOWN, Stamp
 from .files import checksum, damaged, shard_file
-from .tensors import Array, Arrays, MappedFile, serialize, text_arrays
+from .tensors import MappedFile, serialize, text_arrays
 
 _SAFETENSORS_DTYPES = {np.dtype(f"<{code}") for code in "?bBhHiIqQefd"}
 

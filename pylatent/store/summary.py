@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from .. import accounting
-from ..layouts import describe_action_order
-from ..messages import counted
+from ..common import accounting
+from ..common.episodes import describe_action_order
+from ..common.messages import counted
 from .files import shard_file, shard_names
 from .manifest import Columns, read_manifest
 from .reader import Store

@@ -7,9 +7,9 @@ from typing import IO, Any
 
 import numpy as np
 
+from ..common.rows import Array
 from ..errors import PylatentError, import_extra
 from .reader import Store
-from .tensors import Array
 
 _BLOCK_BYTES = 32 << 20
 _BLOCK_ROWS = 1 << 16

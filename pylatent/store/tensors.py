@@ -7,15 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 import safetensors
 import safetensors.numpy
 
+from ..common.rows import Array, Arrays
 from ..errors import cause
 from .files import damaged
-
-Array = npt.NDArray[Any]
-Arrays = dict[str, Array]
 
 
 def serialize(arrays: Mapping[str, Array], metadata: dict[str, str] | None = None) -> bytes:

@@ -6,10 +6,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
+from ..common.episodes import (
+    ACTION_FIRST,
+    FRAME_FIRST,
+    LAYOUTS,
+    action_order_of,
+    check_action_order,
+)
+from ..common.rows import Array, Arrays, Int64s, row_numbers
 from ..errors import PylatentError
-from ..layouts import ACTION_FIRST, FRAME_FIRST, LAYOUTS, action_order_of, check_action_order
-from ..rows import Int64s, row_numbers
-from .tensors import Array, Arrays
 
 if TYPE_CHECKING:
     from .reader import Episode, Store
@@ -117,7 +122,8 @@ def _steps(
         if order is None:
             raise PylatentError(
                 f"{store.path}: {episode.path} does not show whether frame t came before or after "
-                f"action t. Extract again with --action-order {FRAME_FIRST} or {ACTION_FIRST}, "
+                f"action t. Extract again with `action_order={FRAME_FIRST!r}` or "
+                f"`action_order={ACTION_FIRST!r}`, "
                 "which encodes nothing; or give windows that action_order."
             )
         # Only the last frame may lack a step. With fewer, which steps are missing is unknown.

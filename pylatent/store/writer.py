@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from ..atomic import PARTIAL_FILES, publish
 from ..errors import PylatentError
+from ..io.atomic import PARTIAL_FILES, publish
 from .files import INDEX, LITTER, LOCK, MANIFEST, SHARDS, TURN, checksum, shard_file, shard_names
 from .index import build_index
 from .manifest import Manifest, read_manifest, write_manifest
@@ -22,9 +22,9 @@ _CHECKING_THREADS = 8
 def existing_manifest(folder: Path) -> Manifest | None:
     """None where a store can be started. Raises where the path is in use for something else."""
     if re.search("[\ud800-\udfff]", str(folder.absolute())):  # which safetensors cannot open
-        raise PylatentError(f"{folder}: its path is not UTF-8. Give --out another.")
+        raise PylatentError(f"{folder}: its path is not UTF-8. Give `out` another.")
     if folder.exists() and not folder.is_dir():
-        raise PylatentError(f"{folder}: is a file. Give --out a new or empty folder.")
+        raise PylatentError(f"{folder}: is a file. Give `out` a new or empty folder.")
     # Listed first, because another rank may start the store at any moment.
     names = {entry.name for entry in folder.glob("*") if not entry.match(PARTIAL_FILES)}
     if (folder / MANIFEST).is_file():
@@ -34,7 +34,7 @@ def existing_manifest(folder: Path) -> Manifest | None:
     if others := names - own - LITTER:
         raise PylatentError(
             f"{folder}: is not a store and holds other files, such as {min(others)}. "
-            "Give --out a new or empty folder."
+            "Give `out` a new or empty folder."
         )
     return None
 

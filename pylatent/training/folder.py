@@ -10,17 +10,17 @@ from typing import Any
 import filelock
 import torch
 
-from ..atomic import PARTIAL_FILES, publish, replacing
 from ..errors import PylatentError, cause
+from ..io.atomic import PARTIAL_FILES, publish, replacing
 from ..models import Snapshots, load_model, save_model
+from ..models.checkpoints.specs import SPECS_FILE, record_copies, remove_model_specs
 from ..models.names import regular_file
-from ..models.specs import SPECS_FILE, record_copies, remove_model_specs
 from .steps import Trainer
 
 STATE = "training.pt"
 LOSSES = "losses.csv"
 _MODEL_FILE = re.compile(r"model(-[0-9]+)?\.pt|specs\.json|losses\.csv")
-_REMEDY = "Give --out another folder, or replace it with --overwrite."
+_REMEDY = "Give `out` another folder, or replace it with `overwrite=True`."
 
 
 class RunFolder:
@@ -57,7 +57,7 @@ class RunFolder:
             raise PylatentError(f"{file}: cannot be resumed ({cause(error)}). {_REMEDY}") from error
         if changes == ["other images"]:
             raise PylatentError(
-                f"{self.path}: was trained with other images, or another --background (release "
+                f"{self.path}: was trained with other images, or another `background` (release "
                 f"0.1.0 used none). {_REMEDY}"
             )
         if changes:
@@ -104,7 +104,7 @@ class RunFolder:
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     if folder.exists() and not folder.is_dir():
-        raise PylatentError(f"{folder}: is a file. Give --out a folder.")
+        raise PylatentError(f"{folder}: is a file. Give `out` a folder.")
     folder.mkdir(parents=True, exist_ok=True)
     try:
         held = filelock.FileLock(folder / ".lock").acquire(timeout=0)

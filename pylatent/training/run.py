@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
+from ..common.progress import progress_bar
 from ..datasets import Dataset, open_dataset
 from ..errors import PylatentError
+from ..io.files import local_path
 from ..models import Model, load_model
-from ..paths import local_path
-from ..progress import progress_bar
 from .folder import RunFolder, locked
 from .setup import choose_device, new_model, pixels_hash, split_loaders
 from .steps import Settings, Trainer
@@ -63,7 +63,7 @@ def train(
             if done > epochs:
                 raise PylatentError(
                     f"{folder.path}: has had {done} epochs already. Ask for {done} or more, or "
-                    "give --out another folder."
+                    "give `out` another folder."
                 )
             folder.write_model(name, snapshot_every)  # a kill may have come between the two
             _say(f"{done} of {epochs} epochs are done already.", quiet)
@@ -77,7 +77,7 @@ def train(
             if not (all(map(math.isfinite, losses.values())) and trainer.is_finite()):
                 raise PylatentError(
                     f"{folder.path}: the loss is not finite in epoch {epoch + 1}, which is not "
-                    "saved. Train afresh with a lower --lr."
+                    "saved. Train afresh with a lower `lr`."
                 )
             folder.add_epoch(losses)
             folder.write_model(name, snapshot_every)
@@ -94,7 +94,7 @@ def _training_data(
         return source
     data = open_dataset(source, **options)
     if data.split is None and len(data.splits) > 1 and "train" in data.splits:
-        _say("Training on the train split; --split chooses others.", quiet)
+        _say("Training on the train split; `split` chooses others.", quiet)
         return _training_data(source, options | {"split": "train"}, quiet)
     return data
 

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 import xxhash
 
+from ..common.rows import Int64s
 from ..datasets import Dataset
-from ..datasets.loader import Loader
+from ..datasets.loader.loader import Loader
 from ..errors import PylatentError
-from ..fitting import Fitting
+from ..images.fit import Fitting
 from ..models import VAE, BurgessVAE, WorldModelsVAE
-from ..rows import Int64s
 from .steps import Settings
 
 # The image sides that each takes.
@@ -25,7 +25,8 @@ def choose_device(device: str | torch.device | None) -> torch.device:
     usable = ["cuda", *gpus, "cpu"] if torch.cuda.is_available() else ["cpu"]
     if device is not None and str(device) not in usable:
         raise PylatentError(
-            f"--device {device}: is not available. Use {', '.join(usable)}, or see `pylatent info`."
+            f"`device={device!r}`: is not available. "
+            f"Use {', '.join(usable)}, or see `pylatent info`."
         )
     return torch.device(device or usable[0])
 
@@ -33,7 +34,7 @@ def choose_device(device: str | torch.device | None) -> torch.device:
 def new_model(arch: str, latent_size: int, data: Dataset, seed: int) -> tuple[VAE, Dataset]:
     """A model that suits the data, and the data as that model takes it."""
     if arch not in ARCHITECTURES:
-        raise PylatentError(f"--arch {arch}: is unknown. Use {' or '.join(ARCHITECTURES)}.")
+        raise PylatentError(f"`arch={arch!r}`: is unknown. Use {' or '.join(ARCHITECTURES)}.")
     sides = ARCHITECTURES[arch]
     *size, channels = data.frame_shape
     # The first file of a folder may be a thumbnail.
@@ -43,7 +44,7 @@ def new_model(arch: str, latent_size: int, data: Dataset, seed: int) -> tuple[VA
     data = data.fitted_to(Fitting(side, side, channels))
     if data.frame_shape[:2] != (side, side):
         raise PylatentError(
-            f"--size {size[0]}x{size[1]}: does not suit {arch}. "
+            f"`size='{size[0]}x{size[1]}'`: does not suit {arch}. "
             f"Use {' or '.join(map(str, sides))}, or leave it out."
         )
     with torch.random.fork_rng(devices=[]):

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from ..datasets.loader import Loader
+from ..common.rows import Int64s
+from ..datasets.loader.loader import Loader
 from ..kernels import Preprocess
 from ..kernels.noise import Noise, Stream
 from ..models import VAE
-from ..rows import Int64s
 
 _WARM_UP_STEPS = 100
 _MAX_GRADIENT_NORM = 500.0

@@ -13,7 +13,7 @@ from reference.weights import stand_in_state
 
 from pylatent import extract, load_model, open_dataset, wrap_module
 from pylatent.extraction import plan
-from pylatent.kernels import cuda
+from pylatent.kernels.backends import cuda
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DEVICE = f"cuda:{torch.cuda.device_count() - 1}"

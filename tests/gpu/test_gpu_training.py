@@ -4,8 +4,8 @@ import torch
 from helpers import assert_same_bits, random_images
 
 from pylatent import Preprocess, open_dataset
-from pylatent.datasets.loader import Loader
-from pylatent.datasets.recipes import EbmRecipe
+from pylatent.datasets.loader.ebm import EbmRecipe
+from pylatent.datasets.loader.loader import Loader
 from pylatent.training import train
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

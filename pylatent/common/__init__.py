@@ -1,0 +1,1 @@
+"""Helpers that every layer uses. Only `threads`, `tensors` and `ranks` import torch."""

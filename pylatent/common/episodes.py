@@ -1,0 +1,68 @@
+"""How world-model projects name and order the arrays of an episode."""
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ..errors import PylatentError
+
+# Which came first: frame t, or action t with its reward and end flag.
+FRAME_FIRST, ACTION_FIRST = ACTION_ORDERS = "frame-first", "action-first"
+
+
+class Layout(NamedTuple):
+    frames: str
+    # From the names that export writes to this layout's own.
+    side_arrays: dict[str, str]
+    action_order: str | None  # None where the files do not show it
+
+
+_USUAL = {"actions": "actions", "rewards": "rewards", "dones": "terminals"}
+_DREAMER = {"actions": "action", "rewards": "reward", "dones": "is_last"}
+
+LAYOUTS = {
+    "zhoubin": Layout("sx", {"actions": "ax", "rewards": "rx", "dones": "dx"}, FRAME_FIRST),
+    "hardmaru": Layout("obs", {"actions": "action"}, FRAME_FIRST),
+    "generic": Layout("observations", _USUAL, None),
+    "ctallec": Layout("observations", _USUAL, ACTION_FIRST),
+    "gymnasium": Layout("observations", _USUAL, FRAME_FIRST),
+    "dreamer": Layout("image", _DREAMER, ACTION_FIRST),
+    "dreamer-like": Layout("image", _DREAMER, None),
+}
+FRAME_NAMES = tuple(dict.fromkeys(layout.frames for layout in LAYOUTS.values()))
+
+_CTALLEC_FILE = re.compile(r"(^|/)thread_\d+/rollout_\d+\.npz$")
+
+
+def layout_of_usual_names(file: str, frames: int, actions: int | None) -> str:
+    """Return the layout of an episode whose frames are `observations`, as many projects' are.
+
+    ctallec draws its actions beforehand, so it has more of them than frames. An episode that keeps
+    its last frame, as Gymnasium's users do, has one fewer.
+    """
+    if _CTALLEC_FILE.search(file) or (actions is not None and actions > frames):
+        return "ctallec"
+    return "gymnasium" if actions == frames - 1 else "generic"
+
+
+def check_action_order(order: str | None) -> None:
+    if order not in (None, *ACTION_ORDERS):
+        raise PylatentError(
+            f"action_order is {order!r}. Use {FRAME_FIRST} if action t was chosen on seeing frame "
+            f"t, or {ACTION_FIRST} if it led to frame t."
+        )
+
+
+def action_order_of(layout: str, stated: Mapping[str, str]) -> str | None:
+    return stated.get(layout) or LAYOUTS[layout].action_order
+
+
+def describe_action_order(layouts: Mapping[str, int], stated: Mapping[str, str]) -> str:
+    """Return a summary's line, from the number of episodes in each layout."""
+    parts = []
+    for name, count in layouts.items():
+        order, usual = action_order_of(name, stated), LAYOUTS[name].action_order
+        order = order or f"unknown: say which with `action_order`, {' or '.join(ACTION_ORDERS)}"
+        remark = ", as stated" * (name in stated) + f", not {usual}" * (usual not in (None, order))
+        parts.append(f"{order} ({count:,} in the {name} layout{remark})")
+    return "; ".join(parts)

@@ -1,0 +1,84 @@
+"""Row numbers and ids, for anything that is a run of inputs laid end to end."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, overload
+
+import numpy as np
+import numpy.typing as npt
+
+Array = npt.NDArray[Any]
+Arrays = dict[str, Array]
+Int64s = npt.NDArray[np.int64]
+Rows = int | slice | Sequence[int] | npt.NDArray[Any]
+
+
+def natural_order(path: str) -> tuple[list[list[str | int]], str]:
+    """Sort key for source order: a folder at a time, 2 before 10."""
+    parts = (re.split(r"([0-9]+)", part) for part in path.split("/"))
+    return [[int(run) if n % 2 else run for n, run in enumerate(runs)] for runs in parts], path
+
+
+def row_numbers(rows: Rows, length: int) -> Int64s:
+    """An integer, slice, list or mask as positions from 0, in an array of the same shape."""
+    if isinstance(rows, slice):
+        return np.arange(*rows.indices(length))
+    numbers = np.asarray(rows)
+    if numbers.dtype == bool and numbers.shape == (length,):
+        return np.flatnonzero(numbers)
+    if numbers.size and numbers.dtype.kind not in "iu":
+        raise IndexError(
+            f"rows are picked by integers, a slice or a mask of {length}, not {rows!r}"
+        )
+    outside = (numbers < -length) | (numbers >= length)
+    if outside.any():
+        raise IndexError(f"{numbers[outside].flat[0]} is out of range for a length of {length}")
+    numbers = numbers.astype(np.int64)
+    return np.where(numbers < 0, numbers + length, numbers)
+
+
+def grouped(keys: Int64s) -> Iterator[tuple[int, Int64s]]:
+    """Each distinct key, rising, with the places where it stands."""
+    order = np.argsort(keys, kind="stable")
+    for places in np.split(order, np.flatnonzero(np.diff(keys[order])) + 1):
+        if len(places):
+            yield int(keys[places[0]]), places
+
+
+def by_owner(numbers: Int64s, starts: Int64s) -> Iterator[tuple[int, Int64s, Int64s]]:
+    """Group rows by the range that holds them: its number, their places, their offsets in it."""
+    for owner, places in grouped(np.searchsorted(starts, numbers, "right") - 1):
+        yield owner, places, numbers[places] - starts[owner]
+
+
+class LazyIds(Sequence[str]):
+    """Each row's id, made when asked for."""
+
+    def __init__(self, starts: Int64s, ids_in: Callable[[int, Int64s], list[str]]) -> None:
+        self._starts = starts  # each range's first row, then the number of rows
+        self._ids_in = ids_in  # from a range's number and offsets in it
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    @overload
+    def __getitem__(self, rows: int) -> str: ...
+    @overload
+    def __getitem__(self, rows: slice | Sequence[int] | npt.NDArray[Any]) -> list[str]: ...
+    def __getitem__(self, rows: Rows) -> str | list[str]:
+        numbers = row_numbers(rows, len(self))
+        ids = np.empty(numbers.size, object)
+        for owner, places, offsets in by_owner(numbers.ravel(), self._starts):
+            ids[places] = self._ids_in(owner, offsets)
+        found: str | list[str] = ids.reshape(numbers.shape).tolist()
+        return found
+
+    def __iter__(self) -> Iterator[str]:
+        for start in range(0, len(self), 1 << 16):
+            yield from self[start : start + (1 << 16)]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and list(self) == list(other)
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} ids: {', '.join(self[:3])}{', ...' if len(self) > 3 else ''}>"

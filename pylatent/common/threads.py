@@ -1,0 +1,153 @@
+"""Running work on threads, and steering how many threads torch uses."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache
+from itertools import islice
+from typing import Self, TypeVar, cast
+
+import torch
+
+from .. import _cpu
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+# Slices of the items for each thread: enough to even out unequal items, few enough to cost nothing.
+_SLICES_PER_THREAD = 4
+# An error or Ctrl-C waits for the slices that have begun.
+_MAX_SLICE = 32
+_MAP_THREAD = "pylatent-map"
+_END = object()
+
+
+class Stages:
+    """Runs the stages of a pipeline on threads, each a bounded way ahead of the next.
+
+    Leaving the `with` block drops the work that has not begun, and waits for the rest.
+    """
+
+    def __init__(self) -> None:
+        self._pools: list[ThreadPoolExecutor] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        # All are cancelled before any is awaited, since one stage may be waiting for another.
+        for wait in False, True:
+            for pool in self._pools:
+                pool.shutdown(wait, cancel_futures=True)
+
+    def prefetch(self, items: Iterable[T], depth: int) -> Iterator[T]:
+        """Iterate over `items` on a thread that starts now and keeps `depth` of them ready."""
+        pool, source = self._new_pool(1), iter(items)
+
+        def submit() -> Future[object]:
+            return pool.submit(next, source, _END)
+
+        def results(pending: deque[Future[object]]) -> Iterator[T]:
+            while (item := pending.popleft().result()) is not _END:
+                pending.append(submit())
+                yield cast(T, item)
+
+        return results(deque(submit() for _ in range(depth)))
+
+    def ordered_map(
+        self,
+        function: Callable[[T], R],
+        items: Iterable[T],
+        threads: int,
+        depth: int,
+        initializer: Callable[[], None] | None = None,
+    ) -> Iterator[R]:
+        """Like `map`, on `threads` threads, with `depth` items under way or ready.
+
+        Results are not held up while `items` waits for its next one.
+        """
+        pool = self._new_pool(threads, initializer)
+        futures = self.prefetch((pool.submit(function, item) for item in items), depth)
+        return map(Future.result, futures)
+
+    def _new_pool(
+        self, threads: int, initializer: Callable[[], None] | None = None
+    ) -> ThreadPoolExecutor:
+        name = _MAP_THREAD if threads > 1 else "pylatent-stage"
+        self._pools.append(ThreadPoolExecutor(threads, name, initializer))
+        return self._pools[-1]
+
+
+@cache
+def _shared_pool(threads: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(threads, _MAP_THREAD)
+
+
+os.register_at_fork(after_in_child=_shared_pool.cache_clear)  # a child has none of the threads
+
+
+def parallel_map(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """Map a function that releases the GIL over as many threads as torch uses, in order.
+
+    A thread that is already one of several in such a map, or in an `ordered_map`, works alone.
+    """
+    threads = torch.get_num_threads()
+    if threads == 1 or len(items) < 2 or threading.current_thread().name.startswith(_MAP_THREAD):
+        return [function(item) for item in items]
+    step = min(-(-len(items) // (threads * _SLICES_PER_THREAD)), _MAX_SLICE)
+    slices = _shared_pool(threads).map(
+        lambda start: [function(item) for item in items[start : start + step]],
+        range(0, len(items), step),
+    )
+    return [result for results in slices for result in results]
+
+
+# torch.set_num_threads sets the caller's count and also the one that new threads start with.
+_default_count = threading.Lock()
+
+
+def use_one_core() -> None:
+    """Make torch use one core in the calling thread, and in no other."""
+    with _default_count:
+        default = torch.get_num_threads()  # a thread's first call adopts the default
+        torch.set_num_threads(1)
+        restorer = threading.Thread(target=torch.set_num_threads, args=(default,))
+        restorer.start()
+        restorer.join()
+
+
+@contextmanager
+def serial_if_forked() -> Iterator[None]:
+    """Keep torch on one thread in a forked child, where its parent's pool would hang it."""
+    threads = torch.get_num_threads() if _cpu.forked() else 1
+    if threads > 1:
+        torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        if threads > 1:
+            torch.set_num_threads(threads)
+
+
+@contextmanager
+def thread_pool(
+    stage: str, threads: int, initializer: Callable[[], None] | None = None
+) -> Iterator[ThreadPoolExecutor]:
+    """On the way out, work that has not begun is dropped, so that Ctrl-C is prompt."""
+    pool = ThreadPoolExecutor(threads, f"pylatent-{stage}", initializer)
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def results_in_order(futures: Iterable[Future[T]], ahead: int) -> Iterator[T]:
+    """`futures` submits as it is iterated, and is kept `ahead` items in front."""
+    futures = iter(futures)
+    pending = deque(islice(futures, ahead))
+    while pending:
+        pending.extend(islice(futures, 1))
+        yield pending.popleft().result()

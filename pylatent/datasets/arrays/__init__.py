@@ -1,0 +1,1 @@
+"""What the formats share whose images are arrays of pixels."""

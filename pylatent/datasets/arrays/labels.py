@@ -1,0 +1,108 @@
+"""Finding an array's labels, and bringing them to the columns of their dataset."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from ...common.rows import Array, Arrays
+from ...errors import Ambiguous
+from ..input import CLASS_COLUMN, Column
+from ..options import Options
+
+_FRAME_WORD = re.compile(r"(?<![a-z])(images?|imgs?|frames|data|x)(?![a-z])", re.IGNORECASE)
+_LABEL_WORDS = ("labels", "label", "y", "targets", "target")
+
+
+def label_names(frames: str, alone: bool) -> set[str]:
+    """In lower case: `y_train` for `x_train`, `a_labels` for `a`, and `labels` if `alone`."""
+    folder, slash, name = frames.lower().rpartition("/")
+    paired = {folder + slash + _FRAME_WORD.sub(word, name) for word in _LABEL_WORDS}
+    paired |= {f"{frames.lower()}{joint}labels" for joint in "_-"}
+    plain = {folder + slash + word for word in _LABEL_WORDS if alone}
+    return (paired | plain) - {frames.lower()}
+
+
+def choose_arrays(shapes: Mapping[str, Sequence[int]], options: Options) -> tuple[str, str | None]:
+    """The names of the frames and of their labels, among the arrays of one file."""
+
+    def listed(names: Iterable[str]) -> str:
+        return ", ".join(f"{name} {tuple(shapes[name])}" for name in list(names)[:8])
+
+    if not shapes:
+        raise Ambiguous("holds no plain array or tensor. Save the images as one.")
+    for option, name in ("`key`", options.key), ("`label_key`", options.label_key):
+        if name is not None and name not in shapes:
+            raise Ambiguous(f"has no array {name!r}, but {listed(shapes)}. Check {option}.")
+    ranks = [len(options.layout)] if options.layout else [3, 4]
+    candidates = [name for name, shape in shapes.items() if len(shape) in ranks]
+    if options.key is None and len(candidates) != 1:
+        raise Ambiguous(
+            f"holds {listed(candidates or shapes)}. Say which array has the images with `key`."
+            if candidates
+            else f"holds {listed(shapes)}, but images are {options.layout or '(N, H, W, C)'}. "
+            "Check `layout`, or move the file out of the source."
+        )
+    frames = options.key or candidates[0]
+    usual = label_names(frames, True)
+    labels = [options.label_key] if options.label_key else [n for n in shapes if n.lower() in usual]
+    if len(labels) > 1:
+        raise Ambiguous(f"holds {listed(labels)}. Say which has the labels with `label_key`.")
+    return frames, labels[0] if labels else None
+
+
+def _flat(values: Array) -> Array:
+    return values[:, 0] if values.shape[1:] == (1,) else values
+
+
+def _are_classes(values: Array) -> bool:
+    if values.ndim != 1 or values.dtype.kind not in "buifUS":
+        return False
+    return values.dtype.kind != "f" or bool(
+        (np.isfinite(values) & (values == values.round())).all()
+    )
+
+
+def _as_text(values: Array) -> Array:
+    return np.char.decode(values) if values.dtype.kind == "S" else values.astype(str)
+
+
+def class_names(found: Arrays) -> list[str]:
+    labels = found.get("labels", np.empty(0))
+    return np.unique(_as_text(labels)).tolist() if labels.dtype.kind in "US" else []
+
+
+def columns_of(found: Arrays) -> dict[str, Column]:
+    """Labels that are not classes, such as one-hot rows or measurements, become "targets"."""
+    columns: dict[str, Column] = {}
+    for name, values in found.items():
+        if name == "labels" and _are_classes(_flat(values)):
+            columns |= CLASS_COLUMN
+        elif values.dtype.kind in "buif":
+            column = Column(values.dtype.name, values.shape[1:])
+            columns["targets" if name == "labels" else name] = column
+        else:
+            raise Ambiguous(f"its {name} are {values.dtype}. Save them as numbers or strings.")
+    return columns
+
+
+def column_of(found: Arrays, name: str, column: Column, rows: int, classes: Sequence[str]) -> Array:
+    values = found.get(name, found.get("labels") if name == "targets" else None)
+    if values is None and name == "labels":
+        return np.full(rows, -1)
+    if values is not None and name == "labels":
+        values = _flat(values)
+    if values is None or values.shape != (rows, *column.shape):
+        raise Ambiguous(
+            f"has {rows:,} images, but {name} of shape {getattr(values, 'shape', None)}, not "
+            f"{(rows, *column.shape)}. Give each image one, or check `layout` and `label_key`."
+        )
+    if name != "labels":
+        return values.astype(column.dtype, copy=False)
+    if classes and np.isin(names := _as_text(values), classes).all():
+        return np.searchsorted(classes, names)
+    if values.dtype.kind in "US" or classes or not _are_classes(values):
+        raise Ambiguous("its labels are not among the first file's classes. Save them as integers.")
+    if values.min(initial=0) < -1:
+        raise Ambiguous(f"it has the label {values.min()}. Count from 0, with -1 for none.")
+    return values.astype(np.int64)

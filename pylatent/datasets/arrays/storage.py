@@ -1,0 +1,187 @@
+"""An array where it lies: in memory, at an offset of a plain file, or in a compressed stream."""
+
+import io
+import math
+import mmap
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import numpy.typing as npt
+
+from ...common.rows import Array
+
+ReadRange = Callable[[int, int], Array]
+
+# For an array that cannot be read in parts.
+MAX_LOADED_BYTES = 8 << 30
+MAX_DEFLATE_RATIO = 1032
+_SKIP_BYTES = 4 << 20
+
+
+class StoredArray(ABC):
+    """Made from a header. It holds no open file."""
+
+    # Its rows are spread through the file, so reading a few costs as much as reading many.
+    is_interleaved = False
+
+    def __init__(self, shape: Sequence[int], dtype: npt.DTypeLike) -> None:
+        self.shape, self.dtype = tuple(map(int, shape)), np.dtype(dtype)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @abstractmethod
+    def _load(self) -> Array: ...
+
+    def check(self) -> None:  # noqa: B027
+        """Raise if the header shows that it cannot be read."""
+
+    def whole(self) -> Array:
+        if self.nbytes > MAX_LOADED_BYTES:
+            raise ValueError(
+                f"an array of shape {self.shape} must be loaded whole, and is over the limit of "
+                "8 GiB for that"
+            )
+        return self._load()
+
+    def reader(self, axis: int) -> AbstractContextManager[ReadRange]:
+        """Reads ranges along an axis, forwards only."""
+        return nullcontext(_slicer(self.whole(), axis))
+
+    def glance(self, axis: int) -> AbstractContextManager[ReadRange]:
+        """A `reader` for when only the first rows may be wanted."""
+        return self.reader(axis)
+
+    def in_place(self) -> "FileArray | None":
+        """For reading in any order, if it lies uncompressed in its file."""
+        return None
+
+    def unfilled(self) -> ValueError:
+        return ValueError(f"it declares the shape {self.shape}, which its data does not fill")
+
+
+def _slicer(array: Array, axis: int) -> ReadRange:
+    return lambda start, stop: array[(slice(None),) * axis + (slice(start, stop),)]
+
+
+class HeldArray(StoredArray):
+    def __init__(self, array: Array) -> None:
+        super().__init__(array.shape, array.dtype)
+        self.array = array
+
+    def _load(self) -> Array:
+        return self.array
+
+    whole = _load
+
+
+class LoadedArray(StoredArray):
+    """In a container that gives all or nothing."""
+
+    def __init__(self, shape: Sequence[int], dtype: npt.DTypeLike, load: Callable[[], Array]):
+        super().__init__(shape, dtype)
+        self._loader = load
+
+    def _load(self) -> Array:
+        array = self._loader()
+        if (array.shape, array.dtype) != (self.shape, self.dtype):
+            raise ValueError(f"it holds {array.dtype} {array.shape}, not {self.dtype} {self.shape}")
+        return array
+
+
+def strides_of(shape: Sequence[int], itemsize: int, column_major: bool = False) -> list[int]:
+    faster = (shape[:n] if column_major else shape[n + 1 :] for n in range(len(shape)))
+    return [itemsize * math.prod(sizes) for sizes in faster]
+
+
+class FileArray(StoredArray):
+    """Read forwards by copying, since the pages of a map would count as resident."""
+
+    def __init__(
+        self,
+        file: Path,
+        offset: int,
+        shape: Sequence[int],
+        dtype: npt.DTypeLike,
+        strides: Sequence[int] | None = None,
+    ) -> None:
+        super().__init__(shape, dtype)
+        self._file, self._offset = file, offset
+        self._strides = strides or strides_of(self.shape, self.dtype.itemsize)
+        self.is_interleaved = len(shape) > 1 and self._strides[0] < max(self._strides)
+        span = max(self._span(self.shape, range(len(shape))), self.nbytes)
+        if min(*self.shape, *self._strides, offset, 0) < 0 or offset + span > file.stat().st_size:
+            raise self.unfilled()
+
+    def _span(self, shape: Sequence[int], axes: Sequence[int]) -> int:
+        last = sum((shape[axis] - 1) * self._strides[axis] for axis in axes)
+        return last + self.dtype.itemsize if all(shape) else 0
+
+    def _load(self) -> Array:
+        with self.reader(0) as read:
+            return read(0, self.shape[0])
+
+    @contextmanager
+    def reader(self, axis: int) -> Iterator[ReadRange]:
+        # One read for each position along the axes that are slower than this one.
+        axes, step = range(len(self.shape)), self._strides[axis]
+        outer = [n for n in axes if self._strides[n] > step]
+        inner = [n for n in axes if n not in outer]
+        offsets = np.array([self._offset])
+        for n in outer:
+            offsets = np.add.outer(offsets, np.arange(self.shape[n]) * self._strides[n]).ravel()
+
+        def read(start: int, stop: int) -> Array:
+            shape = [stop - start if n == axis else self.shape[n] for n in axes]
+            if not all(shape):
+                return np.empty(shape, self.dtype)
+            runs = np.empty((len(offsets), span := self._span(shape, inner)), np.uint8)
+            for run, offset in zip(runs, (offsets + start * step).tolist(), strict=True):
+                opened.seek(offset)
+                if opened.readinto(run.data) != span:
+                    raise ValueError("it is cut short")
+            packed = dict(zip(outer, strides_of([shape[n] for n in outer], span), strict=True))
+            strides = [packed.get(n, self._strides[n]) for n in axes]
+            return np.ndarray(shape, self.dtype, runs, strides=strides)
+
+        with io.BufferedReader(io.FileIO(self._file), 512) as opened:
+            yield read
+
+    def in_place(self) -> "FileArray":
+        return self
+
+    def mapped(self) -> Array:
+        """The file is open for as long as the array lives."""
+        with self._file.open("rb") as opened:
+            pages = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
+        return np.ndarray(self.shape, self.dtype, pages, self._offset, self._strides)
+
+
+def read_forwards(
+    stream: IO[bytes], offset: int, shape: Sequence[int], dtype: np.dtype[Any]
+) -> ReadRange:
+    """Rows of a row-major array in a stream. Reaching the last row proves the stream's checksum."""
+    row_bytes = math.prod(shape[1:]) * dtype.itemsize
+
+    def read(start: int, stop: int) -> Array:
+        if start == stop and (stop < shape[0] or stream.tell() > offset + stop * row_bytes):
+            return np.empty((0, *shape[1:]), dtype)
+        # Not seek(), which turns zipfile's checksum off for stored members.
+        while (gap := offset + start * row_bytes - stream.tell()) > 0:
+            if not stream.read(min(gap, _SKIP_BYTES)):
+                raise ValueError("it is cut short")
+        if gap < 0:
+            raise RuntimeError("rows of a streamed array must be read in order")
+        data = stream.read(size := (stop - start) * row_bytes)
+        if len(data) < size:
+            raise ValueError("it is cut short")
+        if stop == shape[0] and stream.read(1):
+            raise ValueError(f"it holds more than the shape {tuple(shape)} that it declares")
+        return np.frombuffer(data, dtype).reshape(stop - start, *shape[1:])
+
+    return read

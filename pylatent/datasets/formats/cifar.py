@@ -1,0 +1,211 @@
+"""CIFAR-10, CIFAR-100 and downsampled ImageNet: pickled batches of planar rows."""
+
+import io
+import math
+import re
+import tarfile
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from ...common.accounting import METADATA, UNPACKED
+from ...common.rows import Array, Arrays, natural_order
+from ...errors import PylatentError
+from ...images.pixels import BYTES
+from ...io.compression import open_unpacked
+from ...io.pickles import plain, read_dict
+from ..arrays.input import ArrayInput, of_bytes
+from ..arrays.storage import MAX_LOADED_BYTES, LoadedArray, StoredArray
+from ..dataset import Dataset
+from ..input import Column
+from ..listing.files import Listing, folder_of, joined, name_of
+from ..listing.splits import by_split, choose, split_in_name
+from ..options import Options
+from . import npz
+
+_PLANAR_BYTES = Options(layout="NCHW", pixel_range=BYTES)
+_NUMBERED = re.compile(r"(.*_)(\d\d?)(\.npz|)")
+
+
+@dataclass(frozen=True)
+class Family:
+    format: str
+    batch: str  # patterns of file names
+    archive: str
+    labels: Mapping[str, str]  # from each column to its key
+    files: int  # how many the whole set has, with the one that names the classes
+    meta: str = ""
+    names_key: str = ""
+    first_label: int = 0
+    training_batches: int = 0  # if they are numbered
+
+    def find(self, listing: Listing, options: Options) -> list[str]:
+        named = re.compile(f"(?:^|/)(?:{self.batch}|{self.archive})$", re.IGNORECASE)
+        paths = list(filter(named.search, listing.paths))
+        # Nothing else tells CIFAR-100's `train` and `test` from any other file.
+        bare = [path for path in paths if name_of(path).lower() in ("train", "test")]
+        homes = {path: (listing.root / path).absolute().parent for path in bare}
+        others = {p for p, home in homes.items() if "cifar" not in home.name.lower()}
+        return [p for p in paths if p not in others or (homes[p] / self.meta).exists()]
+
+    def open(self, listing: Listing, paths: list[str], options: Options) -> Dataset:
+        files = self._files(listing, paths)
+        batches = sorted((p for p in files if name_of(p) != self.meta), key=natural_order)
+        if not batches:
+            raise PylatentError(f"{listing.root / paths[0]}: holds no batches. Download it again.")
+        names = [name_of(path).removesuffix(".npz") for path in batches]
+        if twice := [p for p, name in zip(batches, names, strict=True) if names.count(name) > 1]:
+            raise PylatentError(
+                f"{listing.source}: holds a batch twice ({', '.join(twice[:3])}). "
+                "Name the folder of one copy."
+            )
+        splits = by_split(batches, lambda path: split_in_name(name_of(path)) or "train")
+        inputs = [files[path] for path in choose(listing.source, batches, splits, options.split)]
+        columns = {name: Column("int64") for name in self.labels}
+        dataset = of_bytes(listing.source, inputs, list(splits), columns)
+        for meta in (one for path, one in files.items() if path not in batches):
+            try:
+                with meta.naming_the_file():
+                    dataset.classes = plain(meta.read()[self.names_key]).astype(str).tolist()
+                listing.explain(METADATA, [meta.path])
+            except PylatentError as error:
+                listing.notes.append(f"{error} Until then the classes have no names.")
+        return dataset
+
+    def _files(self, listing: Listing, paths: list[str]) -> dict[str, "_Batch"]:
+        """By path. What is unpacked is read there, and the rest from its archive."""
+        archives = [p for p in paths if re.fullmatch(self.archive, name_of(p), re.IGNORECASE)]
+        loose = [path for path in paths if path not in archives]
+        metas = {f"{folder_of(path)}/{self.meta}".lstrip("/") for path in loose if self.meta}
+        loose += [path for path in sorted(metas) if (listing.root / path).is_file()]
+        files = {path: _Batch(self, listing.root / path, path) for path in loose}
+        unpacked = set(map(name_of, loose))
+        for archive in archives:
+            file, before = listing.root / archive, len(files)
+            with _Batch(self, file, archive).naming_the_file():
+                members = _members(file) if len(loose) < self.files else {}
+            for member, offset in members.items():
+                name = name_of(member)
+                if re.fullmatch(f"{self.batch}|{self.meta}", name) and name not in unpacked:
+                    path = joined(folder_of(archive), member.removeprefix("./"))
+                    files[path] = _Batch(self, file, path, member, offset)
+            listing.explain(UNPACKED, [archive] if len(files) == before else [])
+        names = set(map(name_of, files))
+        numbered = [match for path in files if (match := _NUMBERED.fullmatch(path))]
+        for match in numbered if listing.source.is_dir() else ():
+            # A batch that the training split lacks fails by name.
+            last = max(int(match[2]), self.training_batches)
+            for path in (f"{match[1]}{n}{match[3]}" for n in range(1, last + 1)):
+                if name_of(path) not in names:
+                    names.add(name_of(path))
+                    files[path] = _Batch(self, listing.root / path, path)
+        return {path: one for path, one in files.items() if not listing.excludes(path)}
+
+
+CIFAR10 = Family(
+    "cifar10",
+    r"data_batch_\d+|test_batch",
+    r"cifar-10-python\.tar(\.gz)?",
+    {"labels": "labels"},
+    files=7,
+    meta="batches.meta",
+    names_key="label_names",
+    training_batches=5,
+)
+CIFAR100 = Family(
+    "cifar100",
+    "train|test",
+    r"cifar-100-python\.tar(\.gz)?",
+    {"labels": "fine_labels", "coarse_labels": "coarse_labels"},
+    files=3,
+    meta="meta",
+    names_key="fine_label_names",
+)
+IMAGENET = Family(
+    "imagenet32",
+    r"(train_data_batch_\d+|val_data)(\.npz)?",
+    r"imagenet\d+_(train|val)\w*\.zip",
+    {"labels": "labels"},
+    files=11,
+    first_label=1,
+    training_batches=10,
+)
+
+
+def _members(archive: Path) -> dict[str, int]:
+    """Each file in it, and for a tar where that starts."""
+    if archive.suffix.lower() == ".zip":
+        with zipfile.ZipFile(archive) as zipped:
+            return dict.fromkeys(zipped.namelist(), 0)
+    with open_unpacked(archive) as stream, tarfile.open(fileobj=stream, mode="r:") as tar:
+        members = {member.name: member.offset_data for member in tar if member.isfile()}
+        while stream.read(1 << 20):  # gzip's checksum is at the end
+            pass
+    return members
+
+
+class _Batch(ArrayInput):
+    def __init__(self, family: Family, file: Path, path: str, member: str = "", offset: int = 0):
+        super().__init__(file, path, _PLANAR_BYTES)
+        self.format, self._family = family.format, family
+        self._member, self._offset = member, offset
+
+    def find_frames(self) -> StoredArray:
+        return LoadedArray(self._summary[0], np.uint8, self._load_frames)
+
+    def find_labels(self) -> Arrays:
+        return self._summary[1]
+
+    def read(self) -> dict[str, Any]:
+        with self._opened() as stream:
+            if not self.path.lower().endswith(".npz"):
+                return read_dict(stream)
+            with zipfile.ZipFile(io.BytesIO(stream.read())) as archive:
+                members = {name: npz.describe(archive, name) for name in ("data", "labels")}
+                return {name: npz.read_whole(archive, one) for name, one in members.items()}
+
+    @contextmanager
+    def _opened(self) -> Iterator[IO[bytes]]:
+        if self.file.stat().st_size > MAX_LOADED_BYTES:
+            raise self.refusal("is over the limit of 8 GiB for a batch. Split it.")
+        if self._member and not self._offset:
+            with zipfile.ZipFile(self.file) as archive, archive.open(self._member) as stream:
+                yield stream
+        else:
+            with open_unpacked(self.file) as stream:
+                stream.seek(self._offset)
+                yield stream
+
+    def _load_frames(self) -> Array:
+        return _planes(self.read())
+
+    @cached_property
+    def _summary(self) -> tuple[tuple[int, ...], Arrays]:
+        """A pickle has no header, so it is read for its shape and labels, and let go."""
+        saved, family = self.read(), self._family
+        shape = _planes(saved).shape
+        if family.labels["labels"] not in saved:
+            raise ValueError(f"it has no {family.labels['labels']}")
+        labels = {}
+        for name, key in family.labels.items():
+            labels[name] = (
+                plain(saved[key]).astype(np.int64) if key in saved else np.full(shape[0], -1)
+            )
+        if labels["labels"].min(initial=1) < family.first_label:
+            raise ValueError(f"its labels do not count from {family.first_label}")
+        labels["labels"] -= family.first_label
+        return shape, labels
+
+
+def _planes(saved: dict[str, Any]) -> Array:
+    data = plain(saved.get("data"))
+    if not isinstance(data, np.ndarray) or data.dtype != np.uint8 or data.ndim != 2:
+        raise ValueError("its data is not a uint8 array with an image a row")
+    side = math.isqrt(data.shape[1] // 3)
+    return data.reshape(len(data), 3, side, side)

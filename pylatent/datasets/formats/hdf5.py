@@ -1,0 +1,86 @@
+"""Arrays in an HDF5 file."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...common.rows import Array
+from ...errors import import_extra
+from ..arrays.storage import FileArray, ReadRange, StoredArray
+
+# A chunk is inflated whole for any part of it, so up to this much is read ahead.
+_MAX_CHUNK_ROW_BYTES = 256 << 20
+# No filter packs tighter. Beyond it, the array was declared and never written.
+_MAX_RATIO = 100_000
+
+
+def _opened(file: Path) -> Any:
+    return import_extra("h5py", "hdf5").File(file, "r", locking=False)
+
+
+def locate_arrays(file: Path) -> dict[str, StoredArray]:
+    """Links are not followed, so that all that is read comes from this file."""
+    arrays: dict[str, StoredArray] = {}
+
+    def visit(name: str, node: Any) -> None:
+        if getattr(node, "shape", None):
+            arrays[name] = _Hdf5Array(file, node)
+
+    with _opened(file) as opened:
+        opened.visititems(visit)
+    return arrays
+
+
+class _Hdf5Array(StoredArray):
+    def __init__(self, file: Path, node: Any) -> None:
+        super().__init__(node.shape, node.dtype)
+        self._file, self._name, self._chunks = file, node.name, node.chunks
+        self._offset = node.id.get_offset()
+        self._elsewhere = bool(node.is_virtual or node.external)
+        self._is_written = node.id.get_storage_size() * _MAX_RATIO >= self.nbytes
+
+    def check(self) -> None:
+        if self._elsewhere:
+            raise ValueError(f"the data of {self._name} lies in other files, which are not read")
+        if not self._is_written:
+            raise self.unfilled()
+
+    def _load(self) -> Array:
+        self.check()
+        with _opened(self._file) as opened:
+            node = opened[self._name]
+            is_text = import_extra("h5py", "hdf5").check_string_dtype(node.dtype)
+            return np.array(node.asstr("utf-8")[()], str) if is_text else np.asarray(node[()])
+
+    def reader(self, axis: int) -> AbstractContextManager[ReadRange]:
+        step = self._chunks[axis] if self._chunks else 1
+        most = _MAX_CHUNK_ROW_BYTES * self.shape[axis] // max(1, self.nbytes)
+        return self._reader(axis, max(1, min(step, most)))
+
+    def glance(self, axis: int) -> AbstractContextManager[ReadRange]:
+        return self._reader(axis, 1)
+
+    @contextmanager
+    def _reader(self, axis: int, step: int) -> Iterator[ReadRange]:
+        before = (slice(None),) * axis
+        with _opened(self._file) as opened:
+            node = opened[self._name]
+            first, held = 0, node[(*before, slice(0, 0))]
+
+            def read(start: int, stop: int) -> Array:
+                nonlocal first, held
+                if stop > (end := first + held.shape[axis]):
+                    kept = held[(*before, slice(start - first, None))]
+                    more = node[(*before, slice(max(start, end), -(-stop // step) * step))]
+                    first, held = start, np.concatenate([kept, more], axis) if kept.size else more
+                return np.asarray(held[(*before, slice(start - first, stop - first))])
+
+            yield read
+
+    def in_place(self) -> FileArray | None:
+        if self._offset is None:
+            return None
+        return FileArray(self._file, self._offset, self.shape, self.dtype)

@@ -1,0 +1,1 @@
+"""Loose image files, tars and zips, which are read as one tree."""

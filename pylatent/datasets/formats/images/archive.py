@@ -1,0 +1,168 @@
+"""A tar or zip of images, as an input."""
+
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+import xxhash
+
+from ....common import accounting
+from ....common.accounting import Tally
+from ....common.rows import Arrays, Int64s
+from ....errors import is_from_system
+from ....images.codecs.bitmap import BadImage
+from ....io import archives
+from ....io.archives import Location, MemberReader
+from ....io.files import Stamp
+from ...encoded import Shard
+from ...listing.files import Listing, is_in_litter, name_of
+from ...listing.numbered import is_shard
+from ...listing.splits import split_in_name
+from ...options import Options
+from .archive_index import ArchiveIndex, index_archive
+
+_REPEATED = "has the name of an earlier member. Rename one of the two."
+
+
+class ImageArchive(Shard):
+    """The members below `format` are set while the source is opened, and never after."""
+
+    format = "webdataset"
+    has_label_members = False  # whether the dataset's labels are members such as `.cls`
+    # The labels that the source's folders and lists give: for each row, or one row for all.
+    listed: Arrays
+    chosen: Int64s | None = None  # its rows in the chosen split, where it holds others too
+    is_flat = False  # a shard, whose own folders are taken to be neither classes nor splits
+    expected_folders: frozenset[str] | None = None  # where that rests on other shards' folders
+
+    def __init__(self, file: Path, path: str, options: Options, listing: Listing) -> None:
+        super().__init__(file, path, options)
+        self.listed = {}
+        self._excludes = listing.excludes
+        self._unpacked = listing.unpacked_members.get(path, frozenset())
+        self._damage: dict[int, str] = {}  # by row, as reading finds it
+
+    @cached_property
+    def index(self) -> ArchiveIndex:
+        """All its rows, chosen or not."""
+        self.watch()
+        with self.naming_the_file():
+            return index_archive(self.file, self.path, self.options, self._why_left_out)
+
+    def _why_left_out(self, member: str) -> str | None:
+        if is_in_litter(member):
+            return accounting.HIDDEN
+        if member in self._unpacked:
+            return accounting.COPY
+        return accounting.EXCLUDED if self._excludes.member(self.path, member) else None
+
+    @property
+    def folders(self) -> list[str]:
+        """The folder that each of `index.homes` stands for, below the archive's own."""
+        return self.as_unpacked([folder for folder, _ in self.index.homes])
+
+    def as_unpacked(self, folders: list[str]) -> list[str]:
+        """Return its folders as they would be if the archives in it were unpacked."""
+        own = archives.without_suffix(name_of(self.path))
+        # A shard's name is no folder, inside it either. But `7.zip` may hold the class `7/`.
+        is_counted = is_shard(own) and len(own) > 2 and self.options.folders is None
+        return [_as_unpacked(folder, own if is_counted else "") for folder in folders]
+
+    @cached_property
+    def _numbers(self) -> Int64s:
+        """Each row's number in `index`."""
+        index = self.index
+        if not self.has_label_members and index.has_labels:
+            raise self.refusal("has labels, but the first shards have none. Say `label_key='cls'`.")
+        expected = self.expected_folders
+        if expected is not None and (others := set(self.folders) - expected):
+            raise self.refusal(
+                f"has images in the folder {max(others) or '.'}, unlike the first and last shards. "
+                "Say what its folders are with `folders`, such as class or none."
+            )
+        return np.arange(len(index.keys)) if self.chosen is None else self.chosen
+
+    @cached_property
+    def extents(self) -> Int64s:
+        return self.index.locations[self._numbers, :2]
+
+    @property
+    def unpacked_end(self) -> int:
+        outermost = (parents[0] for _, parents in self.index.homes if parents)
+        return max([super().unpacked_end, *(place.offset + place.size for place in outermost)])
+
+    def row_names(self, start: int, stop: int) -> list[str]:
+        return [self.index.keys[number] for number in self._numbers[start:stop].tolist()]
+
+    def labels(self, start: int, stop: int) -> Arrays:
+        numbers = self._numbers[start:stop]
+        labels = {
+            name: x[numbers if len(x) > 1 else 0 * numbers] for name, x in self.listed.items()
+        }
+        return labels | {"labels": self.index.labels[numbers]} if self.has_label_members else labels
+
+    def listed_labels(self) -> bytes:
+        return b"".join(values.tobytes() for values in self.listed.values())
+
+    def unread(self) -> Tally:
+        index = self.index
+        others = np.setdiff1d(np.arange(len(index.keys)), self._numbers).tolist()
+        names = (f"{self.path}:{index.keys[number]}" for number in others)
+        return index.unread | accounting.tally_of(accounting.OTHER_SPLIT, names)
+
+    def stamp(self) -> Stamp:
+        """Return a stamp that also changes with the options that may change its rows."""
+        return super().stamp().salted(self._choice)
+
+    @cached_property
+    def _choice(self) -> bytes:
+        chosen = None if self.chosen is None else self.chosen.tolist()
+        return xxhash.xxh3_64_digest(
+            ascii([self._excludes.globs, sorted(self._unpacked), chosen]).encode()
+        )
+
+    def content_hash(self) -> int:
+        return super().content_hash() ^ self.index.excluded_hash
+
+    def reader(self, stream: IO[bytes]) -> Callable[[int], bytes]:
+        members, index = MemberReader(stream), self.index
+
+        def read(row: int) -> bytes:
+            number = self._numbers[row]
+            location = Location(*index.locations[number].tolist())
+            _, parents = index.homes[index.home_numbers[number]]
+            try:
+                return members.read(parents, location) if location.size else b""
+            except Exception as error:
+                # A zip's members and nested archives are packed one by one, so the rest are sound.
+                if is_from_system(error) or not (parents or location.packed_size):
+                    raise
+                self._damage[row] = archives.damage(error)
+                return b""
+
+        return read
+
+    def image_in(self, row: int, data: bytes) -> bytes:
+        if not data:
+            number, index = int(self._numbers[row]), self.index
+            problem = (
+                _REPEATED if number in index.repeats else index.problems.get(index.keys[number])
+            )
+            if problem := problem or self._damage.get(row):
+                raise BadImage(problem)
+        return data
+
+
+def _as_unpacked(folder: str, archive: str) -> str:
+    parts = []
+    for part in folder.split("/"):
+        if archives.is_archive(part):
+            archive = archives.without_suffix(part)
+            parts.append("" if is_shard(archive) else archive)
+        elif part != archive:
+            parts.append(part)
+        else:
+            parts.append(split_in_name(part) or "")
+    return "/".join(part for part in parts if part not in ("", ".", ".."))

@@ -1,0 +1,181 @@
+"""One pass over an archive, to find its rows and to account for its other members."""
+
+from codecs import BOM_UTF8
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import numpy as np
+import xxhash
+
+from ....common import accounting
+from ....common.accounting import Tally
+from ....common.rows import Int64s
+from ....errors import Ambiguous, PylatentError
+from ....images.decode import MAX_FILE_BYTES
+from ....io import archives
+from ....io.archives import NOWHERE, Member, Parents
+from ....io.compression import open_unpacked
+from ...listing import kinds
+from ...listing.files import folder_of, without_data
+from ...options import Options
+from . import webdataset
+from .webdataset import Sample
+
+# From a member's path to why it is not even looked at, if it is not.
+Reason = Callable[[str], str | None]
+
+_MAX_LABEL_BYTES = 64
+
+
+class ArchiveIndex(NamedTuple):
+    """Each row of an archive, in the order of its members."""
+
+    keys: list[str]
+    locations: Int64s  # (rows, 5), as `archives.Location`
+    labels: Int64s  # from members such as `.cls`
+    homes: list[tuple[str, Parents]]  # each distinct folder, and the archives that it is nested in
+    home_numbers: Int64s
+    problems: dict[str, str]  # by key
+    repeats: frozenset[int]  # the rows whose member has the name of an earlier one
+    unread: Tally
+    excluded_hash: int  # of the images that are excluded; 0 for none
+    empty_folders: list[str]
+    other_data: dict[str, str]  # a member of each kind that may hold images, and is no image's own
+    has_tiffs: bool
+
+    @property
+    def has_labels(self) -> bool:
+        return bool((self.labels >= 0).any())
+
+
+def index_archive(file: Path, path: str, options: Options, reason: Reason) -> ArchiveIndex:
+    scan = _Scan(file, path, options, reason)
+    with open_unpacked(file) as opened:
+        for member, stream in archives.walk(opened, lambda member, _: not reason(member.path)):
+            scan.add(member, stream)
+    return scan.index()
+
+
+class _Scan:
+    def __init__(self, file: Path, path: str, options: Options, reason: Reason) -> None:
+        self._file, self._path, self._reason = file, path, reason
+        self._field = options.key and options.key.lower()
+        label_key = options.label_key
+        self._label_fields = [label_key.lower()] if label_key else webdataset.LABEL_FIELDS
+        self._members: dict[str, Member] = {}  # in their order
+        self._images: list[str] = []
+        self._other_images: list[str] = []
+        self._others: list[str] = []
+        self._excluded: list[str] = []
+        self._labels: dict[str, tuple[str, int]] = {}
+        self._whole_names: list[Sample] = []  # the rows that are no WebDataset samples
+        self._repeats: dict[str, int] = {}
+        self._folders: list[str] = []
+        self._data: dict[str, str] = {}  # each one's kind
+        self._unread: Tally = {}
+
+    def add(self, member: Member, stream: IO[bytes]) -> None:
+        path, reason = member.path, self._reason(member.path)
+        if member.is_folder:
+            self._folders += [] if reason else [path[:-1]]
+            return
+        if reason:
+            if reason != accounting.HIDDEN and kinds.kind_by_name(path) != accounting.NOT_IMAGE:
+                self._excluded.append(path)
+            self._ignore(reason, path)
+            return
+        # A zip is a packed folder, unless an option says that it has samples.
+        has_samples = not member.in_zip or self._field
+        is_chosen = self._field and webdataset.is_field(path, self._field)
+        name = webdataset.without_field(path, self._label_fields) if has_samples else None
+        if name is not None and not is_chosen:
+            self._labels[name] = path, self._label(member, stream)
+            self._members.setdefault(path, member)
+            self._ignore(accounting.METADATA, path)
+            return
+        kind = kinds.IMAGE if is_chosen else kinds.kind_of_member(member, stream)
+        if kind == kinds.UNREAD_ARCHIVE:
+            member = member._replace(problem="is an archive that pylatent cannot read. Unpack it.")
+        if kind == kinds.IMAGE and self._field and not is_chosen:
+            self._other_images.append(path)
+            self._ignore(accounting.OTHER_IMAGE, path)
+        elif kind not in (kinds.IMAGE, kinds.ARCHIVE, kinds.UNREAD_ARCHIVE):
+            self._others += [path] if has_samples else []
+            self._ignore(kind, path)
+            if kind in kinds.DATA and not kinds.is_table_of_notes(path):
+                self._data[path] = kind
+        elif path in self._members:
+            self._repeats[path] = self._repeats.get(path, 0) + 1
+        elif kind == kinds.IMAGE and has_samples:
+            self._images.append(path)
+        else:
+            self._whole_names.append(Sample(path, path))
+        self._members.setdefault(path, member)
+
+    def index(self) -> ArchiveIndex:
+        if self._other_images and not self._images:
+            raise PylatentError(
+                f"{self._file}: holds no *.{self._field}. Check `key`, or leave it out with "
+                "`exclude`."
+            )
+        try:
+            samples = webdataset.group_samples(
+                self._images,
+                self._labels,
+                self._others,
+                self._other_images,
+                self._excluded,
+                self._field,
+            )
+        except Ambiguous as error:
+            raise Ambiguous(f"{self._file}: {error}") from None
+        by_path = {sample.path: sample for sample in samples + self._whole_names}
+        rows, repeats = list[Sample](), list[int]()
+        locations, home_numbers, problems = [], [], {}
+        homes: dict[tuple[str, Parents], int] = {}
+        for path, member in self._members.items():
+            if (sample := by_path.get(path)) is None:
+                continue
+            if problem := sample.problem or _problem_of(member):
+                problems[sample.key] = problem
+            copies = self._repeats.get(path, 0)
+            repeats += range(len(rows) + 1, len(rows) + 1 + copies)
+            rows += [sample] * (1 + copies)
+            locations += [NOWHERE if problem else member.location, *[NOWHERE] * copies]
+            home = homes.setdefault((folder_of(path), member.parents), len(homes))
+            home_numbers += [home] * (1 + copies)
+        excluded = "\0".join(self._excluded).encode(errors="surrogateescape")
+        keys = {webdataset.key_of(path) for path in by_path} if self._data else set()
+        return ArchiveIndex(
+            keys=[sample.key for sample in rows],
+            locations=np.array(locations, np.int64).reshape(-1, len(NOWHERE)),
+            labels=np.array([sample.label for sample in rows], np.int64),
+            homes=list(homes),
+            home_numbers=np.array(home_numbers, np.int64),
+            problems=problems,
+            repeats=frozenset(repeats),
+            unread=self._unread,
+            excluded_hash=xxhash.xxh3_64_intdigest(excluded) >> 1 if excluded else 0,
+            empty_folders=without_data(self._folders, self._members) if self._folders else [],
+            other_data={k: p for p, k in self._data.items() if webdataset.key_of(p) not in keys},
+            has_tiffs=any(path.lower().endswith((".tif", ".tiff")) for path in by_path),
+        )
+
+    def _ignore(self, reason: str, path: str) -> None:
+        accounting.add(self._unread, reason, f"{self._path}/{path}")
+
+    def _label(self, member: Member, stream: IO[bytes]) -> int:
+        text = archives.open_member(stream, member.location).read(_MAX_LABEL_BYTES)
+        text = text.removeprefix(BOM_UTF8).strip()
+        if not text.isdigit() and text != b"-1":
+            raise PylatentError(
+                f"{self._file}: {member.path} is not a class's number. Count from 0."
+            )
+        return int(text)
+
+
+def _problem_of(member: Member) -> str:
+    if member.location.size > MAX_FILE_BYTES and not member.problem:
+        return "is over the limit of 1 GiB. Save it smaller."
+    return member.problem

@@ -1,0 +1,247 @@
+"""CelebA's lists of partitions, identities and attributes, as published or as CSV."""
+
+import csv
+import re
+import stat
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from operator import getitem
+from pathlib import Path
+from typing import TypeVar
+
+from ....errors import PylatentError, cause
+from ....images.signatures import SUFFIXES
+from ...listing.files import name_of
+
+T = TypeVar("T")
+
+LIST_NAMES: tuple[str, ...] = ("list_eval_partition", "list_attr_celeba", "identity_celeba")
+
+_PARTITIONS = ("train", "val", "test")
+_PARTITION_WORDS = ("partition", "split")
+_IDENTITY_WORDS = ("identity", "person", "celeb", "label")
+_SIGNS: dict[int | None, int] = {1: 1, -1: 0}
+_BITS: dict[int | None, int] = {1: 1, 0: 0}
+_IMAGE_NAME = re.compile(r".+\.(jpe?g|png|webp|avif|bmp|tiff?)", re.IGNORECASE)
+_IMAGE_HEADER = re.compile(r"(image|img|file|path|name).*|id", re.IGNORECASE)
+# The names that pandas gives an index column.
+_INDEX_HEADER = re.compile(r"|index|level_0|unnamed: [\d.]+", re.IGNORECASE)
+# In 2.000 the point may separate thousands.
+_NUMBER = re.compile(r"[-+]?\d+(?!\.\d{3}$)(\.\d+)?(e[-+]?\d\d?)?", re.IGNORECASE)
+_ROWS_SAMPLED = 1000
+
+
+@dataclass
+class CelebA:
+    """What the lists say of each image, by its stem: they say .jpg for the PNG edition too."""
+
+    partitions: dict[str, str] = field(default_factory=dict)
+    identities: dict[str, int] = field(default_factory=dict)  # counted from 0
+    attribute_names: list[str] = field(default_factory=list)
+    attributes: dict[str, bytes] = field(default_factory=dict)  # int8, 0 or 1
+    names: dict[str, str] = field(default_factory=dict)  # as listed
+
+
+def stem_of(path: str) -> str:
+    """Return an image's name without its suffix, which a tar's keys lack already."""
+    name = name_of(path)
+    return name.rpartition(".")[0] if name.lower().endswith(SUFFIXES) else name
+
+
+def read_lines(file: Path) -> Iterator[tuple[int, str]]:
+    """Return the non-empty lines of a text file, stripped, with their numbers."""
+    try:
+        is_regular = stat.S_ISREG(file.stat().st_mode)
+        data = file.read_bytes() if is_regular else b""
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise PylatentError(f"{file}: cannot be read ({cause(error)}). Restore it.") from error
+    if not is_regular:
+        raise PylatentError(f"{file}: is not a regular file. Move it out of the source.")
+    return ((n, line.strip()) for n, line in enumerate(text.splitlines(), 1) if line.strip())
+
+
+def read_celeba(files: Sequence[Path]) -> CelebA:
+    """Read the files whose stem is in `LIST_NAMES`. Two copies of a list must not contradict."""
+    celeba = CelebA()
+    for file in files:
+        if (kind := file.stem.lower()) == "list_eval_partition":
+            _add_partitions(celeba, _Table(file))
+        elif kind == "identity_celeba":
+            _add_identities(celeba, _Table(file))
+        elif kind == "list_attr_celeba":
+            _add_attributes(celeba, _Table(file))
+    return celeba
+
+
+class _Table:
+    """A list's rows, and its header: the line above the first that names an image."""
+
+    def __init__(self, file: Path) -> None:
+        self.file = file
+        lines = [(number, line) for number, line in read_lines(file) if line.strip(',;" \t')]
+        for first, (_, line) in enumerate(lines):  # noqa: B007
+            self._delimiter = max(",;\t", key=line.count) if re.search("[,;\t]", line) else ""
+            cells = self._split(line)
+            images = [place for place, cell in enumerate(cells) if _IMAGE_NAME.fullmatch(cell)]
+            if images:
+                break
+        else:
+            raise PylatentError(
+                f"{file}: lists no images. Restore it, or move it out of the source."
+            )
+        self._lines, self._image_place = lines[first:], images[0]
+        # The published attributes start with the number of rows.
+        above = [(number, line) for number, line in lines[:first] if not line.isdigit()]
+        self.header = self._header(*above[-1], len(cells)) if above else []
+        self._width = max(len(self.header), len(cells))
+        # The columns that may hold values.
+        self.places = [
+            place
+            for place in range(self._width)
+            if place != self._image_place
+            and not (
+                _INDEX_HEADER.fullmatch(self.header[place]) if self.header else not cells[place]
+            )
+        ]
+
+    def _split(self, line: str) -> list[str]:
+        if not self._delimiter:
+            return line.replace('"', " ").split()
+        try:
+            cells = next(csv.reader([line], delimiter=self._delimiter, skipinitialspace=True))
+        except csv.Error:
+            cells = [line]
+        return list(map(str.strip, cells))
+
+    def _header(self, number: int, line: str, width: int) -> list[str]:
+        """Return a name for each column, or none if the line is only a title."""
+        names, place = self._split(line), self._image_place
+        if names == ["0", "1"] or (width == 2 and len(names) > 2 and not self._delimiter):
+            return []  # pandas' names for unnamed columns, or a title
+        if any(map(_NUMBER.fullmatch, names[1:])):
+            raise self._bad_line(number, line, "its values")
+        names_image = place < len(names) and _IMAGE_HEADER.fullmatch(names[place])
+        if not (names_image or (len(names) == width and (self._delimiter or width == 2))):
+            names.insert(0, "")  # the published header leaves out the first column
+        # Between spaces no cell can be empty, so a header of another length would be misaligned.
+        if not self._delimiter and len(names) != width:
+            raise self._bad_line(*self._lines[0], "one value for each name in the header")
+        return names + [""] * (width - len(names))
+
+    def _bad_line(self, number: int, line: str, expected: str) -> PylatentError:
+        return PylatentError(
+            f"{self.file}: line {number} ({line[:40]!r}) is not an image's name with {expected}. "
+            "Correct it, or restore the file."
+        )
+
+    def place_of(self, words: Sequence[str]) -> int:
+        """Return the only column of values, or else the one that is named with one of the words."""
+        if len(self.places) == 1:
+            return self.places[0]
+        for word in words if self.header else ():
+            places = [place for place in self.places if word in self.header[place].lower()]
+            places = [place for place in places if self.header[place].lower() == word] or places
+            if len(places) == 1:
+                return places[0]
+        raise PylatentError(
+            f"{self.file}: does not show which column is the {words[0]}. "
+            f"Give it a header in which one column is named {words[0]}."
+        )
+
+    def sample(self) -> list[list[str]]:
+        """Return the first cells of each column."""
+        rows = [self._cells(line) for _, line in self._lines[:_ROWS_SAMPLED]]
+        return [[row[place] for row in rows] for place in range(self._width)]
+
+    def _cells(self, line: str) -> list[str]:
+        cells = self._split(line)
+        return cells + [""] * (self._width - len(cells))
+
+    def fill(
+        self,
+        values: dict[str, T],
+        names: dict[str, str],
+        parse: Callable[[list[str]], T],
+        expected: str,
+    ) -> None:
+        """Add each row's value and file name under the image's stem."""
+        for number, line in self._lines:
+            cells = self._cells(line)
+            name = cells[self._image_place]
+            try:
+                if any(cells[self._width :]) or not _IMAGE_NAME.fullmatch(name):
+                    raise ValueError
+                value = parse(cells)
+            except (KeyError, ValueError):
+                raise self._bad_line(number, line, expected) from None
+            stem = stem_of(name.replace("\\", "/"))
+            if values.setdefault(stem, value) != value:
+                raise PylatentError(
+                    f"{self.file}: line {number} lists {name} again, with another value than an "
+                    "earlier line or another copy of the list. Keep only the right one."
+                )
+            names.setdefault(stem, name)
+
+
+@lru_cache(1024)
+def _integer(cell: str) -> int | None:
+    """Return the whole number in a cell, which pandas and NumPy may write as a float."""
+    return int(float(cell)) if _NUMBER.fullmatch(cell) and float(cell).is_integer() else None
+
+
+def _within(cell: str, lowest: int, highest: int) -> int:
+    if (number := _integer(cell)) is None or not lowest <= number <= highest:
+        raise ValueError
+    return number
+
+
+def _add_partitions(celeba: CelebA, table: _Table) -> None:
+    place = table.place_of(_PARTITION_WORDS)
+
+    def parse(cells: list[str]) -> str:
+        return _PARTITIONS[_within(cells[place], 0, 2)]
+
+    table.fill(celeba.partitions, celeba.names, parse, "0, 1 or 2")
+
+
+def _add_identities(celeba: CelebA, table: _Table) -> None:
+    place = table.place_of(_IDENTITY_WORDS)
+
+    def parse(cells: list[str]) -> int:
+        return _within(cells[place], 1, 2**32 - 1) - 1
+
+    table.fill(celeba.identities, celeba.names, parse, "an identity counted from 1")
+
+
+def _add_attributes(celeba: CelebA, table: _Table) -> None:
+    """Read the columns that hold 1 and -1, or 1 and 0. Any other is not an attribute."""
+    columns: dict[str, tuple[int, dict[int | None, int]]] = {}
+    sample, names, either = table.sample(), [], _SIGNS | _BITS
+    for place in table.places if table.header else ():
+        name, numbers = table.header[place], list(map(_integer, sample[place]))
+        # Loosely, so that an attribute with misspelled values fails and is not left out.
+        is_binary = 2 * sum(number in either for number in numbers) >= len(numbers) or (
+            1 in numbers and len(set(sample[place])) == 2
+        )
+        if is_binary and name.lower() not in (*_PARTITION_WORDS, "identity"):
+            columns[name.lower()] = place, _SIGNS if -1 in numbers else either
+            names.append(name)
+    if not names or len(columns) < len(names):
+        raise PylatentError(
+            f"{table.file}: needs a header that names each attribute once, above columns of 1 and "
+            "-1. Restore the file."
+        )
+    celeba.attribute_names = celeba.attribute_names or names
+    wanted = [name.lower() for name in celeba.attribute_names]
+    if set(wanted) != set(columns):
+        raise PylatentError(
+            f"{table.file}: has other attributes than another copy of the list. Keep only one."
+        )
+    places, codes = zip(*(columns[name] for name in wanted), strict=True)
+
+    def parse(cells: list[str]) -> bytes:
+        return bytes(map(getitem, codes, map(_integer, map(cells.__getitem__, places))))
+
+    table.fill(celeba.attributes, celeba.names, parse, "1 or -1 for each attribute")

@@ -1,0 +1,224 @@
+"""The split and labels of each image in a collection, from its folder and from lists."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from ....common.accounting import NO_IMAGES
+from ....common.rows import Arrays
+from ....errors import Ambiguous, PylatentError
+from ....io import archives
+from ...input import CLASS_COLUMN, Column
+from ...listing.files import Listing, folder_of, joined, name_of
+from ...listing.numbered import is_shard
+from ...listing.splits import by_split, split_in_name, split_of_folder
+from ...options import Options
+from .archive import ImageArchive
+from .celeba import CelebA, stem_of
+from .folders import Folders, read_folders
+
+# With more archives than this, all are treated as shards, whatever their names.
+_MOST_READ = 16
+_WORDNET_ID = re.compile(r"n\d{8}")  # ImageNet's classes, a tar each
+_MISSING = b"\xff"  # -1 as int8
+
+
+class ImageLabels:
+    """Works as if every archive were unpacked where it lies.
+
+    That takes reading the archives. Of many shards only the first and last are read, unless those
+    have class folders.
+    """
+
+    def __init__(
+        self,
+        listing: Listing,
+        loose: list[str],
+        packed: list[ImageArchive],
+        celeba: CelebA,
+        options: Options,
+    ) -> None:
+        self._celeba = celeba
+        self.read = _read_archives(packed, options, bool(celeba.names))
+        self.has_label_members = any(one.index.has_labels for one in self.read)
+        if options.label_key and not self.has_label_members:
+            raise Ambiguous(f"{listing.source}: has no {options.label_key}. Check `label_key`.")
+        # Each archive's folders in the source, by `index.homes`; a shard not read has one for all.
+        self._homes = {one.path: _homes_of(one, one in self.read) for one in packed}
+        self._unsharded = _without_shard_folders(listing, loose)
+        folders = {*self._unsharded.values(), *(f for some in self._homes.values() for f in some)}
+        known = (self._homes[one.path] for one in packed if one.is_flat or one in self.read)
+        self._all_folders = {*self._unsharded.values(), *(f for some in known for f in some)}
+        empty = set(_empty_folders(listing, self.read))
+        try:
+            self._folders = found = read_folders(folders, empty, options.folders)
+        except Ambiguous as error:
+            raise Ambiguous(f"{listing.source}: {error}") from None
+        if self.has_label_members and found.labels.keys() & self._unsharded.values():
+            raise Ambiguous(
+                f"{listing.source}: has class folders, and archives with labels of their own. "
+                "Say `folders='none'`, or read the two separately."
+            )
+        if "class" in (options.folders or ()) and not found.classes:
+            raise Ambiguous(
+                f"{listing.source}: has no folders at the level of class. Check `folders`."
+            )
+        is_one_wrapper = packed and len(found.classes) == 1 and options.folders is None
+        if self.has_label_members or celeba.identities or is_one_wrapper:
+            self._folders = Folders([], {}, found.splits)
+        self.classes = self._folders.classes
+        self._has_listed_class = bool(self.classes or celeba.identities)
+
+    @property
+    def columns(self) -> dict[str, Column]:
+        columns = dict(CLASS_COLUMN) if self._has_listed_class or self.has_label_members else {}
+        names = self._celeba.attribute_names
+        return columns | ({"attributes": Column("int8", (len(names),))} if names else {})
+
+    @property
+    def empty_classes(self) -> list[str]:
+        used = set(self._folders.labels.values())
+        return [name for number, name in enumerate(self.classes) if number not in used]
+
+    @property
+    def unlabelled_folders(self) -> list[str]:
+        """Those that have images and no class, where others have one."""
+        return sorted(self._all_folders - self._folders.labels.keys()) if self.classes else []
+
+    def split_of(self, path: str) -> str | None:
+        """Return a loose image's split."""
+        return self._split(self._unsharded.get(folder_of(path), ""), path)
+
+    def labels_of(self, path: str) -> tuple[int | None, bytes]:
+        """Return a loose image's class, if the dataset has classes, and its attributes."""
+        folder = self._unsharded.get(folder_of(path), "")
+        has_class = self._has_listed_class or self.has_label_members
+        return self._class(folder, path) if has_class else None, self._attributes(path)
+
+    def splits_in(self, archive: ImageArchive) -> list[str | None]:
+        """Return the split of each of an archive's rows, or one for all."""
+        by_name = _split_by_name(archive.path)
+        return [self._split(*row) or by_name for row in self._rows(archive)]
+
+    def labels_in(self, archive: ImageArchive) -> Arrays:
+        """Return the labels of each of an archive's rows, or one row for all."""
+        rows, labels = self._rows(archive), Arrays()
+        if self._has_listed_class and not self.has_label_members:
+            labels["labels"] = np.array([self._class(*row) for row in rows], np.int64)
+        if names := self._celeba.attribute_names:
+            data = b"".join(self._attributes(key) for _, key in rows)
+            labels["attributes"] = np.frombuffer(data, np.int8).reshape(-1, len(names))
+        return labels
+
+    def _rows(self, archive: ImageArchive) -> list[tuple[str, str]]:
+        homes = self._homes[archive.path]
+        if len(homes) == 1 and not (self._celeba.names and archive in self.read):
+            return [(homes[0], "")]
+        index = archive.index
+        return list(zip(map(homes.__getitem__, index.home_numbers), index.keys, strict=True))
+
+    def _split(self, folder: str, name: str) -> str | None:
+        partitions = self._celeba.partitions
+        return partitions.get(stem_of(name)) if partitions else self._folders.splits.get(folder)
+
+    def _class(self, folder: str, name: str) -> int:
+        identities = self._celeba.identities
+        if identities:
+            return identities.get(stem_of(name), -1)
+        return self._folders.labels.get(folder, -1)
+
+    def _attributes(self, name: str) -> bytes:
+        count = len(self._celeba.attribute_names)
+        return self._celeba.attributes.get(stem_of(name), _MISSING * count) if count else b""
+
+
+def _read_archives(
+    packed: list[ImageArchive], options: Options, needs_names: bool
+) -> dict[ImageArchive, None]:
+    """Index the archives whose members decide labels and splits. Return those that are sound."""
+    shards = {one.path: one for one in packed if len(packed) > _MOST_READ or is_shard(one.path)}
+    groups = [list(shards), list(shards)[::-1], *by_split(shards).values()]
+    samples = {one: None for paths in groups for one in _sound(map(shards.__getitem__, paths), 1)}
+    folders = frozenset(folder for one in samples for folder in one.folders)
+    has_label_members = any(one.index.has_labels for one in samples)
+    has_classes = len(folders) > 1 and not has_label_members
+    has_splits = any(split_of_folder(part) for folder in folders for part in folder.split("/"))
+    needs_all = has_classes or has_splits if options.folders is None else any(options.folders)
+    if needs_all or needs_names or (options.label_key and not has_label_members):
+        return dict.fromkeys(_sound(packed))
+    if options.folders is None and not has_label_members:
+        for one in shards.values():
+            one.expected_folders = folders | {""}
+    for one in shards.values():
+        one.is_flat = True
+    return samples | dict.fromkeys(_sound(one for one in packed if one.path not in shards))
+
+
+def _sound(packed: Iterable[ImageArchive], most: int | None = None) -> list[ImageArchive]:
+    """Return the first that have rows. The damaged fail when they are read."""
+    found: list[ImageArchive] = []
+    for one in packed:
+        try:
+            found += [one] if one.index.keys else []
+        except Ambiguous:
+            raise
+        except PylatentError:
+            continue
+        if len(found) == most:
+            break
+    return found
+
+
+def _homes_of(archive: ImageArchive, is_read: bool) -> list[str]:
+    inner = archive.folders if is_read and not archive.is_flat else [""]
+    home = _home_of(archive.path, inner)
+    return [joined(home, folder) for folder in inner]
+
+
+def _home_of(archive: str, inner: list[str]) -> str:
+    """Return the folder that an archive would be unpacked in, given the folders that it holds."""
+    home, name = folder_of(archive), archives.without_suffix(name_of(archive))
+    if _WORDNET_ID.fullmatch(name):
+        return joined(home, name)
+    if not any(inner) or any(
+        split_of_folder(part) for f in (home, *inner) for part in f.split("/")
+    ):
+        return home
+    return joined(home, _split_by_name(name) or "")
+
+
+def _split_by_name(archive: str) -> str | None:
+    """`train_test.zip` is of neither split."""
+    named = {split_in_name(word) for word in re.split(r"[\W_]", name_of(archive))} - {None}
+    return split_in_name(archive) if len(named) < 2 else None
+
+
+def _empty_folders(listing: Listing, packed: Iterable[ImageArchive]) -> Iterator[str]:
+    yield from listing.empty_folders
+    # A broken link with no suffix most likely stands for a folder.
+    yield from (path for path in listing.broken_links if "." not in name_of(path))
+    yield from (
+        _home_of(path, [])
+        for path, why in listing.reasons.items()
+        if why == NO_IMAGES and _WORDNET_ID.match(name_of(path))
+    )
+    for one in packed:
+        home = _home_of(one.path, one.folders)
+        yield from (joined(home, f) for f in one.as_unpacked(one.index.empty_folders) if f)
+
+
+def _without_shard_folders(listing: Listing, loose: list[str]) -> dict[str, str]:
+    """Map each folder of images to itself, or to its parent if it only keeps folders small."""
+    examples = {folder_of(path): name_of(path) for path in loose}
+    numbered = {folder for folder in examples if re.fullmatch(r"\d{5,}", name_of(folder))}
+    notes = set(listing.ending_in("_stats.json", ".parquet")) if numbered else set()
+
+    def is_img2dataset(folder: str) -> bool:
+        has_notes = not notes.isdisjoint([f"{folder}_stats.json", f"{folder}.parquet"])
+        return has_notes or bool(re.match(rf"{name_of(folder)}\d{{3,}}\.", examples[folder]))
+
+    numbers = [int(name_of(folder)) for folder in numbered]
+    by_thousands = 0 in numbers and not any(number % 1000 for number in numbers)  # as FFHQ's are
+    shards = {folder for folder in numbered if by_thousands or is_img2dataset(folder)}
+    return {folder: folder_of(folder) if folder in shards else folder for folder in examples}

@@ -1,0 +1,137 @@
+"""MNIST's idx files, gzipped or not."""
+
+import dataclasses
+import re
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
+
+from ...common.accounting import COPY
+from ...common.rows import Array, Arrays
+from ...errors import PylatentError
+from ...io.compression import is_compressed, open_unpacked, unpack_alike
+from ..arrays.input import ArrayInput, settle
+from ..arrays.storage import MAX_DEFLATE_RATIO, FileArray, ReadRange, StoredArray, read_forwards
+from ..dataset import Dataset
+from ..input import CLASS_COLUMN
+from ..listing.exclusion import Exclusion
+from ..listing.files import Listing, folder_of, joined, name_of
+from ..listing.splits import by_split, choose, split_in_name
+from ..options import Options
+
+_NAME = re.compile(
+    r"(.*?)[-._](?:idx(\d)?(?:[-._](?:u?byte|short|int|float|double))?|ubyte)(\.gz)?", re.IGNORECASE
+)
+_DTYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
+
+
+def find_idx(listing: Listing, options: Options) -> list[str]:
+    named = (path for path in listing.paths if _NAME.fullmatch(name_of(path)))
+    return [path for path in named if _rank(listing.root / path)]
+
+
+def _stem(file: Path) -> str:
+    """What the file holds, such as `train-images`."""
+    match = _NAME.fullmatch(file.name)
+    return match[1].lower() if match else ""
+
+
+def _rank(file: Path) -> int:
+    """By its name, or else its header. It is 0 for the other kinds of file that end in .idx."""
+    match = _NAME.fullmatch(file.name)
+    if match and match[2]:
+        return int(match[2])
+    with suppress(Exception):
+        return len(_locate(file).shape) if file.is_file() else 0
+    return 0
+
+
+def open_idx(listing: Listing, paths: list[str], options: Options) -> Dataset:
+    # torchvision keeps each file both gzipped and plain. The plain one is faster.
+    first_copies: dict[tuple[Path, str], str] = {}
+    copies = []
+    for path in sorted(paths, key=len):
+        file = listing.root / path
+        first = first_copies.setdefault((_home(file), _stem(file)), path)
+        copies += [path] if first != path and unpack_alike(listing.root / first, file) else []
+    listing.explain(COPY, copies)
+    paths = [path for path in paths if path not in copies and _rank(listing.root / path) >= 3]
+    if not paths:
+        raise PylatentError(f"{listing.source}: has labels, but no idx3 file of images. Add it.")
+    splits = by_split(paths, lambda path: split_in_name(name_of(path)))
+    if several := next((some for some in splits.values() if len(some) > 1), None):
+        raise PylatentError(
+            f"{listing.source}: holds several data sets ({several[0]} and {several[1]}). "
+            "Name the folder or the file of one."
+        )
+    inputs = [
+        _Idx(listing.root / path, path, options, listing.excludes)
+        for path in choose(listing.source, paths, splits, options.split)
+    ]
+    labelled = any(len(one.files) > 1 for one in inputs)
+    return settle(listing.source, inputs, list(splits), CLASS_COLUMN if labelled else {})
+
+
+def _home(file: Path) -> Path:
+    """Some archivers unpack each file into a folder of its own name."""
+    return file.parent.parent if _NAME.fullmatch(file.parent.name) else file.parent
+
+
+class _Idx(ArrayInput):
+    format = "idx"
+
+    def __init__(self, file: Path, path: str, options: Options, excludes: Exclusion) -> None:
+        stem, rank = _stem(file), _rank(file)
+        layout = options.layout or ("NHW" if rank == 3 else None)
+        super().__init__(file, path, dataclasses.replace(options, layout=layout))
+        home, wanted = _home(file), stem.replace("images", "labels")
+        beside = [*home.iterdir(), *home.glob("*idx*/*")] if wanted != stem else []
+        labels = [other for other in beside if _stem(other) == wanted and not other.is_dir()]
+        labels = [other for other in labels if not excludes(joined(folder_of(path), other.name))]
+        self.label_files = sorted(labels, key=lambda other: (len(str(other)), other))[:1]
+
+    def find_frames(self) -> StoredArray:
+        return _locate(self.file)
+
+    def find_labels(self) -> Arrays:
+        for file in self.label_files:
+            with (other := _Idx(file, self.path, self.options, Exclusion())).naming_the_file():
+                other.check_regular()
+                labels = _locate(file).whole()
+            return {"labels": labels[:, 0] if labels.ndim == 2 else labels}  # QMNIST has 8 columns
+        return {}
+
+
+def _locate(file: Path) -> StoredArray:
+    with open_unpacked(file) as stream:
+        zeros, kind, rank = struct.unpack(">HBB", stream.read(4))
+        if zeros or kind not in _DTYPES or not rank:
+            raise ValueError("it does not start as an idx file does")
+        shape, offset = struct.unpack(f">{rank}I", stream.read(4 * rank)), stream.tell()
+    if is_compressed(file):
+        return _Gzipped(file, offset, shape, _DTYPES[kind])
+    array = FileArray(file, offset, shape, _DTYPES[kind])
+    if offset + array.nbytes < file.stat().st_size:
+        raise ValueError(f"it holds more than the shape {shape} that it declares")
+    return array
+
+
+class _Gzipped(StoredArray):
+    def __init__(self, file: Path, offset: int, shape: Sequence[int], dtype: str) -> None:
+        super().__init__(shape, dtype)
+        self._file, self._offset = file, offset
+        if self.nbytes > file.stat().st_size * MAX_DEFLATE_RATIO:
+            raise self.unfilled()
+
+    def _load(self) -> Array:
+        with self.reader(0) as read:
+            return read(0, self.shape[0])
+
+    def reader(self, axis: int) -> AbstractContextManager[ReadRange]:
+        return super().reader(axis) if axis else self._rows()
+
+    @contextmanager
+    def _rows(self) -> Iterator[ReadRange]:
+        with open_unpacked(self._file) as stream:
+            yield read_forwards(stream, self._offset, self.shape, self.dtype)

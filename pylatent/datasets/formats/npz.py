@@ -1,0 +1,146 @@
+"""Arrays in an .npz file: inflated whole by libdeflate if small, streamed if large."""
+
+import math
+import zipfile
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import deflate
+import numpy as np
+
+from ...common.rows import Array
+from ...io.archives import data_offset
+from ..arrays.storage import (
+    MAX_DEFLATE_RATIO,
+    FileArray,
+    ReadRange,
+    StoredArray,
+    read_forwards,
+    strides_of,
+)
+from .npy import never_loaded, read_header
+
+# libdeflate is several times faster than zlib, but cannot stream.
+MAX_WHOLE_BYTES = 64 << 20
+# Column-major arrays cannot be read a row at a time.
+MAX_COLUMN_MAJOR_BYTES = 2 << 30
+
+
+class Member(NamedTuple):
+    info: zipfile.ZipInfo
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    column_major: bool
+    header_bytes: int
+
+
+def array_names(archive: zipfile.ZipFile) -> list[str]:
+    return [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
+
+
+def describe(archive: zipfile.ZipFile, name: str) -> Member:
+    """Read an array's header, and check it against the size that the archive gives."""
+    info = archive.getinfo(f"{name}.npy")
+    with archive.open(info) as stream:
+        shape, column_major, dtype = read_header(stream)
+        member = Member(info, shape, dtype, column_major, stream.tell())
+    declared = member.header_bytes + math.prod(shape) * dtype.itemsize
+    inflatable = info.compress_type != zipfile.ZIP_DEFLATED or (
+        info.file_size <= (info.compress_size + 1) * MAX_DEFLATE_RATIO
+    )
+    if not dtype.hasobject and (
+        declared != info.file_size or not inflatable or min(shape, default=0) < 0
+    ):
+        raise ValueError(f"{name} declares the shape {shape}, which its data does not fill")
+    return member
+
+
+def read_whole(archive: zipfile.ZipFile, member: Member) -> Array:
+    info = member.info
+    if member.dtype.hasobject:
+        raise never_loaded(info.filename)
+    if info.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        data: bytes | bytearray = _stored_bytes(archive, info)
+        if info.compress_type == zipfile.ZIP_DEFLATED:
+            data = deflate.deflate_decompress(data, info.file_size)
+        if deflate.crc32(data) != info.CRC:
+            raise ValueError(f"{info.filename} fails its checksum")
+    else:
+        data = archive.read(info)
+    order = "F" if member.column_major else "C"
+    return np.ndarray(member.shape, member.dtype, data, member.header_bytes, order=order)  # type: ignore[arg-type]
+
+
+def _stored_bytes(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> bytes:
+    assert archive.fp is not None
+    archive.fp.seek(data_offset(archive.fp, info.header_offset))
+    return archive.fp.read(info.compress_size)
+
+
+@contextmanager
+def row_reader(
+    archive: zipfile.ZipFile, member: Member, stream: bool = False
+) -> Iterator[ReadRange]:
+    """Reads rows [start, stop), forwards only. Reaching the last row proves the checksum."""
+    size = member.info.file_size
+    if member.column_major and size > MAX_COLUMN_MAJOR_BYTES:
+        raise ValueError("its frames are column-major and over 2 GiB: use np.ascontiguousarray")
+    if (size <= MAX_WHOLE_BYTES and not stream) or member.column_major:
+        whole = read_whole(archive, member)
+        yield lambda start, stop: whole[start:stop]
+    else:
+        with archive.open(member.info) as opened:
+            yield read_forwards(opened, member.header_bytes, member.shape, member.dtype)
+
+
+class NpzArray(StoredArray):
+    def __init__(self, file: Path, member: Member) -> None:
+        super().__init__(member.shape, member.dtype)
+        self._file, self._member = file, member
+
+    def _load(self) -> Array:
+        with zipfile.ZipFile(self._file) as archive:
+            return read_whole(archive, self._member)
+
+    def reader(self, axis: int) -> AbstractContextManager[ReadRange]:
+        return super().reader(axis) if axis else self._rows(stream=False)
+
+    def glance(self, axis: int) -> AbstractContextManager[ReadRange]:
+        return super().reader(axis) if axis else self._rows(stream=True)
+
+    @contextmanager
+    def _rows(self, stream: bool) -> Iterator[ReadRange]:
+        with (
+            zipfile.ZipFile(self._file) as archive,
+            row_reader(archive, self._member, stream) as read,
+        ):
+            yield read
+
+    def in_place(self) -> FileArray | None:
+        info = self._member.info
+        if info.compress_type != zipfile.ZIP_STORED:
+            return None
+        with zipfile.ZipFile(self._file) as archive:
+            with archive.open(info) as stream:  # to the end, which proves its checksum
+                while stream.read(4 << 20):
+                    pass
+            assert archive.fp is not None
+            offset = data_offset(archive.fp, info.header_offset) + self._member.header_bytes
+        strides = strides_of(self.shape, self.dtype.itemsize, self._member.column_major)
+        return FileArray(self._file, offset, self.shape, self.dtype, strides)
+
+
+def locate_arrays(file: Path) -> dict[str, StoredArray]:
+    with zipfile.ZipFile(file) as archive:
+        return {name: NpzArray(file, describe(archive, name)) for name in array_names(archive)}
+
+
+def names_in(file: Path) -> list[str]:
+    """To tell formats apart by. A file that cannot be read has none, and fails in its turn."""
+    with suppress(Exception):
+        if file.is_file():
+            with zipfile.ZipFile(file) as archive:
+                return array_names(archive)
+    return []

@@ -1,0 +1,1 @@
+"""Listing a source, and what the names of its files show."""

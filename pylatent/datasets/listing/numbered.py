@@ -1,0 +1,64 @@
+"""Numbered sets of shards, and the parts that they lack."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ...io import archives
+from .files import name_of
+from .splits import SPLIT_NAMES
+
+_OF_TOTAL = re.compile(r"(.*[-_.])(\d+)([-_]of[-_](\d+))((?:\.[^/]*)?)")
+_NUMBERED = re.compile(r"(.*?)(\d+)([^\d/]*\.[^/]*)")
+_SHARD_WORDS = "|".join(["shard", "part", "chunk", "batch", "data", "images?", *SPLIT_NAMES])
+_SHARD = re.compile(
+    rf"((.*[-_.])?({_SHARD_WORDS})[-_.]?)?\d+|.*[-_.](\d{{4,}}(_[a-z]+)?|\d+[-_]of[-_]\d+)", re.I
+)
+_MAX_PARTS = 1_000_000
+# Dates and ids have gaps too, but are mostly gaps.
+_MAX_SPREAD = 10
+
+
+class Gaps(NamedTuple):
+    missing: list[str]
+    doubtful: list[str]  # what may be missing from names that need not count parts
+
+
+def is_shard(path: str) -> bool:
+    """Tell whether an archive's name only counts it, as in `shard-07.tar`, and names no class."""
+    return _SHARD.fullmatch(archives.without_suffix(name_of(path))) is not None
+
+
+def find_gaps(paths: Iterable[str]) -> Gaps:
+    """Find the paths that would complete each set named `-3-of-8` or padded with zeros."""
+    sets: dict[tuple[str, str], dict[int, re.Match[str]]] = {}
+    for path in paths:
+        if match := _OF_TOTAL.fullmatch(path):
+            sets.setdefault((match[1], match[3]), {})[int(match[2])] = match
+        elif _is_part(path) and (match := _NUMBERED.fullmatch(path)):
+            sets.setdefault((match[1], ""), {})[int(match[2])] = match
+    gaps = Gaps([], [])
+    for (prefix, of_total), parts in sets.items():
+        first, is_sure = parts[min(parts)], True
+        if of_total:
+            total = int(first[4])
+            start = int(total in parts and 0 not in parts)
+            numbers = range(start, start + total if total <= _MAX_PARTS else 0)
+        elif re.fullmatch(r"0\d+", first[2]) and max(parts) - min(parts) < _MAX_SPREAD * len(parts):
+            numbers = range(min(parts), max(parts))
+            name = prefix + first[2] + first[3].partition(".")[0]
+            is_sure = is_shard(name) or bool(re.search(r"[-_.]\d{3}$", name))
+        else:
+            continue
+        suffix, width = of_total + first.groups()[-1], len(first[2])
+        names = [f"{prefix}{n:0{width}}{suffix}" for n in numbers if n not in parts]
+        (gaps.missing if is_sure else gaps.doubtful).extend(names)
+        if not of_total and is_sure and min(parts) > 1:
+            gaps.doubtful.append(f"{prefix}{min(parts) - 1:0{width}}{suffix}")
+    return gaps
+
+
+def _is_part(path: str) -> bool:
+    """Images and episodes are numbered too, but people delete those one by one."""
+    name = name_of(path).lower()
+    return archives.is_archive(name) or ".tfrec" in name or name.startswith(("shard", "part"))

@@ -1,0 +1,1 @@
+"""`Loader`, which feeds a training loop."""

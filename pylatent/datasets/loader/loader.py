@@ -1,0 +1,152 @@
+"""`Loader`: batches gathered as bytes, and transformed in one call."""
+
+import copy
+from collections.abc import Callable, Iterator
+from itertools import repeat
+from operator import index
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from ...common.rows import Int64s
+from ...common.tensors import CPU
+from ...kernels import Preprocess
+from ...kernels.batches import over_batches
+from ...kernels.checks import mean_for, to_device
+from ..dataset import Dataset
+from . import fetching
+from .ebm import EbmRecipe
+from .sampling import place_among_ranks, rank_batches, step_count
+
+# Larger data is read a batch at a time, unless `in_memory` says otherwise.
+MEMORY_BYTES = 4 << 30
+
+Module = TypeVar("Module", bound=torch.nn.Module)
+
+
+class Loader:
+    """Gives (images, labels), or an `EbmRecipe`'s triples. Each pass is a new epoch.
+
+    Args:
+        batch_size: for each rank. The last batch is kept.
+        transform: a `Preprocess` (by default, scaling to [0, 1]), an `EbmRecipe`, or a function
+            of the unscaled NHWC batch.
+        train: shuffle and augment.
+        seed: with the epoch, it decides the order, and the draws of a transform that has no seed.
+        labels: one of `data.columns`. By default the classes, with -1 where there is none.
+        rank, world_size: by default those of torch.distributed, or else of the environment.
+        in_memory: whether to read all images once, now. By default, if they take 4 GiB or less.
+    """
+
+    def __init__(
+        self,
+        data: Dataset,
+        batch_size: int = 256,
+        transform: Preprocess | EbmRecipe | Callable[[torch.Tensor], Any] | None = None,
+        train: bool = False,
+        *,
+        device: str | torch.device = "cpu",
+        seed: int = 0,
+        labels: str | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        in_memory: bool | None = None,
+    ) -> None:
+        if not isinstance(data, Dataset):
+            raise TypeError(f"Loader: data must come from open_dataset, got {type(data).__name__}")
+        if not isinstance(batch_size, int | np.integer) or batch_size < 1:
+            raise ValueError(
+                f"Loader: batch_size must be a whole number from 1, got {batch_size!r}"
+            )
+        if (rank is None) != (world_size is None):
+            raise TypeError("Loader: give both rank and world_size, or neither")
+        if labels is not None and labels not in data.label_columns:
+            known = ", ".join(data.label_columns) or "none"
+            raise ValueError(f"Loader: the data has no labels named {labels!r}; it has {known}")
+        self.data, self.batch_size, self.train = data, batch_size, train
+        self.transform = Preprocess() if transform is None else transform
+        self.device, self.seed = torch.device(device), index(seed)
+        self.epoch = 0  # of the next pass
+        self._place = None if rank is None or world_size is None else (rank, world_size)
+        self._labels = data.columns.get(labels or "labels", np.broadcast_to(-1, len(data)))
+        self._gather = None
+        if len(data) and (data.nbytes <= MEMORY_BYTES if in_memory is None else in_memory):
+            self._gather = fetching.Gather(data.in_memory().frames)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass that epoch, as when resuming."""
+        self.epoch = epoch
+
+    def __len__(self) -> int:
+        return step_count(len(self.data), self.batch_size, self._ranks()[1])
+
+    def __iter__(self) -> Iterator[Any]:
+        self.epoch += 1
+        return self._transformed(self.epoch - 1)
+
+    def raw_batches(self, epoch: int) -> Iterator[tuple[Int64s, torch.Tensor]]:
+        """Each batch's row numbers, and its unscaled NHWC images on the device."""
+        batches = self._rows(epoch)
+        return zip(batches, self._images(batches), strict=True)
+
+    def _transformed(self, epoch: int) -> Iterator[Any]:
+        transform, batches = self.transform, self._rows(epoch)
+        if isinstance(transform, torch.nn.Module):
+            transform = bind_transform(transform, self.data, self.train, self.seed)
+        labels = (torch.from_numpy(self._labels[rows]) for rows in batches)
+        images = self._images(batches)
+        results: Iterator[Any]
+        if isinstance(transform, EbmRecipe):
+            return map(transform, images, labels, batches, repeat(epoch))
+        if type(transform) is Preprocess and self._gather and self._gather.dtype == np.uint8:
+            shape = self._gather.frame_shape
+            results = over_batches(transform, images, batches, epoch, shape, self.device)
+        elif isinstance(transform, Preprocess):
+            results = map(transform, images, batches, repeat(epoch))
+        else:
+            results = map(transform, images)
+        if self.device != CPU:
+            labels = (to_device(some, self.device) for some in labels)
+        return zip(results, labels, strict=True)
+
+    def _rows(self, epoch: int) -> list[Int64s]:
+        order = np.arange(len(self.data))
+        if self.train:
+            np.random.default_rng([self.seed % 2**64, epoch]).shuffle(order)
+        return rank_batches(order, self.batch_size, *self._ranks(), pad=self.train)
+
+    def _images(self, batches: list[Int64s]) -> Iterator[torch.Tensor]:
+        if self.device.type == "cuda":
+            return fetching.on_gpu(self._read, batches, self.device)
+        # From memory, a thread would only take a core from the kernel.
+        read = map(self._gather, batches) if self._gather else fetching.ahead(self._read, batches)
+        return read if self.device == CPU else (images.to(self.device) for images in read)
+
+    def _read(self, rows: Int64s) -> torch.Tensor:
+        if self._gather is None:
+            return torch.from_numpy(np.require(self.data[rows], None, ["C", "W"]))
+        return self._gather(rows)
+
+    def _ranks(self) -> tuple[int, int]:
+        rank, world_size = self._place or place_among_ranks()
+        if not 0 <= rank < world_size:
+            raise ValueError(f"Loader: there is no rank {rank} in a world of {world_size}")
+        return rank, world_size
+
+
+def bind_transform(transform: Module, data: Dataset, train: bool, seed: int) -> Module:
+    """A copy, so that one transform can serve both training and evaluation, on any data."""
+    transform = copy.deepcopy(transform).train(train)
+    of_recipe = isinstance(transform, EbmRecipe)  # whose scaling is always from the data's range
+    for part in transform.modules():
+        if isinstance(part, Preprocess):
+            part.seed = part.seed or seed
+            if len(data) and not data.is_encoded:
+                part.mean = mean_for(data.frame_shape, part.mean)
+            white = part.max_value or 255
+            if of_recipe or white == 255:
+                part.max_value = data.max_value
+                if white != data.max_value and not isinstance(part.fill, str):
+                    part.fill = (np.asarray(part.fill) * data.max_value / white).tolist()
+    return transform

@@ -1,0 +1,1 @@
+"""Running an extraction on several devices or machines."""

@@ -1,0 +1,84 @@
+"""The scheduler's handle on a worker elsewhere. It never waits for that worker."""
+
+import pickle
+import threading
+import time
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any, NamedTuple, Protocol
+
+import cloudpickle
+
+from ...datasets import Input
+from ..encoder import Place
+from ..plan import Unit
+
+
+class Link(Protocol):
+    """To a process that runs `worker.serve`. Once that is gone, both ways raise ConnectionError."""
+
+    def send(self, data: bytes) -> None: ...
+    def receive(self) -> bytes: ...
+    def close(self) -> None:
+        """Ends the process."""
+
+
+class Seat(NamedTuple):
+    """Room for one worker at a time."""
+
+    name: str
+    place: Place
+    connect: Callable[[], Link]
+
+
+Events = SimpleQueue[tuple["RemoteWorker", str, tuple[Any, ...]]]
+
+
+class RemoteWorker:
+    def __init__(self, seat: Seat, job: bytes, frames: int, events: Events, deaths: int) -> None:
+        self.seat = seat
+        self.deaths = deaths  # in this seat, since a unit was last finished there
+        self.is_ready = False
+        self.held: list[int] = []
+        self.heard = time.monotonic()
+        self._link = seat.connect()
+        self._last_input: Input | None = None
+        self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
+        self._outbox.put(job)
+        self._outbox.put(pickle.dumps((seat.place, frames)))
+        self._threads = [
+            threading.Thread(target=self._send, daemon=True),
+            threading.Thread(target=self._receive, args=[events], daemon=True),
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def give(self, number: int, unit: Unit) -> None:
+        if not self.held:
+            self.heard = time.monotonic()
+        self.held.append(number)
+        # The worker keeps its last input, which may be open or be a large array.
+        first = unit[0]._replace(input=None) if unit[0].input is self._last_input else unit[0]  # type: ignore[arg-type]
+        self._last_input = unit[-1].input
+        self._outbox.put(cloudpickle.dumps((number, [first, *unit[1:]])))
+
+    def close(self) -> None:
+        self._outbox.put(None)
+        self._link.close()
+        for thread in self._threads:
+            thread.join(timeout=10)
+
+    def _send(self) -> None:
+        try:
+            for data in iter(self._outbox.get, None):
+                self._link.send(data)
+        except ConnectionError:
+            pass  # the receiving side reports it
+
+    def _receive(self, events: Events) -> None:
+        try:
+            while True:
+                name, arguments = pickle.loads(self._link.receive())
+                events.put((self, name, arguments))
+        except ConnectionError as error:
+            events.put((self, "died", (str(error),)))

@@ -1,0 +1,1 @@
+"""Decoding image files, and fitting images to a size."""

@@ -1,0 +1,142 @@
+"""Turning an image of any format into a frame: scaled to bytes, opaque, upright and fitted."""
+
+from collections.abc import Callable
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from ..common.rows import Array
+from ..errors import Ambiguous, cause
+from .codecs import heic, jpeg, pillow, png, tiff
+from .codecs.bitmap import BadImage, Bitmap
+from .fit import MAX_PIXELS, Fitting, Frames
+from .pixels import BYTES, Pixels, Range
+from .signatures import is_heic, is_jpeg, is_png, is_tiff
+
+MAX_FILE_BYTES = 1 << 30
+
+_READERS = (is_jpeg, jpeg.read), (is_png, png.read), (is_tiff, tiff.read), (is_heic, heic.read)
+_WORDS: Range = (0.0, 65535.0)
+# What turns an image of each EXIF orientation upright.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+def decode(
+    data: bytes,
+    fitting: Fitting,
+    pixel_range: Range | None,
+    upright: bool = True,
+    on_more_frames: Callable[[], None] | None = None,
+) -> Frames:
+    """Return the first frame as (H, W, C), in RGB unless `fitting` asks for grey.
+
+    `on_more_frames` is called if the file has further frames or full pages, which are not read.
+    """
+    try:
+        bitmap = _read(data)
+        image = _as_bytes(bitmap, pixel_range)
+        if bitmap.alpha and fitting.background != "none":
+            image = _composite(image, bitmap.alpha, fitting.background)
+        if upright and bitmap.orientation in _TURNS:
+            image = image.transpose(_TURNS[bitmap.orientation])
+    except (Ambiguous, BadImage) as error:
+        raise BadImage(str(error)) from None
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise BadImage(f"is over the limit of {MAX_PIXELS:,} pixels. Save it smaller.") from None
+    except UnidentifiedImageError:
+        problem = "is not an image that Pillow reads" if data else "is empty"
+        raise BadImage(f"{problem}. Convert it, or move it out of the source.") from None
+    except Exception as error:  # each of Pillow's decoders raises its own
+        raise BadImage(
+            f"is damaged or unreadable ({cause(error)}). Restore it, or move it out of the source."
+        ) from error
+    try:
+        frame = fitting.apply_to_image(image)
+    except ValueError as error:
+        raise BadImage(f"{error}. Use another `fit` or model.") from None
+    if on_more_frames and bitmap.has_more_frames():
+        on_more_frames()
+    return frame.repeat(3, 2) if frame.shape[2] == 1 and fitting.channels is None else frame
+
+
+def looks_like_mask(data: bytes) -> bool | None:
+    """Return whether this is an 8-bit image, other than a JPEG, whose brightest value is 1.
+
+    The result is None where the file gives no evidence: it is all zero, 1-bit or undecodable.
+    """
+    if is_jpeg(data):
+        return False
+    try:
+        bitmap = _read(data)
+        values = np.asarray(bitmap.colour)
+        if bitmap.bits == 1 or not (values.any() or _has_low_bytes(bitmap)):
+            return None
+    except Exception:  # it fails by name when it is decoded
+        return None
+    return bitmap.bits == 8 and not bitmap.low_bytes and int(values.max()) == 1
+
+
+def _read(data: bytes) -> Bitmap:
+    for accepts, read in _READERS:
+        if accepts(data):
+            return read(data)
+    return pillow.read(data)
+
+
+def _has_low_bytes(bitmap: Bitmap) -> bool:
+    return bool(bitmap.low_bytes and bitmap.low_bytes().getbbox())
+
+
+def _as_bytes(bitmap: Bitmap, pixel_range: Range | None) -> Image.Image:
+    """Return the colour in mode L or RGB, with 0 for black and not multiplied by alpha."""
+    colour = bitmap.colour
+    if not isinstance(colour, Image.Image):
+        bits = None if pixel_range else bitmap.bits
+        image = _top_bytes(colour, bits) if bits else _scaled(colour, pixel_range)
+    elif bitmap.low_bytes:
+        image = colour
+        if pixel_range != _WORDS and (pixel_range if image.getbbox() else _has_low_bytes(bitmap)):
+            raise Ambiguous(
+                "has 16 bits a channel, of which only the top 8 can be read. Say "
+                "`pixel_range='0,65535'` if 65535 is white, or else save it with 8 bits."
+            )
+    elif pixel_range and pixel_range != BYTES and pixel_range[1] <= 255 and bitmap.bits != 1:
+        image = _scaled(np.asarray(colour), pixel_range)
+    else:
+        image = colour
+    if bitmap.alpha and bitmap.is_premultiplied:
+        bands = (*image.convert("RGB").split(), bitmap.alpha)
+        image = Image.merge("RGBa", bands).convert("RGBA").convert(image.mode)
+    return ImageOps.invert(image) if bitmap.white_is_zero else image
+
+
+def _scaled(values: Array, pixel_range: Range | None) -> Image.Image:
+    pixels = Pixels.of(values.dtype, pixel_range)
+    scaled = pixels.convert(values) * np.float32(255 / pixels.max_value)
+    return Image.fromarray(scaled.round().astype(np.uint8))
+
+
+def _top_bytes(values: Array, bits: int) -> Image.Image:
+    top = (values >> (bits - 8)).astype(np.uint8)
+    if not top.any() and values.any():
+        raise Ambiguous(
+            f"has {bits} bits a pixel, but none is over {values.max()}. "
+            f"Say what white is with `pixel_range`, as in 0,255 or 0,{2**bits - 1}."
+        )
+    return Image.fromarray(top)
+
+
+def _composite(image: Image.Image, alpha: Image.Image, background: str) -> Image.Image:
+    if np.asarray(alpha).min() == 255:
+        return image
+    layer = image.convert("RGBA")
+    layer.putalpha(alpha)
+    return Image.alpha_composite(Image.new("RGBA", image.size, background), layer).convert("RGB")

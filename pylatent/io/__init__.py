@@ -1,0 +1,1 @@
+"""Files: their versions, atomic writes, downloads, archives and safe unpickling."""

@@ -1,0 +1,252 @@
+"""The members of tar and zip archives, and of the archives within them."""
+
+import io
+import posixpath
+import re
+import struct
+import tarfile
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import IO, Any, NamedTuple, Self, cast
+
+from ..errors import cause, is_from_system
+from .compression import first_bytes, unpacked
+
+TAR_SUFFIXES = (
+    *(".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz", ".tbz2"),
+    *(".tar.xz", ".txz", ".tar.zst", ".tar.zstd", ".tzst"),
+)
+ZIP_SUFFIXES = (".zip", ".cbz")
+SUFFIXES = TAR_SUFFIXES + ZIP_SUFFIXES
+MAX_DEPTH = 3
+
+_SUFFIX = re.compile(f"({'|'.join(map(re.escape, SUFFIXES))})$", re.IGNORECASE)
+_IN_TAR = -1
+_ENCRYPTED, _UTF8 = 0x1, 0x800  # a zip member's flags
+# A tar ends in two blocks of zeros, and is padded to whole records. These are their usual sizes.
+_RECORD_BYTES = (
+    tarfile.RECORDSIZE,
+    126 * tarfile.BLOCKSIZE,
+    *(1 << bits for bits in range(15, 21)),
+)
+# A regular file's, with no prefix to its name (GNU keeps times there): name, size and checksum.
+_PLAIN_HEADER = re.compile(
+    rb"(.{100}).{24}([0-7]{11}).{13}([0-7]{6})\0 0.{100}(?:ustar  \0.{247}|.{88}\0.{166})",
+    re.DOTALL,
+)
+_CUT_SHORT = "it is cut short, or a member's header is damaged"
+
+
+def is_archive(path: str) -> bool:
+    return path.lower().endswith(SUFFIXES)
+
+
+def without_suffix(path: str) -> str:
+    return _SUFFIX.sub("", path)
+
+
+def is_zip(stream: IO[bytes]) -> bool:
+    return first_bytes(stream).startswith((b"PK\x03\x04", b"PK\x05\x06"))
+
+
+class Location(NamedTuple):
+    """Where a member lies in its archive."""
+
+    offset: int  # of its bytes in a tar, and of its header in a zip
+    size: int
+    method: int = _IN_TAR
+    packed_size: int = 0
+    crc: int = 0
+
+
+NOWHERE = Location(0, 0)
+Parents = tuple[Location, ...]  # of the archives that a member is nested in, outermost first
+
+
+class Member(NamedTuple):
+    path: str  # with the archives that it is nested in as folders
+    parents: Parents
+    location: Location
+    problem: str  # why it cannot be read, with the remedy; or empty
+    in_zip: bool
+
+    @property
+    def is_folder(self) -> bool:
+        return self.path.endswith("/") or not self.path
+
+
+def walk(
+    stream: IO[bytes],
+    enters: Callable[[Member, IO[bytes]], bool],
+    prefix: str = "",
+    parents: Parents = (),
+) -> Iterator[tuple[Member, IO[bytes]]]:
+    """Yield each entry of an unpacked archive, with the stream that `open_member` takes for it.
+
+    A nested archive is replaced by a folder and its members if `enters` says so. If it is damaged,
+    it follows those that could be found, with a problem.
+    """
+    in_zip = is_zip(stream)
+    for name, location, problem in (_zip_entries if in_zip else _tar_entries)(stream):
+        member = Member(prefix + name.removeprefix("./"), parents, location, problem, in_zip)
+        if problem or not is_archive(name) or not enters(member, stream):
+            yield member, stream
+        elif len(parents) == MAX_DEPTH:
+            problem = f"is nested in more than {MAX_DEPTH} archives. Unpack them."
+            yield member._replace(problem=problem), stream
+        else:
+            yield member._replace(path=f"{member.path}/"), stream
+            try:
+                inner = unpacked(open_member(stream, location))
+                yield from walk(inner, enters, f"{member.path}/", (*parents, location))
+            except Exception as error:  # each codec raises its own
+                if is_from_system(error):
+                    raise
+                yield member._replace(problem=damage(error)), stream
+
+
+def damage(error: Exception) -> str:
+    return f"is damaged or unreadable ({cause(error)}). Restore it, or leave it out with `exclude`."
+
+
+def open_member(stream: IO[bytes], location: Location) -> IO[bytes]:
+    """Open a member without reading its archive's table again. A zip's checksum is checked."""
+    offset, size, method, packed_size, crc = location
+    if method == _IN_TAR:
+        return io.BufferedReader(_Window(stream, offset, size))
+    offset = data_offset(stream, offset)
+    info = zipfile.ZipInfo("its data")
+    info.compress_type, info.compress_size = method, packed_size
+    info.file_size, info.CRC = size, crc
+    packed = io.BufferedReader(_Window(stream, offset, packed_size))
+    return cast(IO[bytes], zipfile.ZipExtFile(packed, "r", info))
+
+
+class MemberReader:
+    """Reads members of an unpacked archive, and keeps the last one's nested archive open."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._streams: dict[Parents, IO[bytes]] = {(): stream}
+
+    def read(self, parents: Parents, location: Location) -> bytes:
+        stream = self._stream(parents)
+        if location.method != _IN_TAR:
+            return open_member(stream, location).read(location.size)
+        stream.seek(location.offset)
+        return stream.read(location.size)
+
+    def _stream(self, parents: Parents) -> IO[bytes]:
+        if parents not in self._streams:
+            inner = unpacked(open_member(self._stream(parents[:-1]), parents[-1]))
+            outer = {key: s for key, s in self._streams.items() if key == parents[: len(key)]}
+            self._streams = outer | {parents: inner}
+        return self._streams[parents]
+
+
+class _Window(io.RawIOBase):
+    """A run of another stream's bytes."""
+
+    def __init__(self, stream: IO[bytes], offset: int, size: int) -> None:
+        self._stream, self._offset, self._size, self._position = stream, offset, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(offset + (0, self._position, self._size)[whence], 0)
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        if (wanted := min(len(buffer), self._size - self._position)) <= 0:
+            return 0
+        self._stream.seek(self._offset + self._position)
+        data = self._stream.read(wanted)
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
+def _zip_entries(stream: IO[bytes]) -> Iterator[tuple[str, Location, str]]:
+    with zipfile.ZipFile(stream) as archive:
+        entries = sorted(archive.infolist(), key=lambda info: info.header_offset)
+    for info in entries:
+        name = info.filename.replace("\\", "/")
+        if not info.flag_bits & _UTF8:  # macOS writes UTF-8 without saying so
+            with suppress(UnicodeError):
+                name = name.encode("cp437").decode()
+        where = info.header_offset, info.file_size, info.compress_type, info.compress_size
+        problem = "is encrypted. Unpack the archive." if info.flag_bits & _ENCRYPTED else ""
+        yield name, Location(*where, info.CRC), problem
+
+
+class _StrictHeader(tarfile.TarInfo):
+    """tarfile's own takes a damaged or missing header for the archive's end."""
+
+    @classmethod
+    def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> Self:
+        """Parse only a plain file's name and size. The other fields cost more than a small JPEG."""
+        plain = _PLAIN_HEADER.match(buf)
+        if not plain or int(plain[3], 8) != sum(buf) - sum(buf[148:156]) + 8 * ord(" "):
+            return super().frombuf(buf, encoding, errors)
+        info = cls(plain[1].partition(b"\0")[0].decode(encoding, errors))
+        info.size = int(plain[2], 8)
+        return info
+
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.HeaderError as error:
+            if type(error).__name__ == "EOFHeaderError":
+                raise
+            raise ValueError(_CUT_SHORT) from error
+
+
+def _tar_entries(stream: IO[bytes]) -> Iterator[tuple[str, Location, str]]:
+    files: dict[str, Location] = {}  # for links to find
+    with tarfile.open(fileobj=stream, mode="r:", tarinfo=_StrictHeader) as archive:
+        ended = archive.firstmember is None  # type: ignore[attr-defined]
+        while not ended and (info := archive.next()):
+            archive.members.clear()  # type: ignore[attr-defined]
+            location = None
+            if info.isfile() and not info.issparse():
+                location = Location(info.offset_data, info.size)
+            elif info.islnk() or info.issym():
+                home = posixpath.dirname(info.name) if info.issym() else ""
+                location = files.get(posixpath.normpath(posixpath.join(home, info.linkname)))
+            if location:
+                files[posixpath.normpath(info.name)] = location
+                yield info.name, location, ""
+            elif info.isdir():
+                yield f"{info.name}/", NOWHERE, ""
+            else:
+                problem = "is a link or is sparse, so it has no bytes. Pack it again with tar -h."
+                yield info.name, NOWHERE, problem
+        _check_end(stream, archive.offset)
+
+
+def _check_end(stream: IO[bytes], end: int) -> None:
+    """Raise unless only padding follows the last member, which ends at `end`."""
+    while block := stream.read(1 << 20):
+        if block.strip(b"\0"):
+            raise ValueError(_CUT_SHORT)
+    size = stream.tell()
+    padding = size - end - 2 * tarfile.BLOCKSIZE
+    if padding >= tarfile.RECORDSIZE and all(padding >= n or size % n for n in _RECORD_BYTES):
+        raise ValueError(
+            f"its last {size - end:,} bytes are zeros, as after a broken download; if it is whole, "
+            "pack it again without tar's -b"
+        )
+
+
+_LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field
+
+
+def data_offset(file: IO[bytes], header_offset: int) -> int:
+    file.seek(header_offset)
+    lengths = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
+    return header_offset + _LOCAL_HEADER.size + sum(lengths)

@@ -1,0 +1,128 @@
+"""From a checkpoint file to flat dicts of tensors."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import safetensors.torch
+import torch
+
+from ...errors import PylatentError, cause
+from ...io.torch_file import ZIP_MAGIC, read_torch_file
+from ..names import regular_file
+from .hardmaru import read_vae_json
+
+Tensors = list[tuple[str, torch.Tensor]]
+
+# Where training scripts put the weights, in order of preference.
+_STATE_MEMBERS = (
+    "state_dict",
+    "model",
+    "model_state_dict",
+    "model_state",
+    "module",
+    "net",
+    "weights",
+)
+# DataParallel's, AveragedModel's, torch.compile's and activation checkpointing's, at any depth.
+_WRAPPERS = re.compile(
+    r"(?<![^.])(module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\."
+)
+_MAX_DEPTH = 3
+
+
+def read_checkpoint(path: Path) -> object:
+    reader = _reader_for(path)
+    try:
+        return reader(path)
+    except Exception as error:  # A damaged pickle can raise anything.
+        raise PylatentError(
+            f"{path}: cannot be read as a checkpoint ({cause(error)}). "
+            "Copy it again, or name the file that holds the model's state_dict."
+        ) from error
+
+
+def usual_weights(saved: object) -> tuple[str, Tensors]:
+    """Return the member where the weights usually are, and its tensors. "" is the whole file."""
+    members = dict(_named(saved))
+    for name in _STATE_MEMBERS:
+        if tensors := list(_tensors(members.get(name), 1, set())):
+            return name, _unwrapped(tensors)
+    # Under other names, as in {"vae": ...} or {"encoder": ..., "decoder": ...}, they are prefixes.
+    nested = [
+        (f"{name}.{key}", tensor)
+        for name, member in members.items()
+        for key, tensor in _tensors(member, 1, set())
+    ]
+    unnamed = max(list(_tensors(saved, 1, set())), nested, key=len)
+    return "", _unwrapped(unnamed)
+
+
+def all_weights(saved: object) -> Tensors:
+    """Return every tensor, under the dotted path that leads to it."""
+    nested = [
+        (f"{name}.{key}", tensor)
+        for name, member in _named(saved)
+        for key, tensor in _unwrapped(_tensors(member, _MAX_DEPTH, set()))
+    ]
+    return [*_unwrapped(_tensors(saved, 1, set())), *nested]
+
+
+def as_state(path: Path, saved: object, tensors: Tensors) -> dict[str, torch.Tensor]:
+    """Return `tensors` as a dict. Raise if there are none, or if a key comes twice."""
+    state = dict(tensors)
+    if len(state) < len(tensors):
+        raise PylatentError(
+            f"{path}: holds some weights twice, with and without a prefix such as `module.`. "
+            "Save the state_dict of one model."
+        )
+    if not state:
+        found = "a pickled object, which is never loaded"
+        if isinstance(saved, dict):
+            found = f"the members {', '.join(map(str, list(saved)[:8]))}"
+        raise PylatentError(
+            f"{path}: holds {found}, but no weights. "
+            "Save them with torch.save(model.state_dict(), path)."
+        )
+    return state
+
+
+def _named(member: object) -> list[tuple[str, object]]:
+    pairs = member.items() if isinstance(member, dict) else ()
+    return [(key, value) for key, value in pairs if isinstance(key, str)]
+
+
+def _tensors(member: object, depth: int, seen: set[int]) -> Iterator[tuple[str, torch.Tensor]]:
+    seen.add(id(member))  # a pickle's dicts can hold each other
+    for key, value in _named(member):
+        if isinstance(value, torch.Tensor):
+            yield key, value
+        elif depth > 1 and id(value) not in seen:
+            yield from ((f"{key}.{inner}", x) for inner, x in _tensors(value, depth - 1, seen))
+
+
+def _unwrapped(tensors: Iterable[tuple[str, torch.Tensor]]) -> Tensors:
+    """Remove what wrappers add: their prefixes, and AveragedModel's count of updates."""
+    return [
+        (_WRAPPERS.sub("", key), tensor)
+        for key, tensor in tensors
+        if key.rpartition(".")[2] != "n_averaged"
+    ]
+
+
+def _reader_for(path: Path) -> Callable[[Path], object]:
+    """By content: ctallec's best.tar, for one, is no tar archive."""
+    with regular_file(path).open("rb") as file:
+        head = file.read(64)
+    if head[8:10] == b'{"':
+        return safetensors.torch.load_file
+    if head.startswith((ZIP_MAGIC, b"\x80")):
+        return read_torch_file
+    if path.suffix.lower() == ".json" or head.lstrip().startswith(b"["):
+        return read_vae_json
+    if head.startswith(b"version https://git-lfs"):
+        raise PylatentError(f"{path}: is a Git LFS pointer, not the weights. Run `git lfs pull`.")
+    raise PylatentError(
+        f"{path}: is not a checkpoint. Name a torch or safetensors file, a vae.json, "
+        "or a folder with a model.pt."
+    )

@@ -1,0 +1,245 @@
+"""specs.json: disvae's description of a model, and our own under the key `pylatent`.
+
+`pylatent` describes model.pt and model-<n>.pt, and `pylatent-<name>` describes <name>-<n>.pt. When
+such a key changes, the files that are already there keep their description under `pylatent_files`.
+`pylatent_copies` does the same, by name and content, for checkpoints such as best.pt.
+"""
+
+import dataclasses
+import filecmp
+import json
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...errors import PylatentError, cause
+from ...io.atomic import publish
+from ...io.files import content_hash, local_path
+from ..base import VAE, Model
+from ..inference.copies import shallow_copy
+from ..inputs import InputSpec
+from ..names import MODEL_FILE, regular_file
+from ..zoo.burgess import BurgessVAE
+from ..zoo.taskonomy.midlevel import MidLevelEncoder
+
+Folder = str | os.PathLike[str]
+
+SPECS_FILE = "specs.json"
+_OWN, _EARLIER, _COPIES = "pylatent", "pylatent_files", "pylatent_copies"
+# disvae shrank these sets with Lanczos before training, and the others bilinearly.
+_LANCZOS_DATASETS = ("celeba", "chairs")
+
+
+def load_metadata(folder: Folder) -> dict[str, Any]:
+    """All of the folder's specs.json, which is nothing if there is none."""
+    file = regular_file(local_path(folder) / SPECS_FILE)
+    if not file.exists():
+        return {}
+    try:
+        metadata = json.loads(file.read_bytes())
+        if not isinstance(metadata, dict):
+            raise ValueError(f"it holds a {type(metadata).__name__}")
+    except (ValueError, RecursionError) as error:
+        raise PylatentError(
+            f"{file}: is not a JSON object ({cause(error)}). Fix it or remove it."
+        ) from error
+    return metadata
+
+
+def save_metadata(metadata: Mapping[str, Any], folder: Folder) -> None:
+    """Add to the folder's specs.json. Its other keys are kept."""
+    folder = local_path(folder)
+    text = json_bytes(load_metadata(folder) | dict(metadata), folder / SPECS_FILE, indent=4)
+    folder.mkdir(parents=True, exist_ok=True)
+    publish(folder / SPECS_FILE, text)
+
+
+def json_bytes(value: object, file: Path, indent: int | None = None) -> bytes:
+    try:
+        return json.dumps(value, indent=indent, default=_plain).encode() + b"\n"
+    except (TypeError, ValueError) as error:
+        raise PylatentError(
+            f"{file}: cannot be written as JSON ({cause(error)}). Give numbers, text and lists."
+        ) from error
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, np.ndarray | np.generic | torch.Tensor):
+        return value.tolist()
+    if isinstance(value, os.PathLike | torch.device):
+        return str(value)
+    raise TypeError(f"it holds a {type(value).__name__}")
+
+
+def specs_with(model: Model, file: Path, metadata: Mapping[str, Any]) -> bytes:
+    """Return the specs.json for saving `model` as `file`. No other file's input rule changes."""
+    key, old = _key_of(file), load_metadata(file.parent)
+    new = old | dict(metadata)
+    if key == _OWN and (file.name == MODEL_FILE or not file.with_name(MODEL_FILE).exists()):
+        new |= _disvae_specs(model)
+    rule = dataclasses.asdict(model.input)
+    ours: dict[str, Any] = {"architecture": model.architecture, "input": rule}
+    if isinstance(model, MidLevelEncoder):
+        ours["group_norm"] = model.group_norm
+    new[str(key)] = json.loads(json_bytes(ours, file))  # with lists, as the old one has
+
+    earlier = {}
+    for other in sorted(set(file.parent.glob("*.pt")) - {file}):
+        if _key_of(other) and (was := _specs_for(other, old)) != _current(other, new):
+            earlier[other.name] = was
+    for name, files in (_EARLIER, earlier), (_COPIES, _copies_in(file.parent, old, model)):
+        new.pop(name, None)
+        new |= {name: files} if files else {}
+    return json_bytes(new, file.with_name(SPECS_FILE), indent=4)
+
+
+def record_copies(folder: Path, saved: Model) -> None:
+    """Describe checkpoints such as best.pt by content, before `saved` replaces their originals."""
+    copies = {}
+    with suppress(PylatentError):  # a damaged file describes nothing
+        copies = _copies_in(folder, load_metadata(folder), saved)
+    if copies:
+        save_metadata({_COPIES: copies}, folder)
+
+
+def remove_model_specs(folder: Path) -> None:
+    """Remove all of specs.json but what describes checkpoints of other names than `model`."""
+    kept = {}
+    with suppress(PylatentError):  # a damaged file describes nothing
+        specs = load_metadata(folder)
+        kept = {key: value for key, value in specs.items() if key.startswith(f"{_OWN}-")}
+        kept |= {_EARLIER: specs[_EARLIER]} if kept and _EARLIER in specs else {}
+        kept |= {_COPIES: specs[_COPIES]} if _COPIES in specs else {}
+    if kept:
+        publish(folder / SPECS_FILE, json_bytes(kept, folder / SPECS_FILE, indent=4))
+    else:
+        (folder / SPECS_FILE).unlink(missing_ok=True)
+
+
+def apply_specs(model: Model, file: Path) -> None:
+    """Restore what the weights do not show, if a specs.json describes their file."""
+    if path := _described(file):
+        _restore(model, _specs_for(path, load_metadata(path.parent)), path)
+        return
+    with suppress(PylatentError):  # a damaged specs.json is no concern of this file
+        beside = load_metadata(file.parent)
+        if beside and (specs := _specs_of_copy(file, beside, _originals(file.parent, beside))):
+            _restore(model, specs, file)
+            return
+    # The file may have been renamed by an owner who expects the folder's rule.
+    twin, own = shallow_copy(model), file.with_name(MODEL_FILE)
+    with suppress(PylatentError):  # that specs.json is no concern of this file
+        _restore(twin, _specs_for(own, load_metadata(file.parent)), own)
+    if any(vars(twin).get(name) != vars(model).get(name) for name in ("input", "group_norm")):
+        model.notes += (
+            f"{file}: was loaded with the default settings, since the {SPECS_FILE} beside it "
+            f"was written for {MODEL_FILE}. If it is the same model, copy it as {MODEL_FILE} into "
+            f"a new folder, with that {SPECS_FILE}.",
+        )
+
+
+def _described(file: Path) -> Path | None:
+    """Return the file, or what it links to, if the specs.json beside that describes it by name."""
+    named = filter(_key_of, (file, file.resolve()))
+    return next((path for path in named if _specs_for(path, load_metadata(path.parent))), None)
+
+
+def _copies_in(folder: Path, specs: Mapping[str, Any], saved: Model) -> dict[str, Any]:
+    """Return the description of each other checkpoint that is a copy, or may soon pass for one."""
+    size = sum(values.nbytes for values in saved.state_dict().values())
+    copies, originals = {}, _originals(folder, specs)
+    for file in sorted([*folder.glob("*.pt"), *folder.glob("*.pth")]):
+        if file.is_file() and _key_of(file) != _OWN and not _described(file):
+            own = _specs_of_copy(file, specs, originals)
+            if own or size <= file.stat().st_size < 1.5 * size:
+                copies[_copy_key(file)] = own
+    return copies
+
+
+def _copy_key(file: Path) -> str:
+    return f"{file.name} {content_hash(file) % 2**64:016x}"
+
+
+def _originals(folder: Path, specs: Mapping[str, Any]) -> dict[int, list[Path]]:
+    """Return the checkpoints that `specs` describes by name, by their size."""
+    by_size: dict[int, list[Path]] = {}
+    for file in sorted(folder.glob("*.pt")):
+        if _key_of(file) and _specs_for(file, specs) and file.is_file():
+            by_size.setdefault(file.stat().st_size, []).append(file)
+    return by_size
+
+
+def _specs_of_copy(file: Path, specs: Mapping[str, Any], originals: dict[int, list[Path]]) -> Any:
+    """Return what was recorded for a file of another name, or else for the one that it equals."""
+    copies = specs.get(_COPIES)
+    is_listed = isinstance(copies, dict) and any(key.startswith(file.name) for key in copies)
+    if is_listed and (key := _copy_key(file)) in specs[_COPIES]:
+        return specs[_COPIES][key]
+    for other in originals.get(file.stat().st_size, ()):
+        if filecmp.cmp(file, other, shallow=False):
+            return _specs_for(other, specs)
+    return {}
+
+
+def _key_of(file: Path) -> str | None:
+    if re.fullmatch(r"model(-[0-9]+)?\.pt", file.name):
+        return _OWN
+    snapshot = re.fullmatch(r"(.+)-[0-9]+\.pt", file.name)
+    return f"{_OWN}-{snapshot[1]}" if snapshot else None
+
+
+def _specs_for(file: Path, specs: Mapping[str, Any]) -> Any:
+    earlier = specs.get(_EARLIER, {})
+    if not isinstance(earlier, dict):
+        raise PylatentError(
+            f"{file.with_name(SPECS_FILE)}: its `{_EARLIER}` member is not a JSON object. "
+            "Fix it or remove it."
+        )
+    return earlier.get(file.name, _current(file, specs))
+
+
+def _current(file: Path, specs: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what the key for such files says: our description, or else disvae's dataset."""
+    if (key := _key_of(file)) and key in specs:
+        return {_OWN: specs[key]}
+    return {"dataset": specs["dataset"]} if key == _OWN and "dataset" in specs else {}
+
+
+def _disvae_specs(model: Model) -> dict[str, Any]:
+    specs = {
+        "model_type": "Burgess" if isinstance(model, BurgessVAE) else model.architecture,
+        "img_size": [model.input.channels, model.input.height, model.input.width],
+    }
+    return specs | {"latent_dim": model.latent_size} if isinstance(model, VAE) else specs
+
+
+def _restore(model: Model, specs: Any, file: Path) -> None:
+    try:
+        ours = specs.get(_OWN, {})
+        if ours.get("architecture") != model.architecture:
+            dataset = str(specs.get("dataset")).strip().lower()
+            if isinstance(model, BurgessVAE) and dataset in _LANCZOS_DATASETS:
+                model.input = dataclasses.replace(model.input, resize="lanczos")
+            return
+        saved = InputSpec(**ours["input"])
+        if isinstance(model, MidLevelEncoder):
+            if not isinstance(ours["group_norm"], bool):
+                raise ValueError("group_norm must be true or false")
+            model.group_norm = ours["group_norm"]
+            model.input = model.fitted(saved.shape[:2]).input
+        if saved.shape != model.input.shape:
+            raise ValueError(
+                f"its input is {saved.shape}, but the weights take {model.input.shape}"
+            )
+        model.input = saved
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise PylatentError(
+            f"{file.with_name(SPECS_FILE)}: does not describe {file.name} ({cause(error)}). "
+            f"Fix its `{_OWN}` member or remove it."
+        ) from error

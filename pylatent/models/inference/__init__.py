@@ -1,0 +1,1 @@
+"""The optimised forms of a model."""

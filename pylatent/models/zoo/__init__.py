@@ -1,0 +1,1 @@
+"""The architectures and hubs, one file each."""

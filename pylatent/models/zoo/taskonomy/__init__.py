@@ -1,0 +1,1 @@
+"""Taskonomy's encoder and decoders, and their weights."""

@@ -1,0 +1,93 @@
+"""Where Taskonomy's official weights are: in the user's folder, or fetched into torch's cache."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+
+import torch
+
+from ....errors import PylatentError
+from ....io.download import fetch
+
+Weights = str | os.PathLike[str]
+
+OFFICIAL_URL = "https://github.com/alexsax/visual-prior/raw/networks/assets/pytorch"
+# SHA-256, by task and part. They are in the files' names too.
+HASHES: dict[str, dict[str, str]] = json.loads(Path(__file__).with_name("hashes.json").read_bytes())
+
+
+class AbsentWeights(PylatentError):
+    """Never published, or not in the user's folder."""
+
+
+def parse_tasks(text: str) -> list[str]:
+    tasks = [task.strip().lower() for task in text.split(",")]
+    for task in tasks:
+        if task not in HASHES:
+            raise PylatentError(
+                f"taskonomy:{text}: {task!r} is not a task. Choose from: {', '.join(HASHES)}."
+            )
+        if tasks.count(task) > 1:
+            raise PylatentError(f"taskonomy:{text}: names {task} twice. Name each task once.")
+    return tasks
+
+
+def locate(weights: Weights | None) -> str | Path:
+    """A base URL, or a folder that later changes of directory do not move."""
+    text = os.fspath(OFFICIAL_URL if weights is None else weights)
+    if text.lower().startswith(("http://", "https://")):
+        return text.rstrip("/")
+    if not (folder := Path(text).expanduser()).is_dir():
+        raise PylatentError(f"`weights={text!r}`: is neither a folder nor an http(s) address.")
+    return folder.resolve()
+
+
+def task_file(task: str, part: str, source: str | Path) -> Path:
+    """`part` is encoder or decoder."""
+    if isinstance(source, Path):
+        return _in_folder(source, task, part)
+    if part not in HASHES[task]:
+        raise AbsentWeights(f"taskonomy:{task}: has no published {part}. Use another task.")
+    file = Path(torch.hub.get_dir(), "checkpoints", _official_name(task, part))
+    if not file.is_file() or _sha256(file) != HASHES[task][part]:
+        fetch(f"{source}/{file.name}", file, "sha256", HASHES[task][part])
+    return file
+
+
+def _sha256(file: Path) -> str:
+    with file.open("rb") as opened:
+        return hashlib.file_digest(opened, "sha256").hexdigest()
+
+
+def _official_name(task: str, part: str) -> str:
+    return f"{task}_{part}-{HASHES[task].get(part)}.pth"
+
+
+def files_in(folder: Path, task: str, part: str) -> list[Path]:
+    return sorted(
+        file
+        for file in folder.glob(f"{task}_{part}[.-]*")
+        if file.suffix in (".pth", ".pt", ".dat", ".safetensors")
+    )
+
+
+def _in_folder(folder: Path, task: str, part: str) -> Path:
+    if (official := folder / _official_name(task, part)).is_file():
+        # Torch's legacy format has no checksum, so damaged weights would load.
+        if _sha256(official) != HASHES[task].get(part):
+            raise PylatentError(
+                f"{official}: does not have the SHA-256 in its name. Download it again, or, if "
+                f"these weights are meant, rename it {task}_{part}.pth."
+            )
+        return official
+    found = files_in(folder, task, part)
+    if len(found) > 1:
+        names = ", ".join(file.name for file in found)
+        raise PylatentError(f"{folder}: holds several {task} {part}s ({names}). Keep one there.")
+    if not found:
+        raise AbsentWeights(
+            f"{folder}: holds no {task}_{part}-<hash>.pth, {task}_{part}.pth or {task}_{part}.dat. "
+            "Put it there, or leave `weights` out to download it."
+        )
+    return found[0]

@@ -1,0 +1,182 @@
+"""Several processes on one job, over a shared folder."""
+
+import os
+import shutil
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import pytest
+from helpers import (
+    EXAMPLES,
+    assert_store_holds,
+    flip_byte,
+    output_of,
+    wait_for,
+    write_episode,
+    write_episodes,
+)
+
+from pylatent import PylatentError, extract, load_model, open_store, verify
+from pylatent.datasets.formats import npz
+from pylatent.extraction import pipeline, plan
+from pylatent.extraction.distributed import shares
+from pylatent.extraction.distributed.shares import Share, find_share
+from pylatent.store.manifest import read_manifest
+
+
+@pytest.fixture
+def episodes(tmp_path, monkeypatch):
+    monkeypatch.setattr(shares, "_BLOCK_ROWS", 10)
+    monkeypatch.setattr(plan, "UNIT_ROWS", 7)
+    monkeypatch.setattr(npz, "MAX_WHOLE_BYTES", 0)
+    return write_episodes(tmp_path / "in", [3, 35, 0, 1, 12], "ctallec")
+
+
+@pytest.fixture
+def rank(tmp_path, vae):
+    def run(share, model=vae, **options):
+        return extract(tmp_path / "in", model, tmp_path / "out", share=share, **options)
+
+    return run
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 50])
+@pytest.mark.parametrize("lengths", [[0], [1], [10_000], [0, 5, 8192, 8193, 50_000], [9000] * 8])
+def test_shares_are_disjoint_and_complete(ranks, lengths):
+    for position, rows in enumerate(lengths):
+        each = [Share(rank, ranks).blocks(position, len(lengths), rows) for rank in range(ranks)]
+        blocks = [block for some in each for block in some]
+        assert sorted(row for block in blocks for row in block) == list(range(rows))
+        assert rows or len(blocks) == 1
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_ranks_that_never_overlap_finish_the_store_with_the_last(
+    tmp_path, episodes, rank, overwrite
+):
+    if overwrite:
+        rank("0/1", store_dtype="float16")
+    for share in "2/3", "0/3":
+        early = rank(share, overwrite=overwrite)
+        with pytest.raises(PylatentError, match="unfinished"):
+            open_store(tmp_path / "out")
+    store = rank("1/3", overwrite=overwrite)
+    assert_store_holds(store, episodes)
+    assert [run["frames_encoded"] for run in store.manifest["runs"]] == [12, 14, 25]
+    assert len(early) == 51
+
+
+def test_ranks_work_at_the_same_time_and_keep_other_jobs_out(tmp_path, monkeypatch, episodes, rank):
+    inside, go_on, write = threading.Semaphore(0), threading.Event(), pipeline.write_unit
+
+    def held_up(*arguments):
+        inside.release()
+        assert go_on.wait(60)
+        return write(*arguments)
+
+    monkeypatch.setattr(pipeline, "write_unit", held_up)
+    other = load_model(EXAMPLES / "vae")
+    other.encoder["lin1"].bias[0] += 1
+    with ThreadPoolExecutor(3) as pool:
+        jobs = [pool.submit(rank, f"{number}/3") for number in range(3)]
+        try:
+            assert all(inside.acquire(timeout=60) for _ in jobs)
+            for share in "0/1", "0/3":
+                with pytest.raises(PylatentError, match="another extraction"):
+                    rank(share, other, overwrite=True)
+        finally:
+            go_on.set()
+    assert_store_holds(jobs[0].result(), episodes)
+
+
+def test_a_rank_with_a_bad_file_fails_only_after_the_others(tmp_path, monkeypatch, episodes, rank):
+    flip_byte(tmp_path / "in/0.npz", 5000)
+    inside, write = threading.Event(), pipeline.write_unit
+
+    def held_up(job, *arguments):
+        if job.settings.share.rank == 1:
+            inside.set()
+            wait_for(lambda: read_manifest(job.folder)["failures"])
+            assert not wait([failing], timeout=0.3).done
+        return write(job, *arguments)
+
+    monkeypatch.setattr(pipeline, "write_unit", held_up)
+    with ThreadPoolExecutor(2) as pool:
+        other = pool.submit(rank, "1/2")
+        failing = pool.submit(lambda: inside.wait(60) and rank("0/2"))
+        other.result()
+        assert "0.npz: is damaged" in str(failing.exception())
+
+
+def test_of_many_inputs_a_rank_opens_only_its_own(tmp_path, rank):
+    write_episodes(tmp_path / "in", [2] * 8)
+    (tmp_path / "in/5.npz").write_bytes(b"")
+    assert rank("0/2").manifest["runs"][0]["frames_encoded"] == 8
+    with pytest.raises(PylatentError, match=r"5\.npz: is damaged"):
+        rank("1/2")
+
+
+def test_a_job_goes_on_with_another_number_of_ranks_and_a_changed_source(tmp_path, episodes, rank):
+    rank("0/3")
+    (tmp_path / "in/3.npz").unlink()
+    del episodes["3.npz"]
+    episodes["0.npz"] = write_episode(tmp_path / "in/0.npz", 4, seed=9)
+    rank("0/2", prune=True)
+    store = rank("1/2", prune=True)
+    assert_store_holds(store, episodes)
+    assert sum(run["frames_encoded"] for run in store.manifest["runs"][1:]) == 41
+    verify(store)
+
+
+@pytest.mark.parametrize("order", [["0/2", "1/2"], ["1/2", "0/2"]])
+@pytest.mark.parametrize("damage", [lambda f: os.truncate(f, 99), lambda f: flip_byte(f, 5000)])
+def test_a_bad_file_fails_the_ranks_that_meet_it(tmp_path, episodes, rank, order, damage):
+    bad = tmp_path / "in/1.npz"
+    shutil.copy(bad, tmp_path)
+    damage(bad)
+    messages = []
+    for share in order:
+        try:
+            rank(share)
+        except PylatentError as error:
+            messages.append(str(error))
+    assert {message.partition(":")[0] for message in messages} == {str(bad)}
+    with pytest.raises(PylatentError, match=r"unfinished \(1.npz failed\)"):
+        open_store(tmp_path / "out")
+    for share in order * 2:
+        store = rank(share, allow_skips=True)
+    assert_store_holds(store, {path: x for path, x in episodes.items() if path != "1.npz"})
+    shutil.copy(tmp_path / "1.npz", bad)
+    for share in order:
+        store = rank(share, allow_skips=True)
+    assert_store_holds(store, episodes)
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ("RANK=1 WORLD_SIZE=4 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1", "1/4"),
+        ("SLURM_PROCID=2 SLURM_NTASKS=3", "2/3"),
+        ("SLURM_PROCID=2 SLURM_NTASKS=8 SLURM_STEP_NUM_TASKS=3 ENVIRONMENT=BATCH", "2/3"),
+        ("SLURM_PROCID=0 SLURM_NTASKS=8 ENVIRONMENT=BATCH", "0/1"),
+        ("SLURM_NTASKS=8", "0/1"),
+    ],
+)
+def test_the_launchers_variables_give_the_share(monkeypatch, variables, expected):
+    monkeypatch.setattr(os, "environ", dict(pair.split("=") for pair in variables.split()))
+    assert (str(find_share(None)), str(find_share("0/1"))) == (expected, "0/1")
+
+
+def test_torchrun(tmp_path):
+    episodes = write_episodes(tmp_path / "in", [30, 5, 12])
+    printed = output_of(
+        *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
+        *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
+        *("-m", "pylatent", "extract", "in", "--model", EXAMPLES / "vae", "--out", "out"),
+        cwd=tmp_path,
+    )
+    store = open_store(tmp_path / "out")
+    assert_store_holds(store, episodes)
+    assert sorted(run["frames_encoded"] for run in store.manifest["runs"]) == [5, 42]
+    assert printed.count("out holds 47 frames") == 1

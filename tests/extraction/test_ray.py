@@ -1,0 +1,53 @@
+import json
+import os
+import socket
+import sys
+
+import pytest
+from helpers import EXAMPLES, ROOT, assert_store_holds, find_tool, run, write_episodes
+
+from pylatent import PylatentError, extract, open_store
+from pylatent.extraction.distributed import ray_actors
+
+
+def test_a_job_on_two_nodes_survives_the_loss_of_one(tmp_path):
+    # Ray may probe outside addresses, so it gets a network that has only loopback.
+    isolated = find_tool("unshare"), "-n", "sh", "-c", f'{find_tool("ip")} link set lo up && "$@"'
+    if run(*isolated, "-", "true").returncode:
+        absent = pytest.fail if os.environ.get("PYLATENT_TEST_REQUIRE_TOOLS") else pytest.skip
+        absent("making a network namespace needs root")
+    episodes = write_episodes(tmp_path / "in", [300, 0, 77, 223])
+    result = run(
+        *(*isolated, "-", sys.executable, ROOT / "tests/support/ray_job.py", tmp_path),
+        env=os.environ | {"RAY_USAGE_STATS_ENABLED": "0"},
+    )
+    assert result.returncode == 0, result.stderr
+    shards_at_the_loss, *batches = json.loads(result.stdout.splitlines()[-1])
+    assert shards_at_the_loss < 300
+    assert min(batches) > 5
+    assert "a worker died" in result.stderr
+    assert_store_holds(open_store(tmp_path / "out"), episodes)
+
+
+def test_each_gpu_gets_an_actor_with_its_share_of_the_nodes_cores(monkeypatch, tmp_path):
+    nodes = [
+        {"Alive": True, "Resources": {"CPU": 16.0, "GPU": 2.0}},
+        {"Alive": True, "Resources": {"CPU": 4.0}},
+        {"Alive": True, "Resources": {}},
+        {"Alive": False, "Resources": {"CPU": 8.0, "GPU": 8.0}},
+    ]
+    where = {"NodeID": "0" * 55 + "1", "NodeManagerAddress": "127.0.0.1"}
+    monkeypatch.setattr("ray.nodes", lambda: [node | where for node in nodes])
+    places = {
+        kind: [seat.place for seat in ray_actors.ray_seats(kind, tmp_path)]
+        for kind in ("cuda", "cpu")
+    }
+    assert places == {"cuda": [("cuda:0", 8)] * 2, "cpu": [("cpu", 16), ("cpu", 4)]}
+
+
+def test_an_address_where_nothing_listens_is_refused_at_once(tmp_path, vae):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+        with pytest.raises(PylatentError, match="no cluster answers"):
+            extract(EXAMPLES / "rollouts", vae, tmp_path, ray=address)

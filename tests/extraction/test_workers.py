@@ -1,0 +1,250 @@
+"""Several devices. The scheduler's logic runs on threads; the last tests use real processes."""
+
+import errno
+import os
+import pickle
+import platform
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from queue import SimpleQueue
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+from helpers import (
+    EXAMPLES,
+    assert_store_holds,
+    example_latents,
+    random_images,
+    snapshot,
+    wait_for,
+    write_episodes,
+)
+
+from pylatent import PylatentError, extract, open_store
+from pylatent.extraction import encoder, plan, settings, writing
+from pylatent.extraction.distributed import processes, scheduler
+from pylatent.extraction.distributed.shares import Share
+from pylatent.extraction.distributed.worker import serve
+
+linux_only = pytest.mark.skipif(platform.system() != "Linux", reason="reads /proc")
+
+
+class ThreadLink:
+    """A worker on a thread. `fate(link, unit)` may say that it dies or hangs on being sent one."""
+
+    def __init__(self, number, fate):
+        self.number, self._fate = number, fate
+        self._inbox, self._outbox, self._sent, self._input = SimpleQueue(), SimpleQueue(), 0, None
+        self.closed = False
+        self._thread = threading.Thread(target=serve, args=(self._take, self._outbox.put))
+        self._thread.start()
+
+    def _take(self):
+        if (data := self._inbox.get()) is None:
+            raise EOFError
+        return data
+
+    def send(self, data):
+        self._sent += 1
+        if self._sent > 2:
+            unit = [t._replace(input=t.input or self._input) for t in pickle.loads(data)[1]]
+            self._input = unit[-1].input
+            fate = self._fate(self, unit)
+            if fate == "dies":
+                self._outbox.put(None)
+            if fate:
+                return
+        self._inbox.put(data)
+
+    def receive(self):
+        if (data := self._outbox.get()) is None:
+            raise ConnectionError("Killed")
+        return data
+
+    def close(self):
+        self.closed = True
+        self._inbox.put(None)
+        self._thread.join()
+        self._outbox.put(None)
+
+
+@pytest.fixture
+def on_threads(monkeypatch, set_threads):
+    links = []
+
+    def use(fate=lambda link, unit: None):
+        def connect():
+            links.append(ThreadLink(len(links), fate))
+            return links[-1]
+
+        monkeypatch.setattr(processes, "_Process", connect)
+        return links
+
+    monkeypatch.setattr(plan, "UNIT_ROWS", 8)
+    yield use
+    assert all(link.closed for link in links)
+
+
+@pytest.fixture
+def episodes(tmp_path):
+    return write_episodes(tmp_path / "in", [3, 30, 0, 1, 2, 9, 4, 17, 1, 1, 5])
+
+
+def assert_no_spare_rows(store):
+    files = list((store.path / "shards").iterdir())
+    assert sum(len(safetensors.numpy.load_file(file)["mu"]) for file in files) == len(store)
+
+
+@pytest.mark.parametrize("lengths", [[1], [8] * 5, [3, 30, 0, 1, 17]])
+def test_any_number_of_units_on_four_workers(tmp_path, vae, on_threads, lengths):
+    on_threads()
+    episodes = write_episodes(tmp_path / "in", lengths)
+    store = extract(tmp_path / "in", vae, tmp_path / "out", devices=["cpu"] * 4)
+    assert_store_holds(store, episodes)
+    assert store.manifest["runs"][0]["frames_encoded"] == sum(lengths)
+
+
+@pytest.mark.parametrize("fate", ["dies", "hangs"])
+def test_a_lost_workers_units_are_done_by_the_others(
+    tmp_path, monkeypatch, vae, on_threads, episodes, fate
+):
+    monkeypatch.setattr(scheduler, "STALL_SECONDS", 0.2)
+    unlucky = {}
+    on_threads(lambda link, unit: unlucky.setdefault("link", link) is link and fate)
+    store = extract(tmp_path / "in", vae, tmp_path / "out", devices="cpu,cpu")
+    assert_store_holds(store, episodes)
+    assert_no_spare_rows(store)
+
+
+@pytest.mark.parametrize("fate", ["dies", "hangs"])
+def test_an_episode_that_keeps_killing_workers_is_reported_alone(
+    tmp_path, monkeypatch, vae, on_threads, episodes, fate
+):
+    if fate == "hangs":
+        monkeypatch.setattr(scheduler, "SILENCE_SECONDS", 2)
+    on_threads(lambda link, unit: any(task.input.path == "3.npz" for task in unit) and fate)
+    if fate == "dies":
+        with pytest.raises(PylatentError, match=r"\A\S+/3.npz: keeps killing workers \(Killed.*\Z"):
+            extract(tmp_path / "in", vae, tmp_path / "out", devices="cpu,cpu")
+    store = extract(tmp_path / "in", vae, tmp_path / "out", devices="cpu,cpu", allow_skips=True)
+    assert list(store.manifest["failures"]) == ["3.npz"]
+    del episodes["3.npz"]
+    assert_store_holds(store, episodes)
+
+
+def test_one_row_that_keeps_killing_workers_costs_only_itself(tmp_path, vae, on_threads):
+    on_threads(lambda link, unit: unit[0].start <= 13 < unit[0].stop and "dies")
+    np.save(tmp_path / "a.npy", images := random_images(20, 64, 64, 3))
+    store = extract(tmp_path / "a.npy", vae, tmp_path / "out", devices="cpu,cpu", allow_skips=True)
+    assert list(store.ids) == [f"a.npy:{row}" for row in range(20) if row != 13]
+    expected = example_latents(np.delete(images, 13, 0))["mu"]
+    np.testing.assert_allclose(store["mu"], expected, atol=2e-4)
+
+
+def test_workers_that_always_die_end_the_job(tmp_path, vae, on_threads):
+    on_threads(lambda link, unit: "dies")
+    write_episodes(tmp_path / "in", [8] * 30)
+    with pytest.raises(PylatentError, match=r"its workers keep dying \(Killed\)"):
+        extract(tmp_path / "in", vae, tmp_path / "out", devices="cpu,cpu")
+
+
+def test_a_device_that_fails_its_check_is_left_out_and_all_failing_change_nothing(
+    tmp_path, monkeypatch, vae, on_threads, episodes, caplog
+):
+    on_threads()
+    encode, wrong = encoder.CpuEncoder.encode, {}
+
+    def first_one_wrong(self, runs):
+        factor = 1 + (wrong.setdefault("encoder", self) in (self, "all"))
+        return {name: values * factor for name, values in encode(self, runs).items()}
+
+    monkeypatch.setattr(encoder.CpuEncoder, "encode", first_one_wrong)
+    assert_store_holds(extract(tmp_path / "in", vae, tmp_path / "out", devices="cpu,cpu"), episodes)
+    assert "The other devices go on" in caplog.text
+    wrong["encoder"], before = "all", snapshot(tmp_path / "out")
+    with pytest.raises(PylatentError, match="differs from the plain"):
+        extract(tmp_path / "in", vae, tmp_path / "out", devices="cpu,cpu", overwrite=True)
+    assert snapshot(tmp_path / "out") == before
+
+
+def test_a_workers_full_disk_ends_the_job(tmp_path, monkeypatch, vae, on_threads, episodes):
+    def full(*arguments):
+        raise PylatentError(os.strerror(errno.ENOSPC))
+
+    on_threads()
+    monkeypatch.setattr(writing, "write_shard", full)
+    with pytest.raises(PylatentError, match="No space left"):
+        extract(tmp_path / "in", vae, tmp_path / "out", devices="cpu,cpu")
+
+
+def test_all_gpus_are_the_default_and_a_rank_takes_its_own(monkeypatch):
+    monkeypatch.setattr(settings, "gpu_problem", lambda: None)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    assert settings.local_devices(None, Share()) == ("cuda:0", "cuda:1", "cuda:2")
+    monkeypatch.setenv("LOCAL_RANK", "2")
+    for devices in None, "cuda":
+        assert settings.local_devices(devices, Share(5, 6)) == ("cuda:2",)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)  # Slurm shows each task its own
+    assert settings.local_devices(None, Share(5, 6)) == ("cuda:0",)
+
+
+def children_of(pid):
+    lists = Path(f"/proc/{pid}/task").glob("*/children")
+    return [int(child) for file in lists for child in file.read_text().split()]
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+@linux_only
+def test_a_killed_process_is_survived_and_none_is_left(tmp_path, monkeypatch, vae, caplog):
+    monkeypatch.setattr(plan, "UNIT_ROWS", 2)
+    episodes = write_episodes(tmp_path / "in", [200, 100, 3])
+    before, popen, started = children_of(os.getpid()), subprocess.Popen, []
+    monkeypatch.setattr(
+        subprocess, "Popen", lambda *a, **k: started.append(popen(*a, **k)) or started[-1]
+    )
+    with ThreadPoolExecutor(1) as pool:
+        job = pool.submit(extract, tmp_path / "in", vae, tmp_path / "out", devices="cpu,cpu")
+        wait_for(lambda: any((tmp_path / "out/shards").glob("*.safetensors")) or job.done())
+        started[0].kill()
+        assert_store_holds(job.result(), episodes)
+    assert "a worker died (Killed)" in caplog.text
+    assert_no_spare_rows(job.result())
+    assert set(children_of(os.getpid())) <= set(before)
+
+
+@linux_only
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
+def test_workers_end_with_their_parent_and_one_device_resumes(tmp_path, vae, stop):
+    episodes = write_episodes(tmp_path / "in", [500, 100])
+    script = tmp_path / "no_main_guard.py"
+    script.write_text(
+        "import pylatent.extraction.plan, pylatent.cli\n"
+        "pylatent.extraction.plan.UNIT_ROWS = 1\n"
+        "pylatent.cli.main()\n"
+    )
+    options = "--model", EXAMPLES / "vae", "--out", "out", "--devices", "cpu,cpu"
+    command = [sys.executable, script, "extract", "in", *options]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as parent:
+        wait_for(lambda: len(list((tmp_path / "out/shards").glob("*.safetensors"))) > 5)
+        workers = children_of(parent.pid)
+        parent.send_signal(stop)
+        assert "Traceback" not in parent.communicate(timeout=60)[1]
+    assert (len(workers), parent.returncode) == (2, 130 if stop == signal.SIGINT else -9)
+    wait_for(lambda: not any(map(is_running, workers)))
+    with pytest.raises(PylatentError, match="unfinished"):
+        open_store(tmp_path / "out")
+    store = extract(tmp_path / "in", vae, tmp_path / "out")
+    assert_store_holds(store, episodes)
+    assert store.manifest["runs"][-1]["frames_encoded"] < 595
