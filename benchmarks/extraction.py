@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 import pylatent
-from pylatent.common.threads import results_in_order, thread_pool
+from pylatent.common.threads import Stages
 from pylatent.datasets.formats import npz
 from pylatent.images.fit import Frames
 from pylatent.models import VAE, Model
@@ -62,9 +62,8 @@ def threaded_pipeline(
         return file.name, [pool(setting.workers).submit(encode, batch) for batch in batches]
 
     readers = 1 + setting.workers // 8
-    with thread_pool("read", readers) as reading:
-        started = (reading.submit(start, file) for file in source.glob("*.npz"))
-        for name, batches in results_in_order(started, readers + 1):
+    with Stages() as stages:
+        for name, batches in stages.ordered_map(start, source.glob("*.npz"), readers, readers + 1):
             fields = zip(*(batch.result() for batch in batches), strict=True)
             np.savez(out / name, *map(np.concatenate, fields))
 

@@ -1,7 +1,6 @@
 """Random boxes, shifts and flips, as a pure function of (seed, epoch, sample id)."""
 
 import multiprocessing
-import os
 from collections.abc import Iterable
 from operator import index
 from pathlib import PurePath
@@ -12,6 +11,7 @@ import torch
 import xxhash
 
 from .. import _cpu
+from ..common.ranks import training_rank
 from ..common.tensors import as_tensor, is_traced
 from .checks import MAX_EXTENT
 
@@ -156,8 +156,7 @@ def _hash(text: str) -> int:
 
 def _process_name() -> str:
     """Differs between processes that may share a torch seed, and is the same in the next run."""
-    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    rank = torch.distributed.get_rank() if distributed else os.environ.get("RANK", 0)
+    rank = training_rank().rank
     worker = torch.utils.data.get_worker_info()
     # Process names count up over a program's life, so a loader's workers go by their number.
     return f"{rank} {worker.id if worker else multiprocessing.current_process().name}"

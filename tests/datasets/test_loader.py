@@ -8,11 +8,9 @@ import pytest
 import torch
 from helpers import EXAMPLES, assert_same_bits, flip_byte, random_images, run_python, write_episode
 
-from pylatent import Preprocess, PylatentError, open_dataset
+from pylatent import EbmRecipe, Loader, Preprocess, PylatentError, open_dataset
 from pylatent.datasets.loader import fetching
-from pylatent.datasets.loader.ebm import EbmRecipe
-from pylatent.datasets.loader.loader import Loader
-from pylatent.datasets.loader.sampling import rank_batches
+from pylatent.datasets.loader.loader import rank_batches
 
 IMAGES = random_images(50, 8, 12, 3)
 AUGMENT = {"mean": (0.1, 0.2, 0.3), "std": 0.5, "cutout": 4, "crop_padding": 2, "mirror": True}
@@ -99,13 +97,18 @@ def test_ranks_take_equally_many_steps_and_drop_nothing():
         assert all((pad or not too_few) <= len(batch) <= size for batch in batches)
 
 
-def test_the_rank_comes_from_the_environment(monkeypatch):
-    monkeypatch.setenv("RANK", "1")
-    monkeypatch.setenv("WORLD_SIZE", "4")
+@pytest.mark.parametrize(
+    ("rank", "world_size"), [("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")]
+)
+def test_the_rank_comes_from_torchrun_or_slurm(monkeypatch, rank, world_size):
+    monkeypatch.setenv(rank, "1")
+    monkeypatch.setenv(world_size, "4")
     assert joined(Loader(numbered(), 4))[1].tolist() == list(range(1, 50, 4))
     assert len(joined(Loader(numbered(), 4, rank=0, world_size=1))[1]) == 50
-    monkeypatch.setenv("RANK", "4")
     with pytest.raises(ValueError, match="no rank 4 in a world of 4"):
+        next(iter(Loader(numbered(), rank=4, world_size=4)))
+    monkeypatch.setenv(rank, "4")
+    with pytest.raises(PylatentError, match=f"{rank}/{world_size} 4/4"):
         next(iter(Loader(numbered())))
 
 
@@ -187,22 +190,44 @@ def test_an_error_of_the_reading_thread_reaches_the_loop(tmp_path):
 
 
 def test_reading_runs_a_bounded_way_ahead_and_stops_with_the_loop():
-    read, third = [], threading.Event()
+    read, threads, third = [], set(), threading.Event()
 
     def record(rows):
         read.append(rows)
+        threads.add(threading.current_thread())
         if rows == 2:
             third.set()
 
-    batches = fetching.ahead(record, range(100))
+    batches = fetching.prefetch(map(record, range(100)))
     next(batches)
     assert third.wait(30)
-    batches.close()
-    for thread in threading.enumerate():
-        if thread.name.startswith("pylatent-loader"):
-            thread.join(30)
-            assert not thread.is_alive()
+    del batches
+    (thread,) = threads
+    thread.join(30)
+    assert not thread.is_alive()
     assert read == [0, 1, 2]
+
+
+@pytest.mark.parametrize("steps", [0, 1])
+def test_an_abandoned_epoch_neither_waits_for_its_thread_nor_leaves_it_behind(steps):
+    loader, gate, finished = Loader(numbered(), 4, in_memory=False), threading.Semaphore(steps), []
+    read = loader._read
+
+    def gated_read(rows):
+        finished.append(gate.acquire(timeout=10))
+        return read(rows)
+
+    loader._read = gated_read
+    before, batches = set(threading.enumerate()), iter(loader)
+    for _ in range(steps):
+        next(batches)
+    started = set(threading.enumerate()) - before
+    del batches
+    gate.release(2)
+    (thread,) = (thread for thread in started if "stage" in thread.name)
+    thread.join(30)
+    assert not thread.is_alive()
+    assert finished == [True] * (steps + 2)
 
 
 def test_a_gpu_batch_is_used_only_after_its_copy(monkeypatch):
@@ -233,7 +258,8 @@ def test_a_gpu_batch_is_used_only_after_its_copy(monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: users)
     for name in "device", "stream":
         monkeypatch.setattr(torch.cuda, name, contextlib.nullcontext)
-    for rows, batch in zip(range(5), fetching.on_gpu(Staged, range(5), "gpu"), strict=True):
+    batches = fetching.prefetch_to_gpu(map(Staged, range(5)), "gpu")
+    for rows, batch in zip(range(5), batches, strict=True):
         assert (batch.rows, batch.landed, protected[-1]) == (rows, True, (rows, users))
 
 

@@ -104,9 +104,11 @@ def test_fresh_draws_differ_between_ranks_and_workers_that_share_a_seed(monkeypa
     seen += torch.utils.data.DataLoader([0, 1], None, collate_fn=fresh_from_one_seed, num_workers=2)
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
         seen += pool.map(fresh_from_one_seed, [0, 1], chunksize=1)
-    monkeypatch.setenv("RANK", "1")
-    seen.append(fresh_from_one_seed())
-    assert len(set(seen)) == 6
+    for rank, names in enumerate([("SLURM_PROCID", "SLURM_NTASKS"), ("RANK", "WORLD_SIZE")], 1):
+        monkeypatch.setenv(names[0], str(rank))
+        monkeypatch.setenv(names[1], "3")
+        seen.append(fresh_from_one_seed())
+    assert len(set(seen)) == 7
 
 
 def test_eval_mode_only_normalises_and_half_does_not_round_the_mean():

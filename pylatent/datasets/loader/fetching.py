@@ -1,25 +1,21 @@
 """Getting batches of pixels to where they are wanted: from memory, from files, and to a GPU."""
 
 import warnings
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 import numpy as np
 import torch
 
 from ...common.rows import Int64s
-from ...common.threads import serial_if_forked
+from ...common.threads import Stages, serial_if_forked
 from ...images.fit import Frames
 
-_DEPTH = 2
-
-Result = TypeVar("Result")
+T = TypeVar("T")
 
 
-class Gather:
-    """Picks rows of an array, on all of torch's threads. Planar images stay planar."""
+class InMemoryImages:
+    """An NHWC array whose rows are copied out on all of torch's threads."""
 
     def __init__(self, frames: Frames) -> None:
         self.frame_shape, self.dtype = frames.shape[1:], frames.dtype
@@ -29,40 +25,32 @@ class Gather:
             warnings.filterwarnings("ignore", ".*not writable")  # it is only ever read
             self._dense = torch.from_numpy(dense)
 
-    def __call__(self, rows: Int64s) -> torch.Tensor:
+    def read(self, rows: Int64s) -> torch.Tensor:
+        """Copy these rows into a batch. Planar images stay planar."""
         with serial_if_forked():
             images = self._dense.index_select(0, torch.from_numpy(rows))
         return images.permute(0, 2, 3, 1) if self._planar else images
 
 
-def ahead(read: Callable[[Int64s], Result], batches: Iterable[Int64s]) -> Iterator[Result]:
-    """`map`, on a thread that keeps a few results ready."""
-    pool = ThreadPoolExecutor(1, "pylatent-loader")
-    waiting: deque[Future[Result]] = deque()
-    try:
-        for rows in batches:
-            waiting.append(pool.submit(read, rows))
-            if len(waiting) > _DEPTH:
-                yield waiting.popleft().result()
-        while waiting:
-            yield waiting.popleft().result()
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+def prefetch(batches: Iterable[T]) -> Iterator[T]:
+    """Keep two batches ready, on a thread that ends once the iterator is dropped."""
+    # No `with`, which would wait for the thread. The garbage collector may close an abandoned
+    # iterator on that very thread, or on one that it is waiting for.
+    return Stages().prefetch(batches, depth=2)
 
 
-def on_gpu(
-    read: Callable[[Int64s], torch.Tensor], batches: Iterable[Int64s], device: torch.device
+def prefetch_to_gpu(
+    batches: Iterable[torch.Tensor], device: torch.device
 ) -> Iterator[torch.Tensor]:
-    """The copies run on a stream of their own, beside the work on earlier batches."""
+    """Upload batches on a stream of their own, beside the work on earlier ones."""
     copies = torch.cuda.Stream(device)
 
-    def upload(rows: Int64s) -> tuple[torch.Tensor, torch.cuda.Event]:
+    def upload(images: torch.Tensor) -> tuple[torch.Tensor, torch.cuda.Event]:
         with torch.cuda.device(copies.device), torch.cuda.stream(copies):
             # torch keeps a pinned block from reuse until the copies from it are done.
-            images = read(rows).pin_memory().to(copies.device, non_blocking=True)
-            return images, copies.record_event()
+            return images.pin_memory().to(copies.device, non_blocking=True), copies.record_event()
 
-    for images, copied in ahead(upload, batches):
+    for images, copied in prefetch(map(upload, batches)):
         stream = torch.cuda.current_stream(copies.device)
         stream.wait_event(copied)
         images.record_stream(stream)  # or a later copy could take its memory while it is in use

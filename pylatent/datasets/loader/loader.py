@@ -9,15 +9,15 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from ...common.ranks import training_rank
 from ...common.rows import Int64s
 from ...common.tensors import CPU
 from ...kernels import Preprocess
 from ...kernels.batches import over_batches
 from ...kernels.checks import mean_for, to_device
 from ..dataset import Dataset
-from . import fetching
 from .ebm import EbmRecipe
-from .sampling import place_among_ranks, rank_batches, step_count
+from .fetching import InMemoryImages, prefetch, prefetch_to_gpu
 
 # Larger data is read a batch at a time, unless `in_memory` says otherwise.
 MEMORY_BYTES = 4 << 30
@@ -26,7 +26,7 @@ Module = TypeVar("Module", bound=torch.nn.Module)
 
 
 class Loader:
-    """Gives (images, labels), or an `EbmRecipe`'s triples. Each pass is a new epoch.
+    """An iterable of (images, labels), or of an `EbmRecipe`'s triples. Each pass is a new epoch.
 
     Args:
         batch_size: for each rank. The last batch is kept.
@@ -35,7 +35,7 @@ class Loader:
         train: shuffle and augment.
         seed: with the epoch, it decides the order, and the draws of a transform that has no seed.
         labels: one of `data.columns`. By default the classes, with -1 where there is none.
-        rank, world_size: by default those of torch.distributed, or else of the environment.
+        rank, world_size: by default those of torch.distributed, or else of torchrun or Slurm.
         in_memory: whether to read all images once, now. By default, if they take 4 GiB or less.
     """
 
@@ -68,25 +68,25 @@ class Loader:
         self.transform = Preprocess() if transform is None else transform
         self.device, self.seed = torch.device(device), index(seed)
         self.epoch = 0  # of the next pass
-        self._place = None if rank is None or world_size is None else (rank, world_size)
+        self._given_rank = None if rank is None or world_size is None else (rank, world_size)
         self._labels = data.columns.get(labels or "labels", np.broadcast_to(-1, len(data)))
-        self._gather = None
+        self._memory = None
         if len(data) and (data.nbytes <= MEMORY_BYTES if in_memory is None else in_memory):
-            self._gather = fetching.Gather(data.in_memory().frames)
+            self._memory = InMemoryImages(data.in_memory().frames)
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass that epoch, as when resuming."""
         self.epoch = epoch
 
     def __len__(self) -> int:
-        return step_count(len(self.data), self.batch_size, self._ranks()[1])
+        return -(-len(self.data) // (self.batch_size * self._rank()[1]))
 
     def __iter__(self) -> Iterator[Any]:
         self.epoch += 1
         return self._transformed(self.epoch - 1)
 
     def raw_batches(self, epoch: int) -> Iterator[tuple[Int64s, torch.Tensor]]:
-        """Each batch's row numbers, and its unscaled NHWC images on the device."""
+        """Yield each batch's row numbers, and its unscaled NHWC images on the device."""
         batches = self._rows(epoch)
         return zip(batches, self._images(batches), strict=True)
 
@@ -99,53 +99,70 @@ class Loader:
         results: Iterator[Any]
         if isinstance(transform, EbmRecipe):
             return map(transform, images, labels, batches, repeat(epoch))
-        if type(transform) is Preprocess and self._gather and self._gather.dtype == np.uint8:
-            shape = self._gather.frame_shape
+        if type(transform) is Preprocess and self._memory and self._memory.dtype == np.uint8:
+            shape = self._memory.frame_shape
             results = over_batches(transform, images, batches, epoch, shape, self.device)
         elif isinstance(transform, Preprocess):
             results = map(transform, images, batches, repeat(epoch))
         else:
             results = map(transform, images)
         if self.device != CPU:
-            labels = (to_device(some, self.device) for some in labels)
+            labels = (to_device(batch, self.device) for batch in labels)
         return zip(results, labels, strict=True)
 
     def _rows(self, epoch: int) -> list[Int64s]:
         order = np.arange(len(self.data))
         if self.train:
             np.random.default_rng([self.seed % 2**64, epoch]).shuffle(order)
-        return rank_batches(order, self.batch_size, *self._ranks(), pad=self.train)
+        return rank_batches(order, self.batch_size, *self._rank(), pad=self.train)
 
     def _images(self, batches: list[Int64s]) -> Iterator[torch.Tensor]:
+        images: Iterator[torch.Tensor]
+        images = map(self._memory.read if self._memory else self._read, batches)
         if self.device.type == "cuda":
-            return fetching.on_gpu(self._read, batches, self.device)
-        # From memory, a thread would only take a core from the kernel.
-        read = map(self._gather, batches) if self._gather else fetching.ahead(self._read, batches)
-        return read if self.device == CPU else (images.to(self.device) for images in read)
+            return prefetch_to_gpu(images, self.device)
+        if not self._memory:  # from memory, a thread would only take a core from the kernel
+            images = prefetch(images)
+        return images if self.device == CPU else (batch.to(self.device) for batch in images)
 
     def _read(self, rows: Int64s) -> torch.Tensor:
-        if self._gather is None:
-            return torch.from_numpy(np.require(self.data[rows], None, ["C", "W"]))
-        return self._gather(rows)
+        return torch.from_numpy(np.require(self.data[rows], None, ["C", "W"]))
 
-    def _ranks(self) -> tuple[int, int]:
-        rank, world_size = self._place or place_among_ranks()
+    def _rank(self) -> tuple[int, int]:
+        rank, world_size = self._given_rank or training_rank()
         if not 0 <= rank < world_size:
             raise ValueError(f"Loader: there is no rank {rank} in a world of {world_size}")
         return rank, world_size
 
 
+def rank_batches(order: Int64s, batch_size: int, rank: int, ranks: int, pad: bool) -> list[Int64s]:
+    """Split one rank's share of `order` into batches.
+
+    Every rank gets equally many, or the others would wait for it in a collective for ever. A rank
+    with fewer rows than steps ends with an empty batch, or with `pad` repeats a row.
+    """
+    share = order[rank::ranks].copy()
+    starts = range(0, -(-len(order) // ranks), batch_size)
+    batches = [share[start : start + batch_size] for start in starts]
+    if batches and not len(batches[-1]):
+        if len(share) >= len(batches):
+            batches[-2:] = np.array_split(batches[-2], 2)
+        elif pad:
+            batches[-1] = order[[rank % len(order)]]
+    return batches
+
+
 def bind_transform(transform: Module, data: Dataset, train: bool, seed: int) -> Module:
-    """A copy, so that one transform can serve both training and evaluation, on any data."""
+    """Return a copy of `transform` with this mode, this seed and the data's pixel range."""
     transform = copy.deepcopy(transform).train(train)
-    of_recipe = isinstance(transform, EbmRecipe)  # whose scaling is always from the data's range
+    is_recipe = isinstance(transform, EbmRecipe)  # whose scaling is always from the data's range
     for part in transform.modules():
         if isinstance(part, Preprocess):
             part.seed = part.seed or seed
             if len(data) and not data.is_encoded:
                 part.mean = mean_for(data.frame_shape, part.mean)
             white = part.max_value or 255
-            if of_recipe or white == 255:
+            if is_recipe or white == 255:
                 part.max_value = data.max_value
                 if white != data.max_value and not isinstance(part.fill, str):
                     part.fill = (np.asarray(part.fill) * data.max_value / white).tolist()
