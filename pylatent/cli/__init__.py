@@ -1,10 +1,12 @@
 """The `pylatent` command."""
 
 import sys
+from typing import Any
 
 import typer
+from typer.core import TyperGroup, TyperOption
 
-from ..common.messages import printable
+from ..common.messages import options_as_flags, printable, with_flags
 from ..errors import PylatentError, cause
 from .export import export
 from .extract import extract
@@ -15,7 +17,23 @@ from .show import show
 from .train import train
 from .verify import verify
 
+
+class _Commands(TyperGroup):
+    """Runs a command with options named as flags, and turns a PylatentError into its message."""
+
+    def invoke(self, ctx: Any) -> Any:
+        # Those of all commands, since one's advice may be to run another.
+        parameters = (p for command in self.commands.values() for p in command.params)
+        options = {p.name for p in parameters if isinstance(p, TyperOption)}
+        try:
+            with options_as_flags(options):
+                return super().invoke(ctx)
+        except PylatentError as error:
+            sys.exit(f"error: {with_flags(str(error), options)}")
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="Turn image collections into latents.",
     no_args_is_help=True,
     add_completion=False,
@@ -35,8 +53,6 @@ def main() -> None:
     try:
         with unwind_on_interrupt():
             app(prog_name="pylatent")
-    except PylatentError as error:
-        sys.exit(f"error: {error}")
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
         sys.exit(printable(f"error: {where}{cause(error)}. Fix that and run the command again."))

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from .. import extraction
-from ..common.messages import counted, notes_in_summary, printable
+from ..common.messages import counted, notes_in_summary, say
 from ..extraction.distributed.shares import find_share
 from ..models.inference.precision import PRECISIONS
 from ..store import Store
@@ -96,10 +96,10 @@ def extract(
         skips[_SKIPS_SHOWN:] = [f"{len(skips) - _SKIPS_SHOWN:,} more, listed in manifest.json"]
     for skip in skips:
         title = "skipped" if allow_skips else "failed in another share"
-        typer.echo(f"{title}: {printable(skip)}", err=True)
+        say(f"{title}: {skip}", err=True)
     if not quiet:
         lines = [_contents(store, str(out), own_share), *findings(store)]
-        typer.echo("\n".join([*map(printable, lines), _work(run)]))
+        say(*lines, *_work(run).splitlines())
 
 
 def _contents(store: Store, name: str, share: str) -> str:

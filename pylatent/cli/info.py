@@ -8,7 +8,7 @@ import typer
 
 from ..common import accounting
 from ..common.episodes import describe_action_order
-from ..common.messages import counted, notes_in_summary, printable
+from ..common.messages import counted, notes_in_summary, say
 from ..datasets import Dataset, open_dataset
 from ..io.files import local_path
 from ..kernels.backends.cuda import gpu_problem
@@ -41,7 +41,7 @@ def info(
     else:
         lines = _describe_source(open_dataset(folder, **source_options))
     for line in lines:
-        typer.echo(printable(line))
+        say(line)
 
 
 def _describe_source(data: Dataset) -> list[str]:

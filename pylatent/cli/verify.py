@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from .. import extraction
-from ..common.messages import printable
+from ..common.messages import say
 
 
 def verify(
@@ -17,4 +17,4 @@ def verify(
 ) -> None:
     """Prove that a store is sound, and holds every input of its source exactly once."""
     for line in extraction.verify(store, source, model, sample=sample):
-        typer.echo(printable(line))
+        say(line)

@@ -31,7 +31,7 @@ def export(store: Store | str | os.PathLike[str], to: str, out: str | os.PathLik
     if source and to != "parquet" and path.resolve().is_relative_to(source):
         raise PylatentError(
             f"{path}: is inside the store's source, where its files would pass for inputs. "
-            "Give `out` a folder elsewhere."
+            "Set `out` to a folder elsewhere."
         )
     with writing_to(path):
         FORMATS[to](store, path)
@@ -47,9 +47,9 @@ def export(store: Store | str | os.PathLike[str], to: str, out: str | os.PathLik
 def _to_folder(write: Callable[[Store, Path], None], store: Store, folder: Path) -> None:
     staging = folder / _STAGING
     if folder.is_file():
-        raise PylatentError(f"{folder}: is a file. Give `out` a new or empty folder.")
+        raise PylatentError(f"{folder}: is a file. Set `out` to a new or empty folder.")
     if others := {entry.name for entry in folder.glob("*")} - {_STAGING, *LITTER}:
-        raise PylatentError(f"{folder}: holds {min(others)}. Give `out` a new or empty folder.")
+        raise PylatentError(f"{folder}: holds {min(others)}. Set `out` to a new or empty folder.")
     store.check()
     try:
         # Moved into place at the end, so that half an export never passes for a whole one.
@@ -66,7 +66,7 @@ def _to_parquet(store: Store, file: Path) -> None:
     if file.is_dir():
         file /= "latents.parquet"
     if file.exists():
-        raise PylatentError(f"{file}: exists. Give `out` a new file.")
+        raise PylatentError(f"{file}: exists. Set `out` to a new file.")
     store.check()
     file.parent.mkdir(parents=True, exist_ok=True)
     with replacing(file) as opened:

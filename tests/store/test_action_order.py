@@ -47,7 +47,7 @@ def test_any_other_order_is_asked_for_and_then_kept(tmp_path, names, actions, or
     store = store_of(tmp_path, "rollout_0.npz", dict(zip(names, (FRAMES, actions), strict=True)))
     assert store.episode(0)["actions"].tolist() == actions.tolist()
     assert "Action order: unknown" in "\n".join(describe(store.path))
-    with pytest.raises(PylatentError, match=r"rollout_0\.npz.*--action-order"):
+    with pytest.raises(PylatentError, match=r"rollout_0\.npz.*`action_order="):
         store.windows(2)
     assert_aligned(store.windows(2, action_order=order))
     for option in order, None:

@@ -178,10 +178,10 @@ def test_a_rerun_corrects_what_was_misread(home, name, redone, moved):
 
 def test_the_usual_names_are_not_taken_for_ctallecs(home):
     store = pylatent.open_store(home / "stores/usual-names")
-    with pytest.raises(pylatent.PylatentError, match="--action-order"):
+    with pytest.raises(pylatent.PylatentError, match="`action_order="):
         store.windows(2)
     assert store.windows(2, action_order="frame-first")[0]["actions"].tolist() == [0, 1]
-    with pytest.raises(pylatent.PylatentError, match="--action-order"):
+    with pytest.raises(pylatent.PylatentError, match="`action_order="):
         rerun(home, "usual-names").windows(2)
     store = rerun(home, "usual-names", action_order="action-first")
     assert (frames_encoded(store), store.windows(2)[0]["actions"].tolist()) == (0, [1, 2])
