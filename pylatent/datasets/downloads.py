@@ -8,26 +8,29 @@ from typing import NamedTuple
 from ..errors import PylatentError, cause
 from ..io.atomic import publish
 from ..io.download import fetch
-from .listing.files import is_litter, list_files, name_of
+from .listing.files import is_hidden, list_files, name_of
 from .listing.splits import split_parts
 
 
 class Remote(NamedTuple):
+    """A file of a downloadable dataset."""
+
     name: str
     md5: str  # as the publishers and torchvision give it
     splits: tuple[str, ...]
-    unpacked: str = ""  # a name that shows that it is here in another form
+    unpacked: str = ""  # a file whose presence shows that this one has been unpacked
 
 
 class Download(NamedTuple):
+    """A dataset's base URL and files."""
+
     url: str
     files: list[Remote]
 
 
 def _mnist(name: str, md5: str) -> Remote:
-    return Remote(
-        f"{name}-ubyte.gz", md5, ("test" if "t10k" in name else "train",), f"{name}-ubyte"
-    )
+    split = "test" if "t10k" in name else "train"
+    return Remote(f"{name}-ubyte.gz", md5, (split,), f"{name}-ubyte")
 
 
 _BOTH = ("train", "test")
@@ -61,7 +64,7 @@ DOWNLOADS = {
 
 
 def download_into(folder: Path, name: str | bool, split: str | None, url: str | None) -> None:
-    """Fetch those files of the splits that the folder lacks. True takes the folder's name."""
+    """Download the split's files that `folder` lacks. `name=True` uses the folder's name."""
     name = folder.name if name is True else str(name)
     download = DOWNLOADS.get(re.sub("[-_ ]", "", name.lower()))
     if download is None:
@@ -74,30 +77,26 @@ def download_into(folder: Path, name: str | bool, split: str | None, url: str | 
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise PylatentError(f"{folder}: cannot be made ({cause(error)}). Name a folder.") from error
-    here = {name_of(path): folder / path for path in list_files(folder).paths}
-    # Files that come later join those that came before, wherever they lie.
-    forms = [here.get(remote.name) or here.get(remote.unpacked) for remote in download.files]
-    home = next((file.parent for file in forms if file), folder)
-    for remote, file in zip(download.files, forms, strict=True):
+    present = {name_of(path): folder / path for path in list_files(folder).paths}
+    # New files go beside those that were downloaded before.
+    local_files = [
+        present.get(remote.name) or present.get(remote.unpacked) for remote in download.files
+    ]
+    target = next((file.parent for file in local_files if file), folder)
+    for remote, file in zip(download.files, local_files, strict=True):
         if file is None and set(splits) & set(remote.splits):
             address = f"{(url or download.url).rstrip('/')}/{remote.name}"
-            fetch(address, home / remote.name, "md5", remote.md5)
+            fetch(address, target / remote.name, "md5", remote.md5)
             if remote.name.endswith(".tar.gz"):
-                _unpack(home / remote.name)
+                _unpack(target / remote.name)
 
 
 def _unpack(file: Path) -> None:
-    """It can be read packed too, but is then inflated again for each of its members."""
+    """Unpack a tar of one folder. Left packed, it would be inflated again for each member."""
     with tarfile.open(file) as archive:
         for member in archive:
-            *folders, name = member.name.split("/")
-            if (
-                member.isfile()
-                and len(folders) == 1
-                and folders[0]
-                and not any(map(is_litter, [*folders, name]))
-            ):
-                (home := file.parent / folders[0]).mkdir(exist_ok=True)
-                stream = archive.extractfile(member)
-                assert stream
-                publish(home / name, stream.read())
+            parts = member.name.split("/")
+            is_wanted = len(parts) == 2 and all(parts) and not any(map(is_hidden, parts))
+            if is_wanted and member.isfile() and (stream := archive.extractfile(member)):
+                (file.parent / parts[0]).mkdir(exist_ok=True)
+                publish(file.parent / member.name, stream.read())

@@ -1,4 +1,4 @@
-"""The members of tar and zip archives, and of the archives within them."""
+"""Listing and reading the members of tar and zip archives, nested archives included."""
 
 import io
 import posixpath
@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import IO, Any, NamedTuple, Self, cast
 
 from ..errors import cause, is_from_system
-from .compression import first_bytes, unpacked
+from .compression import decompressed, first_bytes
 
 TAR_SUFFIXES = (
     *(".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz", ".tbz2"),
@@ -25,28 +25,27 @@ _SUFFIX = re.compile(f"({'|'.join(map(re.escape, SUFFIXES))})$", re.IGNORECASE)
 _IN_TAR = -1
 _ENCRYPTED, _UTF8 = 0x1, 0x800  # a zip member's flags
 # A tar ends in two blocks of zeros, and is padded to whole records. These are their usual sizes.
-_RECORD_BYTES = (
-    tarfile.RECORDSIZE,
-    126 * tarfile.BLOCKSIZE,
-    *(1 << bits for bits in range(15, 21)),
-)
-# A regular file's, with no prefix to its name (GNU keeps times there): name, size and checksum.
-_PLAIN_HEADER = re.compile(
+_RECORD_BYTES = (tarfile.RECORDSIZE, 126 * tarfile.BLOCKSIZE, *(1 << n for n in range(15, 21)))
+# The name, size and checksum of a regular file with no name prefix (GNU keeps times there).
+_SIMPLE_HEADER = re.compile(
     rb"(.{100}).{24}([0-7]{11}).{13}([0-7]{6})\0 0.{100}(?:ustar  \0.{247}|.{88}\0.{166})",
     re.DOTALL,
 )
-_CUT_SHORT = "it is cut short, or a member's header is damaged"
+_TRUNCATED = "it is cut short, or a member's header is damaged"
 
 
 def is_archive(path: str) -> bool:
+    """Return whether `path` has the suffix of a tar or zip."""
     return path.lower().endswith(SUFFIXES)
 
 
 def without_suffix(path: str) -> str:
+    """Return `path` without its archive suffix, such as `.tar.gz`."""
     return _SUFFIX.sub("", path)
 
 
 def is_zip(stream: IO[bytes]) -> bool:
+    """Return whether the stream starts as a zip does."""
     return first_bytes(stream).startswith((b"PK\x03\x04", b"PK\x05\x06"))
 
 
@@ -65,32 +64,35 @@ Parents = tuple[Location, ...]  # of the archives that a member is nested in, ou
 
 
 class Member(NamedTuple):
+    """A file or folder in an archive."""
+
     path: str  # with the archives that it is nested in as folders
     parents: Parents
     location: Location
-    problem: str  # why it cannot be read, with the remedy; or empty
+    problem: str  # why it cannot be read and what to do; empty if it can
     in_zip: bool
 
     @property
     def is_folder(self) -> bool:
+        """Whether it is a folder."""
         return self.path.endswith("/") or not self.path
 
 
 def walk(
     stream: IO[bytes],
-    enters: Callable[[Member, IO[bytes]], bool],
+    should_enter: Callable[[Member, IO[bytes]], bool],
     prefix: str = "",
     parents: Parents = (),
 ) -> Iterator[tuple[Member, IO[bytes]]]:
-    """Yield each entry of an unpacked archive, with the stream that `open_member` takes for it.
+    """Yield each entry of a decompressed archive, with the stream to pass to `open_member`.
 
-    A nested archive is replaced by a folder and its members if `enters` says so. If it is damaged,
-    it follows those that could be found, with a problem.
+    A nested archive is replaced by a folder and its members if `should_enter` says so. If it is
+    damaged, it is yielded again after the members that were found, with `problem` set.
     """
     in_zip = is_zip(stream)
     for name, location, problem in (_zip_entries if in_zip else _tar_entries)(stream):
         member = Member(prefix + name.removeprefix("./"), parents, location, problem, in_zip)
-        if problem or not is_archive(name) or not enters(member, stream):
+        if problem or not is_archive(name) or not should_enter(member, stream):
             yield member, stream
         elif len(parents) == MAX_DEPTH:
             problem = f"is nested in more than {MAX_DEPTH} archives. Unpack them."
@@ -98,8 +100,8 @@ def walk(
         else:
             yield member._replace(path=f"{member.path}/"), stream
             try:
-                inner = unpacked(open_member(stream, location))
-                yield from walk(inner, enters, f"{member.path}/", (*parents, location))
+                inner = decompressed(open_member(stream, location))
+                yield from walk(inner, should_enter, f"{member.path}/", (*parents, location))
             except Exception as error:  # each codec raises its own
                 if is_from_system(error):
                     raise
@@ -107,6 +109,7 @@ def walk(
 
 
 def damage(error: Exception) -> str:
+    """Return the message for a member that raised `error`."""
     return f"is damaged or unreadable ({cause(error)}). Restore it, or leave it out with `exclude`."
 
 
@@ -114,22 +117,22 @@ def open_member(stream: IO[bytes], location: Location) -> IO[bytes]:
     """Open a member without reading its archive's table again. A zip's checksum is checked."""
     offset, size, method, packed_size, crc = location
     if method == _IN_TAR:
-        return io.BufferedReader(_Window(stream, offset, size))
-    offset = data_offset(stream, offset)
+        return io.BufferedReader(_ByteRange(stream, offset, size))
     info = zipfile.ZipInfo("its data")
     info.compress_type, info.compress_size = method, packed_size
     info.file_size, info.CRC = size, crc
-    packed = io.BufferedReader(_Window(stream, offset, packed_size))
+    packed = io.BufferedReader(_ByteRange(stream, data_offset(stream, offset), packed_size))
     return cast(IO[bytes], zipfile.ZipExtFile(packed, "r", info))
 
 
 class MemberReader:
-    """Reads members of an unpacked archive, and keeps the last one's nested archive open."""
+    """A reader of members in any order, which keeps the last nested archive open."""
 
     def __init__(self, stream: IO[bytes]) -> None:
         self._streams: dict[Parents, IO[bytes]] = {(): stream}
 
     def read(self, parents: Parents, location: Location) -> bytes:
+        """Return a member's bytes."""
         stream = self._stream(parents)
         if location.method != _IN_TAR:
             return open_member(stream, location).read(location.size)
@@ -138,14 +141,14 @@ class MemberReader:
 
     def _stream(self, parents: Parents) -> IO[bytes]:
         if parents not in self._streams:
-            inner = unpacked(open_member(self._stream(parents[:-1]), parents[-1]))
+            inner = decompressed(open_member(self._stream(parents[:-1]), parents[-1]))
             outer = {key: s for key, s in self._streams.items() if key == parents[: len(key)]}
             self._streams = outer | {parents: inner}
         return self._streams[parents]
 
 
-class _Window(io.RawIOBase):
-    """A run of another stream's bytes."""
+class _ByteRange(io.RawIOBase):
+    """A range of another stream, as a file."""
 
     def __init__(self, stream: IO[bytes], offset: int, size: int) -> None:
         self._stream, self._offset, self._size, self._position = stream, offset, size, 0
@@ -183,17 +186,17 @@ def _zip_entries(stream: IO[bytes]) -> Iterator[tuple[str, Location, str]]:
         yield name, Location(*where, info.CRC), problem
 
 
-class _StrictHeader(tarfile.TarInfo):
-    """tarfile's own takes a damaged or missing header for the archive's end."""
+class _StrictTarInfo(tarfile.TarInfo):
+    """A header that raises if damaged or missing, which tarfile takes for the end."""
 
     @classmethod
     def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> Self:
-        """Parse only a plain file's name and size. The other fields cost more than a small JPEG."""
-        plain = _PLAIN_HEADER.match(buf)
-        if not plain or int(plain[3], 8) != sum(buf) - sum(buf[148:156]) + 8 * ord(" "):
+        """Parse only the name and size if possible: the rest costs more than a small JPEG."""
+        match = _SIMPLE_HEADER.match(buf)
+        if not match or int(match[3], 8) != sum(buf) - sum(buf[148:156]) + 8 * ord(" "):
             return super().frombuf(buf, encoding, errors)
-        info = cls(plain[1].partition(b"\0")[0].decode(encoding, errors))
-        info.size = int(plain[2], 8)
+        info = cls(match[1].partition(b"\0")[0].decode(encoding, errors))
+        info.size = int(match[2], 8)
         return info
 
     @classmethod
@@ -203,12 +206,12 @@ class _StrictHeader(tarfile.TarInfo):
         except tarfile.HeaderError as error:
             if type(error).__name__ == "EOFHeaderError":
                 raise
-            raise ValueError(_CUT_SHORT) from error
+            raise ValueError(_TRUNCATED) from error
 
 
 def _tar_entries(stream: IO[bytes]) -> Iterator[tuple[str, Location, str]]:
-    files: dict[str, Location] = {}  # for links to find
-    with tarfile.open(fileobj=stream, mode="r:", tarinfo=_StrictHeader) as archive:
+    files: dict[str, Location] = {}  # the targets of links
+    with tarfile.open(fileobj=stream, mode="r:", tarinfo=_StrictTarInfo) as archive:
         ended = archive.firstmember is None  # type: ignore[attr-defined]
         while not ended and (info := archive.next()):
             archive.members.clear()  # type: ignore[attr-defined]
@@ -216,8 +219,8 @@ def _tar_entries(stream: IO[bytes]) -> Iterator[tuple[str, Location, str]]:
             if info.isfile() and not info.issparse():
                 location = Location(info.offset_data, info.size)
             elif info.islnk() or info.issym():
-                home = posixpath.dirname(info.name) if info.issym() else ""
-                location = files.get(posixpath.normpath(posixpath.join(home, info.linkname)))
+                folder = posixpath.dirname(info.name) if info.issym() else ""
+                location = files.get(posixpath.normpath(posixpath.join(folder, info.linkname)))
             if location:
                 files[posixpath.normpath(info.name)] = location
                 yield info.name, location, ""
@@ -233,7 +236,7 @@ def _check_end(stream: IO[bytes], end: int) -> None:
     """Raise unless only padding follows the last member, which ends at `end`."""
     while block := stream.read(1 << 20):
         if block.strip(b"\0"):
-            raise ValueError(_CUT_SHORT)
+            raise ValueError(_TRUNCATED)
     size = stream.tell()
     padding = size - end - 2 * tarfile.BLOCKSIZE
     if padding >= tarfile.RECORDSIZE and all(padding >= n or size % n for n in _RECORD_BYTES):
@@ -243,10 +246,8 @@ def _check_end(stream: IO[bytes], end: int) -> None:
         )
 
 
-_LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field
-
-
 def data_offset(file: IO[bytes], header_offset: int) -> int:
+    """Return where a zip member's data starts: after its header, name and extra field."""
     file.seek(header_offset)
-    lengths = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
-    return header_offset + _LOCAL_HEADER.size + sum(lengths)
+    lengths: tuple[int, int] = struct.unpack("<26xHH", file.read(30))
+    return header_offset + 30 + sum(lengths)

@@ -1,4 +1,4 @@
-"""Writing a file so that it is either whole or absent."""
+"""Writing a file so that it is either complete or absent."""
 
 import os
 import secrets
@@ -9,12 +9,12 @@ from typing import IO
 
 from ..errors import PylatentError, cause
 
-# What a killed writer leaves behind.
-PARTIAL_FILES = ".pylatent-*.partial"
+PARTIAL_FILES = ".pylatent-*.partial"  # what a killed writer leaves behind
 
 
 @contextmanager
 def writing_to(path: Path) -> Iterator[None]:
+    """Turn an OSError in the block into a PylatentError that names `path`."""
     try:
         yield
     except OSError as error:
@@ -25,7 +25,7 @@ def writing_to(path: Path) -> Iterator[None]:
 
 @contextmanager
 def replacing(file: Path) -> Iterator[IO[bytes]]:
-    """What is written takes the place of `file` if the block ends without an error."""
+    """Open a temporary file that atomically replaces `file` if the block succeeds."""
     partial = file.with_name(PARTIAL_FILES.replace("*", secrets.token_hex(8)))
     with writing_to(file):
         try:
@@ -46,5 +46,6 @@ def replacing(file: Path) -> Iterator[IO[bytes]]:
 
 
 def publish(file: Path, data: bytes) -> None:
+    """Write `data` to `file` atomically."""
     with replacing(file) as opened:
         opened.write(data)

@@ -1,4 +1,4 @@
-"""Files that may be compressed, whatever their names say."""
+"""Opening files that may be compressed. The content decides, not the name."""
 
 import importlib
 import re
@@ -6,21 +6,19 @@ import sys
 from pathlib import Path
 from typing import IO, Any
 
-# For each module that opens them, how its files start.
+_ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+# How the files of each codec's module start.
 _SIGNATURES = {
     "gzip": rb"\x1f\x8b\x08",
     "bz2": rb"BZh[1-9]1AY&SY",
     "lzma": rb"\xfd7zXZ\x00",
-    # pzstd starts with a skippable frame.
-    f"{'compression' if sys.version_info >= (3, 14) else 'backports'}.zstd": (
-        rb"\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18\x04\0\0\0"
-    ),
+    _ZSTD: rb"\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18\x04\0\0\0",  # pzstd starts with a skippable frame
 }
 _BLOCK_BYTES = 1 << 20
 
 
 def first_bytes(stream: IO[bytes], size: int = 16) -> bytes:
-    """Return enough of a stream's start to tell its kind, and go back there."""
+    """Return the first bytes of a stream that is at its start, and rewind it."""
     start = stream.read(size)
     stream.seek(0)
     return start
@@ -33,30 +31,33 @@ def _codec(stream: IO[bytes]) -> Any:
 
 
 def is_compressed(file: Path) -> bool:
+    """Return whether the file is compressed with gzip, bzip2, xz or Zstandard."""
     with file.open("rb") as opened:
         return _codec(opened) is not None
 
 
 def open_unpacked(file: Path) -> IO[bytes]:
+    """Open a file for reading, and decompress it if necessary."""
     with file.open("rb") as opened:
         codec = _codec(opened)
     return codec.open(file) if codec else file.open("rb")
 
 
-def unpacked(stream: IO[bytes]) -> IO[bytes]:
+def decompressed(stream: IO[bytes]) -> IO[bytes]:
+    """Return a stream of the decompressed bytes, or `stream` if it is not compressed."""
     codec = _codec(stream)
     return codec.open(stream) if codec else stream
 
 
 def unpack_alike(first: Path, second: Path) -> bool:
-    """Tell whether two files hold the same bytes once unpacked. A damaged one holds none."""
+    """Return whether two files decompress to the same bytes. False if either is damaged."""
     try:
         if not (first.is_file() and second.is_file()):  # opening a pipe would hang
             return False
-        with open_unpacked(first) as some, open_unpacked(second) as others:
-            while block := some.read(_BLOCK_BYTES):
-                if block != others.read(_BLOCK_BYTES):
+        with open_unpacked(first) as left, open_unpacked(second) as right:
+            while block := left.read(_BLOCK_BYTES):
+                if block != right.read(_BLOCK_BYTES):
                     return False
-            return not others.read(1)
+            return not right.read(1)
     except Exception:  # each codec raises its own
         return False

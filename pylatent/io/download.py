@@ -1,4 +1,4 @@
-"""Downloads, which are kept only if their hash is right."""
+"""Downloading a file and verifying its hash."""
 
 import hashlib
 from collections.abc import Iterator
@@ -14,16 +14,16 @@ _TIMEOUT_SECONDS = 60
 
 
 def fetch(url: str, file: Path, algorithm: str, digest: str) -> None:
-    """`algorithm` is hashlib's name for it, and `digest` is in hex."""
+    """Download `url` to `file`. Keep it only if hashlib's `algorithm` gives the hex `digest`."""
     file.parent.mkdir(parents=True, exist_ok=True)
-    found = hashlib.new(algorithm, usedforsecurity=False)
+    hasher = hashlib.new(algorithm, usedforsecurity=False)
     with replacing(file) as opened:
         for block in _blocks(url, file):
-            found.update(block)
+            hasher.update(block)
             opened.write(block)
-        if found.hexdigest() != digest:
+        if hasher.hexdigest() != digest:
             raise PylatentError(
-                f"{url}: has the {algorithm} hash {found.hexdigest()}, not {digest}, so it was "
+                f"{url}: has the {algorithm} hash {hasher.hexdigest()}, not {digest}, so it was "
                 "not kept. Try again, or get the file from another address."
             )
 

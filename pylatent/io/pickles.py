@@ -1,4 +1,4 @@
-"""Reads NumPy arrays from a pickle without running anything that the pickle names."""
+"""Reading NumPy arrays from a pickle without running anything that the pickle names."""
 
 import pickle
 import re
@@ -7,7 +7,7 @@ from typing import IO, Any
 
 import numpy as np
 
-_PLAIN_DTYPE = re.compile(r"[biuf][1248]")
+_NUMERIC_DTYPE = re.compile(r"[biuf][1248]")
 
 
 class _Dtype:
@@ -19,7 +19,7 @@ class _Dtype:
 
 
 class _Array:
-    """Only notes what the pickle says. NumPy sees none of it until `plain` has checked it."""
+    """An array as the pickle describes it. NumPy sees none of it until `plain` has checked it."""
 
     def __init__(self, data: Any = b"", dtype: Any = None, shape: Any = (), order: Any = "C"):
         self.parts = data, dtype, shape, order
@@ -34,7 +34,7 @@ def _text(value: Any) -> str:
 
 
 def plain(value: Any) -> Any:
-    """A stand-in as its array, a list as one array, and anything else as it is."""
+    """Convert an unpickled array, list or tuple to a NumPy array. Return other values as is."""
     if isinstance(value, list | tuple):
         items = [plain(item) if isinstance(item, _Array) else item for item in value]
         scalars = int | float | str | bytes
@@ -44,14 +44,15 @@ def plain(value: Any) -> Any:
     if not isinstance(value, _Array):
         return value
     data, dtype, shape, order = value.parts
-    if not isinstance(dtype, _Dtype) or not _PLAIN_DTYPE.fullmatch(dtype.code):
+    if not isinstance(dtype, _Dtype) or not _NUMERIC_DTYPE.fullmatch(dtype.code):
         raise ValueError("it holds an array of something other than numbers")
     data = data.encode("latin1") if isinstance(data, str) else data
     return np.frombuffer(data, dtype.order + dtype.code).reshape(shape, order=order)
 
 
 def numpy_stand_in(module: str, name: str) -> Any:
-    """For the names that NumPy's pickles use; else None. Each is new, as a pickle may change it."""
+    """Return a harmless substitute for a name that NumPy's pickles use, or None for any other."""
+    # Each is a new object, since a pickle can set attributes on it.
     if (module, name) == ("_codecs", "encode"):  # Python 3's bytes at protocol 2
         return lambda text, _: str.encode(text, "latin1")
     if module.partition(".")[0] != "numpy":
@@ -66,15 +67,16 @@ def numpy_stand_in(module: str, name: str) -> Any:
 
 
 class Unpickler(pickle._Unpickler):
-    """Python's own. The one in C fills a table as long as any index that a damaged file gives."""
+    """The pure-Python unpickler. The C one allocates a memo as long as any damaged index says."""
 
     def _load_bytearray(self: Any) -> None:
-        """Reads first, where the original clears as many bytes as are declared."""
+        """Read before allocating, since the declared length may be damaged."""
         self.append(bytearray(self.read(int.from_bytes(self.read(8), "little"))))
 
     dispatch = pickle._Unpickler.dispatch | {pickle.BYTEARRAY8[0]: _load_bytearray}
 
     def load(self) -> Any:
+        """Return the pickled object. Raise UnpicklingError if the file is damaged."""
         try:
             return super().load()
         except (EOFError, IndexError, KeyError, MemoryError, struct.error) as error:
@@ -89,7 +91,7 @@ class _ArrayUnpickler(Unpickler):
 
 
 def read_dict(stream: IO[bytes]) -> dict[str, Any]:
-    """From Python 2 or 3, with its keys as text. `plain` makes arrays of its values."""
+    """Read a dict pickled by Python 2 or 3, with str keys. Convert its values with `plain`."""
     saved = _ArrayUnpickler(stream, encoding="bytes").load()
     if not isinstance(saved, dict):
         raise ValueError("it is a pickle, but not of a dict")

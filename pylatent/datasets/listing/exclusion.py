@@ -1,4 +1,4 @@
-"""The globs of `exclude`."""
+"""Matching paths against the globs of the `exclude` option."""
 
 import fnmatch
 import os
@@ -11,10 +11,10 @@ Globs = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
 class Exclusion:
-    """Tells whether a relative path is excluded. A folder's path ends in a slash.
+    """A predicate: whether a relative path is excluded. A folder's path ends in a slash.
 
     A glob without a slash matches a name at any depth. One with a slash matches the whole path, and
-    there `*` also matches slashes. What matches a folder matches all that is in it.
+    there `*` also matches slashes. A glob that matches a folder matches everything in it.
     """
 
     def __init__(self, globs: Globs = ()) -> None:
@@ -22,11 +22,13 @@ class Exclusion:
         self.globs = sorted({os.fspath(glob) for glob in globs})
         names, paths = ["(?!)"], ["(?!)"]
         for glob in self.globs:
-            forms = _forms(glob)
+            variants = _variants(glob)
             if "/" not in glob.removesuffix("/"):
-                names += map(fnmatch.translate, forms)
+                names += map(fnmatch.translate, variants)
             else:
-                paths += (fnmatch.translate(form + tail) for form in forms for tail in ("", "/*"))
+                paths += (
+                    fnmatch.translate(stem + tail) for stem in variants for tail in ("", "/*")
+                )
         self._name, self._path = re.compile("|".join(names)), re.compile("|".join(paths))
 
     def __call__(self, path: str) -> bool:
@@ -36,16 +38,16 @@ class Exclusion:
         return bool(self._path.match(path)) or any(map(self._name.match, names))
 
     def member(self, archive: str, path: str) -> bool:
-        """Tell whether a member is excluded, within its archive or where it would be unpacked."""
-        home = archive[: archive.rfind("/") + 1]
-        return bool(self.globs) and (self(f"{archive}/{path}") or self(home + path))
+        """Return whether a member is excluded, within its archive or where it would be unpacked."""
+        folder = archive[: archive.rfind("/") + 1]
+        return bool(self.globs) and (self(f"{archive}/{path}") or self(folder + path))
 
 
-def _forms(glob: str) -> list[str]:
+def _variants(glob: str) -> list[str]:
     body = glob.removeprefix("./").removesuffix("/")
     if not body or body.startswith(("/", "~/", "../")):
         raise PylatentError(
-            f"exclude is {glob!r}. Give a glob on paths relative to the source, such as '*.tmp'."
+            f"`exclude={glob!r}`: must be a glob on paths relative to the source, such as '*.tmp'."
         )
     # `**/` may stand for no folder, and a name with brackets may be copied from a message.
     return sorted({body, re.sub(r"(^|/)\*\*/", r"\1", body), body.replace("[", "[[]")})

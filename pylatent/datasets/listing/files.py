@@ -3,81 +3,112 @@
 import os
 import re
 from bisect import bisect
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from ...common import accounting
 from ...common.accounting import Tally
-from ...common.rows import natural_order
 from ...errors import PylatentError, cause
 from .exclusion import Exclusion
 
-# Besides hidden names, which cover macOS's ._* companions and .ipynb_checkpoints.
-_LITTER = frozenset(
+# Besides names with a leading dot, which cover macOS's ._* companions and .ipynb_checkpoints.
+_SYSTEM_NAMES = frozenset(
     {"__MACOSX", "lost+found", "$RECYCLE.BIN", "System Volume Information", "@eaDir"}
     | {"Thumbs.db", "desktop.ini"}
 )
 # An ignored folder with more files counts as one, since .snapshot may hold copies of a whole disk.
-_MOST_COUNTED = 10_000
+_MAX_COUNTED = 10_000
 _DIGITS = re.compile(r"([0-9]+)")
+
+K = TypeVar("K")
+_Tree = dict[str, list[str]]  # the sorted names in each folder; a folder's name ends in a slash
 
 
 class Listing(NamedTuple):
+    """A source's files, and what the formats find out about those that they do not read."""
+
     source: Path
     root: Path  # the source, or the folder of a source that is one file
     paths: list[str]  # relative to the root, in source order
     # A broken link may stand for a whole folder of inputs, so it fails by name.
     broken_links: frozenset[str]
-    empty_folders: list[str]  # as `without_data` finds them
+    empty_folders: list[str]
     excludes: Exclusion
     unlisted: Tally  # what is hidden or excluded, and so not among `paths`
-    reasons: dict[str, str]  # why some of `paths` are no inputs, as the formats find out
-    notes: list[str]  # for a summary, likewise
-    unpacked_members: dict[str, frozenset[str]]  # of each archive that is unpacked in part
+    reasons: dict[str, str]  # by path: why it is not an input
+    notes: list[str]  # for the summary
+    unpacked_members: dict[str, frozenset[str]]  # by partly unpacked archive
     packed_data: dict[str, list[str]]  # by kind: the members of archives that no format reads
 
     def ending_in(self, *suffixes: str) -> list[str]:
+        """Return the paths with one of these lower-case suffixes, in any case."""
         return [path for path in self.paths if path.lower().endswith(suffixes)]
 
     def and_broken_links(self, paths: list[str]) -> list[str]:
+        """Return `paths` with the broken links merged in."""
         return in_source_order(paths, self.broken_links)
 
     def explain(self, reason: str, paths: Iterable[str]) -> None:
-        """Say why these files are no inputs."""
+        """Record why these files are not inputs."""
         self.reasons.update(dict.fromkeys(paths, reason))
 
 
-def is_litter(name: str) -> bool:
-    return name.startswith(".") or name in _LITTER
+def is_hidden(name: str) -> bool:
+    """Return whether a name is that of a hidden or system file."""
+    return name.startswith(".") or name in _SYSTEM_NAMES
 
 
 def is_in_litter(member: str) -> bool:
-    """Tell whether an archive's member is litter. Its path may start with `../`."""
-    return any(is_litter(part) for part in member.split("/") if part not in (".", ".."))
+    """Return whether a member is hidden, or in a hidden folder. It may start with `../`."""
+    return any(is_hidden(part) for part in member.split("/") if part not in (".", ".."))
 
 
 def name_of(path: str) -> str:
+    """Return the last part of a relative path."""
     return path.rpartition("/")[2]
 
 
 def folder_of(path: str) -> str:
+    """Return the folder of a relative path: "" at the top."""
     return path.rpartition("/")[0]
 
 
 def joined(*parts: str) -> str:
+    """Join the non-empty parts into a relative path."""
     return "/".join(filter(None, parts))
 
 
-def without_data(folders: Iterable[str], files: Iterable[str]) -> list[str]:
-    """Return the folders that have none of `files` in or below them, but for a README."""
+def group_paths(paths: Iterable[str], key: Callable[[str], K | None]) -> dict[K, list[str]]:
+    """Group paths by `key`, in order. Those whose key is None are dropped."""
+    groups: dict[K, list[str]] = {}
+    for path in paths:
+        if (value := key(path)) is not None:
+            groups.setdefault(value, []).append(path)
+    return groups
+
+
+def find_empty_folders(folders: Iterable[str], files: Iterable[str]) -> list[str]:
+    """Return the folders that have none of `files` in or below them, READMEs aside."""
     used = {""}
     for folder in {folder_of(p) for p in files if not name_of(p).lower().startswith("readme")}:
         while folder not in used:
             used.add(folder)
             folder = folder_of(folder)
     return [folder for folder in folders if folder not in used]
+
+
+def natural_order(path: str) -> str:
+    """Return the sort key for source order: folder by folder, with 2 before 10."""
+    if "/" in path:
+        return "\0".join(map(natural_order, path.split("/")))
+    # A string sorts several times faster than a list of texts and numbers.
+    runs = _DIGITS.split(path)
+    for index in range(1, len(runs), 2):
+        digits = runs[index].lstrip("0")
+        runs[index] = f"\1{chr(len(digits))}{digits}"
+    return f"{''.join(runs)}\0{path}"
 
 
 def in_source_order(paths: list[str], more: Iterable[str]) -> list[str]:
@@ -93,95 +124,81 @@ def in_source_order(paths: list[str], more: Iterable[str]) -> list[str]:
 
 
 def list_files(source: Path, excludes: Exclusion | None = None) -> Listing:
-    """List a folder with its subfolders. A single file goes by its name."""
-    listing = Listing(
-        source=source,
-        root=source,
-        paths=[],
-        broken_links=frozenset(),
-        empty_folders=[],
-        excludes=excludes or Exclusion(),
-        unlisted={},
-        reasons={},
-        notes=[],
-        unpacked_members={},
-        packed_data={},
-    )
-    if not source.is_dir():
-        return listing._replace(root=source.parent, paths=[source.name])
+    """List a folder recursively, in natural order. A single file is listed by its name."""
+    excludes, unlisted = excludes or Exclusion(), Tally()
+    is_folder = source.is_dir()
     try:
-        names, broken_links = _scan(listing)
+        tree, broken = _scan(source, excludes, unlisted) if is_folder else ({"": [source.name]}, [])
     except OSError as error:
         raise PylatentError(
             f"{error.filename}: cannot be listed ({cause(error)}). "
             "Fix that, or leave it out with `exclude`."
         ) from error
-    pending = [""]
+    paths, pending = [], [""]
     while pending:
         path = pending.pop()
-        if path in names:
-            pending += (path + name for name in reversed(names[path]))
+        if path in tree:
+            pending += (path + name for name in reversed(tree[path]))
         elif path.endswith("/"):
-            accounting.add(listing.unlisted, accounting.LINKED_TWICE, path)
+            accounting.add(unlisted, accounting.LINKED_TWICE, path)
         else:
-            listing.paths.append(path)
-    listing.empty_folders.extend(without_data((name[:-1] for name in names), listing.paths))
-    return listing._replace(broken_links=frozenset(broken_links))
+            paths.append(path)
+    return Listing(
+        source=source,
+        root=source if is_folder else source.parent,
+        paths=paths,
+        broken_links=frozenset(broken),
+        empty_folders=find_empty_folders((folder[:-1] for folder in tree), paths),
+        excludes=excludes,
+        unlisted=unlisted,
+        reasons={},
+        notes=[],
+        unpacked_members={},
+        packed_data={},
+    )
 
 
-def _scan(listing: Listing) -> tuple[dict[str, list[str]], list[str]]:
-    """Return each folder's names, in order, and the broken links. A folder's name ends in a slash.
+def _scan(root: Path, excludes: Exclusion, unlisted: Tally) -> tuple[_Tree, list[str]]:
+    """Return the tree and its broken links, and count in `unlisted` what is hidden or excluded.
 
-    A folder comes once, however many links lead to it, and under its real name if it has one.
+    A folder is listed once, however many links lead to it, and under its real name if it has one.
     """
-    root, excludes = listing.root, listing.excludes
-    names: dict[str, list[str]] = {}
-    folders, links, broken_links = [""], list[str](), []
-    seen = set[Path]()
+    tree: _Tree = {}
+    folders, links, broken_links, seen = [""], list[str](), [], set[Path]()
     while folders or links:
         folder = folders.pop() if folders else links.pop(0)
         if (real := (root / folder).resolve()) in seen:
             continue
         seen.add(real)
-        names[folder] = []
-        with os.scandir(root / folder) as entries:
-            for entry in sorted(entries, key=_natural_order):
-                is_link = entry.is_symlink()
-                is_broken = is_link and not os.path.exists(entry)  # noqa: PTH110
-                name = f"{entry.name}/" if not is_broken and entry.is_dir() else entry.name
-                if is_litter(entry.name):
-                    _leave_out(listing, accounting.HIDDEN, folder + name)
-                    continue
-                if excludes(folder + name):
-                    _leave_out(listing, accounting.EXCLUDED, folder + name)
-                    continue
+        names = tree[folder] = []
+        for entry in sorted(os.scandir(root / folder), key=lambda e: natural_order(e.name)):
+            is_link = entry.is_symlink()
+            is_broken = is_link and not os.path.exists(entry)  # noqa: PTH110
+            is_folder = not is_broken and entry.is_dir()
+            name = f"{entry.name}/" if is_folder else entry.name
+            if is_hidden(entry.name):
+                _count(unlisted, accounting.HIDDEN, root, folder + name)
+            elif excludes.globs and excludes(folder + name):
+                _count(unlisted, accounting.EXCLUDED, root, folder + name)
+            else:
+                names.append(name)
                 if is_broken:
                     broken_links.append(folder + name)
-                elif name.endswith("/"):
+                elif is_folder:
                     (links if is_link else folders).append(folder + name)
-                names[folder].append(name)
-    return names, broken_links
+    return tree, broken_links
 
 
-def _leave_out(listing: Listing, reason: str, path: str) -> None:
-    files = [path]
-    if path.endswith("/"):
-        files = list(islice(_files_under(listing.root, path), _MOST_COUNTED + 1))
-    for file in files if len(files) <= _MOST_COUNTED else [path]:
-        accounting.add(listing.unlisted, reason, file)
+def _count(tally: Tally, reason: str, root: Path, path: str) -> None:
+    """Count an ignored file, or the files of an ignored folder."""
+    is_folder = path.endswith("/")
+    files = list(islice(_files_under(root, path), _MAX_COUNTED + 1)) if is_folder else [path]
+    for file in files if len(files) <= _MAX_COUNTED else [path]:
+        accounting.add(tally, reason, file)
 
 
 def _files_under(root: Path, folder: str) -> Iterator[str]:
-    for home, folders, files in os.walk(root / folder):
+    for parent, folders, files in os.walk(root / folder):
         folders.sort()
-        inner = Path(home).relative_to(root).as_posix()
+        inner = Path(parent).relative_to(root).as_posix()
         yield from (f"{inner}/{name}" for name in sorted(files))
-
-
-def _natural_order(entry: os.DirEntry[str]) -> str:
-    """`rows.natural_order` for one name, as a string, which sorts several times faster."""
-    runs = _DIGITS.split(entry.name)
-    for place in range(1, len(runs), 2):
-        digits = runs[place].lstrip("0")
-        runs[place] = f"\1{chr(len(digits))}{digits}"
-    return f"{''.join(runs)}\0{entry.name}"

@@ -1,30 +1,29 @@
-"""What kind of thing a file is, by its name or else its first bytes."""
+"""Classifying a file as an image, an archive or other data, by its name or its first bytes."""
 
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
 from ...common.accounting import NOT_IMAGE
 from ...errors import is_from_system
-from ...images import signatures
+from ...images.signatures import HEAD_BYTES, SUFFIXES, looks_like_image
 from ...io import archives
-from ...io.compression import first_bytes, unpacked
+from ...io.compression import decompressed, first_bytes
 from .files import name_of
 
 IMAGE = "image"
 ARCHIVE = "archive"
-# The others are also the reasons for which such files are ignored.
+# These double as the reason for ignoring such a file.
 ARRAYS = "arrays"
 PARQUET = "Parquet or Arrow"
 VIDEO = "video"
 UNREAD_ARCHIVE = "archive of a kind that is not read"
 UNREAD_IMAGE = "image of a kind that is not read"
-# What may hold images, and so must not be passed over unasked.
+# These may hold images, so they are never skipped silently.
 DATA = (ARRAYS, PARQUET, VIDEO, UNREAD_ARCHIVE)
 
-_SUFFIXES = {
-    # Only to spare reading their first bytes: there may be one for each image.
+_SUFFIXES_BY_KIND = {
+    # Listed only to avoid reading their first bytes: there may be one for each image.
     NOT_IMAGE: "caption cls csv html json jsonl log md py safetensors tsv txt xml xmp yaml yml",
     ARRAYS: "h5 hdf hdf5 he5 npy npz tfrec tfrecord tfrecords",
     PARQUET: "arrow feather parquet",
@@ -32,14 +31,14 @@ _SUFFIXES = {
     UNREAD_ARCHIVE: "7z cbr rar",
     # Most raw photos start as a TIFF does, whose first page is only a thumbnail.
     UNREAD_IMAGE: "arw cr2 cr3 dcm dng eps exr hdr ico nef nrw orf pef psd raf rw2 sr2 srw svg",
-    IMAGE: " ".join(suffix[1:] for suffix in signatures.SUFFIXES),
+    IMAGE: " ".join(suffix[1:] for suffix in SUFFIXES),
 }
-_KINDS = {suffix: kind for kind, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
+_KINDS = {suffix: kind for kind, text in _SUFFIXES_BY_KIND.items() for suffix in text.split()}
 # Other compressions, and the volumes of a split archive.
 _UNREAD_ARCHIVE = re.compile(
     r"\.(tar\.(lz4?|lzma|lzo|z|br)|(tar(\.\w+)?|tgz|zip|7z)\.(part)?[-_]?(\d+|a[a-z])|z\d\d)$"
 )
-_MEANINGLESS = ("", ".crdownload", ".download", ".part")
+_GENERIC_SUFFIXES = ("", ".crdownload", ".download", ".part")
 _TAR_MAGIC = slice(257, 262)
 
 
@@ -56,13 +55,6 @@ def kind_by_name(path: str) -> str | None:
     return UNREAD_ARCHIVE if _UNREAD_ARCHIVE.search(name) else None
 
 
-def kind_of(path: str, read: Callable[[int], bytes]) -> str:
-    """Return a file's kind. `read` gives its first bytes, and is called only if they are needed."""
-    if kind := kind_by_name(path):
-        return kind
-    return IMAGE if signatures.looks_like_image(read(signatures.HEAD_BYTES)) else NOT_IMAGE
-
-
 def kind_of_file(root: Path, path: str) -> str:
     """Return a file's kind. One that cannot be opened may be an image, and must fail as one."""
     if kind := kind_by_name(path):
@@ -71,33 +63,31 @@ def kind_of_file(root: Path, path: str) -> str:
         return NOT_IMAGE
     try:
         with file.open("rb") as opened:
-            if signatures.looks_like_image(first_bytes(opened, signatures.HEAD_BYTES)):
+            if looks_like_image(first_bytes(opened, HEAD_BYTES)):
                 return IMAGE
             # Many other formats are zips too, and have suffixes of their own.
-            if archives.is_zip(opened) and file.suffix.lower() in _MEANINGLESS:
+            if archives.is_zip(opened) and file.suffix.lower() in _GENERIC_SUFFIXES:
                 return UNREAD_ARCHIVE
-            start = unpacked(opened).read(_TAR_MAGIC.stop)
+            start = decompressed(opened).read(_TAR_MAGIC.stop)
     except Exception as error:  # each codec raises its own
         return IMAGE if is_from_system(error) else NOT_IMAGE
     if start[_TAR_MAGIC] == b"ustar":
         return UNREAD_ARCHIVE
-    return (
-        UNREAD_IMAGE if signatures.looks_like_image(start[: signatures.HEAD_BYTES]) else NOT_IMAGE
-    )
+    return UNREAD_IMAGE if looks_like_image(start) else NOT_IMAGE
 
 
 def is_table_of_notes(path: str) -> bool:
-    """Tell whether a Parquet file's name shows that it holds captions or latents, not images."""
+    """Return whether a Parquet file's name shows that it holds captions or latents, not images."""
     return re.fullmatch(r"(metadata|latents).*\.parquet", name_of(path).lower()) is not None
 
 
-def kind_of_member(member: archives.Member, stream: IO[bytes]) -> str:
-    """Return the kind of what `archives.walk` yields. An unreadable one is taken as a file is."""
-
-    def read(size: int) -> bytes:
-        return archives.open_member(stream, member.location).read(size)
-
+def kind_of_member(member: archives.Member, stream: IO[bytes], head: bytes | None = None) -> str:
+    """Return a member's kind, as `kind_of_file` does. Pass `head` if its start is already read."""
+    if kind := kind_by_name(member.path):
+        return kind
     try:
-        return kind_of(member.path, read)
+        if head is None:
+            head = archives.open_member(stream, member.location).read(HEAD_BYTES)
     except Exception:  # each codec raises its own
         return IMAGE
+    return IMAGE if looks_like_image(head) else NOT_IMAGE

@@ -1,8 +1,7 @@
-"""Numbered sets of shards, and the parts that they lack."""
+"""Finding the missing files of a numbered set of shards."""
 
 import re
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from ...io import archives
 from .files import name_of
@@ -15,29 +14,24 @@ _SHARD = re.compile(
     rf"((.*[-_.])?({_SHARD_WORDS})[-_.]?)?\d+|.*[-_.](\d{{4,}}(_[a-z]+)?|\d+[-_]of[-_]\d+)", re.I
 )
 _MAX_PARTS = 1_000_000
-# Dates and ids have gaps too, but are mostly gaps.
+# Numbers spread more thinly than this are dates or ids, not a count.
 _MAX_SPREAD = 10
 
 
-class Gaps(NamedTuple):
-    missing: list[str]
-    doubtful: list[str]  # what may be missing from names that need not count parts
-
-
 def is_shard(path: str) -> bool:
-    """Tell whether an archive's name only counts it, as in `shard-07.tar`, and names no class."""
+    """Return whether an archive's name only numbers it, as `shard-07.tar`, and names no class."""
     return _SHARD.fullmatch(archives.without_suffix(name_of(path))) is not None
 
 
-def find_gaps(paths: Iterable[str]) -> Gaps:
-    """Find the paths that would complete each set named `-3-of-8` or padded with zeros."""
+def find_gaps(paths: Iterable[str]) -> tuple[list[str], list[str]]:
+    """Return the missing and the possibly missing paths of sets named `-3-of-8` or `-003`."""
     sets: dict[tuple[str, str], dict[int, re.Match[str]]] = {}
     for path in paths:
         if match := _OF_TOTAL.fullmatch(path):
             sets.setdefault((match[1], match[3]), {})[int(match[2])] = match
         elif _is_part(path) and (match := _NUMBERED.fullmatch(path)):
             sets.setdefault((match[1], ""), {})[int(match[2])] = match
-    gaps = Gaps([], [])
+    missing, doubtful = list[str](), list[str]()
     for (prefix, of_total), parts in sets.items():
         first, is_sure = parts[min(parts)], True
         if of_total:
@@ -52,13 +46,13 @@ def find_gaps(paths: Iterable[str]) -> Gaps:
             continue
         suffix, width = of_total + first.groups()[-1], len(first[2])
         names = [f"{prefix}{n:0{width}}{suffix}" for n in numbers if n not in parts]
-        (gaps.missing if is_sure else gaps.doubtful).extend(names)
+        (missing if is_sure else doubtful).extend(names)
         if not of_total and is_sure and min(parts) > 1:
-            gaps.doubtful.append(f"{prefix}{min(parts) - 1:0{width}}{suffix}")
-    return gaps
+            doubtful.append(f"{prefix}{min(parts) - 1:0{width}}{suffix}")
+    return missing, doubtful
 
 
 def _is_part(path: str) -> bool:
-    """Images and episodes are numbered too, but people delete those one by one."""
+    """Return whether a gap matters. People delete numbered images and episodes on purpose."""
     name = name_of(path).lower()
     return archives.is_archive(name) or ".tfrec" in name or name.startswith(("shard", "part"))

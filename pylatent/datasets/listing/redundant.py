@@ -1,6 +1,8 @@
-"""Finding what archives add to a source: nothing, if they are unpacked, copies, or only notes."""
+"""Finding the archives that add no image: those already unpacked, copies, and those with none."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import IO
 
 import xxhash
@@ -13,7 +15,7 @@ from ...io.archives import Member
 from ...io.compression import open_unpacked, unpack_alike
 from ...io.files import content_hash
 from . import kinds
-from .files import Listing, folder_of, is_in_litter, joined, name_of
+from .files import Listing, folder_of, group_paths, is_in_litter, joined, name_of
 from .numbered import is_shard
 
 # Comparing every byte of a larger archive would take minutes each time the source is opened. There,
@@ -25,21 +27,22 @@ _FIRST_IMAGES = 256
 
 
 def triage(listing: Listing, paths: list[str], loose_files: int) -> None:
-    """Tell the listing which archives hold no new image, and what is unpacked of the others."""
-    listing.explain(accounting.COPY, list(_copies(listing, paths)))
+    """Record in `listing` which archives add no image, and what is unpacked of the others."""
+    listing.explain(accounting.COPY, list(_find_copies(listing, paths)))
     # There may be too many shards to open them all, and by themselves they cannot be unpacked.
-    doubtful = [p for p in paths if p not in listing.reasons and (loose_files or not is_shard(p))]
-    files = _Files(listing) if doubtful else None
-    for path in doubtful:
-        assert files
-        comparison = _Comparison(path, files)
+    candidates = [p for p in paths if p not in listing.reasons and (loose_files or not is_shard(p))]
+    if not candidates:
+        return
+    files = _FileIndex(listing)
+    for path in candidates:
+        comparison = _Comparison(path, listing, files)
         try:
             comparison.run(min(loose_files, _FIRST_IMAGES))
         except Exception:  # a damaged one fails by name when it is read
             continue
         if not comparison.has_new_images:
-            unpacked = accounting.UNPACKED if comparison.matched else accounting.NO_IMAGES
-            listing.explain(comparison.other_data or unpacked, [path])
+            reason = accounting.UNPACKED if comparison.matched else accounting.NO_IMAGES
+            listing.explain(comparison.other_data or reason, [path])
         elif members := comparison.in_place:
             listing.unpacked_members[path] = frozenset(members)
             listing.notes.append(
@@ -48,8 +51,8 @@ def triage(listing: Listing, paths: list[str], loose_files: int) -> None:
             )
 
 
-def _copies(listing: Listing, paths: list[str]) -> Iterable[str]:
-    """Yield the archives that are there twice, as `a.tar` and `a.tar.gz`. The plain one is kept."""
+def _find_copies(listing: Listing, paths: list[str]) -> Iterable[str]:
+    """Yield each archive that repeats another, as `a.tar.gz` does `a.tar`, which is preferred."""
     kept: dict[str, str] = {}
     for path in sorted(paths, key=lambda path: not path.lower().endswith(".tar")):
         if (other := kept.setdefault(archives.without_suffix(path), path)) == path:
@@ -60,96 +63,89 @@ def _copies(listing: Listing, paths: list[str]) -> Iterable[str]:
             listing.notes.append(f"{other} and {path} differ, so neither is taken for a copy.")
 
 
-class _Files:
-    """The source's files, by name, size and content. Each is measured at most once."""
+class _FileIndex:
+    """The source's files by name, size and content. Each is measured and hashed at most once."""
 
     def __init__(self, listing: Listing) -> None:
-        self.listing = listing
-        self._by_name: dict[str, list[str]] = {}
-        self._by_size: dict[str, dict[int, dict[str, None]]] = {}
-        self._by_hash: dict[tuple[str, int], dict[int, dict[str, None]]] = {}
-        for path in listing.paths:
-            self._by_name.setdefault(name_of(path), []).append(path)
+        self._root = listing.root
+        self._by_name = group_paths(listing.paths, name_of)
+        self._by_size: dict[str, dict[int, frozenset[str]]] = {}
+        self._by_hash: dict[frozenset[str], dict[int, frozenset[str]]] = {}
 
-    def of_size(self, name: str, size: int) -> dict[str, None]:
+    def with_size(self, name: str, size: int) -> frozenset[str]:
         if name not in self._by_size and name in self._by_name:
-            sizes = self._by_size[name] = {}
-            for path in self._by_name[name]:
-                if (file := self.listing.root / path).is_file():
-                    sizes.setdefault(file.stat().st_size, {})[path] = None
-        return self._by_size.get(name, {}).get(size, {})
+            paths = (path for path in self._by_name[name] if (self._root / path).is_file())
+            self._by_size[name] = self._group(paths, lambda file: file.stat().st_size)
+        return self._by_size.get(name, {}).get(size, frozenset())
 
-    def of_content(self, name: str, size: int, digest: int) -> dict[str, None]:
-        if (name, size) not in self._by_hash:
-            hashes = self._by_hash[name, size] = {}
-            for path in self.of_size(name, size):
-                hashes.setdefault(content_hash(self.listing.root / path), {})[path] = None
-        return self._by_hash[name, size].get(digest, {})
+    def with_hash(self, paths: frozenset[str], digest: int) -> frozenset[str]:
+        if paths not in self._by_hash:
+            self._by_hash[paths] = self._group(paths, content_hash)
+        return self._by_hash[paths].get(digest, frozenset())
+
+    def _group(self, paths: Iterable[str], key: Callable[[Path], int]) -> dict[int, frozenset[str]]:
+        groups = group_paths(paths, lambda path: key(self._root / path))
+        return {value: frozenset(group) for value, group in groups.items()}
 
 
 class _Comparison:
-    """One pass over an archive. No member is read twice, as going back inflates it again."""
+    """One pass over an archive. No member is read twice, since seeking back inflates it again."""
 
-    def __init__(self, path: str, files: _Files) -> None:
-        self._path, self._files, self._listing = path, files, files.listing
-        self._is_huge = False
-        # How many members each group of equal files stands for, wherever those were moved to.
-        self.matched: dict[int, int] = {}
+    def __init__(self, path: str, listing: Listing, files: _FileIndex) -> None:
+        self._path, self._listing, self._files = path, listing, files
+        self._is_huge = self.has_new_images = False
+        # For each group of equal files, wherever they were moved to: how many members match it.
+        self.matched: Counter[frozenset[str]] = Counter()
         self.in_place: list[str] = []  # the members that lie where unpacking would put them
-        self.has_new_images = False
         self.other_data: str | None = None
 
-    def run(self, patience: int) -> None:
-        """`patience` is the number of new images after which to stop, if none has been matched."""
+    def run(self, max_misses: int) -> None:
+        """Compare the members. Stop after `max_misses` new images if none has matched."""
         file = self._listing.root / self._path
         if not file.is_file():  # opening a pipe would hang
             raise ValueError
         self._is_huge = file.stat().st_size > MAX_COMPARED_BYTES
         with open_unpacked(file) as opened:
-            for member, stream in archives.walk(opened, self._enters):
+            for member, stream in archives.walk(opened, self._should_enter):
                 kind = self._new_kind(member, stream)
                 if kind in (kinds.IMAGE, kinds.ARCHIVE):
-                    self.has_new_images, patience = True, patience - 1
-                    if patience < 0 and not self.matched:
+                    self.has_new_images, max_misses = True, max_misses - 1
+                    if max_misses < 0 and not self.matched:
                         return
                 elif kind in kinds.DATA:
                     self.other_data = kind
 
-    def _enters(self, member: Member, stream: IO[bytes]) -> bool:
-        return not self._is_left_out(member) and not self._match(member, stream)[0]
+    def _should_enter(self, member: Member, stream: IO[bytes]) -> bool:
+        return not self._is_ignored(member) and not self._match(member, stream)[0]
 
-    def _is_left_out(self, member: Member) -> bool:
+    def _is_ignored(self, member: Member) -> bool:
         return is_in_litter(member.path) or self._listing.excludes.member(self._path, member.path)
 
     def _new_kind(self, member: Member, stream: IO[bytes]) -> str | None:
         """Return a member's kind, unless the source has it already."""
         kind = kinds.kind_by_name(member.path)
-        if member.is_folder or self._is_left_out(member) or kind == accounting.NOT_IMAGE:
+        if member.is_folder or self._is_ignored(member) or kind == accounting.NOT_IMAGE:
             return None
         if kind == kinds.ARCHIVE:  # one that was not entered
             return kind if member.problem else None
         is_matched, head = self._match(member, stream)
-        if is_matched:
-            return None
-        if head is None:
-            return kinds.kind_of_member(member, stream)
-        return kinds.kind_of(member.path, lambda _: head)
+        return None if is_matched else kinds.kind_of_member(member, stream, head)
 
     def _match(self, member: Member, stream: IO[bytes]) -> tuple[bool, bytes | None]:
-        """Return whether it lies unpacked, and its first bytes if it had to be read."""
+        """Return whether a member is already unpacked, and its first bytes if it had to be read."""
         name, size, head = name_of(member.path), member.location.size, None
-        same = {} if member.problem else self._files.of_size(name, size)
+        same = frozenset[str]() if member.problem else self._files.with_size(name, size)
         if same and not (self._is_huge and name.lower().endswith(_SIZED_BY_CONTENT)):
             opened = archives.open_member(stream, member.location)
             digest = xxhash.xxh3_64(head := opened.read(HEAD_BYTES))
             while block := opened.read(1 << 20):
                 digest.update(block)
-            same = self._files.of_content(name, size, int.from_bytes(digest.digest(), signed=True))
+            same = self._files.with_hash(same, int.from_bytes(digest.digest(), signed=True))
         # A file stands for one member, even if others have the same bytes.
-        if (count := self.matched.get(id(same), 0)) >= len(same):
+        if self.matched[same] >= len(same):
             return False, head
-        self.matched[id(same)] = count + 1
-        homes = folder_of(self._path), archives.without_suffix(self._path)
-        if any(joined(home, member.path) in same for home in homes):
+        self.matched[same] += 1
+        folders = folder_of(self._path), archives.without_suffix(self._path)
+        if any(joined(folder, member.path) in same for folder in folders):
             self.in_place.append(member.path)
         return True, head

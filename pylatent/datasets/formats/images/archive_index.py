@@ -1,6 +1,7 @@
 """One pass over an archive, to find its rows and to account for its other members."""
 
 from codecs import BOM_UTF8
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -17,48 +18,50 @@ from ....io import archives
 from ....io.archives import NOWHERE, Member, Parents
 from ....io.compression import open_unpacked
 from ...listing import kinds
-from ...listing.files import folder_of, without_data
+from ...listing.files import find_empty_folders, folder_of
 from ...options import Options
 from . import webdataset
-from .webdataset import Sample
+from .webdataset import Sample, key_of
 
-# From a member's path to why it is not even looked at, if it is not.
-Reason = Callable[[str], str | None]
+# From a member's path to why it is skipped unread, or None.
+SkipReason = Callable[[str], str | None]
 
 _MAX_LABEL_BYTES = 64
 
 
 class ArchiveIndex(NamedTuple):
-    """Each row of an archive, in the order of its members."""
+    """An archive's rows, in the order of its members."""
 
     keys: list[str]
     locations: Int64s  # (rows, 5), as `archives.Location`
     labels: Int64s  # from members such as `.cls`
     homes: list[tuple[str, Parents]]  # each distinct folder, and the archives that it is nested in
-    home_numbers: Int64s
+    home_numbers: Int64s  # each row's index in `homes`
     problems: dict[str, str]  # by key
     repeats: frozenset[int]  # the rows whose member has the name of an earlier one
     unread: Tally
     excluded_hash: int  # of the images that are excluded; 0 for none
     empty_folders: list[str]
-    other_data: dict[str, str]  # a member of each kind that may hold images, and is no image's own
+    other_data: dict[str, str]  # by kind: a member that may hold images, and is in no sample
     has_tiffs: bool
 
     @property
     def has_labels(self) -> bool:
+        """Whether any row has a label member."""
         return bool((self.labels >= 0).any())
 
 
-def index_archive(file: Path, path: str, options: Options, reason: Reason) -> ArchiveIndex:
-    scan = _Scan(file, path, options, reason)
+def index_archive(file: Path, path: str, options: Options, reason: SkipReason) -> ArchiveIndex:
+    """Index the archive in `file`, whose path in the source is `path`."""
+    indexer = _Indexer(file, path, options, reason)
     with open_unpacked(file) as opened:
         for member, stream in archives.walk(opened, lambda member, _: not reason(member.path)):
-            scan.add(member, stream)
-    return scan.index()
+            indexer.add(member, stream)
+    return indexer.index()
 
 
-class _Scan:
-    def __init__(self, file: Path, path: str, options: Options, reason: Reason) -> None:
+class _Indexer:
+    def __init__(self, file: Path, path: str, options: Options, reason: SkipReason) -> None:
         self._file, self._path, self._reason = file, path, reason
         self._field = options.key and options.key.lower()
         label_key = options.label_key
@@ -69,10 +72,10 @@ class _Scan:
         self._others: list[str] = []
         self._excluded: list[str] = []
         self._labels: dict[str, tuple[str, int]] = {}
-        self._whole_names: list[Sample] = []  # the rows that are no WebDataset samples
-        self._repeats: dict[str, int] = {}
+        self._loose_rows: list[Sample] = []  # not WebDataset samples, so keyed by their path
+        self._repeats: Counter[str] = Counter()
         self._folders: list[str] = []
-        self._data: dict[str, str] = {}  # each one's kind
+        self._data_kinds: dict[str, str] = {}  # by path
         self._unread: Tally = {}
 
     def add(self, member: Member, stream: IO[bytes]) -> None:
@@ -104,13 +107,13 @@ class _Scan:
             self._others += [path] if has_samples else []
             self._ignore(kind, path)
             if kind in kinds.DATA and not kinds.is_table_of_notes(path):
-                self._data[path] = kind
+                self._data_kinds[path] = kind
         elif path in self._members:
-            self._repeats[path] = self._repeats.get(path, 0) + 1
+            self._repeats[path] += 1
         elif kind == kinds.IMAGE and has_samples:
             self._images.append(path)
         else:
-            self._whole_names.append(Sample(path, path))
+            self._loose_rows.append(Sample(path, path))
         self._members.setdefault(path, member)
 
     def index(self) -> ArchiveIndex:
@@ -130,7 +133,7 @@ class _Scan:
             )
         except Ambiguous as error:
             raise Ambiguous(f"{self._file}: {error}") from None
-        by_path = {sample.path: sample for sample in samples + self._whole_names}
+        by_path = {sample.path: sample for sample in samples + self._loose_rows}
         rows, repeats = list[Sample](), list[int]()
         locations, home_numbers, problems = [], [], {}
         homes: dict[tuple[str, Parents], int] = {}
@@ -146,7 +149,7 @@ class _Scan:
             home = homes.setdefault((folder_of(path), member.parents), len(homes))
             home_numbers += [home] * (1 + copies)
         excluded = "\0".join(self._excluded).encode(errors="surrogateescape")
-        keys = {webdataset.key_of(path) for path in by_path} if self._data else set()
+        keys = {key_of(path) for path in by_path} if self._data_kinds else set()
         return ArchiveIndex(
             keys=[sample.key for sample in rows],
             locations=np.array(locations, np.int64).reshape(-1, len(NOWHERE)),
@@ -157,8 +160,8 @@ class _Scan:
             repeats=frozenset(repeats),
             unread=self._unread,
             excluded_hash=xxhash.xxh3_64_intdigest(excluded) >> 1 if excluded else 0,
-            empty_folders=without_data(self._folders, self._members) if self._folders else [],
-            other_data={k: p for p, k in self._data.items() if webdataset.key_of(p) not in keys},
+            empty_folders=find_empty_folders(self._folders, self._members) if self._folders else [],
+            other_data={k: p for p, k in self._data_kinds.items() if key_of(p) not in keys},
             has_tiffs=any(path.lower().endswith((".tif", ".tiff")) for path in by_path),
         )
 

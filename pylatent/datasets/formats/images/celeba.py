@@ -6,7 +6,7 @@ import stat
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from operator import getitem
+from operator import getitem, not_
 from pathlib import Path
 from typing import TypeVar
 
@@ -16,13 +16,12 @@ from ...listing.files import name_of
 
 T = TypeVar("T")
 
-LIST_NAMES: tuple[str, ...] = ("list_eval_partition", "list_attr_celeba", "identity_celeba")
-
-_PARTITIONS = ("train", "val", "test")
-_PARTITION_WORDS = ("partition", "split")
-_IDENTITY_WORDS = ("identity", "person", "celeb", "label")
+_PARTITIONS: dict[int | None, str] = {0: "train", 1: "val", 2: "test"}
+_IDENTITIES = range(1, 2**32)
+_PARTITION_HEADERS = ("partition", "split")
+_IDENTITY_HEADERS = ("identity", "person", "celeb", "label")
 _SIGNS: dict[int | None, int] = {1: 1, -1: 0}
-_BITS: dict[int | None, int] = {1: 1, 0: 0}
+_SIGNS_OR_BITS = _SIGNS | {0: 0}
 _IMAGE_NAME = re.compile(r".+\.(jpe?g|png|webp|avif|bmp|tiff?)", re.IGNORECASE)
 _IMAGE_HEADER = re.compile(r"(image|img|file|path|name).*|id", re.IGNORECASE)
 # The names that pandas gives an index column.
@@ -34,7 +33,7 @@ _ROWS_SAMPLED = 1000
 
 @dataclass
 class CelebA:
-    """What the lists say of each image, by its stem: they say .jpg for the PNG edition too."""
+    """The lists' contents, by image stem: they say .jpg for the PNG edition too."""
 
     partitions: dict[str, str] = field(default_factory=dict)
     identities: dict[str, int] = field(default_factory=dict)  # counted from 0
@@ -66,12 +65,8 @@ def read_celeba(files: Sequence[Path]) -> CelebA:
     """Read the files whose stem is in `LIST_NAMES`. Two copies of a list must not contradict."""
     celeba = CelebA()
     for file in files:
-        if (kind := file.stem.lower()) == "list_eval_partition":
-            _add_partitions(celeba, _Table(file))
-        elif kind == "identity_celeba":
-            _add_identities(celeba, _Table(file))
-        elif kind == "list_attr_celeba":
-            _add_attributes(celeba, _Table(file))
+        if (name := file.stem.lower()) in _READERS:
+            _READERS[name](celeba, _Table(file))
     return celeba
 
 
@@ -84,27 +79,21 @@ class _Table:
         for first, (_, line) in enumerate(lines):  # noqa: B007
             self._delimiter = max(",;\t", key=line.count) if re.search("[,;\t]", line) else ""
             cells = self._split(line)
-            images = [place for place, cell in enumerate(cells) if _IMAGE_NAME.fullmatch(cell)]
+            images = [n for n, cell in enumerate(cells) if _IMAGE_NAME.fullmatch(cell)]
             if images:
                 break
         else:
             raise PylatentError(
                 f"{file}: lists no images. Restore it, or move it out of the source."
             )
-        self._lines, self._image_place = lines[first:], images[0]
+        self._lines, self._image_column = lines[first:], images[0]
         # The published attributes start with the number of rows.
         above = [(number, line) for number, line in lines[:first] if not line.isdigit()]
         self.header = self._header(*above[-1], len(cells)) if above else []
         self._width = max(len(self.header), len(cells))
-        # The columns that may hold values.
-        self.places = [
-            place
-            for place in range(self._width)
-            if place != self._image_place
-            and not (
-                _INDEX_HEADER.fullmatch(self.header[place]) if self.header else not cells[place]
-            )
-        ]
+        # Values are in the columns that are neither the image's name nor an index.
+        is_index = map(_INDEX_HEADER.fullmatch, self.header) if self.header else map(not_, cells)
+        self.columns = [n for n, skip in enumerate(is_index) if not skip and n != images[0]]
 
     def _split(self, line: str) -> list[str]:
         if not self._delimiter:
@@ -117,12 +106,12 @@ class _Table:
 
     def _header(self, number: int, line: str, width: int) -> list[str]:
         """Return a name for each column, or none if the line is only a title."""
-        names, place = self._split(line), self._image_place
+        names, column = self._split(line), self._image_column
         if names == ["0", "1"] or (width == 2 and len(names) > 2 and not self._delimiter):
             return []  # pandas' names for unnamed columns, or a title
         if any(map(_NUMBER.fullmatch, names[1:])):
             raise self._bad_line(number, line, "its values")
-        names_image = place < len(names) and _IMAGE_HEADER.fullmatch(names[place])
+        names_image = column < len(names) and _IMAGE_HEADER.fullmatch(names[column])
         if not (names_image or (len(names) == width and (self._delimiter or width == 2))):
             names.insert(0, "")  # the published header leaves out the first column
         # Between spaces no cell can be empty, so a header of another length would be misaligned.
@@ -136,15 +125,15 @@ class _Table:
             "Correct it, or restore the file."
         )
 
-    def place_of(self, words: Sequence[str]) -> int:
-        """Return the only column of values, or else the one that is named with one of the words."""
-        if len(self.places) == 1:
-            return self.places[0]
+    def find_column(self, words: Sequence[str]) -> int:
+        """Return the only column of values, or else the one whose header has one of `words`."""
+        if len(self.columns) == 1:
+            return self.columns[0]
         for word in words if self.header else ():
-            places = [place for place in self.places if word in self.header[place].lower()]
-            places = [place for place in places if self.header[place].lower() == word] or places
-            if len(places) == 1:
-                return places[0]
+            columns = [n for n in self.columns if word in self.header[n].lower()]
+            columns = [n for n in columns if self.header[n].lower() == word] or columns
+            if len(columns) == 1:
+                return columns[0]
         raise PylatentError(
             f"{self.file}: does not show which column is the {words[0]}. "
             f"Give it a header in which one column is named {words[0]}."
@@ -153,7 +142,7 @@ class _Table:
     def sample(self) -> list[list[str]]:
         """Return the first cells of each column."""
         rows = [self._cells(line) for _, line in self._lines[:_ROWS_SAMPLED]]
-        return [[row[place] for row in rows] for place in range(self._width)]
+        return [[row[column] for row in rows] for column in range(self._width)]
 
     def _cells(self, line: str) -> list[str]:
         cells = self._split(line)
@@ -169,7 +158,7 @@ class _Table:
         """Add each row's value and file name under the image's stem."""
         for number, line in self._lines:
             cells = self._cells(line)
-            name = cells[self._image_place]
+            name = cells[self._image_column]
             try:
                 if any(cells[self._width :]) or not _IMAGE_NAME.fullmatch(name):
                     raise ValueError
@@ -191,57 +180,59 @@ def _integer(cell: str) -> int | None:
     return int(float(cell)) if _NUMBER.fullmatch(cell) and float(cell).is_integer() else None
 
 
-def _within(cell: str, lowest: int, highest: int) -> int:
-    if (number := _integer(cell)) is None or not lowest <= number <= highest:
-        raise ValueError
-    return number
-
-
 def _add_partitions(celeba: CelebA, table: _Table) -> None:
-    place = table.place_of(_PARTITION_WORDS)
+    column = table.find_column(_PARTITION_HEADERS)
 
     def parse(cells: list[str]) -> str:
-        return _PARTITIONS[_within(cells[place], 0, 2)]
+        return _PARTITIONS[_integer(cells[column])]
 
     table.fill(celeba.partitions, celeba.names, parse, "0, 1 or 2")
 
 
 def _add_identities(celeba: CelebA, table: _Table) -> None:
-    place = table.place_of(_IDENTITY_WORDS)
+    column = table.find_column(_IDENTITY_HEADERS)
 
     def parse(cells: list[str]) -> int:
-        return _within(cells[place], 1, 2**32 - 1) - 1
+        return _IDENTITIES.index(_integer(cells[column]) or 0)
 
     table.fill(celeba.identities, celeba.names, parse, "an identity counted from 1")
 
 
 def _add_attributes(celeba: CelebA, table: _Table) -> None:
     """Read the columns that hold 1 and -1, or 1 and 0. Any other is not an attribute."""
-    columns: dict[str, tuple[int, dict[int | None, int]]] = {}
-    sample, names, either = table.sample(), [], _SIGNS | _BITS
-    for place in table.places if table.header else ():
-        name, numbers = table.header[place], list(map(_integer, sample[place]))
-        # Loosely, so that an attribute with misspelled values fails and is not left out.
-        is_binary = 2 * sum(number in either for number in numbers) >= len(numbers) or (
-            1 in numbers and len(set(sample[place])) == 2
+    found: dict[str, tuple[int, dict[int | None, int]]] = {}  # by name: the column and its coding
+    sample, names = table.sample(), []
+    for column in table.columns if table.header else ():
+        name, numbers = table.header[column], list(map(_integer, sample[column]))
+        # A loose test, so that an attribute with misspelled values fails and is not skipped.
+        is_binary = 2 * sum(number in _SIGNS_OR_BITS for number in numbers) >= len(numbers) or (
+            1 in numbers and len(set(sample[column])) == 2
         )
-        if is_binary and name.lower() not in (*_PARTITION_WORDS, "identity"):
-            columns[name.lower()] = place, _SIGNS if -1 in numbers else either
+        if is_binary and name.lower() not in (*_PARTITION_HEADERS, "identity"):
+            found[name.lower()] = column, _SIGNS if -1 in numbers else _SIGNS_OR_BITS
             names.append(name)
-    if not names or len(columns) < len(names):
+    if not names or len(found) < len(names):
         raise PylatentError(
             f"{table.file}: needs a header that names each attribute once, above columns of 1 and "
             "-1. Restore the file."
         )
     celeba.attribute_names = celeba.attribute_names or names
     wanted = [name.lower() for name in celeba.attribute_names]
-    if set(wanted) != set(columns):
+    if set(wanted) != set(found):
         raise PylatentError(
             f"{table.file}: has other attributes than another copy of the list. Keep only one."
         )
-    places, codes = zip(*(columns[name] for name in wanted), strict=True)
+    columns, codes = zip(*(found[name] for name in wanted), strict=True)
 
     def parse(cells: list[str]) -> bytes:
-        return bytes(map(getitem, codes, map(_integer, map(cells.__getitem__, places))))
+        return bytes(map(getitem, codes, map(_integer, map(cells.__getitem__, columns))))
 
     table.fill(celeba.attributes, celeba.names, parse, "1 or -1 for each attribute")
+
+
+_READERS = {
+    "list_eval_partition": _add_partitions,
+    "list_attr_celeba": _add_attributes,
+    "identity_celeba": _add_identities,
+}
+LIST_NAMES = tuple(_READERS)

@@ -1,4 +1,4 @@
-"""The splits and classes that the folders of images stand for."""
+"""Inferring splits and classes from the folders that hold images."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -8,17 +8,19 @@ from ....errors import Ambiguous
 from ...listing.files import folder_of, name_of
 from ...listing.splits import FOLDER_SPLITS, SPLIT_NAMES, split_of_folder
 
-# Each folder that has images, with its parts from the level that is being looked at.
-Below = dict[str, list[str]]
+# For each folder that has images: the parts of its path, from the current level down.
+_Tree = dict[str, list[str]]
 
-# Beside a split these are not classes, and as the only folder neither are these.
+# Beside a split, these are not classes.
 _BESIDE_SPLITS = re.compile(
     r"(un(label+ed|sup\w*)|samples?|examples?|previews?|pred\w*|assets|docs|figures)[-_]?\d*"
 )
-_WRAPPERS = frozenset({"data", "dataset", "images", "img", "imgs", "jpegimages"})
+_WRAPPERS = frozenset({"data", "dataset", "images", "img", "imgs", "jpegimages"})  # not classes
 
 
 class Folders(NamedTuple):
+    """The classes, and each folder's label and split."""
+
     classes: list[str]  # sorted as torchvision's ImageFolder sorts them
     labels: dict[str, int]  # by folder
     splits: dict[str, str]  # by folder
@@ -33,49 +35,49 @@ def read_folders(
         empty: folders with no files. One beside classes is a class too, and keeps its number.
         levels: what each level of folders is, if the user has said so.
     """
-    below = {folder: folder.split("/") for folder in sorted(set(folders) - {""})}
-    splits, classes = _inferred(below) if levels is None else _stated(below, levels)
+    tree = {folder: folder.split("/") for folder in sorted(set(folders) - {""})}
+    splits, classes = _infer(tree) if levels is None else _from_levels(tree, levels)
     # `classes` has the parts from each folder's class down, so the rest is that class's parent.
-    homes = {"/".join(below[folder][: -len(parts)]) for folder, parts in classes.items()}
+    parents = {"/".join(tree[folder][: -len(parts)]) for folder, parts in classes.items()}
     names = {parts[0] for parts in classes.values()}
     # One archive may have an empty folder whose images are in another.
-    used = {"/".join(parts[: n + 1]) for parts in below.values() for n in range(len(parts))}
-    names |= {name_of(folder) for folder in set(empty) - used if folder_of(folder) in homes}
+    used = {"/".join(parts[: n + 1]) for parts in tree.values() for n in range(len(parts))}
+    names |= {name_of(folder) for folder in set(empty) - used if folder_of(folder) in parents}
     numbers = {name: number for number, name in enumerate(sorted(names))}
     return Folders(list(numbers), {f: numbers[parts[0]] for f, parts in classes.items()}, splits)
 
 
-def _stated(below: Below, levels: tuple[str, ...]) -> tuple[dict[str, str], Below]:
-    def from_level(kind: str) -> Below:
-        return _deeper(below, levels.index(kind)) if kind in levels else {}
+def _from_levels(tree: _Tree, levels: tuple[str, ...]) -> tuple[dict[str, str], _Tree]:
+    def from_level(kind: str) -> _Tree:
+        return _descend(tree, levels.index(kind)) if kind in levels else {}
 
     splits = {folder: _split_name(parts[0]) for folder, parts in from_level("split").items()}
     return splits, from_level("class")
 
 
-def _inferred(below: Below) -> tuple[dict[str, str], Below]:
-    """Below any folders that only wrap the rest: splits and then classes, or the reverse."""
-    below = _unwrapped(below)
-    tops = _by_top(below)
+def _infer(tree: _Tree) -> tuple[dict[str, str], _Tree]:
+    """Find splits and then classes, or the reverse, below any folders that only wrap the rest."""
+    tree = _strip_wrappers(tree)
+    tops = _subtrees(tree)
     if _are_splits(tops):
-        splits = {folder: _split_name(parts[0]) for folder, parts in below.items()}
+        splits = {folder: _split_name(parts[0]) for folder, parts in tree.items()}
         return splits, _classes_in_splits(tops)
-    inner_splits = {name: _plain_splits(inner) for name, inner in tops.items()}
+    inner_splits = {name: _exact_splits(inner) for name, inner in tops.items()}
     if tops and all(inner_splits.values()):
-        return {folder: _split_name(x[0]) for folder, x in _deeper(below).items()}, below
+        return {folder: _split_name(p[0]) for folder, p in _descend(tree).items()}, tree
     for name, found in inner_splits.items():
         if len(found) > 1 or (found and not all(map(_tops, tops.values()))):
-            other = next(other for other, some in inner_splits.items() if not some)
+            other = next(other for other, held in inner_splits.items() if not held)
             raise _ambiguous(f"{name} holds splits, but {other} does not", "any/split/class")
-    return {}, {} if len(tops) == 1 and min(tops).lower() in _WRAPPERS else below
+    return {}, {} if len(tops) == 1 and min(tops).lower() in _WRAPPERS else tree
 
 
-def _are_splits(tops: dict[str, Below]) -> bool:
-    """Tell whether these folders are splits, given what is in each. `train` is a class too."""
+def _are_splits(tops: dict[str, _Tree]) -> bool:
+    """Return whether these folders are splits, given what is in each. `train` is a class too."""
     named = {name: split for name in tops if (split := split_of_folder(name))}
     distinct = len(set(named.values()))
     if distinct < 2:  # `freight_train` is a split only beside others like it
-        named = {name: split for name, split in named.items() if _is_plain_split(name)}
+        named = {name: split for name, split in named.items() if _is_exact_split(name)}
     others = [name for name in tops if name not in named]
     if not named:
         return False
@@ -97,19 +99,19 @@ def _are_splits(tops: dict[str, Below]) -> bool:
     return False
 
 
-def _is_plain_split(name: str) -> bool:
+def _is_exact_split(name: str) -> bool:
     return re.sub(r"20\d\d$", "", name.lower()) in SPLIT_NAMES  # as COCO's val2017
 
 
-def _plain_splits(below: Below) -> set[str]:
-    return {name for name in _tops(below) if _is_plain_split(name)}
+def _exact_splits(tree: _Tree) -> set[str]:
+    return {name for name in _tops(tree) if _is_exact_split(name)}
 
 
-def _classes_in_splits(tops: dict[str, Below]) -> Below:
-    """Where some splits have several classes, `test/images` and `samples/epoch1` have none."""
+def _classes_in_splits(tops: dict[str, _Tree]) -> _Tree:
+    """Find the classes. Beside splits with several, `test/images` and `samples/1` have none."""
     direct = {name for inner in tops.values() if len(_tops(inner)) > 1 for name in _tops(inner)}
-    own = {name: _deeper(inner, 0) for name, inner in tops.items()}
-    own |= {name: _unwrapped(inner) for name, inner in own.items() if not _tops(inner) & direct}
+    own = {name: _descend(inner, 0) for name, inner in tops.items()}
+    own |= {name: _strip_wrappers(sub) for name, sub in own.items() if not _tops(sub) & direct}
     naming = [inner for name, inner in own.items() if split_of_folder(name)]
     several = [inner for inner in naming if len(_tops(inner)) > 1]
     names = {name for inner in several or naming for name in _tops(inner)}
@@ -120,35 +122,36 @@ def _classes_in_splits(tops: dict[str, Below]) -> Below:
     for split, inner in tops.items():
         for folder, parts in inner.items():
             candidates = [own[split].get(folder, []), *(parts[n:] for n in range(len(parts)))]
-            if found := next((some for some in candidates if some and some[0] in names), None):
+            if found := next((tail for tail in candidates if tail and tail[0] in names), None):
                 classes[folder] = found
     return classes
 
 
-def _unwrapped(below: Below) -> Below:
-    while len(tops := _tops(below)) == 1:
-        deeper = _deeper(below)
-        is_bare = len(deeper) == len(below)  # no image lies directly in it
-        is_wrapper = is_bare or len(_tops(deeper)) > 1 or _plain_splits(deeper)
-        if _is_plain_split(min(tops)) or not is_wrapper:
+def _strip_wrappers(tree: _Tree) -> _Tree:
+    while len(tops := _tops(tree)) == 1:
+        deeper = _descend(tree)
+        is_bare = len(deeper) == len(tree)  # no image lies directly in it
+        is_wrapper = is_bare or len(_tops(deeper)) > 1 or _exact_splits(deeper)
+        if _is_exact_split(min(tops)) or not is_wrapper:
             break
-        below = deeper
-    return below
+        tree = deeper
+    return tree
 
 
-def _tops(below: Below) -> set[str]:
-    return {parts[0] for parts in below.values() if parts}
+def _tops(tree: _Tree) -> set[str]:
+    """Return the names at the current level."""
+    return {parts[0] for parts in tree.values() if parts}
 
 
-def _by_top(below: Below) -> dict[str, Below]:
-    tops: dict[str, Below] = {}
-    for folder, (top, *parts) in below.items():
+def _subtrees(tree: _Tree) -> dict[str, _Tree]:
+    tops: dict[str, _Tree] = {}
+    for folder, (top, *parts) in tree.items():
         tops.setdefault(top, {})[folder] = parts
     return tops
 
 
-def _deeper(below: Below, levels: int = 1) -> Below:
-    return {folder: parts[levels:] for folder, parts in below.items() if parts[levels:]}
+def _descend(tree: _Tree, levels: int = 1) -> _Tree:
+    return {folder: parts[levels:] for folder, parts in tree.items() if parts[levels:]}
 
 
 def _split_name(folder: str) -> str:
@@ -157,6 +160,6 @@ def _split_name(folder: str) -> str:
 
 def _ambiguous(problem: str, levels: str) -> Ambiguous:
     return Ambiguous(
-        f"of its folders, {problem}. Say what each level is with `folders`, such as {levels} or "
-        "class; or leave some out with `exclude`."
+        f"of its folders, {problem}. Say what each level is, as in `folders={levels!r}` or "
+        "`folders='class'`, or leave some out with `exclude`."
     )

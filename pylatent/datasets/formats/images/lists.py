@@ -1,4 +1,4 @@
-"""The text files beside CelebA's and DTD's images."""
+"""Finding the text files that list CelebA's and DTD's images."""
 
 import re
 from pathlib import Path
@@ -25,12 +25,12 @@ def find_celeba(listing: Listing) -> CelebA:
 
 
 def read_dtd_splits(listing: Listing, paths: list[str]) -> dict[str, list[str]]:
-    """`train`, `val` and `test` are the first of ten partitions; `train2` and so on the rest."""
+    """Read DTD's splits. Of its ten partitions `train` is the first, `train2` the second, etc."""
     splits = {}
     for match in filter(None, map(_DTD_LIST.fullmatch, listing.ending_in(".txt"))):
-        home, split, partition = match.groups()
+        folder, split, partition = match.groups()
         lines = read_lines(listing.root / match[0])
-        named = (f"{home}images/{line}".replace("\\", "/") for _, line in lines)
+        named = (f"{folder}images/{line}".replace("\\", "/") for _, line in lines)
         listed = dict.fromkeys(path for path in named if not listing.excludes(path))
         found = dict.fromkeys(path for path in paths if path in listed)
         if not found:  # another kind of file, such as a detector's boxes for train1.jpg

@@ -1,4 +1,4 @@
-"""WebDataset's rule for a tar: the members that share a name, but for suffixes, are one sample."""
+"""WebDataset's rule for a tar: members whose names differ only in suffixes are one sample."""
 
 import re
 from collections import Counter
@@ -12,7 +12,7 @@ LABEL_FIELDS = ("cls", "cls.txt", "class", "label")
 
 # The last suffix, and those before it that start with a letter: `.depth.png`, but not `.05.jpg`.
 _FIELD = re.compile(r"(\.[^\W\d][^./]*)*\.[^./]*$")
-_NOTES = re.compile(
+_METADATA_NAMES = re.compile(
     "readme|licen[cs]e|notes|meta(data)?|info|stats|index|manifest|config|classes|labels|captions|"
     "annotations|train|val|test",
     re.IGNORECASE,
@@ -20,17 +20,20 @@ _NOTES = re.compile(
 
 
 class Sample(NamedTuple):
+    """A row of an archive."""
+
     key: str  # what follows the archive's path in its id
-    path: str  # of its image, or of what it has in place of one
+    path: str  # of its image, or of another of its members if that is missing
     label: int = -1
-    problem: str = ""
+    problem: str = ""  # why it cannot be read and what to do
 
 
 def key_of(path: str) -> str:
+    """Return the key of a member's sample: its path without the field."""
     return _FIELD.sub("", path)
 
 
-def _first_part(path: str) -> str:
+def _before_first_dot(path: str) -> str:
     return path[: len(path) - len(name_of(path))] + name_of(path).partition(".")[0]
 
 
@@ -45,8 +48,8 @@ def without_field(path: str, fields: Iterable[str]) -> str | None:
 
 
 def is_field(path: str, field: str) -> bool:
-    """Tell whether `field` is a member's whole suffix. `jpg` is not that of `1.depth.jpg`."""
-    return without_field(path, [field]) in (key_of(path), _first_part(path))
+    """Return whether `field` is a member's whole suffix. `jpg` is not that of `1.depth.jpg`."""
+    return without_field(path, [field]) in (key_of(path), _before_first_dot(path))
 
 
 def group_samples(
@@ -68,49 +71,49 @@ def group_samples(
     keys = [path[: -len(field) - 1] for path in images] if field else list(map(key_of, images))
     present = {*keys, *map(key_of, excluded)}
     if len(set(keys)) < len(keys):
-        keys = _distinct(images, keys)
+        keys = _unique_keys(images, keys)
     samples, used = [], set()
     for key, path in zip(keys, images, strict=True):
-        names = (_stem(path), key, key_of(path), _first_part(path)) if labels else ()
+        names = (_stem(path), key, key_of(path), _before_first_dot(path)) if labels else ()
         name = next(filter(labels.__contains__, names), None)
         samples.append(Sample(key, path, -1 if name is None else labels[name][1]))
         used.add(name)
     unused = {path: label for name, (path, label) in labels.items() if name not in used}
-    for path in [*unused, *other_images, *_companions(others, present)]:
-        if (key := key_of(path)) not in present and _first_part(path) not in present:
+    for path in [*unused, *other_images, *_orphans(others, present)]:
+        if (key := key_of(path)) not in present and _before_first_dot(path) not in present:
             present.add(key)
             problem = (
-                f"its {field or 'image'} is missing. Add that, or `exclude={name_of(path)!r}`."
+                f"its {field or 'image'} is missing. Add it, or use `exclude={name_of(path)!r}`."
             )
             samples.append(Sample(key, path, unused.get(path, -1), problem))
     return samples
 
 
-def _companions(others: Sequence[str], keys: set[str]) -> list[str]:
-    """Return the members that are named like a sample's, with a suffix that most samples have."""
+def _orphans(others: Sequence[str], keys: set[str]) -> list[str]:
+    """Return the members with no image that look like the captions of most other samples."""
     pairs = [(key := key_of(path), path[len(key) :]) for path in others]
     usual = Counter(suffix for key, suffix in pairs if key in keys)
     strays = [(k, suffix) for k, suffix in pairs if k not in keys and 2 * usual[suffix] > len(keys)]
-    forms = set(map(_form, keys)) if strays else set()
+    patterns = set(map(_key_pattern, keys)) if strays else set()
     return [
         key + suffix
         for key, suffix in strays
-        if _form(key) in forms and not _NOTES.fullmatch(name_of(key))
+        if _key_pattern(key) in patterns and not _METADATA_NAMES.fullmatch(name_of(key))
     ]
 
 
-def _form(key: str) -> tuple[int, bool, bool]:
+def _key_pattern(key: str) -> tuple[int, bool, bool]:
     return key.count("/"), name_of(key).isdigit(), any(map(str.isdigit, name_of(key)))
 
 
-def _distinct(images: Sequence[str], keys: list[str]) -> list[str]:
-    """Lengthen the keys that several images share, unless those are the fields of a sample."""
+def _unique_keys(images: Sequence[str], keys: list[str]) -> list[str]:
+    """Lengthen the keys that several images share. Raise if those are fields of one sample."""
     suffixes: dict[str, list[str]] = {}
     for key, path in zip(keys, images, strict=True):
         suffixes.setdefault(key, []).append(path[len(key) + 1 :].lower())
-    patterns = Counter(frozenset(some) for some in suffixes.values() if len(set(some)) > 1)
+    patterns = Counter(frozenset(group) for group in suffixes.values() if len(set(group)) > 1)
     for pattern, count in patterns.most_common(1):
-        key = next(key for key, some in suffixes.items() if pattern == set(some))
+        key = next(key for key, group in suffixes.items() if pattern == set(group))
         # Fields recur, where the parts of `www.example.com.png` do not.
         if 2 * count >= len(suffixes) and (count > 1 or name_of(key).isdigit()):
             raise Ambiguous(
