@@ -1,4 +1,4 @@
-"""Turning an image of any format into a frame: scaled to bytes, opaque, upright and fitted."""
+"""Decoding an image file of any format to uint8 pixels: opaque, upright and resized."""
 
 from collections.abc import Callable
 
@@ -11,14 +11,14 @@ from .codecs import heic, jpeg, pillow, png, tiff
 from .codecs.bitmap import BadImage, Bitmap
 from .fit import MAX_PIXELS, Fitting, Frames
 from .pixels import BYTES, Pixels, Range
-from .signatures import is_heic, is_jpeg, is_png, is_tiff
+from .signatures import codec_of
 
 MAX_FILE_BYTES = 1 << 30
 
-_READERS = (is_jpeg, jpeg.read), (is_png, png.read), (is_tiff, tiff.read), (is_heic, heic.read)
-_WORDS: Range = (0.0, 65535.0)
-# What turns an image of each EXIF orientation upright.
-_TURNS = {
+_READERS = {"jpeg": jpeg.read, "png": png.read, "tiff": tiff.read, "heic": heic.read}
+_UINT16: Range = (0.0, 65535.0)
+# What makes an image of each EXIF orientation upright.
+_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -36,17 +36,18 @@ def decode(
     upright: bool = True,
     on_more_frames: Callable[[], None] | None = None,
 ) -> Frames:
-    """Return the first frame as (H, W, C), in RGB unless `fitting` asks for grey.
+    """Decode the first frame to (H, W, C): RGB, unless `fitting` asks for grey.
 
     `on_more_frames` is called if the file has further frames or full pages, which are not read.
+    Raise BadImage if the file cannot be used.
     """
     try:
         bitmap = _read(data)
-        image = _as_bytes(bitmap, pixel_range)
+        image = _to_uint8(bitmap, pixel_range)
         if bitmap.alpha and fitting.background != "none":
             image = _composite(image, bitmap.alpha, fitting.background)
-        if upright and bitmap.orientation in _TURNS:
-            image = image.transpose(_TURNS[bitmap.orientation])
+        if upright and bitmap.orientation in _TRANSPOSES:
+            image = image.transpose(_TRANSPOSES[bitmap.orientation])
     except (Ambiguous, BadImage) as error:
         raise BadImage(str(error)) from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
@@ -72,7 +73,7 @@ def looks_like_mask(data: bytes) -> bool | None:
 
     The result is None where the file gives no evidence: it is all zero, 1-bit or undecodable.
     """
-    if is_jpeg(data):
+    if codec_of(data) == "jpeg":
         return False
     try:
         bitmap = _read(data)
@@ -85,40 +86,34 @@ def looks_like_mask(data: bytes) -> bool | None:
 
 
 def _read(data: bytes) -> Bitmap:
-    for accepts, read in _READERS:
-        if accepts(data):
-            return read(data)
-    return pillow.read(data)
+    return _READERS.get(codec_of(data) or "", pillow.read)(data)
 
 
 def _has_low_bytes(bitmap: Bitmap) -> bool:
     return bool(bitmap.low_bytes and bitmap.low_bytes().getbbox())
 
 
-def _as_bytes(bitmap: Bitmap, pixel_range: Range | None) -> Image.Image:
+def _to_uint8(bitmap: Bitmap, pixel_range: Range | None) -> Image.Image:
     """Return the colour in mode L or RGB, with 0 for black and not multiplied by alpha."""
-    colour = bitmap.colour
-    if not isinstance(colour, Image.Image):
+    image = bitmap.colour
+    if not isinstance(image, Image.Image):
         bits = None if pixel_range else bitmap.bits
-        image = _top_bytes(colour, bits) if bits else _scaled(colour, pixel_range)
+        image = _top_bytes(image, bits) if bits else _scale(image, pixel_range)
     elif bitmap.low_bytes:
-        image = colour
-        if pixel_range != _WORDS and (pixel_range if image.getbbox() else _has_low_bytes(bitmap)):
+        if pixel_range != _UINT16 and (pixel_range if image.getbbox() else _has_low_bytes(bitmap)):
             raise Ambiguous(
-                "has 16 bits a channel, of which only the top 8 can be read. Say "
+                "has 16 bits a channel, of which only the top 8 can be read. Use "
                 "`pixel_range='0,65535'` if 65535 is white, or else save it with 8 bits."
             )
     elif pixel_range and pixel_range != BYTES and pixel_range[1] <= 255 and bitmap.bits != 1:
-        image = _scaled(np.asarray(colour), pixel_range)
-    else:
-        image = colour
+        image = _scale(np.asarray(image), pixel_range)
     if bitmap.alpha and bitmap.is_premultiplied:
         bands = (*image.convert("RGB").split(), bitmap.alpha)
         image = Image.merge("RGBa", bands).convert("RGBA").convert(image.mode)
     return ImageOps.invert(image) if bitmap.white_is_zero else image
 
 
-def _scaled(values: Array, pixel_range: Range | None) -> Image.Image:
+def _scale(values: Array, pixel_range: Range | None) -> Image.Image:
     pixels = Pixels.of(values.dtype, pixel_range)
     scaled = pixels.convert(values) * np.float32(255 / pixels.max_value)
     return Image.fromarray(scaled.round().astype(np.uint8))
@@ -129,7 +124,7 @@ def _top_bytes(values: Array, bits: int) -> Image.Image:
     if not top.any() and values.any():
         raise Ambiguous(
             f"has {bits} bits a pixel, but none is over {values.max()}. "
-            f"Say what white is with `pixel_range`, as in 0,255 or 0,{2**bits - 1}."
+            f"Say what white is, as in `pixel_range='0,255'` or `pixel_range='0,{2**bits - 1}'`."
         )
     return Image.fromarray(top)
 

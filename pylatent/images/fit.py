@@ -1,4 +1,4 @@
-"""How images of another size or channel count reach the one that is wanted."""
+"""The resize rule: how images are cropped, resized and converted to a model's input shape."""
 
 import math
 import operator
@@ -24,37 +24,31 @@ FITS = ("squash", "crop", "resize-crop", "top-left", "tf1")
 FILTERS = ("nearest", "box", "bilinear", "hamming", "bicubic", "lanczos")
 CHANNEL_ORDERS = ("rgb", "bgr")
 MAX_SIDE = 16384
-# Of an image before or during fitting.
-MAX_PIXELS = 1 << 27
-# Images are fitted in groups that stay in a core's cache.
-_GROUP_BYTES = 256 << 10
+MAX_PIXELS = 1 << 27  # of an image before or during fitting
+_GROUP_BYTES = 256 << 10  # images are fitted in groups that stay in a core's cache
 
 
-class Box(NamedTuple):
+class _Box(NamedTuple):
     top: int
     left: int
     height: int
     width: int
 
-    def of(self, images: Frames) -> Frames:
+    def crop(self, images: Frames) -> Frames:
         return images[:, self.top : self.top + self.height, self.left : self.left + self.width]
 
-    @property
-    def corners(self) -> tuple[int, int, int, int]:
-        return self.left, self.top, self.left + self.width, self.top + self.height
 
-
-class Steps(NamedTuple):
+class _Steps(NamedTuple):
     """Every fit is a crop, a resize and a crop."""
 
-    before: Box
+    before: _Box
     size: tuple[int, int]
-    after: Box
+    after: _Box
 
 
 @dataclass(frozen=True)
 class Fitting:
-    """A size or channel count of None is left as it is."""
+    """A resize rule. A side or channel count of None is left as it is."""
 
     height: int | None = None
     width: int | None = None
@@ -70,15 +64,15 @@ class Fitting:
     def __post_init__(self) -> None:
         for name, choices in ("fit", FITS), ("resize", FILTERS), ("channel_order", CHANNEL_ORDERS):
             if (value := getattr(self, name)) not in choices:
-                raise PylatentError(f"{name} is {value!r}. Use one of {', '.join(choices)}.")
+                raise PylatentError(f"`{name}` is {value!r}. Use one of {', '.join(choices)}.")
         if not all(side is None or 0 < side <= MAX_SIDE for side in (self.height, self.width)):
             raise PylatentError(
-                f"size is {self.height}x{self.width}. Use sides from 1 to {MAX_SIDE:,}."
+                f"`size` is {self.height}x{self.width}. Use sides from 1 to {MAX_SIDE:,}."
             )
         if self.channels is not None and self.channels < 1:
-            raise PylatentError(f"channels is {self.channels}. Use 1 for grey, or 3 for colour.")
+            raise PylatentError(f"`channels` is {self.channels}. Use 1 for grey, or 3 for colour.")
         if not 0 < self.crop_fraction < math.inf:
-            raise PylatentError(f"crop_fraction is {self.crop_fraction}. Use a positive number.")
+            raise PylatentError(f"`crop_fraction` is {self.crop_fraction}. Use a positive number.")
         object.__setattr__(self, "background", _background_name(self.background))
 
     def overridden(self, **options: Any) -> "Fitting":
@@ -111,43 +105,44 @@ class Fitting:
             )
 
     def shape_of(self, shape: Sequence[int]) -> tuple[int, int, int]:
-        """The (H, W, C) that images of this (..., H, W, C) shape come to."""
+        """Return the (H, W, C) that images of this (..., H, W, C) shape are fitted to."""
         return self.height or shape[-3], self.width or shape[-2], self.channels or shape[-1]
 
     def changes(self, shape: Sequence[int]) -> bool:
-        """False if `apply` would give images of this shape back as they are."""
-        whole = Box(0, 0, *shape[-3:-1])
+        """Return whether `apply` changes images of this shape at all."""
+        full = _Box(0, 0, *shape[-3:-1])
         return (
-            self._steps(*shape[-3:-1]) != (whole, whole[2:], whole)
+            self._steps(*shape[-3:-1]) != (full, full[2:], full)
             or self.channels not in (None, shape[-1])
             or self.channel_order != "rgb"
             or self.fit == "tf1"
         )
 
     def dtype_of(self, dtype: npt.DTypeLike, resized: bool, max_value: float) -> np.dtype[Any]:
-        """float32 for floats, for "tf1", and where resizing would round a 0/1 mask's edges away."""
+        """Return the output dtype: float32 for floats, "tf1" and resized 0/1 masks, or uint8."""
         exact = np.dtype(dtype) != np.uint8 or self.fit == "tf1" or (resized and max_value < 255)
         return np.dtype(np.float32 if exact else np.uint8)
 
     def resizes(self, shape: Sequence[int]) -> bool:
+        """Return whether images of this shape are resampled, and not only cropped."""
         steps = self._steps(*shape[-3:-1])
         return steps.size != steps.before[2:]
 
     def apply(self, images: Frames, max_value: float | None = None) -> Frames:
-        """May return a view of `images`. `max_value` is 255 for uint8 and 1 for floats if None."""
+        """Fit (N, H, W, C) images; may return a view. `max_value` is 255 or 1 by default."""
         if self.channel_order == "bgr":
             images = images[..., ::-1]
-        top = max_value or (255.0 if images.dtype == np.uint8 else 1.0)
+        white = max_value or (255.0 if images.dtype == np.uint8 else 1.0)
         shape = self.shape_of(images.shape)
         if not len(images):
-            return np.empty((0, *shape), self.dtype_of(images.dtype, False, top))
+            return np.empty((0, *shape), self.dtype_of(images.dtype, False, white))
         self.check(images.shape)
         before, size, after = self._steps(*images.shape[1:3])
         resized = size != before[2:]
-        dtype = self.dtype_of(images.dtype, resized, top)
-        images = before.of(images)
+        dtype = self.dtype_of(images.dtype, resized, white)
+        images = before.crop(images)
         if not resized and images.shape[3] == shape[2]:
-            return after.of(images).astype(dtype, copy=False)
+            return after.crop(images).astype(dtype, copy=False)
         fitted = np.empty((len(images), *shape), dtype)
         step = max(1, _GROUP_BYTES // max(images[0].nbytes, fitted[0].nbytes))
 
@@ -162,14 +157,14 @@ class Fitting:
             else:
                 group = resize_as_pillow(group, *size, self.resize)
                 if dtype != np.uint8 and self.resize in ("bicubic", "lanczos"):  # they overshoot
-                    group = group.clip(0, top)
-            fitted[start : start + step] = after.of(group)
+                    group = group.clip(0, white)
+            fitted[start : start + step] = after.crop(group)
 
         parallel_map(fit_group, range(0, len(images), step))
         return fitted
 
     def apply_to_image(self, image: Image.Image) -> Frames:
-        """`apply` for one image of mode L or RGB, in fewer steps."""
+        """Fit one Pillow image of mode L or RGB as `apply` would, but faster."""
         if self.fit == "tf1" or self.channel_order != "rgb":
             pixels = np.asarray(image).reshape(1, image.height, image.width, -1)
             return np.asarray(self.apply(pixels)[0])
@@ -177,36 +172,36 @@ class Fitting:
         if self.channels == 1 and image.mode != "L":
             image = image.convert("L")
         if before[2:] != image.size[::-1]:
-            image = image.crop(before.corners)
-        pixels = after.of(resize_image(image, *size, self.resize))[0]
+            top, left, height, width = before
+            image = image.crop((left, top, left + width, top + height))
+        pixels = after.crop(resize_image(image, *size, self.resize))[0]
         return np.asarray(pixels.repeat(3, 2) if pixels.shape[2] < (self.channels or 0) else pixels)
 
-    def _steps(self, rows: int, columns: int) -> Steps:
+    def _steps(self, rows: int, columns: int) -> _Steps:
         height, width = target = self.height or rows, self.width or columns
-        whole, kept = Box(0, 0, rows, columns), Box(0, 0, height, width)
+        full, corner = _Box(0, 0, rows, columns), _Box(0, 0, height, width)
         if self.height is None and self.width is None:
-            return Steps(whole, target, whole)
+            return _Steps(full, target, full)
         if self.fit == "top-left":
-            return Steps(kept, target, kept)
+            return _Steps(corner, target, corner)
         if self.fit == "crop":
             scale = min(rows / height, columns / width)
             inner = max(1, round(height * scale)), max(1, round(width * scale))
-            return Steps(_centred(inner, (rows, columns)), target, kept)
+            return _Steps(_centred(inner, (rows, columns)), target, corner)
         tall, wide = size = int(height / self.crop_fraction), int(width / self.crop_fraction)
         if self.fit == "tf1":
             sides = np.array([rows, columns], np.float32)
             sides = np.ceil(sides * (np.array(size, np.float32) / sides).max())
             tall, wide = max(tall, int(sides[0])), max(wide, int(sides[1]))
-            return Steps(
-                whole, (tall, wide), Box((tall - height) // 2, (wide - width) // 2, *target)
-            )
+            centre = _Box((tall - height) // 2, (wide - width) // 2, *target)
+            return _Steps(full, (tall, wide), centre)
         if self.fit == "resize-crop" and tall == wide:  # torchvision truncates the long side
             short = min(rows, columns)
             size = int(tall * rows / short), int(wide * columns / short)
         elif self.fit == "resize-crop":  # and timm, for other targets, rounds it
             ratio = min(rows / tall, columns / wide)
             size = round(rows / ratio), round(columns / ratio)
-        return Steps(whole, size, _centred(target, size))
+        return _Steps(full, size, _centred(target, size))
 
 
 def parse_size(size: Size) -> tuple[int, int]:
@@ -225,7 +220,7 @@ def parse_size(size: Size) -> tuple[int, int]:
 
 
 def _background_name(colour: Any) -> str:
-    """Return the one spelling of a background: "none", "white", "black" or "#rrggbb"."""
+    """Return the canonical name of a background: "none", "white", "black" or "#rrggbb"."""
     if isinstance(colour, str) and colour.strip().lower() == "none":
         return "none"
     try:
@@ -239,7 +234,7 @@ def _background_name(colour: Any) -> str:
         levels = []
     if levels[3:] not in ([], [255]) or len(levels) < 3 or not set(levels) <= set(range(256)):
         raise PylatentError(
-            f"background is {colour!r}. Use none, or an opaque colour: a name such as white, "
+            f"`background` is {colour!r}. Use none, or an opaque colour: a name such as white, "
             "#rrggbb, or R,G,B as whole numbers from 0 to 255."
         )
     code = "#" + bytes(map(int, levels[:3])).hex()
@@ -247,11 +242,11 @@ def _background_name(colour: Any) -> str:
 
 
 @lru_cache(1024)
-def _checked_steps(fitting: Fitting, shape: tuple[int, int, int]) -> Steps:
+def _checked_steps(fitting: Fitting, shape: tuple[int, int, int]) -> _Steps:
     fitting.check(shape)
     return fitting._steps(*shape[:2])
 
 
-def _centred(inner: tuple[int, int], outer: tuple[int, int]) -> Box:
-    """As torchvision's CenterCrop, which rounds a half to the even side."""
-    return Box(round((outer[0] - inner[0]) / 2), round((outer[1] - inner[1]) / 2), *inner)
+def _centred(inner: tuple[int, int], outer: tuple[int, int]) -> _Box:
+    """Centre a box as torchvision's CenterCrop does, rounding a half to the even side."""
+    return _Box(round((outer[0] - inner[0]) / 2), round((outer[1] - inner[1]) / 2), *inner)

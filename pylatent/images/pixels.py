@@ -1,4 +1,4 @@
-"""Which axis of an array is which, and which values are black and white."""
+"""Interpreting an array as images: its axis order, and the values of black and white."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,19 +7,17 @@ import numpy as np
 
 from ..common.rows import Array
 from ..errors import Ambiguous
-from .fit import Frames
 
 Range = tuple[float, float]
 BYTES: Range = (0.0, 255.0)
 UNIT: Range = (0.0, 1.0)
 
 _CHANNELS = (1, 2, 3, 4)
-# Of the range: how far rounding may have carried a float past its end.
-_SLACK = 1e-5
+_TOLERANCE = 1e-5  # how far rounding may carry a float outside the range, as a fraction of it
 
 
 def find_layout(shape: Sequence[int]) -> str:
-    """Raises unless the shape can only be meant one way."""
+    """Return the axis order of a shape, such as "NHWC". Raise Ambiguous if it is not clear."""
     if len(shape) == 4 and (shape[3] in _CHANNELS) != (shape[1] in _CHANNELS):
         return "NHWC" if shape[3] in _CHANNELS else "NCHW"
     if len(shape) == 3 and shape[2] not in _CHANNELS and shape[0] != 3:
@@ -34,27 +32,29 @@ def find_layout(shape: Sequence[int]) -> str:
     )
 
 
-def as_nhwc(array: Array, layout: str) -> Frames:
+def as_nhwc(array: Array, layout: str) -> Array:
+    """Return a view of `array`, whose axis order is `layout`, as (N, H, W, C)."""
     axes = layout + "".join(axis for axis in "NC" if axis not in layout)
     return array[(..., *[None] * (4 - len(layout)))].transpose([axes.index(a) for a in "NHWC"])
 
 
 class Pixels(NamedTuple):
-    """From stored values to frames: bytes stay bytes, and all else becomes float32 in [0, 1]."""
+    """A conversion of stored values: bytes stay uint8, and all else becomes float32 in [0, 1]."""
 
     black: float
     white: float
     dtype: np.dtype[Any]
-    is_assumed: bool
+    is_assumed: bool  # the range was guessed from the dtype
 
     @classmethod
     def of(cls, stored: np.dtype[Any], given: Range | None) -> "Pixels":
+        """Return the conversion for a stored dtype, and the `pixel_range` if one was given."""
         if stored.kind not in "buif":
-            raise Ambiguous(f"its values are {stored}, which are no pixels. Save uint8 or floats.")
+            raise Ambiguous(f"its values are {stored}, which are not pixels. Save uint8 or floats.")
         if given is None and stored.kind in "ui" and stored != np.uint8:
             raise Ambiguous(
                 f"its values are {stored.name}, which does not show what white is. "
-                "Say so with `pixel_range`, as in 0,255 or 0,65535."
+                "Say so, as in `pixel_range='0,255'` or `pixel_range='0,65535'`."
             )
         black, white = given or (BYTES if stored == np.uint8 else UNIT)
         is_bytes = stored.kind != "f" and black == 0 and white <= 255
@@ -63,9 +63,11 @@ class Pixels(NamedTuple):
 
     @property
     def max_value(self) -> float:
+        """The value of white after conversion."""
         return self.white if self.dtype == np.uint8 else 1.0
 
-    def convert(self, values: Array) -> Frames:
+    def convert(self, values: Array) -> Array:
+        """Convert stored values. Raise Ambiguous if any is outside the range."""
         if values.size and (values.dtype != np.uint8 or (self.black, self.white) != BYTES):
             self._check(float(values.min()), float(values.max()))
         if self.dtype == np.uint8 or (self.black, self.white) == UNIT:
@@ -76,8 +78,8 @@ class Pixels(NamedTuple):
     def _check(self, low: float, high: float) -> None:
         if not np.isfinite([low, high]).all():
             raise Ambiguous("some of its pixels are NaN or infinite. Replace those.")
-        slack = _SLACK * (self.white - self.black) * (self.dtype != np.uint8)
-        if low < self.black - slack or high > self.white + slack:
+        margin = _TOLERANCE * (self.white - self.black) * (self.dtype != np.uint8)
+        if low < self.black - margin or high > self.white + margin:
             raise Ambiguous(
                 f"it has pixels from {low:g} to {high:g}, outside {self.black:g} to "
                 f"{self.white:g}. Give black and white with `pixel_range`, as in 0,255 or -1,1."
@@ -85,6 +87,7 @@ class Pixels(NamedTuple):
 
 
 def maybe_a_mask() -> Ambiguous:
+    """Return the error for uint8 images whose values are all 0 or 1."""
     return Ambiguous(
         "its pixels are all 0 or 1. Say `pixel_range='0,1'` if 1 is white, "
         "or `pixel_range='0,255'` if it is nearly black."

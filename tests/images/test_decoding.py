@@ -105,7 +105,7 @@ def test_equal_backgrounds_compare_equal(name, spellings):
     ["", "whit", "#ffffff80", "1,2", "0,0,256", "rgb(300,0,0)", (0.5, 0.5, 0.5), (1, 2), 7, None],
 )
 def test_a_background_is_an_opaque_colour(colour):
-    with pytest.raises(PylatentError, match="background is"):
+    with pytest.raises(PylatentError, match="`background` is"):
         Fitting(background=colour)
 
 

@@ -16,7 +16,7 @@ def assert_fits_as(fitting, images, transform):
     pictures = [Image.fromarray(image.squeeze()) for image in images]
     expected = np.stack([np.atleast_3d(transform(picture)) for picture in pictures])
     assert_same_array(fitting.apply(images), expected)
-    assert_same_array(np.stack([fitting.apply_to_image(one) for one in pictures]), expected)
+    assert_same_array(np.stack([fitting.apply_to_image(image) for image in pictures]), expected)
 
 
 @pytest.mark.parametrize("name", FILTERS)

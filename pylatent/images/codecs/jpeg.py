@@ -1,4 +1,4 @@
-"""Reading JPEGs, and refusing those that lack part of their pixel data.
+"""Reading JPEGs, and rejecting those that lack part of their pixel data.
 
 When libjpeg meets a marker too early, it fills in the rest and gives a warning that Pillow hides.
 When it merely runs out of input, it waits for more. So the marker that ends a scan is held back
@@ -8,6 +8,7 @@ until the decoder has shown that it needs no more data. That takes no second pas
 import io
 import math
 import re
+from contextlib import closing
 from typing import Any
 
 from PIL import Image
@@ -17,8 +18,7 @@ from . import pillow
 from .bitmap import Bitmap, check_size
 
 _MARKER = re.compile(rb"\xff[^\x00\xff]")
-# A marker that is followed by a length.
-_SEGMENT = re.compile(rb"\xff[^\x00\x01\xd0-\xd8\xff]..", re.DOTALL)
+_SEGMENT = re.compile(rb"\xff[^\x00\x01\xd0-\xd8\xff]..", re.DOTALL)  # a marker and a length
 _RESTART = re.compile(rb"(\xff[\xd0-\xd7])")
 _END_OF_IMAGE, _START_OF_SCAN, _RESTART_INTERVAL = 0xD9, 0xDA, 0xDD
 _ARITHMETIC_FRAMES = frozenset({0xC9, 0xCA, 0xCB})
@@ -29,8 +29,7 @@ _READ_AHEAD = 8
 _PADDING = bytes(2 * _READ_AHEAD)
 # A run this long is padding, data that was lost, or the valid code of a flat area.
 _ZEROS = bytes(32)
-# Arithmetic coding packs even a flat image into far fewer.
-_SECTOR_OF_ZEROS = bytes(512)
+_SECTOR_OF_ZEROS = bytes(512)  # arithmetic coding packs even a flat image into far fewer
 # No valid code. libjpeg takes it for more of the same colour, as valid zeros also mean.
 _ONES = b"\xff\x00"
 _MIXED_BITS = b"\xb6"
@@ -41,11 +40,12 @@ _ZEROED = "part of its pixel data is overwritten by zeros"
 
 
 def read(data: bytes) -> Bitmap:
+    """Decode a JPEG. Raise OSError if part of its pixel data is missing or zeroed."""
     image = _open(data)
     scans, is_arithmetic = _find_scans(image, data)
     end = scans[-1][1]
     has_end_marker = end < len(data)
-    with _Decoder(image) as decoder:
+    with closing(_Decoder(image)) as decoder:
         if is_arithmetic:  # that decoder cannot wait for input, so less can be checked
             if not has_end_marker:
                 raise OSError(_TRUNCATED)
@@ -114,13 +114,13 @@ def _mcu_count(image: Any, components: bytes) -> int:
     """Count the minimum coded units of a scan. For a single component, those are its blocks."""
     sampling = {name: (across, down) for name, across, down, _ in image.layer}
     largest = [max(layer[axis] for layer in image.layer) for axis in (1, 2)]
-    own = sampling[components[0]] if len(components) == 1 else (1, 1)
-    sides = zip(image.size, own, largest, strict=True)
-    return math.prod(math.ceil(side * factor / (8 * most)) for side, factor, most in sides)
+    factors = sampling[components[0]] if len(components) == 1 else (1, 1)
+    sides = zip(image.size, factors, largest, strict=True)
+    return math.prod(math.ceil(side * factor / (8 * maximum)) for side, factor, maximum in sides)
 
 
 class _Decoder:
-    """Pillow's JPEG decoder, fed a piece at a time."""
+    """Pillow's JPEG decoder, fed a chunk at a time."""
 
     def __init__(self, image: Any) -> None:
         image.load_prepare()
@@ -128,10 +128,7 @@ class _Decoder:
         self._pending = b""
         self._is_done = False
 
-    def __enter__(self) -> "_Decoder":
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._decoder.cleanup()
 
     def queue(self, data: bytes) -> None:
@@ -149,7 +146,7 @@ class _Decoder:
         self._pending = b"" if self._is_done else self._pending[consumed:]
         return len(self._pending)
 
-    def is_satisfied_by(self, data: bytes) -> bool:
+    def ends_within(self, data: bytes) -> bool:
         """Feed coded data, and return whether the decoder did without its last two bytes.
 
         A decoder that is looking for the next marker swallows every byte but a last 0xFF. One that
@@ -171,14 +168,14 @@ def _feed_scans(decoder: _Decoder, data: bytes, scans: list[tuple[int, int]]) ->
         if data.find(_ZEROS, start, stop) >= 0:
             decoder.queue(data[fed:start])
             *earlier, last = _RESTART.split(data[start:stop])
-            for piece in earlier:
-                if _ZEROS in piece:
-                    _feed_with_zeros(decoder, piece)
+            for chunk in earlier:
+                if _ZEROS in chunk:
+                    _feed_with_zeros(decoder, chunk)
                 else:
-                    decoder.feed(piece)
+                    decoder.feed(chunk)
             _feed_with_zeros(decoder, last)
             fed = stop
-    if fed < stop and not decoder.is_satisfied_by(data[fed:stop].rstrip(b"\xff") + _PADDING):
+    if fed < stop and not decoder.ends_within(data[fed:stop].rstrip(b"\xff") + _PADDING):
         raise OSError(_TRUNCATED)
 
 
@@ -194,7 +191,7 @@ def _feed_with_zeros(decoder: _Decoder, coded: bytes) -> None:
     def ends_by(position: int) -> bool:
         nonlocal fed
         start, fed = fed, max(fed, position) + 2
-        return decoder.is_satisfied_by(padded[start:fed])
+        return decoder.ends_within(padded[start:fed])
 
     if (first_run := coded.find(_ZEROS)) >= 0:
         last_run = len(coded.rstrip(b"\0"))
@@ -219,7 +216,7 @@ def _check_last_bytes(image: Image.Image, data: bytes) -> None:
         # A flat block takes two bits as zeros, and up to 34 as filler.
         replaced = min(len(data) - position, image.width * image.height // 64)
         other = _open(data)
-        with _Decoder(other) as decoder:
+        with closing(_Decoder(other)) as decoder:
             decoder.queue(data[:position] + filler * (_MAX_MCU_BYTES + 17 * replaced))
             decoder.finish()
         return other.tobytes() != pixels

@@ -16,7 +16,7 @@ _FORMATS = (
     *("PCX", "DIB", "TGA"),
 )
 # The keys of `Image.info` that may hold an orientation.
-ORIENTING = frozenset({"exif", "xmp", "XML:com.adobe.xmp", "Raw profile type exif"})
+ORIENTATION_KEYS = frozenset({"exif", "xmp", "XML:com.adobe.xmp", "Raw profile type exif"})
 # Their writers often leave an unused alpha channel at zero.
 _ALPHA_MAY_BE_PADDING = ("BMP", "DIB", "TGA")
 # For each raw mode of 16-bit colour, the ending that unpacks the other byte of each sample.
@@ -30,12 +30,14 @@ def _formats() -> list[str]:
 
 
 def read(data: bytes) -> Bitmap:
+    """Decode the first frame of any format that has no reader of its own."""
     image = open_image(data)
     load(image)
     return as_bitmap(image)._replace(has_more_frames=partial(is_animated, image))
 
 
 def open_image(data: bytes) -> ImageFile.ImageFile:
+    """Parse the header and check the size, without decoding pixels."""
     image = Image.open(io.BytesIO(data), formats=_formats())
     check_size(*image.size)
     return image
@@ -51,18 +53,15 @@ def new_decoder(image: Any, tile: Any) -> Any:
 
 def load(image: Any) -> None:
     """Decode the pixels. Raise OSError unless all of them are there."""
-    # With the flag set, Pillow's own loop hides the errors of the decoders that it runs.
-    if ImageFile.LOAD_TRUNCATED_IMAGES and not _has_own_loop(image):
+    has_own_loop = image.format in ("WEBP", "AVIF") or getattr(image, "use_load_libtiff", False)
+    # With the flag set, Pillow's shared loop hides the errors of the decoders that it runs.
+    if ImageFile.LOAD_TRUNCATED_IMAGES and not has_own_loop:
         image.load_prepare()
         for tile in image.tile:
             _decode_tile(image, tile)
         image.tile = []
         image.load_end()
     image.load()
-
-
-def _has_own_loop(image: Any) -> bool:
-    return image.format in ("WEBP", "AVIF") or getattr(image, "use_load_libtiff", False)
 
 
 def _decode_tile(image: Any, tile: Any) -> None:
@@ -105,33 +104,29 @@ def as_bitmap(image: Image.Image) -> Bitmap:
             alpha = None
     if image.mode not in ("L", "RGB"):
         image = image.convert("L" if image.mode in ("1", "LA") else "RGB")
-    return Bitmap(image, alpha, 1 if mode == "1" else 8, orientation=orientation)
+    return Bitmap(image, alpha, bits=1 if mode == "1" else 8, orientation=orientation)
 
 
 def _orientation(image: Image.Image) -> int:
-    if not ORIENTING.isdisjoint(image.info):
+    if not ORIENTATION_KEYS.isdisjoint(image.info):
         with suppress(Exception):  # broken metadata leaves the pixels valid
             return int(image.getexif().get(ExifTags.Base.Orientation, 1))
     return 1
 
 
 def is_animated(image: Image.Image) -> bool:
+    """Return whether the file has more than one frame."""
     try:
         return bool(getattr(image, "is_animated", False))
     except Exception:  # a GIF's second frame begins, but is damaged
         return True
 
 
-def raw_mode(image: Any) -> str:
-    """Return Pillow's name for the way in which an unloaded PNG or TIFF stores a pixel."""
-    arguments = image.tile[0][3]
-    return str(arguments if isinstance(arguments, str) else arguments[0])
-
-
 def low_bytes(data: bytes) -> Image.Image:
     """Decode the bytes that Pillow drops from a PNG or TIFF of 16-bit colour."""
     image: Any = open_image(data)
-    channels, _, width = raw_mode(image).partition(";")
+    arguments = image.tile[0][3]  # the raw mode, such as "RGB;16B", alone or first
+    channels, _, width = (arguments if isinstance(arguments, str) else arguments[0]).partition(";")
     # Pillow has no other order for grey with alpha, whose four bytes can pass for RGBA.
     other = "RGBA" if channels == "LA" else f"{channels.upper()};{_OTHER_BYTE[width]}"
     for number, tile in enumerate(image.tile):

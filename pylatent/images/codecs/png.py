@@ -14,13 +14,14 @@ from .bitmap import Bitmap
 
 _SIGNATURE_BYTES = 8
 _BIT_DEPTH_OFFSET = 24
-# Pillow refuses the whole image if one of these inflates to more than a megabyte.
+# Pillow rejects the whole image if one of these inflates to more than a megabyte.
 _COMPRESSIBLE = (b"iCCP", b"iTXt", b"zTXt")
 _MAX_TEXT_BYTES = 16 << 20
 
 
 def read(data: bytes) -> Bitmap:
-    data, metadata = _without_metadata(data)
+    """Decode the first frame of a PNG."""
+    data, metadata = _strip_metadata(data)
     image = pillow.open_image(data)
     bits = data[_BIT_DEPTH_OFFSET]
     pillow.load(image)
@@ -34,7 +35,7 @@ def read(data: bytes) -> Bitmap:
     return bitmap if key is None else bitmap._replace(alpha=_alpha_of_key(bitmap, key, bits))
 
 
-def _without_metadata(data: bytes) -> tuple[bytes, dict[str, tuple[bytes, bytes]]]:
+def _strip_metadata(data: bytes) -> tuple[bytes, dict[str, tuple[bytes, bytes]]]:
     """Remove the compressible chunks, and return those that may hold an orientation by keyword.
 
     Raise OSError if pixel data does not match its checksum.
@@ -50,7 +51,7 @@ def _without_metadata(data: bytes) -> tuple[bytes, dict[str, tuple[bytes, bytes]
                 raise OSError("its pixel data does not match its checksum")
         elif kind in _COMPRESSIBLE:
             keyword, _, body = data[start + 8 : stop - 4].partition(b"\0")
-            if (name := keyword.decode("latin-1")) in pillow.ORIENTING:
+            if (name := keyword.decode("latin-1")) in pillow.ORIENTATION_KEYS:
                 metadata[name] = kind, body
             kept.append(view[kept_from:start])
             kept_from = stop

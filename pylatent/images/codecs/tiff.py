@@ -1,4 +1,4 @@
-"""Reading TIFFs. Pillow misreads many sample layouts, so for those it only decompresses."""
+"""Reading TIFFs. Where Pillow would misread the samples, it is used only to decompress them."""
 
 import io
 import math
@@ -22,11 +22,9 @@ _COLOUR_SAMPLES = {_WHITE_IS_ZERO: 1, _BLACK_IS_ZERO: 1, _RGB: 3, _CMYK: 4}
 _UNSPECIFIED, _PREMULTIPLIED, _ALPHA = 0, 1, 2
 _NUMBER_KINDS = {1: "u", 2: "i", 3: "f"}
 _UNCOMPRESSED, _PACKBITS = 1, 32773
-# LZW, Deflate under its two numbers, LZMA and Zstandard.
-_WITH_PREDICTOR = (5, 8, 32946, 34925, 50000)
+_WITH_PREDICTOR = (5, 8, 32946, 34925, 50000)  # LZW, Deflate twice, LZMA and Zstandard
 _HORIZONTAL_PREDICTOR, _FLOAT_PREDICTOR = 2, 3
-# Bits of NewSubfileType.
-_REDUCED, _MASK = 1, 4
+_REDUCED, _MASK = 1, 4  # bits of NewSubfileType
 _IMAGE_DEPTH = 32997
 _MAX_SAMPLES = 8
 _MAX_PAGES_SEARCHED = 256
@@ -44,9 +42,9 @@ class _Page(NamedTuple):
     samples: int
     planes: int
     bits: int
-    number_kind: str
+    number_kind: str  # NumPy's, or empty if the samples differ
     photometric: int
-    extras: tuple[int, ...]
+    extras: tuple[int, ...]  # the meaning of each sample after the colour
     compression: int
 
     @classmethod
@@ -58,19 +56,19 @@ class _Page(NamedTuple):
         is_uniform = len(set(depths[:samples])) == len(set(formats)) == 1
         unnamed = min(samples, _MAX_SAMPLES) - _COLOUR_SAMPLES.get(photometric, samples)
         return cls(
-            tags,
-            width,
-            height,
-            tags.get(Tag.TileWidth, width),
-            tags.get(Tag.TileLength, min(tags.get(Tag.RowsPerStrip) or height, height)),
-            tags.get(Tag.StripOffsets) or tags.get(Tag.TileOffsets, ()),
-            samples,
-            samples if tags.get(Tag.PlanarConfiguration) == 2 else 1,
-            depths[0],
-            _NUMBER_KINDS.get(formats[0], "") if is_uniform else "",
-            photometric,
-            tags.get(Tag.ExtraSamples) or (_ALPHA,) * unnamed,
-            tags.get(Tag.Compression, _UNCOMPRESSED),
+            tags=tags,
+            width=width,
+            height=height,
+            tile_width=tags.get(Tag.TileWidth, width),
+            tile_height=tags.get(Tag.TileLength, min(tags.get(Tag.RowsPerStrip) or height, height)),
+            offsets=tags.get(Tag.StripOffsets) or tags.get(Tag.TileOffsets, ()),
+            samples=samples,
+            planes=samples if tags.get(Tag.PlanarConfiguration) == 2 else 1,
+            bits=depths[0],
+            number_kind=_NUMBER_KINDS.get(formats[0], "") if is_uniform else "",
+            photometric=photometric,
+            extras=tags.get(Tag.ExtraSamples) or (_ALPHA,) * unnamed,
+            compression=tags.get(Tag.Compression, _UNCOMPRESSED),
         )
 
     @property
@@ -83,6 +81,7 @@ class _Page(NamedTuple):
 
 
 def read(data: bytes) -> Bitmap:
+    """Decode the first page of a TIFF."""
     tags = next(_directories(data), None)
     if not tags or Tag.ImageWidth not in tags or Tag.ImageLength not in tags:
         raise OSError("its directory is missing or truncated")
@@ -101,7 +100,7 @@ def read(data: bytes) -> Bitmap:
         0 in page.offsets or len(page.offsets) < page.planes * math.prod(page.tile_grid)
     ):
         raise OSError("some of its strips or tiles are missing")
-    if _can_unpack(page) and not _pillow_reads(page):
+    if _can_unpack(page) and not _pillow_is_right(page):
         bitmap = _as_bitmap(page, _samples(data, page))
     else:
         bitmap = _read_with_pillow(data, page)
@@ -120,7 +119,7 @@ def _directories(data: bytes) -> Iterator[Directory]:
 
 
 def _has_more_pages(data: bytes, first: _Page) -> bool:
-    """Return whether there is another page that is no thumbnail, pyramid level or mask."""
+    """Return whether there is another page that is not a thumbnail, pyramid level or mask."""
 
     def is_full(tags: Directory) -> bool:
         # Slide scanners do not mark their pyramid levels.
@@ -135,12 +134,12 @@ def _has_more_pages(data: bytes, first: _Page) -> bool:
         return True
 
 
-def _pillow_reads(page: _Page) -> bool:
-    """Return whether Pillow gives the right values for this layout."""
+def _pillow_is_right(page: _Page) -> bool:
+    """Return whether Pillow gives the right values for this page."""
     if page.number_kind != "u":
-        is_plain = page.photometric in (_BLACK_IS_ZERO, _UNSTATED) and page.samples == 1
+        is_one_band = page.photometric in (_BLACK_IS_ZERO, _UNSTATED) and page.samples == 1
         is_float32 = (page.number_kind, page.bits, page.tags.prefix) == ("f", 32, b"II")
-        return is_plain and is_float32
+        return is_one_band and is_float32
     if page.planes > 1 or (page.is_grey and page.samples > 1):
         return False
     if page.photometric == _YCBCR and page.compression == _UNCOMPRESSED:
@@ -149,7 +148,7 @@ def _pillow_reads(page: _Page) -> bool:
 
 
 def _can_unpack(page: _Page) -> bool:
-    """Return whether `_samples` can read this layout."""
+    """Return whether `_samples` can read this page."""
     number = f"{page.number_kind}{page.bits}"
     return (
         number in ("u8", "u16", "u32", "i8", "i16", "i32", "f16", "f32", "f64")
@@ -164,8 +163,8 @@ def _can_unpack(page: _Page) -> bool:
 
 def _read_with_pillow(data: bytes, page: _Page) -> Bitmap:
     # libtiff puts planes of colour bytes together itself, for JPEG too.
-    is_libtiffs = (page.number_kind, page.bits) == ("u", 8) and page.compression != _UNCOMPRESSED
-    if not (_pillow_reads(page) or (is_libtiffs and (page.planes == 1 or not page.is_grey))):
+    uses_libtiff = (page.number_kind, page.bits) == ("u", 8) and page.compression != _UNCOMPRESSED
+    if not (_pillow_is_right(page) or (uses_libtiff and (page.planes == 1 or not page.is_grey))):
         raise _unsupported(page)
     try:
         image: Any = pillow.open_image(data)
@@ -175,7 +174,7 @@ def _read_with_pillow(data: bytes, page: _Page) -> Bitmap:
         # Pillow would take the one plane for bytes, whatever its depth.
         image.tag_v2[Tag.PlanarConfiguration] = 1
         image._setup()
-    pillow.load(image)  # which also turns it upright
+    pillow.load(image)  # which also makes it upright
     bitmap = pillow.as_bitmap(image)
     if bitmap.bits == 16:
         return bitmap._replace(bits=page.bits)
@@ -220,8 +219,8 @@ def _plane(data: bytes, page: _Page, plane: int, row_bytes: int) -> Array:
     height = count * page.tile_height if Tag.TileWidth in page.tags else page.height
     check_size(page.tile_width, height // 4)  # tiles may reach past the image, but not far
     sizes = page.tags.get(Tag.StripByteCounts) or page.tags.get(Tag.TileByteCounts, ())
-    own = slice(plane * count, (plane + 1) * count)
-    offsets, sizes = page.offsets[own], sizes[own]
+    tiles = slice(plane * count, (plane + 1) * count)
+    offsets, sizes = page.offsets[tiles], sizes[tiles]
     if len(offsets) != count or len(sizes) != count:
         raise OSError("some of its strips or tiles are missing")
     fields = {
@@ -276,9 +275,9 @@ def _as_bitmap(page: _Page, values: Array) -> Bitmap:
             opacity = opacity >> (page.bits - 8)
         alpha = Image.fromarray(opacity.astype(np.uint8))
     return Bitmap(
-        colour,
-        alpha,
-        page.bits if page.number_kind == "u" and page.bits <= 16 else None,
+        colour=colour,
+        alpha=alpha,
+        bits=page.bits if page.number_kind == "u" and page.bits <= 16 else None,
         white_is_zero=page.photometric == _WHITE_IS_ZERO,
         is_premultiplied=meaning == _PREMULTIPLIED,
         orientation=page.tags.get(Tag.Orientation, 1),
