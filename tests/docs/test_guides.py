@@ -1,0 +1,207 @@
+"""The README and the guides run as written, and give what other libraries give."""
+
+import os
+import shutil
+from pathlib import Path
+
+import diffusers
+import numpy as np
+import pytest
+import timm
+import torch
+from helpers import EXAMPLES, REFERENCE, ROOT, assert_same_array, example_latents, relative_error
+from pages import run_page
+from PIL import Image
+from torchvision import transforms
+from torchvision.datasets import ImageFolder
+
+import pylatent
+
+RESNET, SD_VAE = "resnet18.a1_in1k", "stabilityai/sd-vae-ft-mse"
+HUB = pytest.param(
+    True,
+    id="hub",
+    marks=pytest.mark.skipif(
+        not os.environ.get("PYLATENT_TEST_HUB"), reason="PYLATENT_TEST_HUB is not set"
+    ),
+)
+with_and_without_hub = pytest.mark.parametrize("hub", [pytest.param(False, id="stand-in"), HUB])
+
+
+@pytest.fixture(autouse=True)
+def in_a_clone(tmp_path, monkeypatch):
+    shutil.copytree(EXAMPLES, tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+
+
+def write_photos(folder, count, seed=0):
+    """Write `count` crops of one photo into cat/, and as many of another into dog/."""
+    random = np.random.default_rng(seed)
+    for name, photo in zip(
+        ("cat", "dog"), np.load(REFERENCE / "images.npz")["photos"], strict=True
+    ):
+        Path(folder, name).mkdir(parents=True)
+        for number in range(count):
+            top, left = random.integers(0, 64, 2)
+            crop = photo[top : top + 160, left : left + 192]
+            Image.fromarray(crop).save(Path(folder, name, f"{number}.jpg"))
+
+
+def write_splits():
+    write_photos("photos/train", 4)
+    write_photos("photos/val", 2, seed=1)
+
+
+def read_folder(folder, transform):
+    """Return the images, labels and relative paths that torchvision finds."""
+    data = ImageFolder(folder, transform)
+    paths = [Path(path).relative_to("photos").as_posix() for path, _ in data.samples]
+    return torch.stack([image for image, _ in data]), torch.tensor(data.targets), paths
+
+
+def timm_model(hub):
+    """Return the name of ResNet-18 or a stand-in, and timm's own network and transform for it."""
+    if not hub:
+        timm.models.save_for_hf(timm.create_model("test_resnet"), "net", safe_serialization=True)
+    name = RESNET if hub else "local-dir:net"
+    network = timm.create_model(name, pretrained=True, num_classes=0).eval().requires_grad_(False)
+    return name, network, timm.data.create_transform(**timm.data.resolve_model_data_config(network))
+
+
+def test_every_guide_is_run_here():
+    source = Path(__file__).read_text("utf-8")
+    guides = [path.relative_to(ROOT).as_posix() for path in (ROOT / "docs/guides").iterdir()]
+    assert [guide for guide in guides if f'"{guide}"' not in source] == []
+
+
+def test_the_readme():
+    write_photos("photos", 2)
+    name, network, transform = timm_model(hub=False)
+    result = run_page("README.md", {RESNET: name})
+    assert set(result.statuses) == {0}, result.outputs
+
+    images, labels, paths = read_folder("photos", transform)
+    store = pylatent.open_store("features")
+    assert relative_error(store["features"][:], network(images)) < 2e-5
+    assert (store["labels"][:].tolist(), list(store.ids)) == (labels.tolist(), paths)
+    frames = np.concatenate([np.load(f"examples/rollouts/000{n}.npz")["sx"] for n in (0, 1)])
+    assert relative_error(result.variables["mu"], example_latents(frames)["mu"]) < 1e-5
+
+
+@with_and_without_hub
+def test_photo_embeddings(hub):
+    write_splits()
+    name, network, transform = timm_model(hub)
+    result = run_page("docs/guides/photo-embeddings.md", {RESNET: name})
+    assert result.statuses == [0, 0], result.outputs
+
+    page, features, paths = result.variables, {}, {}
+    for split in "train", "val":
+        images, labels, paths[split] = read_folder(f"photos/{split}", transform)
+        features[split] = network(images)
+        assert relative_error(page[split]["features"][:], features[split]) < 2e-5
+        assert torch.equal(page[f"y_{split}"], labels)
+    similarity = torch.cosine_similarity(features["train"], features["val"][:1])
+    assert page["neighbours"] == [paths["train"][row] for row in similarity.topk(3).indices]
+    assert (page["classes"], page["predicted"].tolist()) == (["cat", "dog"], [0, 0, 1, 1])
+
+
+@with_and_without_hub
+@pytest.mark.filterwarnings("ignore:.*local_dir_use_symlinks")  # diffusers' own download
+def test_diffusion_latents(hub):
+    write_photos("photos", 1)
+    if hub:
+        network = diffusers.AutoencoderKL.from_pretrained(SD_VAE, low_cpu_mem_usage=False)
+    else:
+        network = diffusers.AutoencoderKL(
+            down_block_types=["DownEncoderBlock2D"] * 4,
+            up_block_types=["UpDecoderBlock2D"] * 4,
+            block_out_channels=[8] * 4,
+            norm_num_groups=4,
+            scaling_factor=0.36,
+            shift_factor=0.11,
+        )
+        network.save_pretrained("net")
+    network.eval().requires_grad_(False)
+    # At the guide's size, the real VAE takes seconds for each image.
+    changes = {SD_VAE: SD_VAE if hub else "./net", "--size 256": "--size 32"}
+    result = run_page("docs/guides/diffusion-latents.md", changes)
+    assert result.statuses == [0], result.outputs
+
+    page = result.variables
+    steps = transforms.Resize(32), transforms.CenterCrop(32), transforms.ToTensor()
+    images, _, _ = read_folder(
+        "photos", transforms.Compose([*steps, transforms.Normalize(0.5, 0.5)])
+    )
+    posteriors = [network.encode(x).latent_dist for x in (images, images.flip(3))]
+    mu = torch.stack([posterior.mean for posterior in posteriors], dim=1)
+    std = torch.stack([posterior.std for posterior in posteriors], dim=1)
+    assert page["store"]["mu"].dtype == np.float16
+    assert relative_error(page["store"]["mu"][:], mu) < 1e-3
+
+    # Each class has one photo, so the labels give the order of the shuffled batch.
+    chosen = page["batch"]["labels"], page["view"]
+    config = network.config
+    z = page["z"] / config.scaling_factor + (config.shift_factor or 0)
+    rounding = mu[chosen].abs() / 1024
+    assert ((z - mu[chosen]).abs() < 5 * std[chosen] + rounding).all()
+    assert not torch.equal(page["batch"]["z"], page["batch"]["mu"])
+    pictures = (network.decode(z).sample / 2 + 0.5).clamp(0, 1)
+    assert relative_error(page["pictures"], pictures) < 1e-4
+
+
+# Box2D's and pygame's warnings. As an error, the first crashes Python.
+@pytest.mark.filterwarnings("ignore:builtin type .* has no __module__", "ignore:.*pkg_resources")
+def test_world_model(monkeypatch):
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    result = run_page("docs/guides/world-model.md")
+    assert result.statuses == [0, 0, 0], result.outputs
+
+    page, episode = result.variables, np.load("examples/rollouts/0001.npz")
+    windows = page["windows"]
+    assert len(windows) == (160 - 15) + (96 - 15)
+    last = windows[len(windows) - 1]
+    assert relative_error(last["mu"], example_latents(episode["sx"][-16:])["mu"]) < 1e-5
+    assert_same_array(last["actions"].numpy(), episode["ax"][-16:])
+    # The model has learnt more than to repeat the current frame.
+    assert page["loss"] < 0.9 * page["z"].diff(dim=1).square().mean()
+
+    (recorded,) = pylatent.open_store("my-latents").windows(40)[:]["actions"]
+    assert_same_array(recorded.numpy(), np.array(page["actions"]))
+
+
+def test_large_job():
+    write_photos("crawl", 3)
+    Path("crawl/dog/cut.jpg").write_bytes(Path("crawl/dog/0.jpg").read_bytes()[:2000])
+    Path("crawl/notes.txt").write_text("Collected in May.")
+    Image.new("L", (192, 160)).save("crawl/cat/1-mask.png")
+    shutil.copy("crawl/dog/1.jpg", "new.jpg")
+    result = run_page("docs/guides/large-job.md")
+    assert result.statuses == [0, 1, 0, 0, 0, 0], result.outputs
+
+    page = result.variables
+    ids = ["cat/1.jpg", "cat/2.jpg", "dog/0.jpg", "dog/1.jpg", "dog/2.jpg", "dog/new.jpg"]
+    assert (list(page["store"].ids), list(page["failed"])) == (ids, ["dog/cut.jpg"])
+    examples = sorted(name for reason in page["ignored"].values() for name in reason["examples"])
+    assert examples == ["cat/1-mask.png", "notes.txt"]
+    assert [run["frames_encoded"] for run in page["store"].manifest["runs"]] == [6, 0, 1]
+    resized = [Image.open(f"crawl/{path}").resize((64, 64), Image.BILINEAR) for path in ids]
+    expected = example_latents(np.stack(resized))["mu"]
+    assert relative_error(page["store"]["mu"][:], expected) < 1e-5
+    assert relative_error(page["mu"], expected[-1]) < 1e-5
+
+
+def test_training_loader():
+    write_splits()
+    page = run_page("docs/guides/training-loader.md").variables
+    assert page["correct"] == 4
+
+    steps = transforms.Resize((32, 32)), transforms.ToTensor(), transforms.Normalize(0.5, 0.25)
+    images, labels, _ = read_folder("photos/val", transforms.Compose(steps))
+    ((x, y),) = page["val_loader"]
+    assert relative_error(x, images) < 1e-6
+    assert torch.equal(y, labels)
+    ((resumed, _),), ((uninterrupted, _),) = page["resumed"], page["train_loader"]
+    assert torch.equal(resumed, uninterrupted)
+    assert not torch.equal(resumed, page["x"])
