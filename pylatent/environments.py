@@ -7,7 +7,7 @@ import numpy.typing as npt
 
 from .errors import PylatentError, import_extra
 from .models import Model, load_model
-from .models.loading import Name
+from .models.names import Name
 
 if TYPE_CHECKING:
     import gymnasium
@@ -19,7 +19,7 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 
 class _Observer:
-    """From observations to one field of a model's latents. Leading axes are kept."""
+    """Maps observations to one field of a model's latents. Leading axes are kept."""
 
     def __init__(
         self,
@@ -50,7 +50,7 @@ class _Observer:
         latents = self._encode(np.zeros(pixels.shape, pixels.dtype))
         self.field = next(iter(latents)) if field is None else field
         if self.field not in latents:
-            raise PylatentError(f"field is {field!r}. Use one of {', '.join(latents)}.")
+            raise PylatentError(f"`field={field!r}`: is unknown. Use one of {', '.join(latents)}.")
         low, high = np.clip(self.model.latent_bounds(self.field), -_LARGEST, _LARGEST).tolist()
         self.space: Any = gymnasium.spaces.Box(low, high, latents[self.field].shape, np.float32)
         if key is not None:
@@ -75,7 +75,7 @@ class _Observer:
 class LatentObservation(
     gymnasium.ObservationWrapper[Any, Any, Any], gymnasium.utils.RecordConstructorArgs
 ):
-    """Each observation becomes the model's `field`: by default its first, `mu` or `features`.
+    """A wrapper whose observations are the model's `field`: by default `mu` or `features`.
 
     `key` names the image in a Dict observation, whose other members pass through.
     """
@@ -97,6 +97,7 @@ class LatentObservation(
         self.observation_space = self._observer.space
 
     def observation(self, observation: Any) -> Any:
+        """Encode an observation."""
         return self._observer(observation)
 
 
@@ -118,10 +119,12 @@ class VectorLatentObservation(gymnasium.vector.VectorWrapper):
         self.observation_space = gymnasium.vector.utils.batch_space(space, env.num_envs)
 
     def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
+        """Reset the environments, and encode their observations."""
         observations, infos = self.env.reset(**options)
         return self._observer(observations), infos
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        """Step the environments, and encode their observations, final ones included."""
         observations, rewards, terminations, truncations, infos = self.env.step(actions)
         if "final_obs" in infos:  # where an environment resets in the step that ends it
             finals = np.full(self.num_envs, None, object)

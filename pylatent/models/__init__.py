@@ -1,17 +1,16 @@
 """The networks, their checkpoints and folders, and their forms for inference."""
 
 from .base import VAE, Model
-from .checkpoints.folders import load_arrays, load_checkpoints, save_arrays, save_model
-from .checkpoints.snapshots import Snapshots
 from .checkpoints.specs import load_metadata, save_metadata
 from .inputs import InputSpec
 from .loading import load_decoder, load_model
 from .names import is_model
 from .onnx_export import export_onnx
+from .saving import Snapshots, load_arrays, load_checkpoints, save_arrays, save_model
 from .zoo.burgess import BurgessVAE
-from .zoo.fcn5 import FCN5
 from .zoo.taskonomy.decoder import TaskonomyDecoder
 from .zoo.taskonomy.encoder import TaskonomyEncoder
+from .zoo.taskonomy.fcn5 import FCN5
 from .zoo.world_models import WorldModelsVAE
 from .zoo.wrapped import wrap_module
 

@@ -1,8 +1,7 @@
-"""What all models share: bytes in, named latents out."""
+"""The base classes of all models: bytes in, named latents out."""
 
 import math
-from collections.abc import Mapping
-from itertools import chain
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -10,19 +9,21 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from ..common.tensors import CPU, Images, as_tensor
+from ..common.tensors import Images, as_tensor
 from ..common.threads import serial_if_forked
 from ..errors import PylatentError, cause
 from ..images.fit import Fitting, Size
-from ..kernels.checks import check_images
-from .inference.cache import encode_batch
+from .inference.cache import encode_images
 from .inference.copies import in_eval_mode, shallow_copy
-from .inference.identity import weights_hash
-from .inference.precision import precision_context
-from .inference.prepare import Function, Latents
+from .inference.encodable import Encodable, Function, Latents, NativeLayers, State
+from .inference.identity import LIBRARIES, weights_hash
 from .inputs import InputSpec
 
-State = Mapping[str, torch.Tensor]
+# With the classes below, these are all that the file of an architecture or a hub needs.
+__all__ = ["LIBRARIES", "Function", "InputSpec", "Latents", "NativeLayers", "State"]
+
+Floats = torch.Tensor | npt.NDArray[np.floating]
+Device = str | torch.device
 
 
 class Decoding(NamedTuple):
@@ -33,157 +34,175 @@ class Decoding(NamedTuple):
     network: torch.nn.Module  # which holds the function's weights
 
 
-class Model(torch.nn.Module):
+class Model(Encodable):
     """An encoder that states its input. `forward` takes scaled NCHW and returns named latents."""
 
     architecture: ClassVar[str] = "module"
-    input: InputSpec
+    # Attributes that change the latents but not the weights. Stores and folders record them.
+    option_names: ClassVar[tuple[str, ...]] = ()
+    # Where most of its keys are another network's too, those that only its checkpoints have.
+    telltale_keys: ClassVar[tuple[str, ...]] = ()
+    # For a folder that disvae wrote or will read: its `model_type`, and its filter by `dataset`.
+    disvae_type: ClassVar[str | None] = None
+    disvae_filters: ClassVar[Mapping[str, str]] = {}
+
     file: Path | None = None  # the checkpoint, if it came from one
     member: str | None = None  # the network in that file, if its name chose one
     notes: tuple[str, ...] = ()  # for a summary: what was chosen in loading it, or is doubtful
     frozen: bool = False
     capturable: bool = True  # whether a CUDA graph can replay `forward`
-    stock_layers: str | None = None  # its repr when built, where `architecture` says what they are
 
-    @classmethod
-    def sized_for(cls, state: State) -> Self:
-        """A model with the sizes that `state` has. KeyError or IndexError if it shows none."""
-        raise NotImplementedError
+    def encode(
+        self, images: Images, *, max_value: float = 255.0, batch_size: int | None = None
+    ) -> Latents:
+        """Return the latents of uint8 (N, H, W, C) or (H, W, C) images, fitted by the model's rule.
 
-    def decoder_layers(self) -> list[torch.nn.Module]:
-        """Those that `forward` never runs."""
-        return []
-
-    def graph_functions(self) -> tuple[Function, Decoding | None]:
-        """The encoder and the decoder, free of anything that an exporter could not trace."""
-        return self.__call__, None
-
-    def latent_bounds(self, field: str) -> tuple[float, float]:
-        """No image gives a value outside these."""
-        return -math.inf, math.inf
-
-    @property
-    def device(self) -> torch.device:
-        return next((x.device for x in chain(self.parameters(), self.buffers())), CPU)
-
-    @property
-    def dtype(self) -> torch.dtype:
-        tensors = chain(self.parameters(), self.buffers())
-        return next((x.dtype for x in tensors if x.is_floating_point()), torch.float32)
-
-    def batch_size_on(self, device: torch.device) -> int:
-        """Few enough frames for a CPU's cache to hold their activations; enough to fill a GPU."""
-        return self._frames_in(1 << 18 if device.type == "cpu" else 1 << 22)
-
-    def _frames_in(self, pixels: int) -> int:
-        return min(max(pixels // (self.input.height * self.input.width), 1), 1024)
+        No gradients are kept; to train, call the module on the result of `preprocess`.
+        """
+        return encode_images(self, images, max_value, batch_size, optimise=True)
 
     def fitted(
         self, size: Size | None = None, fit: str | None = None, channel_order: str | None = None
     ) -> Self:
-        """The same weights, with another rule for input. `size` is a side or (height, width)."""
+        """Return a model of the same weights with another rule. `size` is a side or (H, W)."""
         rule = self.input.fitting.overridden(size=size, fit=fit, channel_order=channel_order)
         return self.with_fitting(rule)
 
     def with_fitting(self, fitting: Fitting) -> Self:
         """Return a model of the same weights that fits its input by `fitting`."""
         twin = shallow_copy(self)
-        twin.input = self.input.with_fitting(fitting)
-        if twin.input.shape != self.input.shape and (reason := twin.size_problem()):
+        twin.input = spec = self.input.with_fitting(fitting)
+        if spec.shape != self.input.shape and (reason := self.size_problem(spec)):
             raise PylatentError(
-                f"`size='{twin.input.height}x{twin.input.width}'`: does not suit this "
-                f"{self.architecture} model ({reason}). "
-                f"Its own size is {self.input.height}x{self.input.width}."
+                f"`size='{spec.height}x{spec.width}'`: does not suit this {self.architecture} "
+                f"model ({reason}). Its own size is {self.input.height}x{self.input.width}."
             )
         return twin
 
-    def size_problem(self) -> str | None:
-        """Why the network cannot take the size that `input` states, if it cannot."""
+    def size_problem(self, spec: InputSpec) -> str | None:
+        """Say why the network cannot take input of that size, or return None if it can."""
         try:
-            in_eval_mode(self).run_on_blanks()
+            in_eval_mode(self).run_on_blanks(spec)
         except Exception as error:  # a user's forward may raise anything
             return cause(error)
         return None
 
-    def run_on_blanks(self) -> None:
-        blank = torch.zeros((2, *self.input.shape), dtype=self.dtype, device=self.device)
-        with serial_if_forked(), precision_context(self.device):
-            self(blank.permute(0, 3, 1, 2).contiguous())
-
     def freeze(self) -> Self:
-        """No gradients, and eval mode even when a parent module is put in training mode."""
+        """Turn off gradients, and stay in eval mode even when a parent module is trained."""
         self.frozen = True
         return self.requires_grad_(False).eval()
 
     def train(self, mode: bool = True) -> Self:
+        """Set training mode, unless the model is frozen."""
         return super().train(mode and not self.frozen)
 
     def weights_hash(self) -> str:
-        """Identifies the weights, whatever file or memory layout they came in."""
+        """Hash the weights, whatever file or memory layout they came in."""
         return weights_hash(self)
+
+    def options(self) -> dict[str, Any]:
+        """Return the attributes of `option_names`."""
+        return {name: getattr(self, name) for name in self.option_names}
 
     def recipe(self) -> dict[str, Any]:
         """Return what a store records of the model, besides `input`.
 
         Code is not part of it: a rerun notices other code by encoding stored rows again.
         """
-        return {"architecture": self.architecture, "weights": self.weights_hash()}
+        return {"architecture": self.architecture, "weights": self.weights_hash(), **self.options()}
 
-    def encode(
-        self, images: Images, *, max_value: float = 255.0, batch_size: int | None = None
-    ) -> dict[str, torch.Tensor]:
-        """Latents of uint8 (N, H, W, C) or (H, W, C) images, resized by the model's rule.
+    def export_functions(self) -> tuple[Function, Decoding | None]:
+        """Return the encoder and the decoder, free of anything that an exporter cannot trace."""
+        return self.__call__, None
 
-        No gradients are kept; to train, call the module on the result of `preprocess`.
-        """
-        return self._encode(images, max_value, batch_size, snapshot=True)
+    def latent_bounds(self, field: str) -> tuple[float, float]:
+        """Return bounds on a field's values that hold for every image."""
+        return -math.inf, math.inf
 
-    def _encode(
-        self, images: Images, max_value: float, batch_size: int | None, snapshot: bool
-    ) -> Latents:
-        check_images(images, "encode", max_value)
-        if images.shape[-3:] != self.input.shape:
-            self.input.fitting.check(images.shape)
-        if batch_size is not None and batch_size < 1:
-            raise ValueError(f"encode: batch_size must be at least 1, got {batch_size}")
-        with serial_if_forked():
-            if images.ndim == 4:
-                return encode_batch(self, images, max_value, batch_size, snapshot)
-            latents = encode_batch(self, images[None], max_value, batch_size, snapshot)
-            return {name: values[0] for name, values in latents.items()}
+    @classmethod
+    def completed(cls, state: State) -> State:
+        """Add the weights that this architecture's checkpoints may leave out."""
+        return state
+
+    @classmethod
+    def mistaken_file(cls, state: State) -> str | None:
+        """Say what `state` is, if it is something that users mistake for this model."""
+        return None
+
+    def after_loading(self, file: Path) -> None:
+        """Do what depends on the checkpoint that was just loaded, such as adding `notes`."""
 
 
-class VAE(Model):
-    """A model whose latents are `mu` and `logvar`, with a decoder."""
+class Autoencoder(Model):
+    """A model whose `mu` decodes back to its input."""
 
-    latent_size: int
+    latent_shape: tuple[int | str, ...]  # of one image's `mu`; a name stands for any size
 
-    def decoder_layers(self) -> list[torch.nn.Module]:
-        return [layer for name, layer in self.named_children() if name in ("decoder", "h")]
-
-    def batch_size_on(self, device: torch.device) -> int:
-        return 96 if device.type == "cpu" else 1024  # the native encoder works in groups of 24
-
-    def graph_functions(self) -> tuple[Function, Decoding | None]:
-        return self.__call__, Decoding("mu", lambda z: {"images": self.logits(z).sigmoid()}, self)
-
-    def size_problem(self) -> str | None:
-        return "it takes one size only"
-
-    @serial_if_forked()
-    def decode(self, z: torch.Tensor | npt.NDArray[np.floating]) -> torch.Tensor:
-        """Images in [0, 1], (N, C, H, W) or (C, H, W), from (N, latent_size) or (latent_size,)."""
-        z = as_tensor(z).to(next(self.parameters()))
-        if z.ndim not in (1, 2) or z.shape[-1] != self.latent_size:
-            raise ValueError(
-                f"decode: z must have shape (N, {self.latent_size}), got {tuple(z.shape)}"
-            )
-        return self.logits(z).sigmoid() if z.ndim == 2 else self.decode(z[None])[0]
-
-    def logits(self, z: torch.Tensor) -> torch.Tensor:
-        """The decoder's output before its sigmoid."""
+    def images_from(self, z: torch.Tensor) -> torch.Tensor:
+        """Run the decoder on a batch, and give NCHW in [0, 1]."""
         raise NotImplementedError
+
+    def decode(self, z: Floats) -> torch.Tensor:
+        """Return images in [0, 1], NCHW or CHW, from a batch of unscaled latents or from one."""
+        z, step = as_tensor(z).to(self.device, self.dtype), self.batch_size_on(self.device)
+        return decode_in_batches(self.images_from, z, "z", self.latent_shape, step)
 
     def reconstruct(self, images: Images, *, max_value: float = 255.0) -> torch.Tensor:
         """Decode the images' `mu`. Nothing is sampled."""
         return self.decode(self.encode(images, max_value=max_value)["mu"])
+
+    def export_functions(self) -> tuple[Function, Decoding | None]:
+        """Return `forward`, and a decoder from `mu` to `images`."""
+        return self.__call__, Decoding("mu", lambda z: {"images": self.images_from(z)}, self)
+
+
+class VAE(Autoencoder):
+    """A VAE of square images, whose `mu` and `logvar` are vectors."""
+
+    decoder_names: ClassVar[tuple[str, ...]] = ("decoder",)
+    sizes: ClassVar[tuple[int, ...]] = (64,)  # the sides that it can be built for, ascending
+    can_train: ClassVar[bool] = True  # whether `train` offers it as an `arch`
+
+    def __init__(self, latent_size: int, channels: int, size: int) -> None:
+        super().__init__()
+        if size not in self.sizes:
+            sizes = " or ".join(map(str, self.sizes))
+            raise ValueError(f"{type(self).__name__}: size must be {sizes}, got {size}")
+        self.input = InputSpec(size, size, channels)
+        self.latent_size, self.latent_shape = latent_size, (latent_size,)
+
+    def logits(self, z: torch.Tensor) -> torch.Tensor:
+        """Run the decoder up to its sigmoid."""
+        raise NotImplementedError
+
+    def images_from(self, z: torch.Tensor) -> torch.Tensor:
+        """Apply the sigmoid to `logits`."""
+        return self.logits(z).sigmoid()
+
+    def batch_size_on(self, device: torch.device) -> int:
+        """Return a size that suits the native encoder, which works in groups of 24."""
+        return 96 if device.type == "cpu" else 1024
+
+    def size_problem(self, spec: InputSpec) -> str | None:
+        """Refuse every other size."""
+        return "it takes one size only"
+
+
+@serial_if_forked()
+def decode_in_batches(
+    decode: Callable[[torch.Tensor], torch.Tensor],
+    z: torch.Tensor,
+    name: str,
+    shape: tuple[int | str, ...],
+    batch_size: int,
+) -> torch.Tensor:
+    """Check that the argument `name` is one latent of `shape` or a batch of them, and decode it."""
+    batch = z[None] if z.ndim == len(shape) else z
+    if batch.ndim != len(shape) + 1 or any(
+        isinstance(wanted, int) and found != wanted
+        for found, wanted in zip(batch.shape[1:], shape, strict=True)
+    ):
+        sizes = ", ".join(map(str, shape))
+        raise ValueError(f"decode: {name} must have shape (N, {sizes}), got {tuple(z.shape)}")
+    decoded = torch.cat([decode(part) for part in batch.split(batch_size)])
+    return decoded if batch is z else decoded[0]

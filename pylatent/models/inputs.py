@@ -1,4 +1,4 @@
-"""What a model takes."""
+"""The input that a model takes."""
 
 import operator
 from dataclasses import asdict, dataclass, replace
@@ -14,7 +14,7 @@ from ..kernels.constants import channel_constants
 
 @dataclass(frozen=True)
 class InputSpec:
-    """The last four members are those of `Fitting`: the model's rule for other images."""
+    """A model's input size and scaling, and its rule for other images, as in `Fitting`."""
 
     height: int
     width: int
@@ -27,7 +27,7 @@ class InputSpec:
     channel_order: str = "rgb"
 
     def __post_init__(self) -> None:
-        # Plain numbers, so that equal rules compare equal and can be written as JSON.
+        # Python numbers, so that equal rules compare equal and can be written as JSON.
         for name in "height", "width", "channels":
             object.__setattr__(self, name, operator.index(getattr(self, name)))
         for name in "mean", "std":
@@ -40,11 +40,13 @@ class InputSpec:
 
     @property
     def shape(self) -> tuple[int, int, int]:
+        """Height, width and channels."""
         return self.height, self.width, self.channels
 
     @cached_property
     def fitting(self) -> Fitting:
-        return Fitting(*self.shape, self.fit, self.resize, self.crop_fraction, self.channel_order)
+        """The rule that brings other images to this size."""
+        return Fitting(**{k: v for k, v in asdict(self).items() if k not in ("mean", "std")})
 
     def with_fitting(self, fitting: Fitting) -> "InputSpec":
         """Return it with that rule. The background is left out, since it belongs to the source."""
@@ -57,7 +59,7 @@ class InputSpec:
         return None if self.fitting.changes(self.shape) else self.shape
 
     def fit_images(self, images: Images, max_value: float) -> Images:
-        """(N, H, W, C) by the rule. Those that it would not change stay on their device."""
+        """Fit (N, H, W, C) images. Those that the rule would not change stay on their device."""
         if images.shape[1:] == self._untouched_shape:
             return images
         return self.fitting.apply(

@@ -1,26 +1,20 @@
 """`load_model`: from a name to a model."""
 
 from functools import partial
-from pathlib import Path
 
 import torch
 
 from ..common.messages import notes_log
 from ..common.threads import serial_if_forked
 from ..errors import PylatentError, cause
-from .base import Model
-from .checkpoints.detect import decoder_from, model_from
+from .base import Device, Model
+from .checkpoints.detect import model_from
 from .checkpoints.specs import apply_specs
-from .names import Checkpoint, find_checkpoint, split_library
-from .names import Name as Name
-from .zoo.autoencoder_kl import DiffusersVAE
-from .zoo.taskonomy.decoder import TaskonomyDecoder
-from .zoo.taskonomy.encoder import TaskonomyEncoder, TaskonomyEncoders
-from .zoo.taskonomy.midlevel import DecoderSource, MidLevelEncoder
-from .zoo.taskonomy.weights import HASHES, Weights, files_in, locate, parse_tasks, task_file
-from .zoo.timm_encoder import TimmEncoder
-
-Device = str | torch.device
+from .names import Name, find_checkpoint, hub_names, split_hub
+from .zoo import ARCHITECTURES, HUBS
+from .zoo.taskonomy.decoder import LazyDecoder, TaskonomyDecoder, decoder_from, task_decoder
+from .zoo.taskonomy.midlevel import MidLevelEncoder
+from .zoo.taskonomy.weights import Weights, locate, parse_tasks
 
 
 @serial_if_forked()
@@ -43,35 +37,32 @@ def load_model(
         group_norm: Taskonomy's and FCN5's last layer. On, unless the model was saved with it off.
         decoder: for those two, what `load_decoder` takes. taskonomy:TASK has its own.
     """
-    hub, name = split_library(path)
+    (prefix, name), (decoder_prefix, _) = split_hub(path), split_hub(decoder or "")
     _check_device(device)
-    if weights is not None and "taskonomy" not in (hub, decoder and split_library(decoder)[0]):
-        raise PylatentError(f"`weights`: is for taskonomy:TASK, not for {path}. Leave it out.")
-    model: Model
-    if hub == "taskonomy":
-        tasks, source = parse_tasks(name), locate(weights)
-        encoders = {task: _task_encoder(task, source, device) for task in tasks}
-        model = encoders[tasks[0]] if len(tasks) == 1 else TaskonomyEncoders(encoders)
-        model.notes = tuple(note for encoder in encoders.values() for note in encoder.notes)
-    elif hub:
-        with torch.random.fork_rng(devices=[]):  # their layers start out random
-            model = (TimmEncoder if hub == "timm" else DiffusersVAE)(name).to(device).train()
+    takers = {key for key, hub in HUBS.items() if hub.takes_weights}
+    if weights is not None and not takers & {prefix, decoder_prefix}:
+        raise PylatentError(f"`weights`: is for {hub_names(takers)}, not for {path}. Leave it out.")
+    if prefix:
+        options = {"weights": weights} if prefix in takers else {}
+        with torch.random.fork_rng(devices=[]):  # a library's layers start out random
+            model = HUBS[prefix].load(name, **options).to(device).train()
     else:
-        model = _file_model(find_checkpoint(name), device)
-    if isinstance(model, MidLevelEncoder | TaskonomyEncoders):
-        if group_norm is not None:
-            model.group_norm = bool(group_norm)
+        checkpoint = find_checkpoint(name)
+        model = model_from(checkpoint, ARCHITECTURES, device)
+        apply_specs(model, checkpoint.file)
+    if group_norm is not None and "group_norm" in model.option_names:
+        setattr(model, "group_norm", bool(group_norm))  # noqa: B010
     elif group_norm is False:
         raise PylatentError(f"{path}: has no final GroupNorm to turn off. Leave the option out.")
     if decoder is not None:
         if not isinstance(model, MidLevelEncoder):
             raise PylatentError(f"{path}: is not one Taskonomy or FCN5 encoder. Give no decoder.")
-        if split_library(decoder)[0]:
-            model.decoder_source = DecoderSource(partial(load_decoder, decoder, weights=weights))
+        if decoder_prefix:
+            model.lazy_decoder = LazyDecoder(partial(load_decoder, decoder, weights=weights))
         else:
-            file, member = find_checkpoint(decoder)
-            checkpoint = Checkpoint(file.resolve(), member)
-            model.decoder_source = DecoderSource(partial(decoder_from, checkpoint, "cpu"))
+            checkpoint = find_checkpoint(decoder)
+            checkpoint = checkpoint._replace(file=checkpoint.file.resolve())
+            model.lazy_decoder = LazyDecoder(partial(decoder_from, checkpoint))
     for note in model.notes:
         notes_log.warning(note)
     return model if trainable else model.freeze()
@@ -81,15 +72,14 @@ def load_model(
 def load_decoder(
     path: Name, device: Device = "cpu", *, weights: Weights | None = None
 ) -> TaskonomyDecoder:
-    """A Taskonomy decoder, frozen, from a checkpoint or taskonomy:TASK."""
-    hub, name = split_library(path)
+    """Load a Taskonomy decoder, frozen, from a checkpoint or taskonomy:TASK."""
+    prefix, name = split_hub(path)
     _check_device(device)
-    if not hub:
-        return decoder_from(find_checkpoint(name), device)
-    if hub != "taskonomy" or "," in name:
+    if not prefix:
+        return decoder_from(find_checkpoint(name)).to(device)
+    if prefix != "taskonomy" or "," in name:
         raise PylatentError(f"{path}: is not a decoder. Name a file, or one taskonomy:TASK.")
-    file = task_file(parse_tasks(name)[0], "decoder", locate(weights))
-    return decoder_from(Checkpoint(file), device)
+    return task_decoder(parse_tasks(name)[0], locate(weights)).to(device)
 
 
 def _check_device(device: Device) -> None:
@@ -97,35 +87,6 @@ def _check_device(device: Device) -> None:
         torch.empty(0, device=device)
     except (RuntimeError, AssertionError) as error:  # the second from a torch without CUDA
         raise PylatentError(
-            f"device {device}: cannot be used ({cause(error)}). Use cpu, or see `pylatent info`."
+            f"`device='{device}'`: cannot be used ({cause(error)}). "
+            "Use cpu, or see `pylatent info`."
         ) from error
-
-
-def _file_model(checkpoint: Checkpoint, device: Device) -> Model:
-    model, file = model_from(checkpoint, device), checkpoint.file
-    apply_specs(model, file)
-    task = file.name.partition("_encoder")[0]
-    if isinstance(model, TaskonomyEncoder) and task in HASHES:
-        _pair_with_decoder(model, task, file.parent.resolve())
-    return model
-
-
-def _task_encoder(task: str, source: str | Path, device: Device) -> MidLevelEncoder:
-    file = task_file(task, "encoder", source)
-    model = model_from(Checkpoint(file), device)
-    if not isinstance(model, MidLevelEncoder):
-        raise PylatentError(f"{file}: is a {model.architecture} model. Put the encoder there.")
-    if isinstance(source, Path):
-        model.notes += tuple(
-            f"taskonomy:{task}: {file.name} was loaded, not {other.name} beside it. "
-            f"For that one, name {other} as the model."
-            for other in files_in(source, task, "encoder")
-            if other != file
-        )
-    _pair_with_decoder(model, task, source)
-    return model
-
-
-def _pair_with_decoder(model: MidLevelEncoder, task: str, source: str | Path) -> None:
-    model.task = task
-    model.decoder_source = DecoderSource(partial(load_decoder, f"taskonomy:{task}", weights=source))

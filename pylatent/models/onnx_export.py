@@ -16,13 +16,12 @@ from ..io.atomic import publish
 from ..io.files import local_path
 from ..kernels import preprocess
 from ..kernels.constants import channel_constants
-from .base import Model
+from .base import Function, InputSpec, Latents, Model
 from .checkpoints.specs import Folder, json_bytes
 from .inference.copies import plain_copy
 from .inference.precision import precision_context
-from .inference.prepare import Function, Latents
-from .inputs import InputSpec
-from .loading import Name, load_model
+from .loading import load_model
+from .names import Name
 
 _OPSET = 18
 
@@ -42,7 +41,7 @@ def export_onnx(
         )
     model = plain_copy(model if isinstance(model, Model) else load_model(model))
     folder, spec = local_path(out), model.input
-    encode, decoding = model.graph_functions()
+    encode, decoding = model.export_functions()
     if not decoding and (stale := folder / "decoder.onnx").exists():
         raise PylatentError(f"{stale}: is another model's. Remove it, or choose another folder.")
     folder.mkdir(parents=True, exist_ok=True)
@@ -55,12 +54,12 @@ def export_onnx(
         with precision_context(CPU):
             latents = encode(scaled)[decoding.field].contiguous()
         parts["decoder"] = _Part(decoding.function, decoding.network), decoding.field, latents
-    about = json_bytes(model.recipe() | {"input": dataclasses.asdict(spec)}, folder).decode()
+    metadata = json_bytes(model.recipe() | {"input": dataclasses.asdict(spec)}, folder).decode()
     files = {}
     for name, part in parts.items():
         file = folder / f"{name}.onnx"
         try:
-            files[file] = _serialized(*part, about)
+            files[file] = _serialized(*part, metadata)
         except Exception as error:  # the exporter passes on whatever the module raises
             raise PylatentError(
                 f"{file}: cannot be made ({cause(error.__cause__ or error)}). "
@@ -91,8 +90,8 @@ def _from_bytes(encode: Function, spec: InputSpec, max_value: float) -> Function
     return encode_bytes
 
 
-def _serialized(part: _Part, input_name: str, example: torch.Tensor, about: str) -> bytes:
-    # The exporter talks at length about its own insides.
+def _serialized(part: _Part, input_name: str, example: torch.Tensor, metadata: str) -> bytes:
+    # The exporter logs and warns at length about its own internals.
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     logger.setLevel(logging.ERROR)
@@ -113,6 +112,6 @@ def _serialized(part: _Part, input_name: str, example: torch.Tensor, about: str)
     if not graph.graph.input[0].type.tensor_type.shape.dim[0].dim_param:
         raise ValueError("its code fixes the batch size")
     for node in graph.graph.node:
-        node.ClearField("metadata_props")  # stack traces, with this machine's paths
-    graph.metadata_props.add(key="pylatent", value=about)
+        node.ClearField("metadata_props")  # stack traces, with local paths
+    graph.metadata_props.add(key="pylatent", value=metadata)
     return bytes(graph.SerializeToString())

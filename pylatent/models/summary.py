@@ -6,6 +6,7 @@ from .base import Model
 
 
 def describe(model: Model) -> list[str]:
+    """Return one line for each fact about the model."""
     spec, recipe = model.input, model.recipe()
     latents = model.encode(np.zeros(spec.shape, np.uint8))
     cropping = f", keeping {spec.crop_fraction:g} of each side" * (spec.crop_fraction != 1)

@@ -14,12 +14,13 @@ FONTS = (
 
 
 def installed_fonts() -> list[str]:
+    """Return those of FONTS that Matplotlib finds."""
     installed = set(fontManager.get_font_names())
     return [name for name in FONTS if name in installed]
 
 
 def caption(text: object, most: int = 28) -> str:
-    """On one line. Letters that no font has become escapes, since boxes would all look alike."""
+    """Shorten text to one line. Letters that no font has become escapes, not identical boxes."""
     fonts = [get_font(findfont(name)) for name in installed_fonts()]
     shown = "".join(
         letter
@@ -32,14 +33,16 @@ def caption(text: object, most: int = 28) -> str:
 
 
 def path_caption(path: Path | None) -> str:
+    """Name a source or a store."""
     return caption(path.resolve().name) if path else "arrays"
 
 
 def class_caption(label: int, classes: Sequence[str]) -> str:
+    """Name a label's class, or give its number."""
     return "no label" if label < 0 else caption(classes[label] if label < len(classes) else label)
 
 
 def inches(texts: Iterable[str], size: float) -> float:
-    """The width of the widest."""
+    """Return the width of the widest text."""
     font, measure = FontProperties(size=size), text_to_path.get_text_width_height_descent
     return max((measure(text, font, False)[0] for text in texts), default=0) / 72

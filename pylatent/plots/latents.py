@@ -14,21 +14,22 @@ from ..store import Store
 from .captions import caption, class_caption, inches, path_caption
 from .embedding import neighbour_map
 
-_MOST_VALUES = 1 << 24  # read from a field; a larger store is sampled
-_MOST_POINTS = 4000
-_MOST_NAMES = 20
+_MAX_VALUES = 16 * 2**20  # read from a field; a larger store is sampled
+_MAX_POINTS = 4000
+_MAX_NAMES = 20
 
 
 def store_figure(store: Store, seed: int) -> Figure:
+    """Draw each dimension's KL or spread, beside a map of the rows."""
     if not len(store):
         raise PylatentError(f"{store.path}: has no rows, so there is nothing to show.")
     is_gaussian = {"mu", "logvar"} <= set(store.fields)
     field = "mu" if is_gaussian else store.fields[0]
-    count = min(len(store), max(100, _MOST_VALUES // math.prod(store[field].shape[1:])))
+    count = min(len(store), max(100, _MAX_VALUES // math.prod(store[field].shape[1:])))
     rows = np.random.default_rng(seed).choice(len(store), count, replace=False)
 
     def read(name: str) -> Array:
-        """(N, channels, positions), of the first view."""
+        """Return (N, channels, positions), of the first view."""
         values = (store[name][rows, 0] if store.views else store[name][rows]).astype(np.float32)
         return values.reshape(count, math.prod(values.shape[1:2]), -1)
 
@@ -46,7 +47,7 @@ def store_figure(store: Store, seed: int) -> Figure:
         heights = values.std((0, 2))
         bars.set(title=f"Spread by {unit}", ylabel="standard deviation")
     _draw_bars(bars, heights, unit)
-    rows = rows[:_MOST_POINTS]
+    rows = rows[:_MAX_POINTS]
     points.set_title(f"{caption(field)} of {len(rows):,} rows, near ones together")
     places = neighbour_map(values[: len(rows)].reshape(len(rows), -1), seed)
     figure.set_figwidth(8.5 + inches(_draw_map(points, places, store, rows), 9))
@@ -69,7 +70,7 @@ def _draw_bars(axes: Axes, heights: Array, unit: str) -> None:
 
 
 def _draw_map(axes: Axes, places: Array, store: Store, rows: Int64s) -> list[str]:
-    """Returns the legend's names."""
+    """Draw the rows, coloured by label or episode. Return the legend's names."""
     axes.set_axis_off()
     axes.set_aspect("equal", "datalim")
     if "labels" in store.label_fields:
@@ -79,7 +80,7 @@ def _draw_map(axes: Axes, places: Array, store: Store, rows: Int64s) -> list[str
     else:
         kind, groups = "", np.zeros(len(rows), np.int64)
     found, numbers = np.unique(groups, return_inverse=True)
-    named = len(found) <= _MOST_NAMES
+    named = len(found) <= _MAX_NAMES
     if named:
         palette = colormaps["tab10" if len(found) <= 10 else "tab20"](np.arange(len(found)))
     else:

@@ -10,8 +10,8 @@ from ..errors import PylatentError
 from ..io.atomic import replacing
 from ..io.files import local_path
 from ..kernels import Preprocess
-from ..models import VAE, Model, load_model
-from ..models.zoo.autoencoder_kl import DiffusersVAE
+from ..models import Model, load_model
+from ..models.base import Autoencoder
 from ..store import Store, open_store
 from ..store.files import MANIFEST, SHARDS
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".pdf", ".svg")
-MOST_LINES = 100
+MAX_LINES = 100
 # Names such as "$5" are text, whatever the user's matplotlibrc says.
 _STYLE = {"text.parse_math": False, "font.size": 9}
 
@@ -53,8 +53,8 @@ def show(
     if file and file.suffix.lower() not in SUFFIXES:
         raise PylatentError(f"{file}: is not a picture's name. End it in {', '.join(SUFFIXES)}.")
     for option, count in ("rows", rows), ("columns", columns):
-        if count is not None and not 1 <= count <= MOST_LINES:
-            raise PylatentError(f"--{option} {count}: is out of range. Give 1 to {MOST_LINES}.")
+        if count is not None and not 1 <= count <= MAX_LINES:
+            raise PylatentError(f"`{option}={count}`: is out of range. Give 1 to {MAX_LINES}.")
     if not isinstance(transform, Preprocess | EbmRecipe | None):
         raise TypeError("show: transform must be a Preprocess or an EbmRecipe, to be undone")
     seed = int(seed) % 2**64
@@ -75,14 +75,14 @@ def show(
             if not len(data):
                 raise PylatentError(f"{data.source or 'array'}: holds no images. Name a source.")
             if file:
-                _spare_the_source(file, data)
+                _check_outside_source(file, data)
             if isinstance(transform, EbmRecipe):
                 transform = transform.preprocess
             grid = transform or Preprocess(), columns, seed
             if model is None:
                 figure = sample_figure(data, rows, *grid)
             else:
-                figure = reconstruction_figure(data, _as_vae(model), rows or 3, *grid)
+                figure = reconstruction_figure(data, _as_autoencoder(model), rows or 3, *grid)
         if file:
             file.parent.mkdir(parents=True, exist_ok=True)
             with replacing(file) as opened:
@@ -94,9 +94,9 @@ def _is_store(folder: Path) -> bool:
     return (folder / MANIFEST).is_file() and (folder / SHARDS).is_dir()
 
 
-def _as_vae(model: PathLike | Model) -> VAE | DiffusersVAE:
+def _as_autoencoder(model: PathLike | Model) -> Autoencoder:
     loaded = model if isinstance(model, Model) else load_model(model)
-    if not isinstance(loaded, VAE | DiffusersVAE):
+    if not isinstance(loaded, Autoencoder):
         raise PylatentError(
             f"{loaded.file or 'model'}: is a {loaded.architecture} model, which has no decoder "
             "back to its input. Name a VAE, or extract with it and show the store."
@@ -104,8 +104,8 @@ def _as_vae(model: PathLike | Model) -> VAE | DiffusersVAE:
     return loaded
 
 
-def _spare_the_source(file: Path, data: Dataset) -> None:
-    """A picture among image files would replace one, or be read as one from then on."""
+def _check_outside_source(file: Path, data: Dataset) -> None:
+    """Raise if the picture would replace one of the source's images, or be read as one."""
     reads_loose_images = data.is_encoded and data.format != "tfrecords"
     images = data.source.resolve() if data.source and reads_loose_images else None
     if images and (file.parent.resolve() / file.name).is_relative_to(images):

@@ -12,8 +12,7 @@ from ..datasets import Dataset
 from ..datasets.loader.loader import bind_transform
 from ..images.fit import Frames
 from ..kernels import Preprocess
-from ..models import VAE
-from ..models.zoo.autoencoder_kl import DiffusersVAE
+from ..models.base import Autoencoder
 from .captions import class_caption, inches, path_caption
 
 DPI = 100
@@ -23,7 +22,7 @@ _SMALLEST_CELL, _LARGEST_CELL, _GAP = 56, 160, 4
 def sample_figure(
     data: Dataset, rows: int | None, transform: Preprocess, columns: int, seed: int
 ) -> Figure:
-    """A line for each class, where there are several."""
+    """Draw a grid of samples, with a line for each class where there are several."""
     rng = np.random.default_rng(seed)
     classes = _classes(data, rng)
     title = f"{path_caption(data.source)}: {len(data):,} images"
@@ -42,14 +41,9 @@ def sample_figure(
 
 
 def reconstruction_figure(
-    data: Dataset,
-    model: VAE | DiffusersVAE,
-    rows: int,
-    transform: Preprocess,
-    columns: int,
-    seed: int,
+    data: Dataset, model: Autoencoder, rows: int, transform: Preprocess, columns: int, seed: int
 ) -> Figure:
-    """The classes take turns."""
+    """Draw inputs over their reconstructions, taking from the classes in turn."""
     data = data.fitted_to(model.input.fitting)
     model = model.fitted(data.frame_shape[:2], "squash", "rgb")  # so nothing is fitted twice
     rng = np.random.default_rng(seed)
@@ -77,13 +71,13 @@ def reconstruction_figure(
 
 
 def _classes(data: Dataset, rng: np.random.Generator) -> dict[int, Int64s]:
-    """Each label's rows, shuffled."""
+    """Return each label's rows, shuffled."""
     labels = np.zeros(len(data), np.int64) if data.labels is None else data.labels
     return {label: rng.permutation(members) for label, members in grouped(labels)}
 
 
 def _read(data: Dataset, rows: Int64s) -> Iterable[Frames]:
-    """Arrays are read in one pass that keeps only those rows, as a file may hold gigabytes."""
+    """Read these rows. Arrays take one pass that keeps nothing else, as they may be huge."""
     if data.is_encoded:
         return (data[row] for row in rows.tolist())
     return data.subset(rows).in_memory().frames
@@ -92,7 +86,7 @@ def _read(data: Dataset, rows: Int64s) -> Iterable[Frames]:
 def _unscaled(
     data: Dataset, rows: Int64s, images: Iterable[Frames], transform: Preprocess, seed: int
 ) -> Iterator[torch.Tensor]:
-    """(C, H, W) in [0, 1], augmented as in a Loader's first epoch."""
+    """Yield (C, H, W) in [0, 1], augmented as in a Loader's first epoch."""
     transform = bind_transform(transform, data, transform.training, seed)
     mean, std = (torch.tensor(x).reshape(-1, 1, 1) for x in (transform.mean, transform.std))
     for row, image in zip(rows.tolist(), images, strict=True):
@@ -101,7 +95,7 @@ def _unscaled(
 
 
 def _cell(image: torch.Tensor) -> Image.Image:
-    """Enlarged by a whole factor, so that pixels stay square. Of odd channel counts, the first."""
+    """Enlarge by a whole factor, so pixels stay square. Unless it is RGB, show channel 0."""
     planes = image if len(image) == 3 else image[:1].expand(3, -1, -1)
     cell = Image.fromarray(planes.mul(255).round().byte().permute(1, 2, 0).numpy())
     if max(cell.size) > _LARGEST_CELL:
@@ -111,7 +105,7 @@ def _cell(image: torch.Tensor) -> Image.Image:
 
 
 def _grid(lines: Sequence[Sequence[Image.Image]], names: Sequence[str], title: str) -> Figure:
-    """Laid out in pixels, so that the saved picture has the images' own."""
+    """Lay the cells out in pixels, so that the saved picture has the images' own."""
     width, height = np.max([cell.size for line in lines for cell in line], 0) + _GAP
     sheet = Image.new("RGB", (width * max(map(len, lines)), height * len(lines)), "white")
     for y, line in enumerate(lines):

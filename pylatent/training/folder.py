@@ -13,18 +13,18 @@ import torch
 from ..errors import PylatentError, cause
 from ..io.atomic import PARTIAL_FILES, publish, replacing
 from ..models import Snapshots, load_model, save_model
+from ..models.checkpoints.read import MODEL_FILE, regular_file
 from ..models.checkpoints.specs import SPECS_FILE, record_copies, remove_model_specs
-from ..models.names import regular_file
 from .steps import Trainer
 
 STATE = "training.pt"
 LOSSES = "losses.csv"
-_MODEL_FILE = re.compile(r"model(-[0-9]+)?\.pt|specs\.json|losses\.csv")
+_RUN_FILES = re.compile(r"model(-[0-9]+)?\.pt|specs\.json|losses\.csv")
 _REMEDY = "Give `out` another folder, or replace it with `overwrite=True`."
 
 
 class RunFolder:
-    """`identity` is all that must be the same for a run to be the continuation of this one."""
+    """A run's files. `identity` is all that must be the same for another run to continue it."""
 
     def __init__(self, path: Path, trainer: Trainer, identity: dict[str, Any]) -> None:
         self.path, self.trainer, self.identity = path, trainer, identity
@@ -32,7 +32,7 @@ class RunFolder:
         self._hashes: list[str] = []  # of the weights after each
 
     def resume(self) -> None:
-        """Load the last finished epoch, if there is one. Raises if the folder holds other work."""
+        """Load the last finished epoch, if there is one. Raise if the folder holds other work."""
         file = regular_file(self.path / STATE)
         if not file.exists():
             if found := self._model_files():
@@ -62,11 +62,12 @@ class RunFolder:
             )
         if changes:
             raise PylatentError(f"{self.path}: was trained with {changes[0]}. {_REMEDY}")
-        model = self.path / "model.pt"
+        model = self.path / MODEL_FILE
         if model.exists() and load_model(model).weights_hash() not in self._hashes:
             raise PylatentError(f"{model}: is not from the run in {STATE}. {_REMEDY}")
 
     def add_epoch(self, losses: dict[str, float]) -> None:
+        """Save the trainer's state. The first epoch also removes the folder's earlier model."""
         self.losses.append(losses)
         self._hashes.append(self.trainer.average.weights_hash())
         state = {
@@ -87,6 +88,7 @@ class RunFolder:
                 remove_model_specs(self.path)
 
     def write_model(self, source_name: str, snapshot_every: int) -> None:
+        """Write the model, its snapshot if one is due, and the table of losses."""
         epochs, model = len(self.losses), self.trainer.average
         specs = {"dataset": source_name, "epochs": epochs, **self.trainer.settings._asdict()}
         save_model(model, self.path, specs)
@@ -98,11 +100,12 @@ class RunFolder:
         publish(self.path / LOSSES, "".join(",".join(row) + "\n" for row in rows).encode())
 
     def _model_files(self) -> list[Path]:
-        return sorted(file for file in self.path.iterdir() if _MODEL_FILE.fullmatch(file.name))
+        return sorted(file for file in self.path.iterdir() if _RUN_FILES.fullmatch(file.name))
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
+    """Create the folder, keep other runs out of it, and remove what a killed one left."""
     if folder.exists() and not folder.is_dir():
         raise PylatentError(f"{folder}: is a file. Give `out` a folder.")
     folder.mkdir(parents=True, exist_ok=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..common.progress import progress_bar
+from ..common.progress import progress_bar, status
 from ..datasets import Dataset, open_dataset
 from ..errors import PylatentError
 from ..io.files import local_path
@@ -43,16 +43,22 @@ def train(
 
     The options are those of `pylatent train`; `source_options` go to `open_dataset`.
     """
-    # As plain numbers: NumPy's would make training.pt a file that cannot be loaded safely.
+    # As Python numbers: NumPy's would make training.pt a file that cannot be loaded safely.
     latent_size, batch_size, cutout, seed = map(index, (latent_size, batch_size, cutout, seed))
-    settings = Settings(batch_size, float(lr), float(beta), cutout, float(validation), seed)
+    settings = Settings(
+        batch_size=batch_size, lr=float(lr), beta=float(beta),
+        cutout=cutout, validation=float(validation), seed=seed,
+    )  # fmt: skip
     _check_options(settings, latent_size, epochs, snapshot_every)
     device = choose_device(device)
-    model, data = new_model(arch, latent_size, _training_data(source, source_options, quiet), seed)
-    training, held_out = split_loaders(data, settings, device)
-    trainer = Trainer(model.to(device), settings, data.max_value)
+    data = _training_data(source, source_options, quiet)
+    with status("Checking the images", quiet):
+        model, data = new_model(arch, latent_size, data, seed)
+        training, held_out = split_loaders(data, settings, device)
+        images = pixels_hash(training, held_out)
+        trainer = Trainer(model.to(device), settings, data.max_value)
     identity = {"arch": arch, "latent_size": latent_size, **settings._asdict()}
-    identity |= dataclasses.asdict(model.input) | {"images": pixels_hash(training, held_out)}
+    identity |= dataclasses.asdict(model.input) | {"images": images}
     folder = RunFolder(local_path(out), trainer, identity)
     name = data.source.resolve().name if data.source else "arrays"
 
@@ -92,26 +98,27 @@ def _training_data(
         if options:
             raise TypeError(f"train: {min(options)} is for a path, not an open dataset")
         return source
-    data = open_dataset(source, **options)
+    with status("Listing the source", quiet):
+        data = open_dataset(source, **options)
     if data.split is None and len(data.splits) > 1 and "train" in data.splits:
-        _say("Training on the train split; `split` chooses others.", quiet)
+        _say("Training on the train split. The split option chooses others.", quiet)
         return _training_data(source, options | {"split": "train"}, quiet)
     return data
 
 
 def _check_options(settings: Settings, latent_size: int, epochs: int, snapshot_every: int) -> None:
-    for option, value, is_fine, wanted in (
-        ("latent-size", latent_size, 1 <= latent_size <= 2**16, "from 1 to 65,536"),
+    for option, value, is_valid, wanted in (
+        ("latent_size", latent_size, 1 <= latent_size <= 2**16, "from 1 to 65,536"),
         ("epochs", epochs, epochs >= 1, "1 or more"),
-        ("batch-size", settings.batch_size, settings.batch_size >= 1, "1 or more"),
+        ("batch_size", settings.batch_size, settings.batch_size >= 1, "1 or more"),
         ("lr", settings.lr, 0 < settings.lr < math.inf, "above 0"),
         ("beta", settings.beta, 0 <= settings.beta < math.inf, "0 or more"),
         ("cutout", settings.cutout, 0 <= settings.cutout <= 64, "from 0 to 64"),
         ("validation", settings.validation, 0 <= settings.validation < 1, "from 0 to under 1"),
-        ("snapshot-every", snapshot_every, snapshot_every >= 0, "0 or more"),
+        ("snapshot_every", snapshot_every, snapshot_every >= 0, "0 or more"),
     ):
-        if not is_fine:
-            raise PylatentError(f"--{option} {value}: is out of range. Give a number {wanted}.")
+        if not is_valid:
+            raise PylatentError(f"`{option}={value}`: is out of range. Give a number {wanted}.")
 
 
 def _summary(losses: dict[str, float]) -> str:

@@ -34,7 +34,7 @@ class Settings(NamedTuple):
 
 @contextmanager
 def _repeatable() -> Iterator[None]:
-    """cuDNN would otherwise be free to sum in another order each time."""
+    """Stop cuDNN from summing in another order each time."""
     cudnn = torch.backends.cudnn
     before = cudnn.deterministic, cudnn.benchmark
     cudnn.deterministic, cudnn.benchmark = True, False
@@ -45,7 +45,7 @@ def _repeatable() -> Iterator[None]:
 
 
 class Trainer(torch.nn.Module):
-    """`model` takes the steps, and `average` is the result."""
+    """A VAE in training: `model` takes the steps, and `average` is the result."""
 
     def __init__(self, model: VAE, settings: Settings, max_value: float) -> None:
         super().__init__()
@@ -62,7 +62,7 @@ class Trainer(torch.nn.Module):
     @torch.enable_grad()
     @_repeatable()
     def run_epoch(self, loader: Loader, epoch: int, advance: Callable[[int], None]) -> list[float]:
-        """The mean loss, reconstruction term and KL of an image. Epochs count from 0."""
+        """Train one epoch, counted from 0. Return the mean loss, reconstruction term and KL."""
         sums = torch.zeros(3, dtype=torch.float64, device=self.model.device)
         weights: list[torch.Tensor] = list(self.model.parameters())
         averages: list[torch.Tensor] = list(self.average.parameters())
@@ -79,13 +79,13 @@ class Trainer(torch.nn.Module):
                 torch._foreach_lerp_(averages, weights, _AVERAGING / (step + _AVERAGING - 1))
                 sums += terms
             advance(len(rows))
-            if step % 100 == 0 and not sums.isfinite().all():  # each look makes a GPU wait
+            if step % 100 == 0 and not sums.isfinite().all():  # each check makes a GPU wait
                 break
         return (sums / len(loader.data)).tolist()
 
     @torch.no_grad()
     def validate(self, loader: Loader) -> list[float]:
-        """The same for `average`, with no cutout and with the same noise every time."""
+        """Return the same terms for `average`, with no cutout and the same noise every time."""
         sums = torch.zeros(3, dtype=torch.float64, device=self.model.device)
         for rows, images in loader.raw_batches(0):
             x = self._scale(images)
@@ -93,6 +93,7 @@ class Trainer(torch.nn.Module):
         return (sums / len(loader.data)).tolist()
 
     def is_finite(self) -> bool:
+        """Tell whether no weight is NaN or infinite."""
         return all(weights.isfinite().all() for weights in self.parameters())
 
     def _terms(

@@ -1,4 +1,4 @@
-"""When `encode` may use its snapshot, and how it calls it."""
+"""When `encode` may use its optimised copy, and how it calls it."""
 
 import numpy as np
 import pytest
@@ -74,7 +74,7 @@ def test_many_native_steps_come_back_in_order(monkeypatch, set_threads):
     set_threads(2)
     model, frames = BurgessVAE(), random_images(9, 64, 64, 3)
     whole = model.encode(frames)["mu"]
-    monkeypatch.setattr(cache, "_NATIVE_FRAMES_A_CORE", 2)
+    monkeypatch.setattr(cache, "_NATIVE_FRAMES_PER_CORE", 2)
     assert torch.equal(model.encode(frames)["mu"], whole)
     assert relative_error(model.encode(frames / np.float32(255), max_value=1)["mu"], whole) < 1e-5
 

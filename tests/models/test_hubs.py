@@ -88,7 +88,7 @@ def test_a_timm_folder_gives_timms_features(tmp_path, name, rule, pooling):
 
 
 def test_a_size_that_a_transformer_cannot_take_is_refused(tmp_path):
-    with pytest.raises(PylatentError, match="--size 100x100: does not suit"):
+    with pytest.raises(PylatentError, match="`size='100x100'`: does not suit"):
         load_model(f"timm:{timm_folder(tmp_path, 'test_vit')}").fitted(100)
 
 

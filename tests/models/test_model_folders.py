@@ -21,8 +21,8 @@ from pylatent.models import (
     save_arrays,
     save_metadata,
     save_model,
+    saving,
 )
-from pylatent.models.checkpoints import snapshots
 
 FRAMES = random_images(2, 40, 56, 1)
 
@@ -103,7 +103,7 @@ def test_each_named_model_keeps_its_own_rule(tmp_path):
 
 def test_snapshots_fall_due_by_step_or_time(tmp_path, monkeypatch):
     clock = [0]
-    monkeypatch.setattr(snapshots, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(saving, "monotonic", lambda: clock[0])
     saver = Snapshots(tmp_path, torch.nn.Linear(1, 1), every_steps=5, every_seconds=30)
     for step in range(1, 11):
         clock[0] += 10

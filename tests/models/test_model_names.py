@@ -87,16 +87,16 @@ def test_a_store_remembers_the_choice(tmp_path, monkeypatch, file, given):
 
 
 def test_notes_follow_copies_and_cost_no_fast_path(file):
-    model, plain = load_model(file), load_model(f"{file}#model")
+    model, named = load_model(file), load_model(f"{file}#model")
     twins = model.fitted(fit="crop"), copy.deepcopy(model), pickle.loads(pickle.dumps(model))
     assert len(model.notes) == 1
     assert all(twin.notes == model.notes for twin in twins)
-    assert model.recipe() == plain.recipe()
+    assert model.recipe() == named.recipe()
     assert bool(native_encoder(model)) == bool(native_encoder(BurgessVAE()))
     model.encode(FRAMES)
-    prepared = cache._snapshots[model]
+    prepared = cache._encoders[model][True]
     model.encode(FRAMES)
-    assert cache._snapshots[model] is prepared
+    assert cache._encoders[model][True] is prepared
 
 
 @pytest.mark.parametrize("container", [lambda x: x, lambda x: {"model": x}, lambda x: {"swa": x}])

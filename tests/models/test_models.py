@@ -245,7 +245,7 @@ def test_a_model_is_frozen_unless_trainable_and_loading_draws_no_random_numbers(
 
 @pytest.mark.parametrize("device", ["gpu", "cuda:99"])
 def test_a_device_that_is_not_there_is_named(device):
-    with pytest.raises(PylatentError, match=f"device {device}: cannot be used"):
+    with pytest.raises(PylatentError, match=f"`device='{device}'`: cannot be used"):
         load_model(EXAMPLES / "vae", device)
 
 

@@ -11,6 +11,7 @@ from torch.nn.utils import prune
 
 from pylatent import _cpu, load_model
 from pylatent.common.threads import use_one_core
+from pylatent.models.inference.prepare import prepare_for_cpu
 from pylatent.models.inputs import InputSpec
 from pylatent.models.native import INSTRUCTION_SETS, NativeEncoder, native_encoder
 from pylatent.models.zoo.burgess import BurgessVAE
@@ -168,7 +169,7 @@ def test_nan_is_not_lost_in_a_relu(name):
     assert joined(native_encoder(model)(noise(model, 2))).isnan().all()
 
 
-def test_an_encoder_is_a_snapshot_and_its_results_are_fresh():
+def test_an_encoder_owns_its_weights_and_its_results_are_fresh():
     model = lively(BurgessVAE)
     encode, frames = native_encoder(model), noise(model, 2)
     first = encode(frames)
@@ -193,9 +194,12 @@ CHANGES = {
     "hook": lambda model: model.mu.register_forward_hook(lambda *_: None),
     "pre-hook": lambda model: model.register_forward_pre_hook(lambda *_: None),
     "forward": lambda model: setattr(model.logvar, "forward", lambda x: x),
+    "method": lambda model: setattr(model.encoder[0], "_conv_forward", lambda *_: None),
     "pruned": lambda model: prune.identity(model.mu, "weight"),
     "float64": lambda model: model.double(),
     "size": lambda model: setattr(model, "input", InputSpec(65, 64, 3)),
+    "other size": lambda model: setattr(model, "input", InputSpec(32, 32, 3)),
+    "other channels": lambda model: setattr(model, "input", InputSpec(64, 64, 1)),
     "channels": lambda model: model.__init__(channels=4),
 }
 
@@ -205,6 +209,15 @@ def test_a_changed_model_is_left_to_torch(change):
     model = WorldModelsVAE()
     CHANGES[change](model)
     assert native_encoder(model) is None
+
+
+def test_the_prepared_encoder_is_named_and_says_when_it_is_not_native():
+    assert prepare_for_cpu(BurgessVAE())[1:] == (f"native {INSTRUCTION_SETS[0]}", ())
+    model = WorldModelsVAE()
+    CHANGES["activation"](model)
+    _, name, (fallback,) = prepare_for_cpu(model)
+    assert name == "fused torch graph"
+    assert "subclassed, hooked or given other layers" in fallback
 
 
 def test_the_digest_sees_every_byte_and_ignores_the_thread_count():

@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import re
 import weakref
 
 import cloudpickle
@@ -16,7 +17,7 @@ from pylatent import PylatentError, extract
 from pylatent.models import FCN5, BurgessVAE, WorldModelsVAE, wrap_module
 from pylatent.models.inference import cache
 from pylatent.models.inference.convolution import FusedConvolution
-from pylatent.models.inference.prepare import cpu_encoder, fast_copy
+from pylatent.models.inference.prepare import prepare_for_cpu, prepare_network
 from pylatent.models.inference.winograd import pays_off
 
 FRAMES = random_images(3, 64, 64, 3)
@@ -115,9 +116,9 @@ def test_encode_follows_an_old_numpy_view_and_the_models_own_options():
     assert model.encode(FRAMES)["features"].min() >= 0
 
 
-def test_the_snapshot_is_made_once_stays_behind_and_dies_with_its_model(monkeypatch):
+def test_the_copy_is_made_once_stays_behind_and_dies_with_its_model(monkeypatch):
     made = []
-    monkeypatch.setattr(cache, "cpu_encoder", lambda model: made.append(1) or cpu_encoder(model))
+    monkeypatch.setattr(cache, "prepare_for_cpu", lambda *x: made.append(1) or prepare_for_cpu(*x))
     model = WorldModelsVAE()
     size = len(pickle.dumps(model))
     first, second = model.encode(FRAMES)["mu"], model.encode(FRAMES)["mu"]
@@ -154,7 +155,7 @@ def test_fitted_shares_the_weights_and_refuses_what_the_network_cannot_take(vae)
     assert_right(swapped.encode(wide), vae, wide[:, :, 18:82, ::-1].copy())
     assert FCN5().fitted("84x128").encode(wide)["features"].shape == (2, 8, 6, 8)
     for model, size in (vae, 128), (FCN5(), 8), (FCN5(), "large"), (FCN5(), (1, 2, 3)):
-        with pytest.raises(PylatentError, match="--size"):
+        with pytest.raises(PylatentError, match=r"^`size="):
             model.fitted(size)
 
 
@@ -214,7 +215,7 @@ def test_any_forward_survives_being_made_fast(forward):
     torch.manual_seed(0)
     module = Network(FORWARDS[forward])
     model, before = wrap_module(module, 64), copy.deepcopy(module.state_dict())
-    assert_right(cpu_encoder(model)(FRAMES, 255), model)
+    assert_right(prepare_for_cpu(model).run(FRAMES, 255), model)
     assert_right(model.encode(FRAMES), model)
     assert all(layer.training for layer in module.modules())
     assert all(weight.requires_grad for weight in module.parameters())
@@ -223,9 +224,49 @@ def test_any_forward_survives_being_made_fast(forward):
 
 def test_a_residual_block_becomes_three_calls():
     model = wrap_module(Network(FORWARDS["residual"]), 64)
-    layers = list(fast_copy(model, torch.device("cpu"), torch.float32).children())
+    layers = list(prepare_network(model, torch.device("cpu"), torch.float32).run.children())
     assert [(layer.relu, layer.overwrites_shortcut) for layer in layers] == [
         (False, False),
         (True, False),
         (True, True),
     ]
+
+
+def test_a_network_that_fuses_has_no_fallbacks():
+    assert prepare_for_cpu(FCN5().fitted(32))[1:] == ("fused torch graph", ())
+
+
+@pytest.mark.parametrize(
+    ("forward", "name", "causes"),
+    [
+        ("branch on values", "torch layer by layer", ["control flow"]),
+        ("branch on type", "torch layer by layer", ["latents differ from the module's"]),
+        ("view after a branch", "plain module", ["len", "view size is not compatible"]),
+    ],
+)
+def test_each_faster_form_that_failed_is_named_with_its_cause(forward, name, causes):
+    prepared = prepare_for_cpu(wrap_module(Network(FORWARDS[forward]), 64))
+    assert prepared.name == name
+    *forms, serial = prepared.fallbacks
+    assert serial.startswith("Batches run one at a time")
+    for sentence, form, cause in zip(forms, ["fused", "layer by"], causes, strict=False):
+        assert re.fullmatch(f"The .*{form}.* was not used: .*{cause}.*\\.", sentence)
+    assert len(forms) == len(causes)
+
+
+def test_a_hook_leaves_the_plain_module_and_says_so():
+    model = BurgessVAE()
+    CHANGES["hook"](model)
+    prepared = prepare_for_cpu(model)
+    assert prepared.name == "plain module"
+    assert prepared.fallbacks[0].startswith("The native encoder was not used")
+    assert "forward hook" in prepared.fallbacks[1]
+
+
+def test_encode_logs_a_fallback_once(caplog):
+    model = BurgessVAE()
+    with caplog.at_level("INFO", "pylatent"):
+        for _ in range(2):
+            model.encode(FRAMES / np.float32(255), max_value=1)
+    (message,) = caplog.messages
+    assert "The native encoder was not used: it takes uint8" in message

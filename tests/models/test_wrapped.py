@@ -13,7 +13,7 @@ from torch import nn
 
 from pylatent import PylatentError, extract, open_dataset
 from pylatent.models import wrap_module
-from pylatent.models.inference.prepare import cpu_encoder
+from pylatent.models.inference.prepare import prepare_for_cpu
 from pylatent.models.summary import describe
 
 FRAMES = random_images(3, 8, 8, 3)
@@ -48,7 +48,7 @@ class Means(nn.Module):
 )
 def test_outputs_are_named(pack, fields, expected):
     model = cloudpickle.loads(cloudpickle.dumps(wrap_module(Means(pack), 8, fields=fields)))
-    for latents in model.encode(FRAMES), cpu_encoder(model)(FRAMES, 255):
+    for latents in model.encode(FRAMES), prepare_for_cpu(model).run(FRAMES, 255):
         assert list(latents) == list(expected)
         for name, sign in expected.items():
             assert relative_error(latents[name], sign * MEANS) < 1e-6
@@ -72,7 +72,7 @@ def test_a_module_that_does_not_encode_such_images_is_refused(module, message):
 
 def test_a_squeeze_does_not_lose_a_single_images_row():
     model = wrap_module(Means(torch.squeeze), 8)
-    for latents in model.encode(FRAMES[:1]), cpu_encoder(model)(FRAMES[:1], 255):
+    for latents in model.encode(FRAMES[:1]), prepare_for_cpu(model).run(FRAMES[:1], 255):
         assert relative_error(latents["features"], MEANS[:1]) < 1e-6
 
 

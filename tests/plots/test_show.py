@@ -182,7 +182,7 @@ def test_mistakes_are_named_and_the_source_is_left_alone(tmp_path, folder, vae):
     for arguments, options, message in [
         ((folder, folder / "_under/1.png"), {}, "among the source's images"),
         ((folder, tmp_path / "a.npz"), {}, "not a picture's name"),
-        ((folder,), {"rows": 0}, "--rows 0"),
+        ((folder,), {"rows": 0}, "`rows=0`"),
         ((folder,), {"model": FCN5()}, "has no decoder"),
         ((store,), {"model": vae}, "is a store"),
     ]:

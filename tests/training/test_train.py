@@ -258,6 +258,6 @@ def test_the_test_split_is_left_out(tmp_path, unbroken):
     ],
 )  # fmt: skip
 def test_a_bad_option_is_named_before_anything_is_written(tmp_path, option):
-    with pytest.raises(PylatentError, match=f"--{min(option).replace('_', '-')} "):
+    with pytest.raises(PylatentError, match=f"^`{min(option)}="):
         train(EXAMPLES / "rollouts", tmp_path / "out", **option)
     assert not (tmp_path / "out").exists()

@@ -1,1 +1,1 @@
-"""Reading checkpoints and writing model folders."""
+"""Reading checkpoints, and the specs.json beside them. Nothing here names an architecture."""

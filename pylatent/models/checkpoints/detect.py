@@ -1,71 +1,38 @@
-"""From a checkpoint's tensors to a network: found by keys and shapes, and filled strictly."""
+"""From a checkpoint's tensors to a network: found by keys and shapes, and loaded strictly."""
 
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
-from ...common.messages import notes_log
-from ...common.threads import serial_if_forked
 from ...errors import PylatentError
-from ..base import Model, State
-from ..names import Checkpoint
-from ..zoo.burgess import BurgessVAE
-from ..zoo.fcn5 import FCN5, PUBLISHED_WEIGHTS
-from ..zoo.taskonomy.decoder import TaskonomyDecoder
-from ..zoo.taskonomy.encoder import TaskonomyEncoder
-from ..zoo.world_models import CtallecVAE, WorldModelsVAE
-from .read import all_weights, as_state, read_checkpoint, usual_weights
+from ..base import Device, Model, State
+from .read import Checkpoint, all_weights, as_state, read_checkpoint, usual_weights
 
-ARCHITECTURES: tuple[type[Model], ...] = (
-    WorldModelsVAE,
-    CtallecVAE,
-    BurgessVAE,
-    FCN5,
-    TaskonomyEncoder,
-)
-_FIRST_KEYS = "encoder.0.weight", "encoder.conv1.weight", "conv1.0.weight", "compress1.weight"
-_DECODER_KEYS = "deconv8.1.weight", "fc0.weight"
+M = TypeVar("M", bound=Model)
 
 
-def model_from(checkpoint: Checkpoint, device: str | torch.device) -> Model:
+def model_from(checkpoint: Checkpoint, kinds: Sequence[type[M]], device: Device) -> M:
+    """Load a checkpoint as whichever of the architectures `kinds` it holds."""
     file = checkpoint.file
-    state, notes = _chosen_state(checkpoint, _encoder_prefixes)
-    if "deconv8.1.weight" in state or {"fc0.weight", "bn0.weight"} <= state.keys():
-        raise PylatentError(
-            f"{file}: is a Taskonomy decoder. Name the encoder; from Python, give this file to "
-            "load_decoder, or to load_model as `decoder`."
-        )
-    if (kind := _architecture(state, "")) is None:
+    state, notes = chosen_state(checkpoint, partial(_encoder_prefixes, kinds))
+    if mistakes := [text for kind in kinds if (text := kind.mistaken_file(state))]:
+        raise PylatentError(f"{file}: {mistakes[0]}")
+    if (found := _best_match(kinds, state, "")) is None:
         raise PylatentError(
             f"{file}: is an unknown network (its keys are {_some(list(state))}). Name the "
-            f"checkpoint of one of: {', '.join(kind.architecture for kind in ARCHITECTURES)}. "
-            "For others, use timm:NAME, diffusers:NAME or pylatent.wrap_module."
+            f"checkpoint of one of: {', '.join(kind.architecture for kind in kinds)}. "
+            "For others, name a hub's model, such as timm:NAME, or use pylatent.wrap_module."
         )
-    model: Model = filled(kind, file, state, device)
-    model.file, model.notes = file.resolve(), notes
-    if checkpoint.member is not None:
-        model.member = checkpoint.member
-    if isinstance(model, FCN5) and model.weights_hash() == PUBLISHED_WEIGHTS:
-        model.notes += (
-            f"{file}: holds side-tuning's published FCN5 weights, which appear untrained and are "
-            "the same for different tasks. For a task's features, use taskonomy:TASK.",
-        )
+    model: M = build_network(found, file, found.completed(state), device)
+    model.file, model.member, model.notes = file.resolve(), checkpoint.member, notes
+    model.after_loading(file)
     return model
 
 
-@serial_if_forked()
-def decoder_from(checkpoint: Checkpoint, device: str | torch.device) -> TaskonomyDecoder:
-    state, notes = _chosen_state(checkpoint, lambda state: _prefixes(state, _DECODER_KEYS))
-    decoder: TaskonomyDecoder = filled(TaskonomyDecoder, checkpoint.file, state, device)
-    for note in notes:
-        notes_log.warning(note)
-    return decoder.requires_grad_(False).eval()
-
-
-def _chosen_state(
+def chosen_state(
     checkpoint: Checkpoint, prefixes_in: Callable[[State], list[str]]
 ) -> tuple[State, tuple[str, ...]]:
     """Return one network's weights, and a note if they were picked from several."""
@@ -111,52 +78,49 @@ def _choices(file: Path, members: list[str]) -> str:
     return " or ".join(f"{file}#{member}" for member in members)
 
 
-def _prefixes(state: State, ends: tuple[str, ...]) -> list[str]:
-    """A Lightning module, for one, puts the name of its attribute before every key."""
+def prefixes_of(ends: Sequence[str], state: State) -> list[str]:
+    """Return what comes before `ends` in the keys, such as a Lightning module's attribute."""
     return sorted({key.removesuffix(end) for key in state for end in ends if key.endswith(end)})
 
 
-def _encoder_prefixes(state: State) -> list[str]:
-    prefixes = sorted({"", *_prefixes(state, _FIRST_KEYS)})
-    return [prefix for prefix in prefixes if _architecture(state, prefix)]
+def _encoder_prefixes(kinds: Sequence[Any], state: State) -> list[str]:
+    ends = [(kind.telltale_keys or _encoder_keys(kind))[0] for kind in kinds]
+    prefixes = sorted({"", *prefixes_of(ends, state)})
+    return [prefix for prefix in prefixes if _best_match(kinds, state, prefix)]
 
 
-def _architecture(state: State, prefix: str) -> type[Model] | None:
-    """The one that has the largest share of its encoder's keys there, if that is half."""
-    shares = {
-        kind: sum(prefix + key in state for key in keys) / len(keys)
-        for kind, keys in _encoder_keys().items()
-    }
-    if not any(prefix + key in state for key in ("compress1.weight", "compress_bn.weight")):
-        shares[TaskonomyEncoder] = 0  # a ResNet-50 has nearly all of its keys, but not these
-    kind = max(shares, key=shares.__getitem__)
-    return kind if shares[kind] >= 0.5 else None
+def _best_match(kinds: Sequence[type[M]], state: State, prefix: str) -> type[M] | None:
+    """Return the architecture whose encoder's keys best match `state`; None below 50%."""
+
+    def share(kind: Any) -> float:
+        keys = _encoder_keys(kind)
+        is_possible = any(prefix + key in state for key in kind.telltale_keys or keys)
+        return is_possible * sum(prefix + key in state for key in keys) / len(keys)
+
+    best = max(kinds, key=share)
+    return best if share(best) >= 0.5 else None
 
 
 @cache
-def _encoder_keys() -> dict[type[Model], set[str]]:
+def _encoder_keys(kind: type[Model]) -> list[str]:
+    decoders = tuple(f"{name}." for name in kind.decoder_names)
     with torch.device("meta"):
-        return {
-            kind: {key for key in kind().state_dict() if not key.startswith("decoder.")}
-            for kind in ARCHITECTURES
-        }
+        return [key for key in kind().state_dict() if not key.startswith(decoders)]
 
 
-def filled(kind: Any, file: Path, state: State, device: str | torch.device) -> Any:
+def build_network(kind: Any, file: Path, state: State, device: Device) -> Any:
+    """Build `kind` with a copy of exactly these weights. Raise, naming any that do not fit."""
     # On the meta device nothing is initialised, so torch's random state is left alone.
     with torch.device("meta"):
         try:
             network = kind.sized_for(state)
-        except (KeyError, IndexError, TypeError):
-            network = kind()  # which lets check_state name what is wrong
+        except (LookupError, TypeError):
+            network = kind()  # which lets _check_state name what is wrong
     wanted = network.float().state_dict()
     # BatchNorm's counters are younger than some checkpoints, and play no part in any result.
-    optional = {key: torch.tensor(0) for key in wanted if key.endswith(".num_batches_tracked")}
-    if isinstance(network, FCN5) and not any(key.startswith("groupnorm.") for key in state):
-        # The official students were trained without it. Their loader leaves it as it starts.
-        optional = {"groupnorm.weight": torch.ones(8), "groupnorm.bias": torch.zeros(8)}
-    state = optional | dict(state)
-    check_state(file, kind.architecture, wanted, state)
+    counters = {key: torch.tensor(0) for key in wanted if key.endswith(".num_batches_tracked")}
+    state = counters | dict(state)
+    _check_state(file, kind.architecture, wanted, state)
     # Not to_empty, which spends a third of a second importing torch's symbolic machinery.
     weights = {
         key: torch.empty(like.shape, dtype=like.dtype, device=device).copy_(state[key])
@@ -166,19 +130,18 @@ def filled(kind: Any, file: Path, state: State, device: str | torch.device) -> A
     return network
 
 
-def check_state(file: Path, architecture: str, wanted: State, state: State) -> None:
+def _check_state(file: Path, architecture: str, wanted: State, state: State) -> None:
+    pairs = [(key, state[key], like) for key, like in wanted.items() if key in state]
     faults = {
         "missing": [key for key in wanted if key not in state],
         "unexpected": [key for key in state if key not in wanted],
         "wrong shape": [
-            f"{key} is {tuple(state[key].shape)}, not {tuple(like.shape)}"
-            for key, like in wanted.items()
-            if key in state and state[key].shape != like.shape
+            f"{key} is {tuple(x.shape)}, not {tuple(like.shape)}"
+            for key, x, like in pairs
+            if x.shape != like.shape
         ],
         "not floating point": [
-            key
-            for key, like in wanted.items()
-            if key in state and like.is_floating_point() and not state[key].is_floating_point()
+            key for key, x, like in pairs if like.is_floating_point() and not x.is_floating_point()
         ],
         "NaN or infinite": [key for key in state if not state[key].float().isfinite().all()],
     }

@@ -1,29 +1,25 @@
 """From a checkpoint file to flat dicts of tensors."""
 
+import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 import safetensors.torch
 import torch
 
 from ...errors import PylatentError, cause
 from ...io.torch_file import ZIP_MAGIC, read_torch_file
-from ..names import regular_file
-from .hardmaru import read_vae_json
 
 Tensors = list[tuple[str, torch.Tensor]]
 
+MODEL_FILE = "model.pt"
 # Where training scripts put the weights, in order of preference.
 _STATE_MEMBERS = (
-    "state_dict",
-    "model",
-    "model_state_dict",
-    "model_state",
-    "module",
-    "net",
-    "weights",
-)
+    "state_dict", "model", "model_state_dict", "model_state", "module", "net", "weights",
+)  # fmt: skip
 # DataParallel's, AveragedModel's, torch.compile's and activation checkpointing's, at any depth.
 _WRAPPERS = re.compile(
     r"(?<![^.])(module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\."
@@ -31,7 +27,27 @@ _WRAPPERS = re.compile(
 _MAX_DEPTH = 3
 
 
+class Checkpoint(NamedTuple):
+    """A file of weights, and which of its networks the user chose, if any."""
+
+    file: Path
+    member: str | None = None
+
+    def __str__(self) -> str:
+        return str(self.file) if self.member is None else f"{self.file}#{self.member}"
+
+
+def regular_file(file: Path) -> Path:
+    """Return `file`, unless it is something else, such as a FIFO that could block its reader."""
+    if file.exists() and not file.is_file():
+        raise PylatentError(
+            f"{file}: is a pipe, device or folder, not a regular file. Put the file itself there."
+        )
+    return file
+
+
 def read_checkpoint(path: Path) -> object:
+    """Read a torch file, a safetensors file or a vae.json, without running any code from it."""
     reader = _reader_for(path)
     try:
         return reader(path)
@@ -111,7 +127,7 @@ def _unwrapped(tensors: Iterable[tuple[str, torch.Tensor]]) -> Tensors:
 
 
 def _reader_for(path: Path) -> Callable[[Path], object]:
-    """By content: ctallec's best.tar, for one, is no tar archive."""
+    """Choose by content: ctallec's best.tar, for one, is no tar archive."""
     with regular_file(path).open("rb") as file:
         head = file.read(64)
     if head[8:10] == b'{"':
@@ -119,10 +135,30 @@ def _reader_for(path: Path) -> Callable[[Path], object]:
     if head.startswith((ZIP_MAGIC, b"\x80")):
         return read_torch_file
     if path.suffix.lower() == ".json" or head.lstrip().startswith(b"["):
-        return read_vae_json
+        return _read_vae_json
     if head.startswith(b"version https://git-lfs"):
         raise PylatentError(f"{path}: is a Git LFS pointer, not the weights. Run `git lfs pull`.")
     raise PylatentError(
         f"{path}: is not a checkpoint. Name a torch or safetensors file, a vae.json, "
         "or a folder with a model.pt."
     )
+
+
+def _read_vae_json(path: Path) -> dict[str, torch.Tensor]:
+    """Convert hardmaru's unnamed TensorFlow arrays, in 1/10,000s, to a WorldModelsVAE's state."""
+    encoder, decoder = ([f"{part}.{n}" for n in (0, 2, 4, 6)] for part in ("encoder", "decoder"))
+    layers = [*encoder, "mu", "logvar", "h", *decoder]
+    keys = [f"{layer}.{part}" for layer in layers for part in ("weight", "bias")]
+    arrays = json.loads(path.read_bytes())
+    if not isinstance(arrays, list) or len(arrays) != len(keys):
+        raise ValueError(f"it is JSON, but not the list of {len(keys)} arrays of a vae.json")
+    state = {}
+    for key, nested in zip(keys, arrays, strict=True):
+        integers = np.array(nested, np.float64)
+        if (integers != integers.round()).any():
+            raise ValueError(f"{key} holds fractions, where a vae.json holds integers")
+        tensor = torch.from_numpy((integers / 10_000).astype(np.float32))
+        if key in ("mu.weight", "logvar.weight"):  # TensorFlow flattens H, W, C; torch C, H, W
+            tensor = tensor.unflatten(0, (2, 2, -1)).permute(2, 0, 1, 3).flatten(0, 2)
+        state[key] = tensor.permute(3, 2, 0, 1) if tensor.ndim == 4 else tensor.t()
+    return state

@@ -21,23 +21,18 @@ import torch
 from ...errors import PylatentError, cause
 from ...io.atomic import publish
 from ...io.files import content_hash, local_path
-from ..base import VAE, Model
+from ..base import VAE, InputSpec, Model
 from ..inference.copies import shallow_copy
-from ..inputs import InputSpec
-from ..names import MODEL_FILE, regular_file
-from ..zoo.burgess import BurgessVAE
-from ..zoo.taskonomy.midlevel import MidLevelEncoder
+from .read import MODEL_FILE, regular_file
 
 Folder = str | os.PathLike[str]
 
 SPECS_FILE = "specs.json"
 _OWN, _EARLIER, _COPIES = "pylatent", "pylatent_files", "pylatent_copies"
-# disvae shrank these sets with Lanczos before training, and the others bilinearly.
-_LANCZOS_DATASETS = ("celeba", "chairs")
 
 
 def load_metadata(folder: Folder) -> dict[str, Any]:
-    """All of the folder's specs.json, which is nothing if there is none."""
+    """Return all of the folder's specs.json, or an empty dict if there is none."""
     file = regular_file(local_path(folder) / SPECS_FILE)
     if not file.exists():
         return {}
@@ -61,15 +56,16 @@ def save_metadata(metadata: Mapping[str, Any], folder: Folder) -> None:
 
 
 def json_bytes(value: object, file: Path, indent: int | None = None) -> bytes:
+    """Serialise a value that may hold arrays and paths. `file` is named if that fails."""
     try:
-        return json.dumps(value, indent=indent, default=_plain).encode() + b"\n"
+        return json.dumps(value, indent=indent, default=_jsonable).encode() + b"\n"
     except (TypeError, ValueError) as error:
         raise PylatentError(
             f"{file}: cannot be written as JSON ({cause(error)}). Give numbers, text and lists."
         ) from error
 
 
-def _plain(value: object) -> object:
+def _jsonable(value: object) -> object:
     if isinstance(value, np.ndarray | np.generic | torch.Tensor):
         return value.tolist()
     if isinstance(value, os.PathLike | torch.device):
@@ -82,12 +78,12 @@ def specs_with(model: Model, file: Path, metadata: Mapping[str, Any]) -> bytes:
     key, old = _key_of(file), load_metadata(file.parent)
     new = old | dict(metadata)
     if key == _OWN and (file.name == MODEL_FILE or not file.with_name(MODEL_FILE).exists()):
-        new |= _disvae_specs(model)
-    rule = dataclasses.asdict(model.input)
-    ours: dict[str, Any] = {"architecture": model.architecture, "input": rule}
-    if isinstance(model, MidLevelEncoder):
-        ours["group_norm"] = model.group_norm
-    new[str(key)] = json.loads(json_bytes(ours, file))  # with lists, as the old one has
+        new["model_type"] = model.disvae_type or model.architecture
+        new["img_size"] = [model.input.channels, model.input.height, model.input.width]
+        new |= {"latent_dim": model.latent_size} if isinstance(model, VAE) else {}
+    ours = {"architecture": model.architecture, "input": dataclasses.asdict(model.input)}
+    # Through JSON, so that its tuples compare equal to the old one's lists.
+    new[str(key)] = json.loads(json_bytes(ours | model.options(), file))
 
     earlier = {}
     for other in sorted(set(file.parent.glob("*.pt")) - {file}):
@@ -136,7 +132,7 @@ def apply_specs(model: Model, file: Path) -> None:
     twin, own = shallow_copy(model), file.with_name(MODEL_FILE)
     with suppress(PylatentError):  # that specs.json is no concern of this file
         _restore(twin, _specs_for(own, load_metadata(file.parent)), own)
-    if any(vars(twin).get(name) != vars(model).get(name) for name in ("input", "group_norm")):
+    if (twin.input, twin.options()) != (model.input, model.options()):
         model.notes += (
             f"{file}: was loaded with the default settings, since the {SPECS_FILE} beside it "
             f"was written for {MODEL_FILE}. If it is the same model, copy it as {MODEL_FILE} into "
@@ -188,6 +184,7 @@ def _specs_of_copy(file: Path, specs: Mapping[str, Any], originals: dict[int, li
 
 
 def _key_of(file: Path) -> str | None:
+    """Return the key of specs.json that describes files of this name, if one does."""
     if re.fullmatch(r"model(-[0-9]+)?\.pt", file.name):
         return _OWN
     snapshot = re.fullmatch(r"(.+)-[0-9]+\.pt", file.name)
@@ -211,32 +208,20 @@ def _current(file: Path, specs: Mapping[str, Any]) -> dict[str, Any]:
     return {"dataset": specs["dataset"]} if key == _OWN and "dataset" in specs else {}
 
 
-def _disvae_specs(model: Model) -> dict[str, Any]:
-    specs = {
-        "model_type": "Burgess" if isinstance(model, BurgessVAE) else model.architecture,
-        "img_size": [model.input.channels, model.input.height, model.input.width],
-    }
-    return specs | {"latent_dim": model.latent_size} if isinstance(model, VAE) else specs
-
-
 def _restore(model: Model, specs: Any, file: Path) -> None:
     try:
         ours = specs.get(_OWN, {})
         if ours.get("architecture") != model.architecture:
-            dataset = str(specs.get("dataset")).strip().lower()
-            if isinstance(model, BurgessVAE) and dataset in _LANCZOS_DATASETS:
-                model.input = dataclasses.replace(model.input, resize="lanczos")
+            if resize := model.disvae_filters.get(str(specs.get("dataset")).strip().lower()):
+                model.input = dataclasses.replace(model.input, resize=resize)
             return
-        saved = InputSpec(**ours["input"])
-        if isinstance(model, MidLevelEncoder):
-            if not isinstance(ours["group_norm"], bool):
-                raise ValueError("group_norm must be true or false")
-            model.group_norm = ours["group_norm"]
-            model.input = model.fitted(saved.shape[:2]).input
-        if saved.shape != model.input.shape:
-            raise ValueError(
-                f"its input is {saved.shape}, but the weights take {model.input.shape}"
-            )
+        saved, own = InputSpec(**ours["input"]), model.input.shape
+        if saved.shape != own and (saved.channels != own[2] or model.size_problem(saved)):
+            raise ValueError(f"its input is {saved.shape}, but the weights take {own}")
+        for name, default in model.options().items():
+            if type(ours[name]) is not type(default):
+                raise ValueError(f"{name} must be a {type(default).__name__}")
+            setattr(model, name, ours[name])
         model.input = saved
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise PylatentError(

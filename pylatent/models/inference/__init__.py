@@ -1,1 +1,1 @@
-"""The optimised forms of a model."""
+"""The optimised forms of a model. Start at prepare.py, which chooses among them."""

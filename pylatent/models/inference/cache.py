@@ -1,46 +1,86 @@
-"""`Model.encode`: the fastest encoder that is sure to be the model as it is now."""
+"""`Model.encode`: batching, and a cache of optimised encoders that follows the model's changes."""
 
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 
+from ...common.messages import log
 from ...common.tensors import CPU, Images, is_traced
-from ...common.threads import parallel_map, use_one_core
+from ...common.threads import parallel_map, serial_if_forked, use_one_core
+from ...kernels.checks import check_images
 from .copies import in_eval_mode
-from .identity import Watch, has_global_hooks, is_self_contained
+from .encodable import Encodable, Encode, Latents, encode_with
+from .identity import Fingerprint, has_global_hooks, is_self_contained
+from .native import NativeEncoder, has_native_layers
 from .precision import precision_context
-from .prepare import Encode, Latents, cpu_encoder, encode_with
+from .prepare import prepare_for_cpu
 
-if TYPE_CHECKING:
-    from ..base import Model
+# The native encoder shares out a batch itself, and keeps no activations for it.
+# This limit only keeps resized frames few, and Ctrl-C quick.
+_NATIVE_FRAMES_PER_CORE = 768
 
 
 class _Encoder(NamedTuple):
     encode: Encode
     batch_size: int
-    watch: Watch | None = None  # of the model, if `encode` is a snapshot of it
-    native: bool = False
+    fingerprint: Fingerprint | None = None  # of the model, if `encode` is an optimised copy
 
 
-# The native encoder shares out a batch itself, and keeps no activations for it.
-# This limit only keeps resized frames few, and Ctrl-C quick.
-_NATIVE_FRAMES_A_CORE = 768
-
-# Beside the models rather than in them, so that no copy or pickle takes a snapshot along.
-_snapshots: WeakKeyDictionary["Model", _Encoder] = WeakKeyDictionary()
+# By model, and by whether the native encoder is wanted. They are kept beside the models, so that
+# no copy or pickle takes them along.
+_encoders: WeakKeyDictionary[Encodable, dict[bool, _Encoder]] = WeakKeyDictionary()
 
 
-def encode_batch(
-    model: "Model", images: Images, max_value: float, batch_size: int | None, snapshot: bool
+def encode_images(
+    model: Encodable, images: Images, max_value: float, batch_size: int | None, optimise: bool
 ) -> Latents:
-    """Without `snapshot` none is made, which suits a model that is used once."""
-    encoder, spec = _current_encoder(model, snapshot), model.input
-    cores = torch.get_num_threads()
-    native = encoder.native and images.itemsize == 1 and not batch_size
-    step = _NATIVE_FRAMES_A_CORE * cores if native else batch_size or encoder.batch_size
+    """Check, fit and encode images. Leave `optimise` off for a model that is used once."""
+    check_images(images, "encode", max_value)
+    if images.shape[-3:] != model.input.shape:
+        model.input.fitting.check(images.shape)
+    if batch_size is not None and batch_size < 1:
+        raise ValueError(f"encode: batch_size must be at least 1, got {batch_size}")
+    with serial_if_forked():
+        encoder = _current_encoder(model, images.itemsize == 1, optimise)
+        if images.ndim == 4:
+            return _in_batches(encoder, model, images, max_value, batch_size)
+        latents = _in_batches(encoder, model, images[None], max_value, batch_size)
+        return {name: values[0] for name, values in latents.items()}
+
+
+def _current_encoder(model: Encodable, is_bytes: bool, optimise: bool) -> _Encoder:
+    wants_native = is_bytes and has_native_layers(model)
+    if is_traced() or has_global_hooks():  # both must see the model's own layers run
+        optimise = False
+    elif known := _encoders.get(model, {}).get(wants_native):
+        if known.fingerprint and known.fingerprint.matches(model):
+            return known
+        _encoders.pop(model, None)
+    device, dtype = model.device, model.dtype
+    batch_size = model.batch_size_on(device)
+    if optimise and device == CPU and dtype == torch.float32:
+        if is_self_contained(model):
+            fingerprint = Fingerprint(model, ignored=model.decoder_layers())
+            prepared = prepare_for_cpu(model, dtype, is_bytes)
+            for fallback in prepared.fallbacks:
+                log.info("encode: %s", fallback)
+            encoder = _Encoder(prepared.run, batch_size, fingerprint)
+            _encoders.setdefault(model, {})[wants_native] = encoder
+            return encoder
+        log.debug("encode: The plain module runs, since it has hooks or layers of your own.")
+    encode = partial(encode_with, in_eval_mode(model), model.input, device, dtype)
+    return _Encoder(encode, batch_size)
+
+
+def _in_batches(
+    encoder: _Encoder, model: Encodable, images: Images, max_value: float, batch_size: int | None
+) -> Latents:
+    spec, cores = model.input, torch.get_num_threads()
+    native = isinstance(encoder.encode, NativeEncoder) and not batch_size
+    step = _NATIVE_FRAMES_PER_CORE * cores if native else batch_size or encoder.batch_size
     if not len(images):  # which many layers refuse
         latents = encoder.encode(np.zeros((1, *spec.shape), np.uint8), max_value)
         return {name: values[:0] for name, values in latents.items()}
@@ -56,29 +96,11 @@ def encode_batch(
         return encode(start)
 
     starts = range(0, len(images), step)
-    # A batch to a core beats splitting each batch, if that keeps nearly every core busy.
-    if encoder.watch and not native and (len(starts) % cores == 0 or len(starts) > 3 * cores):
+    # One batch per core beats splitting each batch, if that keeps nearly every core busy.
+    fills_cores = len(starts) % cores == 0 or len(starts) > 3 * cores
+    if encoder.fingerprint and not native and fills_cores:
         with precision_context(CPU):
             parts = parallel_map(encode_on_one_core, starts)
     else:
         parts = [encode(start) for start in starts]
     return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
-
-
-def _current_encoder(model: "Model", snapshot: bool) -> _Encoder:
-    if is_traced() or has_global_hooks():  # both must see the model's own layers run
-        snapshot = False
-    elif (known := _snapshots.get(model)) and known.watch and known.watch.unchanged(model):
-        return known
-    else:
-        _snapshots.pop(model, None)
-    device, dtype = model.device, model.dtype
-    batch_size = model.batch_size_on(device)
-    if not (snapshot and device == CPU and dtype == torch.float32 and is_self_contained(model)):
-        encode = partial(encode_with, in_eval_mode(model), model.input, device, dtype)
-        return _Encoder(encode, batch_size)
-    from ..native import is_served  # which imports the models, as they import this
-
-    watch = Watch(model, ignored=model.decoder_layers())
-    encoder = _snapshots[model] = _Encoder(cpu_encoder(model), batch_size, watch, is_served(model))
-    return encoder

@@ -11,7 +11,8 @@ _ONEDNN = torch.ops.mkldnn
 _MAX_LAYOUTS = 6
 
 
-def is_plain_convolution(layer: object) -> TypeGuard[nn.Conv2d]:
+def is_fusable(layer: object) -> TypeGuard[nn.Conv2d]:
+    """Tell whether a layer is an ordinary Conv2d, padded with a number of zeros."""
     return (
         type(layer) is nn.Conv2d
         and layer.padding_mode == "zeros"
@@ -32,6 +33,7 @@ class FusedConvolution(nn.Module):
         self._packed: dict[object, torch.Tensor] = {}
 
     def forward(self, x: torch.Tensor, shortcut: Any = None) -> Any:
+        """Run the fastest method that takes these arguments."""
         if x.ndim != 4 or x.dtype != torch.float32:
             return self._finish(nn.Conv2d.forward(self.layer, x), shortcut)
         if pays_off(self.layer, x):
@@ -52,7 +54,7 @@ class FusedConvolution(nn.Module):
         return _ONEDNN._convolution_pointwise.binary(x, shortcut, *operands)
 
     def _weight_for(self, x: torch.Tensor) -> torch.Tensor:
-        """oneDNN's layout depends on the shape and the threads, and any other is very slow."""
+        """Lay the weight out for this shape and thread count. Any other layout is very slow."""
         key = x.shape, torch.get_num_threads()
         if (weight := self._packed.get(key)) is None:
             if len(self._packed) >= _MAX_LAYOUTS:

@@ -12,6 +12,7 @@ from torch import nn
 
 M = TypeVar("M", bound=nn.Module)
 
+# Layers that run the same in training and in eval mode, as all of pylatent's own do.
 _MODELESS = {
     nn.Conv2d,
     nn.ConvTranspose2d,
@@ -24,7 +25,7 @@ _MODELESS = {
 
 
 def shallow_copy(module: M) -> M:
-    """Its own attributes, but the same layers and weights."""
+    """Copy a module's own attributes, and share its layers and weights."""
     twin = object.__new__(type(module))
     for name, value in vars(module).items():
         vars(twin)[name] = value.copy() if isinstance(value, dict | set) else value
@@ -33,7 +34,7 @@ def shallow_copy(module: M) -> M:
 
 @torch.no_grad()
 def in_eval_mode(module: M) -> M:
-    """The same weights in eval mode: the module itself, if that would change nothing."""
+    """Return a copy in eval mode that shares the weights, or the module if it runs as one."""
     if not any(layer.training and _heeds_mode(layer) for layer in module.modules()):
         return module
     if any(isinstance(layer, torch.jit.ScriptModule) for layer in module.modules()):
@@ -44,13 +45,13 @@ def in_eval_mode(module: M) -> M:
 
 
 def plain_copy(module: M) -> M:
-    """With weights of its own, in eval mode and float32, on the CPU."""
+    """Make a `private_copy` in float32 on the CPU."""
     return private_copy(module).to("cpu").float()
 
 
 @torch.no_grad()
 def private_copy(module: M, without: Iterable[nn.Module] = ()) -> M:
-    """With weights of its own, in eval mode, and without gradients."""
+    """Copy a module and its weights, frozen and in eval mode. Layers in `without` become None."""
     stand_ins: dict[int, object] = {id(layer): None for layer in without}
     stand_ins |= {id(tensor): tensor.detach().clone() for tensor in _computed_weights(module)}
     twin = _deep_copy(module, stand_ins).eval()
@@ -59,8 +60,8 @@ def private_copy(module: M, without: Iterable[nn.Module] = ()) -> M:
     return twin
 
 
-def contents(module: nn.Module) -> dict[int, Any]:
-    """By id: its layers and their attributes, through dicts, lists and tuples."""
+def _contents(module: nn.Module) -> dict[int, Any]:
+    """Return its layers and their attributes by id, through dicts, lists and tuples."""
     found: dict[int, Any] = {}
     pending: list[object] = [module]
     while pending:
@@ -74,8 +75,8 @@ def contents(module: nn.Module) -> dict[int, Any]:
 
 
 def _deep_copy(module: M, memo: dict[int, object]) -> M:
-    """deepcopy shares functions, so a hook that closes over a layer would fill the original's."""
-    owned = contents(module)
+    """Deep-copy closures too, or a hook that closes over a layer would fill the original's."""
+    owned = _contents(module)
     cells: list[CellType] = []
 
     def redirected(cell: CellType) -> CellType:
@@ -102,6 +103,6 @@ def _heeds_mode(layer: nn.Module) -> bool:
 
 
 def _computed_weights(module: nn.Module) -> list[torch.Tensor]:
-    """Such as weight_norm's, or what a hook has kept. deepcopy refuses them."""
-    values = contents(module).values()
+    """Return tensors that deepcopy refuses, such as weight_norm's or what a hook has kept."""
+    values = _contents(module).values()
     return [value for value in values if isinstance(value, torch.Tensor) and not value.is_leaf]

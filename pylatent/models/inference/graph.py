@@ -1,4 +1,4 @@
-"""A module's forward as a graph.
+"""Tracing a module's forward into a graph, and fusing the graph's layers.
 
 torch.fx's own tracer patches nn.Module for the whole process, which breaks any model that another
 thread is running. This one touches only the module that it is given.
@@ -11,11 +11,27 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from .convolution import FusedConvolution, is_plain_convolution
+from .convolution import FusedConvolution, is_fusable
+
+_RELUS = (torch.relu, torch.relu_, nn.functional.relu, "relu", "relu_")
+_SUMS = (operator.add, torch.add, "add")
 
 
-def trace(module: nn.Module) -> fx.GraphModule:
-    """Raises whatever the forward does when it is given a stand-in for its input."""
+def fused_graph(module: nn.Module, onednn: bool) -> fx.GraphModule:
+    """Trace a module and fuse its layers. Raise what its forward does on a symbolic input."""
+    network = _trace(module)
+    # `view` refuses most channels_last tensors, and `reshape` takes them all.
+    for node in network.graph.find_nodes(op="call_method", target="view"):
+        node.target = "reshape"
+    _fold_batch_norms(network)
+    if onednn:
+        _fuse_convolutions(network)
+    network.delete_all_unused_submodules()
+    network.recompile()
+    return network
+
+
+def _trace(module: nn.Module) -> fx.GraphModule:
     tracer = _Tracer(module)
     layers = {name: layer for name, layer in module.named_modules() if name and _is_leaf(layer)}
     try:
@@ -53,34 +69,22 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
         return self.graph.get_attr(name)
 
 
-_RELUS = (torch.relu, torch.relu_, nn.functional.relu, "relu", "relu_")
-_SUMS = (operator.add, torch.add, "add")
-
-
-def allow_any_layout(network: fx.GraphModule) -> None:
-    """`view` refuses most channels_last tensors, and `reshape` takes them all."""
-    for node in network.graph.find_nodes(op="call_method", target="view"):
-        node.target = "reshape"
-    _finish(network)
-
-
-def fold_batch_norms(network: fx.GraphModule) -> None:
+def _fold_batch_norms(network: fx.GraphModule) -> None:
     for node in list(network.graph.nodes):
         convolution, after = _layer(network, node), _only_user(node)
-        if after is None or not is_plain_convolution(convolution):
+        if after is None or not is_fusable(convolution):
             continue
         norm = _layer(network, after)
         if type(norm) is nn.BatchNorm2d and norm.running_var is not None:
             _replace_layer(network, node, nn.utils.fuse_conv_bn_eval(convolution, norm), "folded")
             _absorb(node, after)
-    _finish(network)
 
 
-def fuse_convolutions(network: fx.GraphModule) -> None:
-    """Each takes in the shortcut's sum and the ReLU that follow it. For the CPU."""
+def _fuse_convolutions(network: fx.GraphModule) -> None:
+    """Merge each convolution with the shortcut's sum and the ReLU that follow it."""
     for node in list(network.graph.nodes):
         convolution = _layer(network, node)
-        if not is_plain_convolution(convolution) or node.kwargs:
+        if not is_fusable(convolution) or node.kwargs:
             continue
         fused = FusedConvolution(convolution)
         _replace_layer(network, node, fused, "fused")
@@ -92,12 +96,11 @@ def fuse_convolutions(network: fx.GraphModule) -> None:
             _absorb(node, after)
     for node in network.graph.nodes:
         if isinstance(layer := _layer(network, node), FusedConvolution) and len(node.args) == 2:
-            layer.overwrites_shortcut = _is_spent(network, node.args[1], node)
-    _finish(network)
+            layer.overwrites_shortcut = _can_overwrite(network, node.args[1], node)
 
 
 def _shortcut(node: fx.Node, total: fx.Node) -> fx.Node | None:
-    """What `total` adds to `node`, if that is ready by then and nothing changes it afterwards."""
+    """Return what `total` adds to `node`, if that is ready by then and nothing runs between."""
     if total.target in _SUMS and not total.kwargs and len(total.all_input_nodes) == 2:
         (other,) = set(total.all_input_nodes) - {node}
         if node.next is total:
@@ -105,8 +108,8 @@ def _shortcut(node: fx.Node, total: fx.Node) -> fx.Node | None:
     return None
 
 
-def _is_spent(network: fx.GraphModule, value: fx.Node, last: fx.Node) -> bool:
-    """Whether only earlier convolutions have seen `value`, so that no view of it can be alive."""
+def _can_overwrite(network: fx.GraphModule, value: fx.Node, last: fx.Node) -> bool:
+    """Tell whether only earlier convolutions have seen `value`, so no view of it is alive."""
     return value is not last.args[0] and all(
         isinstance(_layer(network, node), FusedConvolution) and node <= last
         for node in (value, *value.users)
@@ -128,7 +131,7 @@ def _only_user(node: fx.Node) -> fx.Node | None:
 
 
 def _replace_layer(network: fx.GraphModule, node: fx.Node, layer: nn.Module, kind: str) -> None:
-    """For this call alone, since the same layer may be called elsewhere too."""
+    """Replace it for this call alone, since the same layer may be called elsewhere too."""
     node.target = f"_{kind}_{node.name}"
     network.add_module(node.target, layer)
 
@@ -136,8 +139,3 @@ def _replace_layer(network: fx.GraphModule, node: fx.Node, layer: nn.Module, kin
 def _absorb(node: fx.Node, after: fx.Node) -> None:
     after.replace_all_uses_with(node)
     node.graph.erase_node(after)
-
-
-def _finish(network: fx.GraphModule) -> None:
-    network.delete_all_unused_submodules()
-    network.recompile()

@@ -1,9 +1,16 @@
-"""Telling whether a module is still what it was when a snapshot of it was made."""
+"""Model identity: every answer to "is this the same model, and is it unmodified?".
+
+is_self_contained   It runs library code only, so its attributes and weights decide its latents.
+is_stock            It is also as its class builds it, so its weights alone do.
+Fingerprint         Neither has changed since an optimised copy was made, in this process.
+weights_hash        The weights are the same, in any process.
+"""
 
 import enum
 from collections.abc import Collection, Iterable, Mapping
+from functools import lru_cache
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -11,13 +18,21 @@ import xxhash
 from torch import nn
 
 from ... import _cpu
+from .encodable import Encodable
 
-# Their layers depend on nothing but their own attributes.
-_LIBRARIES = ("pylatent", "torch", "torchvision", "timm", "diffusers")
+# Packages whose layers depend on nothing but their own attributes. A hub's adapter adds its own.
+# True means that our tests cover their optimised forms; others are first tried on a sample.
+LIBRARIES = {"pylatent": True, "torch.nn": True, "torch": False, "torchvision": False}
+
+
+def is_from_library(kind: type, tested: bool = False) -> bool:
+    """Tell whether a class belongs to one of LIBRARIES; with `tested`, to one marked True."""
+    names = (name for name, is_tested in LIBRARIES.items() if is_tested or not tested)
+    return any(f"{kind.__module__}.".startswith(f"{name}.") for name in names)
 
 
 def is_self_contained(module: nn.Module) -> bool:
-    """False if it runs any code of the user's, which may read or do anything."""
+    """Tell whether a module runs no code of the user's, which might read or do anything."""
     return all(
         is_from_library(type(layer))
         and not isinstance(layer, torch.jit.ScriptModule)
@@ -26,23 +41,45 @@ def is_self_contained(module: nn.Module) -> bool:
     )
 
 
-def is_from_library(code: object) -> bool:
-    return str(code.__module__).partition(".")[0] in _LIBRARIES
+def is_stock(model: Encodable) -> bool:
+    """Tell whether only the values of its weights set a model apart from a newly built one."""
+    if not is_self_contained(model):
+        return False
+    shapes = tuple((key, x.shape) for key, x in model.state_dict().items() if torch.is_tensor(x))
+    return _outline(model) == _stock_outline(cast(type, type(model)), shapes)
+
+
+@lru_cache
+def _stock_outline(kind: type[Encodable], shapes: tuple[tuple[str, torch.Size], ...]) -> object:
+    with torch.device("meta"):
+        try:
+            return _outline(kind.sized_for({key: torch.empty(shape) for key, shape in shapes}))
+        except (LookupError, TypeError):  # its class builds nothing from such weights
+            return None
+
+
+def _outline(model: nn.Module) -> object:
+    layers = model.named_modules(remove_duplicate=False)
+    weights = {key: x.shape for key, x in model.named_parameters(remove_duplicate=False)}
+    return [(name, type(layer), layer.extra_repr()) for name, layer in layers], weights
 
 
 def is_hooked(layer: nn.Module) -> bool:
-    return bool(layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer))
+    """Tell whether a layer has a forward hook, or a method that was replaced on the instance."""
+    replaced = "forward" in vars(layer) or "_conv_forward" in vars(layer)
+    return bool(layer._forward_hooks or layer._forward_pre_hooks or replaced)
 
 
 def has_global_hooks() -> bool:
+    """Tell whether a forward hook is registered for all modules."""
     hooks = nn.modules.module
     return bool(hooks._global_forward_hooks or hooks._global_forward_pre_hooks)
 
 
-class Watch:
-    """Every attribute by identity, and every weight by content.
+class Fingerprint:
+    """A record of a module: every attribute by identity, and every weight by content.
 
-    Version counters would be cheaper, but edits through `.data` or a NumPy view pass them by.
+    Version counters would be cheaper, but edits through `.data` or a NumPy view bypass them.
     """
 
     def __init__(self, module: nn.Module, ignored: Collection[nn.Module] = ()) -> None:
@@ -75,7 +112,8 @@ class Watch:
             for member in members:
                 self._visit(member, seen)
 
-    def unchanged(self, module: nn.Module) -> bool:
+    def matches(self, module: nn.Module) -> bool:
+        """Tell whether the module is still as it was."""
         return (
             not any(self._empty)
             and _cpu.yield_same(self._views, self._values)
@@ -88,7 +126,7 @@ class Watch:
 
 
 def _memory_of(tensor: torch.Tensor) -> tuple[int, int]:
-    """Its address, and the bytes that it spans."""
+    """Return its address, and the number of bytes that it spans."""
     if not tensor.is_cpu or not tensor.numel():
         return 0, 0
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
@@ -100,17 +138,18 @@ _MAX_DEPTH = 8
 
 
 def weights_hash(module: nn.Module) -> str:
+    """Hash a module's state dict. Stores record this, so it must not change between releases."""
     digest = xxhash.xxh3_128()
     for key, value in sorted(module.state_dict().items()):
         if isinstance(value, torch.Tensor):
             digest.update(f"{key} {value.dtype} {tuple(value.shape)}".encode())
             digest.update(_bytes_of(value))
         else:  # from a layer's get_extra_state
-            digest.update(ascii((key, _plain(value))).encode())
+            digest.update(ascii((key, _stable(value))).encode())
     return digest.hexdigest()
 
 
-def _plain(value: Any, depth: int = 0) -> object:
+def _stable(value: Any, depth: int = 0) -> object:
     """Return a value in a form whose text is the same in every process."""
     if isinstance(value, _SIMPLE):
         return value
@@ -120,15 +159,15 @@ def _plain(value: Any, depth: int = 0) -> object:
     if isinstance(value, torch.Tensor):
         return tuple(value.shape), xxhash.xxh3_128_hexdigest(_bytes_of(value))
     if isinstance(value, np.ndarray | np.generic):
-        return _plain(value.tolist(), depth)
+        return _stable(value.tolist(), depth)
     if isinstance(value, Mapping):
-        return sorted(ascii((_plain(k, depth), _plain(v, depth))) for k, v in value.items())
+        return sorted(ascii((_stable(k, depth), _stable(v, depth))) for k, v in value.items())
     if isinstance(value, set | frozenset):
-        return sorted(ascii(_plain(member, depth)) for member in value)
+        return sorted(ascii(_stable(member, depth)) for member in value)
     if isinstance(value, list | tuple):
-        return [_plain(member, depth) for member in value]
+        return [_stable(member, depth) for member in value]
     if not callable(value) and not is_from_library(type(value)):
-        return type(value).__name__, _plain(getattr(value, "__dict__", None), depth)
+        return type(value).__name__, _stable(getattr(value, "__dict__", None), depth)
     return getattr(value, "__name__", type(value).__name__)
 
 

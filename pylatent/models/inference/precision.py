@@ -9,6 +9,8 @@ import torch
 
 
 class Precision(NamedTuple):
+    """One choice of the `precision` option."""
+
     dtype: torch.dtype
     float32_as: str  # torch's name for the arithmetic on float32 tensors
     tolerance: float  # the largest relative L2 error from float32 that extraction accepts
@@ -30,7 +32,7 @@ _gpu_switches = threading.RLock()
 def precision_context(
     device: torch.device, float32_as: str = "ieee", tune: bool = False
 ) -> Iterator[None]:
-    """No gradients, no autocast, and float32 as stated, whatever the program has set.
+    """Turn off gradients and autocast, and run float32 as stated, whatever the program has set.
 
     With `tune`, cuDNN times its algorithms on each new shape.
     """
@@ -53,7 +55,7 @@ def precision_context(
 
 
 def _restore(switch: Any, value: str) -> None:
-    """Reading does not tell a set value from an inherited one, so try inheriting first."""
+    """Try inheriting first, since reading does not tell a set value from an inherited one."""
     switch.fp32_precision = "none"
     if switch.fp32_precision != value:
         switch.fp32_precision = value

@@ -20,7 +20,7 @@ _TILES_AT_ONCE = 128  # enough to reuse each weight, and few enough to stay in t
 
 
 def _evaluation(terms: int) -> npt.NDArray[np.float64]:
-    """From a polynomial's coefficients to its values. At infinity that is the leading one."""
+    """Map a polynomial's coefficients to its values. At infinity that is the leading one."""
     return np.vstack([np.vander(_POINTS, terms, increasing=True), np.eye(terms)[-1]])
 
 
@@ -35,7 +35,7 @@ _TO_TILE = _in_two_dimensions(_evaluation(_TILE).T)
 
 
 def pays_off(layer: nn.Conv2d, x: torch.Tensor) -> bool:
-    """Whatever the batch size, so that a frame alone takes the same path as one in a batch."""
+    """Tell whether this method is faster. Batch size is ignored, so it never changes the path."""
     return (
         layer.kernel_size == (3, 3)
         and layer.padding == layer.stride == layer.dilation == (1, 1)
@@ -47,6 +47,8 @@ def pays_off(layer: nn.Conv2d, x: torch.Tensor) -> bool:
 
 
 class WinogradConvolution:
+    """A layer that `pays_off`, with its weights transformed ahead."""
+
     def __init__(self, layer: nn.Conv2d) -> None:
         self._outputs, inputs = layer.weight.shape[:2]
         by_tap = layer.weight.permute(2, 3, 1, 0).reshape(9, -1)
@@ -70,7 +72,7 @@ class WinogradConvolution:
         return whole[:, :height, :width].contiguous().permute(0, 3, 1, 2)
 
     def _tiles(self, patches: torch.Tensor) -> torch.Tensor:
-        """From (..., 6, 6, inputs) to (tiles, 16, outputs)."""
+        """Map (..., 6, 6, inputs) to (tiles, 16, outputs)."""
         patches = patches.reshape(-1, _PATCH**2, patches.shape[-1])
         count = len(patches)
         values = torch.bmm(_OF_PATCH.expand(count, -1, -1), patches)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -11,8 +11,8 @@ from torch import nn
 from ...common.tensors import PerChannel
 from ...errors import PylatentError
 from ...images.fit import Size, parse_size
-from ..base import Model
-from ..inputs import InputSpec
+from ..base import InputSpec, Latents, Model
+from ..inference.cache import encode_images
 
 
 def wrap_module(
@@ -29,7 +29,7 @@ def wrap_module(
     fields: Sequence[str | None] | None = None,
     capturable: bool = False,
 ) -> Model:
-    """A model that runs `module`, in eval mode, on (pixels / 255 - mean) / std as NCHW.
+    """Return a model that runs `module`, in eval mode, on (pixels / 255 - mean) / std as NCHW.
 
     The module is neither copied nor changed, so the model follows its training.
 
@@ -43,13 +43,17 @@ def wrap_module(
         raise TypeError(f"wrap_module: module must be an nn.Module, got {type(module).__name__}")
     if any(map(nn.parameter.is_lazy, module.parameters())):
         raise PylatentError("wrap_module: the module has lazy layers with no weights. Run it once.")
-    rule: Any = mean, std, resize, fit, crop_fraction, channel_order
-    model = WrappedModule(module, InputSpec(*parse_size(size), channels, *rule), fields)
+    height, width = parse_size(size)
+    spec = InputSpec(
+        height, width, channels, mean=cast(Any, mean), std=cast(Any, std),
+        resize=resize, fit=fit, crop_fraction=crop_fraction, channel_order=channel_order,
+    )  # fmt: skip
+    model = WrappedModule(module, spec, fields)
     model.capturable = capturable
-    if reason := model.size_problem():
+    if reason := model.size_problem(spec):
         raise PylatentError(
-            f"wrap_module: the module fails on (N, {channels}, {model.input.height}, "
-            f"{model.input.width}) ({reason}). Check size, channels and fields."
+            f"wrap_module: the module fails on (N, {channels}, {height}, {width}) "
+            f"({reason}). Check size, channels and fields."
         )
     _check_rows_are_independent(model)
     return model
@@ -57,7 +61,7 @@ def wrap_module(
 
 def _check_rows_are_independent(model: "WrappedModule") -> None:
     frames = np.random.default_rng(0).integers(0, 256, (3, *model.input.shape), np.uint8)
-    encode = partial(model._encode, max_value=255, batch_size=3, snapshot=False)
+    encode = partial(encode_images, model, max_value=255, batch_size=3, optimise=False)
     together = encode(frames)
     try:
         alone = encode(frames[:1])
@@ -68,9 +72,8 @@ def _check_rows_are_independent(model: "WrappedModule") -> None:
         alone = encode(frames[:1])
     for name, values in together.items():
         wanted = values[:1].float()
-        if (
-            alone[name].float() - wanted
-        ).norm() > 1e-3 * wanted.norm() and model.dtype.itemsize > 2:
+        error = (alone[name].float() - wanted).norm()
+        if error > 1e-3 * wanted.norm() and model.dtype.itemsize > 2:
             raise PylatentError(
                 f"wrap_module: the module's output {name} is random, or depends on the rest of the "
                 "batch, even in eval mode. Leave it out with `fields`, or change the module."
@@ -78,6 +81,8 @@ def _check_rows_are_independent(model: "WrappedModule") -> None:
 
 
 class WrappedModule(Model):
+    """A user's module, with names for its outputs."""
+
     needs_pairs = False  # where a `squeeze()` takes the batch axis off a single image
 
     def __init__(
@@ -88,7 +93,8 @@ class WrappedModule(Model):
         self.fields = (fields,) if isinstance(fields, str) else tuple(fields or ())
         self.training = module.training
 
-    def forward(self, x: torch.Tensor) -> dict[str, torch.Tensor]:
+    def forward(self, x: torch.Tensor) -> Latents:
+        """Run the module, and check that each output has a row for each image."""
         if self.needs_pairs and len(x) == 1:
             return {name: values[:1] for name, values in self.forward(torch.cat([x, x])).items()}
         # Contiguous, since a `view` in the module may rely on that.
@@ -99,7 +105,7 @@ class WrappedModule(Model):
                     raise ValueError(f"its output {name} is not a tensor with a row for each image")
         return latents
 
-    def _named(self, output: Any) -> dict[str, torch.Tensor]:
+    def _named(self, output: Any) -> Latents:
         if hasattr(type(output), "_asdict") and not self.fields:
             output = output._asdict()
         if isinstance(output, Mapping):
@@ -116,4 +122,5 @@ class WrappedModule(Model):
         return {name: x for name, x in zip(names, output, strict=True) if name is not None}
 
     def recipe(self) -> dict[str, Any]:
+        """Add the module's class and the chosen fields."""
         return super().recipe() | {"class": type(self.module).__name__, "fields": list(self.fields)}

@@ -1,1 +1,1 @@
-"""Taskonomy's encoder and decoders, and their weights."""
+"""Taskonomy's encoder and decoders, its student FCN5, and their weights."""

@@ -1,21 +1,24 @@
 """Taskonomy's decoders, from an encoder's un-normalised features to its task's output."""
 
-from typing import Self
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
 
-import numpy as np
-import numpy.typing as npt
 import torch
 from torch import nn
 
-from ....common.tensors import as_tensor
+from ....common.messages import notes_log
+from ....common.tensors import CPU, as_tensor
 from ....common.threads import serial_if_forked
 from ....errors import PylatentError
-from ...base import State
+from ...base import Floats, State, decode_in_batches
+from ...checkpoints.detect import build_network, chosen_state, prefixes_of
+from ...checkpoints.read import Checkpoint
 from ...inference.precision import precision_context
+from .weights import task_file
 
 CHANNELS = 8
-Features = torch.Tensor | npt.NDArray[np.floating]
-
 _WIDTHS = {
     **{"conv2": 1024, "conv3": 1024, "conv4": 512, "conv5": 256, "conv6": 256, "conv7": 128},
     **{"deconv8": 64, "conv9": 64, "deconv10": 32, "conv11": 32, "deconv12": 16, "conv13": 32},
@@ -24,6 +27,7 @@ _WIDTHS = {
 _SEMANTIC_CLASSES = 17  # segment_semantic's output, alone among the maps, is logits
 _HIDDEN = CHANNELS * 16 * 16
 _BATCH_SIZE = 16
+_TELLTALE_KEYS = "deconv8.1.weight", "fc0.weight"
 
 
 def _stage(name: str, before: int, after: int) -> nn.Sequential:
@@ -36,7 +40,7 @@ def _stage(name: str, before: int, after: int) -> nn.Sequential:
 
 
 class TaskonomyDecoder(nn.Module):
-    """To a map of `outputs` channels, or with `classifier` to the logits of that many classes."""
+    """A decoder to a map of `outputs` channels, or with `classifier` to that many logits."""
 
     architecture = "taskonomy-decoder"
 
@@ -58,11 +62,13 @@ class TaskonomyDecoder(nn.Module):
 
     @classmethod
     def sized_for(cls, state: State) -> Self:
+        """Build a decoder of the kind and size that `state` has."""
         if "fc0.weight" in state:
             return cls(len(state.get("fc2.weight", range(1000))), classifier=True)
         return cls(len(state["decoder_output.0.weight"]))
 
     def forward(self, x: torch.Tensor, allow_normalized: bool = False) -> torch.Tensor:
+        """Decode a batch. Raise if its features have been through the encoder's GroupNorm."""
         # The encoder ends in a ReLU, and the GroupNorm centres what it gives on zero.
         if not allow_normalized and not torch.compiler.is_compiling() and (x < 0).any():
             raise PylatentError(
@@ -76,16 +82,39 @@ class TaskonomyDecoder(nn.Module):
             x = layer(x)
         return x
 
-    @serial_if_forked()
-    def decode(self, features: Features) -> torch.Tensor:
-        """From (N, 8, H, W) or (8, H, W), in bounded batches and without gradients."""
+    def decode(self, features: Floats) -> torch.Tensor:
+        """Decode (N, 8, H, W) or (8, H, W), in bounded batches and without gradients."""
         x = as_tensor(features).to(next(self.parameters()))
-        size = (16, 16) if self.classifier else x.shape[-2:]
-        if x.ndim not in (3, 4) or x.shape[-3:] != (CHANNELS, *size):
-            raise ValueError(
-                f"decode: features must have shape (N, 8, 16, 16), got {tuple(x.shape)}"
-            )
-        if x.ndim == 3:
-            return self.decode(x[None])[0]
+        shape = (CHANNELS, 16, 16) if self.classifier else (CHANNELS, "H", "W")
         with precision_context(x.device):
-            return torch.cat([self(part) for part in x.split(_BATCH_SIZE)])
+            return decode_in_batches(self, x, "features", shape, _BATCH_SIZE)
+
+
+class LazyDecoder:
+    """A decoder that is loaded when it is first wanted. It is no part of the encoder's state."""
+
+    def __init__(self, load: Callable[[], TaskonomyDecoder]) -> None:
+        self._load = load
+        self._decoder: TaskonomyDecoder | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LazyDecoder, (self._load,)
+
+    def __call__(self) -> TaskonomyDecoder:
+        self._decoder = self._decoder or self._load()
+        return self._decoder
+
+
+@serial_if_forked()
+def decoder_from(checkpoint: Checkpoint) -> TaskonomyDecoder:
+    """Load a decoder from a checkpoint, frozen and on the CPU."""
+    state, notes = chosen_state(checkpoint, partial(prefixes_of, _TELLTALE_KEYS))
+    decoder: TaskonomyDecoder = build_network(TaskonomyDecoder, checkpoint.file, state, CPU)
+    for note in notes:
+        notes_log.warning(note)
+    return decoder.requires_grad_(False).eval()
+
+
+def task_decoder(task: str, source: str | Path) -> TaskonomyDecoder:
+    """Load a task's decoder from a folder or a base URL."""
+    return decoder_from(Checkpoint(task_file(task, "decoder", source)))

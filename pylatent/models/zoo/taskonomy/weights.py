@@ -18,10 +18,11 @@ HASHES: dict[str, dict[str, str]] = json.loads(Path(__file__).with_name("hashes.
 
 
 class AbsentWeights(PylatentError):
-    """Never published, or not in the user's folder."""
+    """The weights were never published, or are not in the user's folder."""
 
 
 def parse_tasks(text: str) -> list[str]:
+    """Split and check comma-separated task names."""
     tasks = [task.strip().lower() for task in text.split(",")]
     for task in tasks:
         if task not in HASHES:
@@ -34,7 +35,7 @@ def parse_tasks(text: str) -> list[str]:
 
 
 def locate(weights: Weights | None) -> str | Path:
-    """A base URL, or a folder that later changes of directory do not move."""
+    """Return a base URL, or a folder that later changes of directory do not move."""
     text = os.fspath(OFFICIAL_URL if weights is None else weights)
     if text.lower().startswith(("http://", "https://")):
         return text.rstrip("/")
@@ -44,7 +45,7 @@ def locate(weights: Weights | None) -> str | Path:
 
 
 def task_file(task: str, part: str, source: str | Path) -> Path:
-    """`part` is encoder or decoder."""
+    """Find or download a task's file. `part` is "encoder" or "decoder"."""
     if isinstance(source, Path):
         return _in_folder(source, task, part)
     if part not in HASHES[task]:
@@ -65,6 +66,7 @@ def _official_name(task: str, part: str) -> str:
 
 
 def files_in(folder: Path, task: str, part: str) -> list[Path]:
+    """Return the folder's checkpoints that are named for this task and part."""
     return sorted(
         file
         for file in folder.glob(f"{task}_{part}[.-]*")
