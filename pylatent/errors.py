@@ -7,18 +7,18 @@ from .common.messages import printable
 
 
 class PylatentError(ValueError):
-    """A problem that the user can mend. Each line names a file, the cause and the remedy."""
+    """A problem that the user can fix. Each line names a file, the cause and the remedy."""
 
     def __str__(self) -> str:
         return "\n".join(map(printable, self.args))
 
 
 class Ambiguous(PylatentError):
-    """The file is valid, but only an option can say how it is meant."""
+    """The error for a valid file that can be read in several ways, until an option says which."""
 
 
 def cause(error: BaseException) -> str:
-    """Another library's error, short enough to quote inside one line."""
+    """Return another library's error, short enough to quote inside one line."""
     text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
     return " ".join(text.split())[:200] or type(error).__name__
 
@@ -29,7 +29,7 @@ def is_from_system(error: BaseException | None) -> bool:
 
 
 def failed(failures: dict[str, str], outcome: str = "") -> PylatentError:
-    """One error for several inputs' messages."""
+    """Return one error for several inputs' messages, with `outcome` after the last."""
     lines = list(failures.values())[:10]
     if len(failures) > len(lines):
         lines.append(f"{len(failures) - len(lines):,} more inputs failed too.")
@@ -37,7 +37,7 @@ def failed(failures: dict[str, str], outcome: str = "") -> PylatentError:
 
 
 def import_extra(module: str, extra: str) -> Any:
-    """A module that only an extra installs."""
+    """Import a module that only an extra installs, or say how to install it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

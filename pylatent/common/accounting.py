@@ -26,6 +26,8 @@ _EXAMPLES = 5
 
 
 class Count(TypedDict):
+    """How many files, members or arrays share a reason, and the first few of them."""
+
     count: int
     examples: list[str]
 
@@ -34,6 +36,7 @@ Tally = dict[str, Count]
 
 
 def add(tally: Tally, reason: str, path: str) -> None:
+    """Count `path` under `reason`."""
     entry = tally.setdefault(reason, Count(count=0, examples=[]))
     entry["count"] += 1
     if len(entry["examples"]) < _EXAMPLES:
@@ -41,6 +44,7 @@ def add(tally: Tally, reason: str, path: str) -> None:
 
 
 def tally_of(reason: str, paths: Iterable[str]) -> Tally:
+    """Return a tally of `paths`, all under one reason."""
     tally: Tally = {}
     for path in paths:
         add(tally, reason, path)
@@ -48,6 +52,7 @@ def tally_of(reason: str, paths: Iterable[str]) -> Tally:
 
 
 def merged(tallies: Iterable[Tally]) -> Tally:
+    """Return the sum of the tallies, sorted by reason."""
     total: Tally = {}
     for tally in tallies:
         for reason, more in tally.items():
@@ -58,16 +63,19 @@ def merged(tallies: Iterable[Tally]) -> Tally:
 
 
 def ignored_in(tally: Tally) -> Tally:
+    """Return the tally without the files that were read as metadata."""
     return {reason: entry for reason, entry in tally.items() if reason != METADATA}
 
 
 def with_examples(entry: Count) -> str:
+    """Return the first examples and how many more there are."""
     shown = entry["examples"][:3]
     rest = entry["count"] - len(shown)
     return ", ".join(shown) + (f" and {rest:,} more" if rest else "")
 
 
 def some_of(names: list[str]) -> str:
+    """Return the first names and how many more there are."""
     return with_examples(Count(count=len(names), examples=names))
 
 

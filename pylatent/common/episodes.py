@@ -11,7 +11,9 @@ FRAME_FIRST, ACTION_FIRST = ACTION_ORDERS = "frame-first", "action-first"
 
 
 class Layout(NamedTuple):
-    frames: str
+    """One project's convention for saving an episode. Most are named after its author."""
+
+    frames: str  # the name of the array that holds them
     # From the names that export writes to this layout's own.
     side_arrays: dict[str, str]
     action_order: str | None  # None where the files do not show it
@@ -46,14 +48,16 @@ def layout_of_usual_names(file: str, frames: int, actions: int | None) -> str:
 
 
 def check_action_order(order: str | None) -> None:
+    """Raise unless `order` is an action order or None."""
     if order not in (None, *ACTION_ORDERS):
         raise PylatentError(
-            f"action_order is {order!r}. Use {FRAME_FIRST} if action t was chosen on seeing frame "
-            f"t, or {ACTION_FIRST} if it led to frame t."
+            f"`action_order={order!r}`: is unknown. Use {FRAME_FIRST} if action t was chosen on "
+            f"seeing frame t, or {ACTION_FIRST} if it led to frame t."
         )
 
 
 def action_order_of(layout: str, stated: Mapping[str, str]) -> str | None:
+    """Return the order that the user stated for `layout`, or else the layout's own, if known."""
     return stated.get(layout) or LAYOUTS[layout].action_order
 
 
@@ -62,7 +66,7 @@ def describe_action_order(layouts: Mapping[str, int], stated: Mapping[str, str])
     parts = []
     for name, count in layouts.items():
         order, usual = action_order_of(name, stated), LAYOUTS[name].action_order
-        order = order or f"unknown: say which with `action_order`, {' or '.join(ACTION_ORDERS)}"
+        order = order or f"unknown: extract with `action_order` {' or '.join(ACTION_ORDERS)}"
         remark = ", as stated" * (name in stated) + f", not {usual}" * (usual not in (None, order))
         parts.append(f"{order} ({count:,} in the {name} layout{remark})")
     return "; ".join(parts)

@@ -84,7 +84,7 @@ def _write_npz(store: Store, folder: Path) -> None:
 
 
 def _write_episodes(store: Store, folder: Path) -> None:
-    """zhoubin's layout."""
+    """Write an .npz for each episode, and init_z.npz with the latents of their first frames."""
     for number in range(len(store.episodes)):
         episode = store.episode(number)
         relative = Path(episode.path)

@@ -19,15 +19,18 @@ SHARD_FILE = re.compile(r"[0-9a-f]{32}\.safetensors")
 
 
 def shard_file(folder: Path, name: str) -> Path:
+    """Return the path of the shard `name` in the store `folder`."""
     return folder / SHARDS / f"{name}.safetensors"
 
 
 def shard_names(folder: Path) -> list[str]:
+    """Return the names of all shard files in the store, whether or not its index lists them."""
     files = (folder / SHARDS).glob("*")
     return sorted(file.stem for file in files if SHARD_FILE.fullmatch(file.name))
 
 
 def checksum(file: Path) -> str | None:
+    """Return the file's XXH3-128 in hex, or None if there is no such file."""
     if not file.is_file():
         return None
     with file.open("rb") as opened:
@@ -35,6 +38,7 @@ def checksum(file: Path) -> str | None:
 
 
 def damaged(file: Path, reason: str) -> PylatentError:
+    """Return the error for a store's file that cannot be used."""
     return PylatentError(
         f"{file}: is missing or damaged ({reason}). Run the extraction again: it redoes only that."
     )

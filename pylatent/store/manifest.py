@@ -19,6 +19,8 @@ Columns = dict[str, dict[str, Any]]  # each one's dtype and the shape of a row
 
 
 class Manifest(TypedDict):
+    """The contents of manifest.json. docs/store.md describes each key."""
+
     format: str
     format_version: int
     complete: bool
@@ -45,6 +47,7 @@ class Manifest(TypedDict):
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """Read the manifest, and raise unless it is a store's of a known format version."""
     file = folder / MANIFEST
     if not file.is_file():
         problem = f"has no {MANIFEST}" if folder.exists() else "no such folder"
@@ -70,14 +73,17 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def json_hash(members: Mapping[str, Any]) -> str:
+    """Return the XXH3-128 of `members` as JSON with sorted keys."""
     return xxhash.xxh3_128_hexdigest(json.dumps(members, sort_keys=True).encode())
 
 
 def is_intact(manifest: Manifest) -> bool:
+    """Tell whether the manifest matches its own checksum."""
     return manifest["checksum"] == json_hash(manifest | {"checksum": ""})
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
+    """Replace the store's manifest atomically, with a new checksum."""
     manifest = manifest | {"checksum": json_hash(manifest | {"checksum": ""})}
     text = json.dumps(manifest, indent=2, ensure_ascii=False) + "\n"
     # A file name that is not UTF-8 holds lone surrogates; this writes them as JSON escapes.

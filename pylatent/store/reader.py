@@ -3,23 +3,24 @@
 import functools
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
-import torch
 
-from ..common.episodes import LAYOUTS, layout_of_usual_names
+from ..common.episodes import LAYOUTS, check_action_order, layout_of_usual_names
 from ..common.rows import Array, Arrays, Int64s, LazyIds, Rows, grouped, row_numbers
 from ..errors import PylatentError
 from ..io.files import local_path
+from .episodes import Episode, find_windows
 from .files import INDEX, MANIFEST, checksum, damaged
 from .index import Index
 from .manifest import is_intact, read_manifest
 from .shard import Kind, Shard
-from .windows import Item, StoreRows, StoreWindows
+
+if TYPE_CHECKING:  # it imports torch, which reading as NumPy does not need
+    from .torch_dataset import Item, StoreRows, StoreWindows
 
 # Well under the 65,530 maps that Linux allows a process.
 _MAPPED_SHARDS = 4096
@@ -32,8 +33,12 @@ def open_store(path: str | os.PathLike[str]) -> "Store":
     return store
 
 
-class Store(torch.utils.data.Dataset[Item]):
-    """Indexed by a name it gives that field, and by an integer that row of every field."""
+class Store:
+    """A store of latents, open for reading.
+
+    A name gives that field, which reads as NumPy. An integer gives that row of every field as
+    tensors, so torch's DataLoader takes a store as it does a map-style Dataset.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.path = folder.absolute()
@@ -52,16 +57,21 @@ class Store(torch.utils.data.Dataset[Item]):
             )
         return Index(self.path)
 
+    @functools.cached_property
+    def _rows(self) -> "StoreRows":
+        return self.rows()
+
     def __len__(self) -> int:
         return int(self._index.piece_starts[-1])
 
     @property
     def fields(self) -> list[str]:
-        """The latents."""
+        """The latents' names."""
         return list(self.manifest["fields"])
 
     @property
     def label_fields(self) -> list[str]:
+        """The labels' names."""
         return list(self.manifest["label_fields"])
 
     @property
@@ -72,10 +82,12 @@ class Store(torch.utils.data.Dataset[Item]):
 
     @property
     def ids(self) -> LazyIds:
+        """Each row's id: its file's relative path, and its place in a file of several rows."""
         return LazyIds(self._index.piece_starts, self._ids_in)
 
     @property
     def has_episodes(self) -> bool:
+        """Whether the rows are frames of episodes, rather than separate images."""
         return self.manifest["episodes"] > 0
 
     @functools.cached_property
@@ -91,25 +103,54 @@ class Store(torch.utils.data.Dataset[Item]):
     @overload
     def __getitem__(self, key: str) -> "Field": ...
     @overload
-    def __getitem__(self, key: int) -> Item: ...
+    def __getitem__(self, key: int) -> "Item": ...
     def __getitem__(self, key: str | int) -> "Field | Item":
         if not isinstance(key, str):
-            return self.rows()[key]
+            return self._rows[key]
         if key not in (names := self.fields + self.label_fields):
             raise KeyError(f"{self.path} has no field {key!r}; it has {', '.join(names)}")
         return Field(self, key)
 
-    def __getitems__(self, numbers: Sequence[int]) -> list[Item]:
-        return self.rows().__getitems__(numbers)
+    def __getitems__(self, numbers: Sequence[int]) -> "list[Item]":
+        return self._rows.__getitems__(numbers)
 
-    def rows(self, sample: bool = False) -> StoreRows:
-        return StoreRows(self, sample)
+    def __add__(self, other: Any) -> Any:
+        return self.rows() + other
+
+    def rows(self, sample: bool = False) -> "StoreRows":
+        """Return the rows as a torch Dataset. `sample` adds a `z` drawn from mu and logvar."""
+        from .torch_dataset import StoreRows
+
+        if sample and not {"mu", "logvar"} <= set(self.fields):
+            raise PylatentError(
+                f"{self.path}: holds {', '.join(self.fields)}, but z is sampled from mu and "
+                "logvar. Leave out sample=True."
+            )
+        latents = {name: self[name].__getitem__ for name in self.fields}
+        labels = {name: self[name].__getitem__ for name in self.label_fields}
+        return StoreRows(len(self), latents, labels, sample)
 
     def windows(
         self, length: int, stride: int = 1, sample: bool = False, action_order: str | None = None
-    ) -> StoreWindows:
-        """Return the runs of `length` frames. `action_order` overrides what the store says."""
-        return StoreWindows(self, length, stride, sample, action_order)
+    ) -> "StoreWindows":
+        """Return the runs of `length` frames of an episode as a torch Dataset.
+
+        `action_order` overrides what the store says.
+        """
+        from .torch_dataset import StoreWindows
+
+        rows = self.rows(sample)
+        check_action_order(action_order)
+        if not all(isinstance(size, int | np.integer) and size > 0 for size in (length, stride)):
+            raise ValueError(
+                f"windows: length and stride must be whole numbers from 1, got {length!r} and "
+                f"{stride!r}"
+            )
+        bounds, stated = self.episode_starts, self.manifest.get("action_orders", {})
+        orders = dict.fromkeys(LAYOUTS, action_order) if action_order else stated
+        episodes = (self.episode(number, latents=False) for number in range(len(bounds) - 1))
+        starts, steps = find_windows(self.path, episodes, bounds, orders, length, stride)
+        return StoreWindows(rows, length, starts, steps)
 
     def layouts(self) -> dict[str, int]:
         """Return the number of episodes in each layout."""
@@ -118,7 +159,8 @@ class Store(torch.utils.data.Dataset[Item]):
     def __iter__(self) -> Iterator[str]:
         return iter(self.fields)
 
-    def episode(self, number: int, latents: bool = True) -> "Episode":
+    def episode(self, number: int, latents: bool = True) -> Episode:
+        """Read an episode's side arrays, and unless `latents` is False its latents."""
         index = self._episode_index()
         number = int(row_numbers(number, len(index.input_path)))
         rows = slice(*index.input_starts[number : number + 2])
@@ -136,6 +178,7 @@ class Store(torch.utils.data.Dataset[Item]):
             self._open_shard(number).check()
 
     def check_index(self) -> None:
+        """Raise unless the store is finished, and its manifest and index pass their checksums."""
         len(self)
         if not is_intact(self.manifest):
             raise damaged(self.path / MANIFEST, "it fails its checksum")
@@ -234,23 +277,3 @@ class Field:
 
     def __repr__(self) -> str:
         return f"<Field {self.name}: {self.dtype} {self.shape}>"
-
-
-@dataclass(frozen=True, eq=False)
-class Episode(Mapping[str, Array]):
-    """Latents and side arrays by name. "actions", "rewards" and "dones" work in any layout."""
-
-    path: str
-    layout: str
-    latents: Arrays
-    side_arrays: Arrays
-
-    def __getitem__(self, name: str) -> Array:
-        arrays = self.side_arrays | self.latents
-        return arrays[name if name in arrays else LAYOUTS[self.layout].side_arrays.get(name, name)]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.latents | self.side_arrays)
-
-    def __len__(self) -> int:
-        return len(self.latents | self.side_arrays)

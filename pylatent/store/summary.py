@@ -1,47 +1,75 @@
 """A store in a few lines, finished or not."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ..common import accounting
 from ..common.episodes import describe_action_order
 from ..common.messages import counted
+from ..errors import PylatentError
 from .files import shard_file, shard_names
-from .manifest import Columns, read_manifest
+from .manifest import Columns, json_hash
 from .reader import Store
+from .tensors import MappedFile
 
 _NAMES_SHOWN = 10
 
 
 def describe(folder: Path) -> list[str]:
-    manifest = read_manifest(folder)
+    """Return what the store holds and lacks; then, after an empty line, how it was made."""
+    store = Store(folder)
+    manifest = store.manifest
     recipe, source, failures = manifest["recipe"], manifest["source"], manifest["failures"]
-    sizes = [shard_file(folder, name).stat().st_size for name in shard_names(folder)]
-    state = "unfinished: run the same extraction again to finish it"
-    if manifest["complete"]:
-        inputs = counted(manifest["inputs"], "episode" if manifest["episodes"] else "input")
-        state = f"finished, with {counted(manifest['rows'], 'row')} of {inputs}"
-    lines = {
+    sizes, rows = [], 0
+    for name in shard_names(folder):
+        # One may be damaged, or deleted by an extraction that is under way.
+        with suppress(FileNotFoundError, PylatentError):
+            sizes.append((file := shard_file(folder, name)).stat().st_size)
+            if not manifest["complete"]:
+                shard = MappedFile(file)
+                if shard.metadata.get("recipe") == json_hash(recipe):
+                    rows += int((shard["pieces/stop"] - shard["pieces/start"]).sum())
+    if not manifest["complete"]:
+        state = f"unfinished, with {counted(rows, 'row')} so far. The same extraction finishes it"
+    elif store.has_episodes:
+        episodes = counted(manifest["episodes"], "episode")
+        state = f"finished, with {counted(manifest['rows'], 'row')} of {episodes}"
+    else:
+        state = f"finished, with {counted(manifest['rows'], 'image')}"
+    model = dict(recipe["model"])
+    contents = {
         "Store": state,
-        "Files": f"{counted(len(sizes), 'shard')}, {sum(sizes) / 1e6:,.1f} MB, "
-        f"format version {manifest['format_version']}",
         "Latents": _columns(manifest["fields"]),
         "Labels": _columns(manifest["label_fields"]),
+        "Model": f"{manifest['model']['name'] or 'a Python object'} ({model.pop('architecture')})",
+    }
+    lines = _titled(contents) + findings(store)
+    if first := next(iter(failures.values()), None):
+        title = "Skipped" if manifest["complete"] else "Failed"
+        lines.append(f"{title}: {len(failures):,}, listed in manifest.json. The first: {first}")
+    details = {
         "Source": f"{source['path'] or 'in memory'} ({source['format']})",
         "Reading": _members((source["options"] or {}) | recipe["reading"]),
-        "Model": _members({"name": manifest["model"]["name"]} | recipe["model"]),
         "Input": _members(recipe["preprocessing"]),
         "Views": _members(recipe["views"] or {}),
+        "Model details": _members(model),
         "Precision": recipe["precision"],
-        "Failures": f"{len(failures):,}, first {next(iter(failures.values()))}" if failures else "",
+        "Files": f"{counted(len(sizes), 'shard')}, {sum(sizes) / 1e6:,.1f} MB, "
+        f"format version {manifest['format_version']}",
     }
-    if manifest["runs"]:
-        run = manifest["runs"][-1]
-        frames = counted(run["frames_encoded"], "frame")
-        lines["Last run"] = f"{run['started']}, {frames} in {run['seconds']:.2f} s"
-    titled = [f"{title + ':':<11}{text}" for title, text in lines.items() if text]
-    return titled + findings(Store(folder))
+    for run in manifest["runs"][-1:]:
+        encoded = counted(run["frames_encoded"], "frame" if store.has_episodes else "image")
+        details["Last run"] = f"{run['started']}, encoded {encoded} in {run['seconds']:.2f} s"
+    encoder = describe_encoder(next((r for r in manifest["runs"][::-1] if "encoder" in r), {}))
+    return [*lines, "", *_titled(details), *encoder]
+
+
+def describe_encoder(run: dict[str, Any]) -> list[str]:
+    """Return lines that name the encoder that `run` used, and say why no faster one was."""
+    fallbacks = [f"Encoder fallback: {reason}" for reason in run.get("encoder_fallbacks", [])]
+    return _titled({"Encoder": run.get("encoder")}) + fallbacks
 
 
 def findings(store: Store) -> list[str]:
@@ -60,11 +88,16 @@ def findings(store: Store) -> list[str]:
 
 
 def describe_labels(splits: Sequence[str], classes: Sequence[str]) -> list[str]:
+    """Return a line for the splits and one for the classes, if there are any."""
     lines = []
     for title, names in ("Splits", splits), ("Classes", classes):
         shown = ", ".join(names[:_NAMES_SHOWN]) + ", ..." * (len(names) > _NAMES_SHOWN)
         lines += [f"{title}: {len(names):,} ({shown})"] if names else []
     return lines
+
+
+def _titled(facts: dict[str, Any]) -> list[str]:
+    return [f"{title}: {text}" for title, text in facts.items() if text]
 
 
 def _columns(columns: Columns) -> str:

@@ -33,6 +33,7 @@ def _names(store: Store) -> list[str]:
 
 
 def npy_columns(store: Store) -> Iterator[tuple[str, "NpyColumn"]]:
+    """Yield the name and contents of each .npy file that an export has."""
     for name in _names(store):
         field = store[name]
         yield name, NpyColumn(field.dtype, field.shape, map(field.__getitem__, _blocks(store)))
@@ -45,6 +46,8 @@ def npy_columns(store: Store) -> Iterator[tuple[str, "NpyColumn"]]:
 
 
 class NpyColumn:
+    """An array that is written in the .npy format without being held in memory."""
+
     def __init__(
         self, dtype: np.dtype[Any], shape: tuple[int, ...], blocks: Iterable[Array]
     ) -> None:
@@ -52,18 +55,21 @@ class NpyColumn:
         self._blocks = blocks
 
     def write(self, file: IO[bytes]) -> None:
+        """Write the header, then each block."""
         np.lib.format.write_array_header_1_0(file, self._header)
         for block in self._blocks:
             file.write(block.tobytes())
 
 
 def write_npy(store: Store, folder: Path) -> None:
+    """Write a .npy file for each field, and for the ids and episode starts."""
     for name, column in npy_columns(store):
         with (folder / f"{name}.npy").open("xb") as file:
             column.write(file)
 
 
 def write_parquet(store: Store, file: IO[bytes]) -> None:
+    """Write a table with an id column, and a column of nested lists for each field."""
     arrow, parquet = import_extra("pyarrow", "parquet"), import_extra("pyarrow.parquet", "parquet")
 
     def nested(values: Array) -> Any:
@@ -74,8 +80,8 @@ def write_parquet(store: Store, file: IO[bytes]) -> None:
 
     def table(rows: slice) -> Any:
         # Parquet's text is UTF-8, which a file's name need not be.
-        raw = (one.encode(errors="surrogateescape") for one in store.ids[rows])
-        ids = arrow.array([one.decode(errors="backslashreplace") for one in raw], arrow.string())
+        raw = (text.encode(errors="surrogateescape") for text in store.ids[rows])
+        ids = arrow.array([id.decode(errors="backslashreplace") for id in raw], arrow.string())
         return arrow.table(
             {"id": ids} | {name: nested(store[name][rows]) for name in _names(store)}
         )

@@ -1,61 +1,125 @@
 """NumPy arrays and columns of text in safetensors files."""
 
+import ctypes
+import json
+import mmap
+import os
+import stat
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors
 import safetensors.numpy
 
 from ..common.rows import Array, Arrays
 from ..errors import cause
 from .files import damaged
 
+_DTYPES = {"BOOL": "?", "F16": "<f2", "F32": "<f4", "F64": "<f8"} | {
+    f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)
+}
+_MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
+_BAD_HEADER = ValueError, TypeError, KeyError, AttributeError, RecursionError
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.munmap.argtypes = ctypes.c_void_p, ctypes.c_size_t
+
 
 def serialize(arrays: Mapping[str, Array], metadata: dict[str, str] | None = None) -> bytes:
+    """Return the bytes of a safetensors file that holds `arrays`."""
     # safetensors writes an array's memory as it lies, whatever its strides.
     dense = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     return safetensors.numpy.save(dense, metadata)
 
 
+class _MemoryMap:
+    """A file's bytes, read-only, mapped for as long as any array views them.
+
+    Not Python's mmap, which before 3.13 keeps a descriptor open for each map: a store can have
+    thousands of shards, and a process often only 1,024 descriptors.
+    """
+
+    _unmap = _libc.munmap
+    _address = -1
+
+    def __init__(self, file: Path) -> None:
+        descriptor = os.open(file, os.O_RDONLY | os.O_NONBLOCK)  # or a pipe would hang
+        try:
+            status = os.fstat(descriptor)
+            if not stat.S_ISREG(status.st_mode):
+                raise damaged(file, "it is a pipe, device or folder")
+            if not (size := status.st_size):
+                raise damaged(file, "it is empty")
+            self._size = size
+            self._address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_PRIVATE, descriptor, 0)
+            if self._address == -1:
+                raise OSError(code := ctypes.get_errno(), os.strerror(code), str(file))
+        finally:
+            os.close(descriptor)
+        self.__array_interface__ = {"data": (self._address, True), "shape": (size,), "typestr": "B"}
+
+    def __del__(self) -> None:
+        if self._address != -1:
+            self._unmap(self._address, self._size)
+
+
 class MappedFile:
-    """Arrays are views of a memory map, so only the rows that are used get read."""
+    """A safetensors file whose arrays are read-only views of a memory map.
+
+    Only the rows that are used get read. safetensors' own readers either copy or need torch.
+    """
 
     def __init__(self, file: Path) -> None:
         self._file = file
-        if file.is_fifo():  # opening it would hang
-            raise damaged(file, "it is a pipe")
-        with self._naming_the_file():
-            # Of safetensors' readers, only torch's maps without copying.
-            self._opened = safetensors.safe_open(file, "pt")
-        self.metadata: dict[str, str] = self._opened.metadata() or {}
         self._arrays: Arrays = {}
+        try:
+            content = np.asarray(_MemoryMap(file))
+        except (FileNotFoundError, NotADirectoryError) as error:
+            raise damaged(file, cause(error)) from error
+        length = int.from_bytes(content[:8].tobytes(), "little")
+        if length > min(len(content) - 8, _MAX_HEADER_BYTES):
+            raise damaged(file, "its header is cut short or too long")
+        self._data = content[8 + length :]
+        try:
+            self._entries: dict[str, Any] = json.loads(content[8 : 8 + length].tobytes())
+            self.metadata: dict[str, str] = dict(self._entries.pop("__metadata__", None) or {})
+            spans = sorted(entry["data_offsets"] for entry in self._entries.values())
+            starts, stops = [start for start, _ in spans], [stop for _, stop in spans]
+        except _BAD_HEADER as error:
+            raise damaged(file, f"its header is invalid: {cause(error)}") from error
+        if [0, *stops] != [*starts, len(self._data)]:
+            raise damaged(file, "its size is not what its header says")
 
     def names(self) -> list[str]:
-        return list(self._opened.keys())
+        """Return the arrays' names, sorted."""
+        return sorted(self._entries)
 
     def __getitem__(self, name: str) -> Array:
         if name not in self._arrays:
-            with self._naming_the_file():
-                self._arrays[name] = self._opened.get_tensor(name).numpy()
+            try:
+                entry = self._entries[name]
+                values = self._data[slice(*entry["data_offsets"])].view(_DTYPES[entry["dtype"]])
+                if min(entry["shape"], default=0) < 0:
+                    raise ValueError("a negative length")  # which NumPy would fill in
+                self._arrays[name] = values.reshape(entry["shape"])
+            except _BAD_HEADER as error:
+                raise damaged(self._file, f"it has no valid {name}") from error
         return self._arrays[name]
 
     def texts(self, name: str) -> "TextColumn":
+        """Return the column of text that `text_arrays` wrote as `name`."""
         return TextColumn(self[f"{name}_bytes"], self[f"{name}_offsets"])
-
-    @contextmanager
-    def _naming_the_file(self) -> Iterator[None]:
-        try:
-            yield
-        except (safetensors.SafetensorError, FileNotFoundError) as error:
-            raise damaged(self._file, cause(error)) from error
 
 
 def text_arrays(name: str, texts: Iterable[str]) -> Arrays:
-    """Not as metadata, which is capped in size and cannot hold every file name."""
+    """Return a column of text as two arrays: its bytes, and each text's offset in them.
+
+    safetensors' metadata is capped in size, and cannot hold every file name.
+    """
     encoded = [text.encode(errors="surrogateescape") for text in texts]
     return {
         f"{name}_bytes": np.frombuffer(b"".join(encoded), np.uint8),
@@ -64,6 +128,8 @@ def text_arrays(name: str, texts: Iterable[str]) -> Arrays:
 
 
 class TextColumn(Sequence[str]):
+    """A column of text in a mapped file, decoded when it is read."""
+
     def __init__(self, data: Array, offsets: Array) -> None:
         self._data = data
         self._offsets = offsets
@@ -79,6 +145,6 @@ class TextColumn(Sequence[str]):
     def __getitem__(self, position: Any) -> Any:
         picked = range(len(self))[position]
         if isinstance(picked, range):
-            return [self[one] for one in picked]
+            return [self[row] for row in picked]
         start, stop = self._offsets[picked : picked + 2]
         return self._data[start:stop].tobytes().decode(errors="surrogateescape")

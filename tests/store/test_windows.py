@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import example_latents, random_images, write_episode
-from torch.utils.data import DataLoader
+from torch.utils.data import ConcatDataset, DataLoader, Subset, random_split
 
 from pylatent import PylatentError, extract
 
@@ -91,6 +91,19 @@ def test_a_data_loader_gives_each_row_and_window_once(store, workers):
     expected = np.stack([store["mu"][start : start + 10] for start in starts])
     assert np.array_equal(torch.cat([batch["mu"] for batch in batches]), expected)
     assert torch.cat([batch["actions"] for batch in batches])[:, 0].tolist() == [*range(11), 0, 1]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_store_joins_and_splits_as_a_torch_dataset_does(store, workers):
+    mu, (part, _) = store["mu"][:], random_split(store, [0.5, 0.5])
+    for dataset, expected in [
+        (ConcatDataset([store, store]), np.concatenate([mu, mu])),
+        (store + store, np.concatenate([mu, mu])),
+        (Subset(store, [30, 2]), mu[[30, 2]]),
+        (part, mu[part.indices]),
+    ]:
+        batches = DataLoader(dataset, 5, num_workers=workers)
+        assert np.array_equal(torch.cat([batch["mu"] for batch in batches]), expected)
 
 
 def test_windows_reach_a_spawned_worker(store):
