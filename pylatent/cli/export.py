@@ -3,16 +3,18 @@ from typing import Annotated
 
 import typer
 
-from ..common.messages import printable
-from ..store import exporting, open_store
+from ..common.messages import counted, say
+from .sources import option
 
 
 def export(
-    store: Annotated[Path, typer.Argument(help="A finished store.")],
-    to: Annotated[str, typer.Option(help=f"The format: {', '.join(exporting.FORMATS)}.")],
-    out: Annotated[Path, typer.Option(help="A new or empty folder; for parquet, a new file.")],
+    store: Annotated[Path, typer.Argument(metavar="STORE", help="A finished store.")],
+    to: Annotated[str, option("FORMAT", "The format to write: npz, npy, parquet.")],
+    out: Annotated[Path, option("PATH", "A new or empty folder; for parquet, a new file.")],
 ) -> None:
-    """Write a store in a layout that other tools read."""
+    """Write a store's latents as files that other tools read."""
+    from ..store import exporting, open_store
+
     opened = open_store(store)
     exporting.export(opened, to, out)
-    typer.echo(f"Exported {len(opened):,} frames to {printable(out)}")
+    say(f"Exported {counted(len(opened), 'frame' if opened.has_episodes else 'image')} to {out}")

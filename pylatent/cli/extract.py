@@ -1,108 +1,119 @@
 import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from .. import extraction
 from ..common.messages import counted, notes_in_summary, say
-from ..extraction.distributed.shares import find_share
-from ..models.inference.precision import PRECISIONS
-from ..store import Store
-from ..store.summary import findings
-from .sources import with_source_options
+from .sources import MODEL_HELP, SOURCE_PANEL, GroupNorm, Weights, option, with_source_options
+from .startup import start_long_job
+
+if TYPE_CHECKING:
+    from ..store import Store
 
 _SKIPS_SHOWN = 20
-
-
-def _option(panel: str, help: str, default: str | bool = True) -> object:
-    return typer.Option(help=help, show_default=default, rich_help_panel=panel)
+_HARDWARE, _LATENTS = "Hardware", "Latents"
 
 
 @with_source_options
 def extract(
     context: typer.Context,
-    source: Annotated[Path, typer.Argument(help="A folder or file of images or rollouts.")],
-    model: Annotated[
-        str,
-        typer.Option(
-            help="A checkpoint, a model's folder, taskonomy:TASK, timm:NAME or diffusers:NAME."
-        ),
+    source: Annotated[
+        Path, typer.Argument(metavar="SOURCE", help="A folder or file of images or rollouts.")
     ],
-    out: Annotated[Path, typer.Option(help="The store: a new or empty folder, or one to update.")],
+    model: Annotated[str, option("NAME", MODEL_HELP)],
+    out: Annotated[Path, option("FOLDER", "The store: a new or empty folder, or one to update.")],
     overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Start an existing store afresh.")
+        bool, typer.Option("--overwrite", help="Replace an existing store instead of updating it.")
     ] = False,
     prune: Annotated[
         bool, typer.Option("--prune", help="Drop the stored rows of files that have gone.")
     ] = False,
     allow_skips: Annotated[
-        bool, typer.Option("--allow-skips", help="Finish without the inputs that cannot be read.")
+        bool, typer.Option("--allow-skips", help="Finish without the files that cannot be read.")
     ] = False,
-    quiet: Annotated[bool, typer.Option("--quiet", help="No progress bar or summary.")] = False,
+    quiet: Annotated[bool, typer.Option("--quiet", help="Show no progress or summary.")] = False,
     devices: Annotated[
-        str | None, _option("Hardware", "cpu, cuda or cuda:N, with commas.", "all GPUs, or cpu")
+        str | None,
+        option("LIST", "cpu, cuda or cuda:N, separated by commas.", "all GPUs, or cpu", _HARDWARE),
     ] = None,
-    ray: Annotated[str | None, _option("Hardware", "Run on the Ray cluster at HOST:PORT.")] = None,
+    ray: Annotated[
+        str | None, option("HOST:PORT", "Run on this Ray cluster.", panel=_HARDWARE)
+    ] = None,
     share: Annotated[
-        str | None, _option("Hardware", "This process's RANK/RANKS.", "torchrun's or Slurm's")
+        str | None,
+        option(
+            "RANK/RANKS",
+            "This process's part of a job that several run, such as 3/8.",
+            "set by torchrun or Slurm",
+            _HARDWARE,
+        ),
     ] = None,
     batch_size: Annotated[
-        int | None, _option("Hardware", "Frames encoded at once.", "the model's")
+        int | None, option("N", "Number of images encoded at once.", "the model's", _HARDWARE)
     ] = None,
-    precision: Annotated[str, _option("Latents", f"{', '.join(PRECISIONS)}.")] = "fp32",
-    store_dtype: Annotated[str, _option("Latents", "float32 or float16.")] = "float32",
-    weights: Annotated[
-        str | None, _option("Latents", "A folder or base URL with Taskonomy's files.")
-    ] = None,
-    group_norm: Annotated[
-        bool | None, _option("Latents", "Taskonomy's and FCN5's last layer.", "on")
-    ] = None,
+    precision: Annotated[
+        str, option("NAME", "The precision to encode in: fp32, tf32, fp16, bf16.", panel=_LATENTS)
+    ] = "fp32",
+    store_dtype: Annotated[
+        str, option("NAME", "The type to store: float32, float16.", panel=_LATENTS)
+    ] = "float32",
     views: Annotated[
         str | None,
-        _option("Latents", "Views to add (mirror, cutout, mirror+cutout, random), or a count."),
+        option(
+            "LIST",
+            "Store augmented views of each image too. Give their total number, or a list of: "
+            "mirror, cutout, mirror+cutout, random.",
+            panel=_LATENTS,
+        ),
     ] = None,
     cutout: Annotated[
-        int | None, _option("Latents", "The side of the views' square.", "a quarter of the image's")
+        int | None,
+        option("PIXELS", "The side of the views' black square.", "1/4 of the image's", _LATENTS),
     ] = None,
-    seed: Annotated[int, _option("Latents", "For the views.")] = 0,
+    seed: Annotated[int, option("N", "The random seed of the views.", panel=_LATENTS)] = 0,
+    weights: Weights = None,
+    group_norm: GroupNorm = None,
     action_order: Annotated[
         str | None,
-        _option(
-            "Reading the source",
-            "frame-first or action-first: which of frame t and action t came first.",
-            "by the layout",
+        option(
+            "NAME",
+            "Whether a rollout's frame t or action t came first: frame-first, action-first.",
+            "detected",
+            SOURCE_PANEL,
         ),
     ] = None,
     *,
     source_options: dict[str, Any],
 ) -> None:
     """Encode every image of SOURCE into a store. Run it again to resume or update."""
+    start_long_job(context, quiet)
+    from ..extraction import extract
+    from ..extraction.distributed.shares import find_share
+    from ..store.summary import findings
+
     if not quiet:
         context.with_resource(notes_in_summary())
     try:
-        store = extraction.extract(**context.params)  # whose keywords are the options
+        store = extract(**context.params)  # whose keywords are the options
     except KeyboardInterrupt:
-        typer.echo("Interrupted. Run it again, without --overwrite, to resume.", err=True)
+        say("Interrupted. Run it again, without --overwrite, to resume.", err=True)
         os._exit(130)  # a normal exit aborts if a thread is still inside torch
     own_share = str(find_share(share))
     run = [run for run in store.manifest["runs"] if run["settings"]["share"] == own_share][-1]
     if dropped := run["inputs_dropped"]:
-        typer.echo(
-            f"Dropped the rows of {counted(dropped, 'input')} that the source has lost.", err=True
-        )
+        say(f"Dropped the rows of {counted(dropped, 'input')} that the source has lost.", err=True)
     skips = list(store.manifest["failures"].values())
     if len(skips) > _SKIPS_SHOWN:
         skips[_SKIPS_SHOWN:] = [f"{len(skips) - _SKIPS_SHOWN:,} more, listed in manifest.json"]
     for skip in skips:
-        title = "skipped" if allow_skips else "failed in another share"
-        say(f"{title}: {skip}", err=True)
+        say(f"{'skipped' if allow_skips else 'failed in another share'}: {skip}", err=True)
     if not quiet:
-        lines = [_contents(store, str(out), own_share), *findings(store)]
-        say(*lines, *_work(run).splitlines())
+        unit = "frame" if store.manifest["source"]["format"] == "rollouts" else "image"
+        say(_contents(store, str(out), own_share), *findings(store), *_work(run, unit))
 
 
-def _contents(store: Store, name: str, share: str) -> str:
+def _contents(store: "Store", name: str, share: str) -> str:
     if not store.manifest["complete"]:
         return f"Share {share} is stored. {name} stays unfinished until all the others are too."
     fields = ", ".join(
@@ -114,16 +125,19 @@ def _contents(store: Store, name: str, share: str) -> str:
     return f"{name} holds {rows}: {fields}"
 
 
-def _work(run: dict[str, Any]) -> str:
+def _work(run: dict[str, Any], unit: str) -> list[str]:
+    from ..store.summary import describe_encoder
+
     frames, seconds, settings = run["frames_encoded"], run["seconds"], run["settings"]
     if not frames:
-        return "Nothing needed encoding."
+        return ["Nothing needed encoding."]
     stages = ", ".join(f"{stage} {time:.2f} s" for stage, time in run["stage_seconds"].items())
     rate = f"{frames / seconds:,.{0 if frames > 100 * seconds else 2}f}"
     where = ",".join(settings["devices"]) + (" under Ray" if settings["ray"] else "")
-    return (
-        f"Encoded {counted(frames, 'frame')} in {seconds:.2f} s: {rate} frames/s\n"
+    return [
+        f"Encoded {counted(frames, unit)} in {seconds:.2f} s: {rate} {unit}s/s",
+        *describe_encoder(run),
         f"On {where} in {settings['precision']}, "
-        f"within {run['error_from_float32']:.1e} of the plain float32 model\n"
-        f"Time by stage (they overlap): {stages}"
-    )
+        f"within {run['error_from_float32']:.1e} of the plain float32 model",
+        f"Time by stage (they overlap): {stages}",
+    ]

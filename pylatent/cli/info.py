@@ -1,50 +1,59 @@
 import platform
 from collections import Counter
-from importlib.metadata import version
+from pathlib import Path
 from typing import Annotated, Any
 
-import torch
 import typer
 
 from ..common import accounting
 from ..common.episodes import describe_action_order
 from ..common.messages import counted, notes_in_summary, say
-from ..datasets import Dataset, open_dataset
-from ..io.files import local_path
-from ..kernels.backends.cuda import gpu_problem
-from ..kernels.diagnosis import backend_problems
-from ..models import is_model, load_model
-from ..models.summary import describe as describe_model
-from ..store.files import LOCK, shard_names
-from ..store.summary import describe as describe_store
-from ..store.summary import describe_labels
 from .sources import with_source_options
+from .startup import load_torch
 
 
 @with_source_options
 def info(
     context: typer.Context,
-    path: Annotated[str | None, typer.Argument(help="A store, a model or a source.")] = None,
+    path: Annotated[
+        str | None, typer.Argument(metavar="PATH", help="A store, a model or a source of images.")
+    ] = None,
     *,
     source_options: dict[str, Any],
 ) -> None:
     """Describe PATH; or, without one, the versions, the devices and which backends work."""
-    if path is None:
-        _describe_installation()
-        return
+    from ..store.files import LOCK, shard_names
+    from ..store.summary import describe
+
     context.with_resource(notes_in_summary())
-    if is_model(path):
+    if path is None:
+        return _describe_installation()
+    local = Path(path).expanduser()
+    # A store may have no shard yet. A model's folder has a lock file too.
+    if shard_names(local) or ((local / LOCK).is_file() and not (local / "model.pt").exists()):
+        return say(*describe(local))
+    load_torch()
+    from ..models import is_model, load_model
+    from ..models.summary import describe as describe_model
+
+    # Checkpoints are often named *.tar, but are not tar archives.
+    if is_model(path) and not (local.is_file() and _is_tar(local)):
         model = load_model(path)
-        lines = describe_model(model) + [f"Note: {note}" for note in model.notes]
-    elif ((folder := local_path(path)) / LOCK).is_file() or shard_names(folder):
-        lines = describe_store(folder)
-    else:
-        lines = _describe_source(open_dataset(folder, **source_options))
-    for line in lines:
-        say(line)
+        return say(*describe_model(model), *(f"Note: {note}" for note in model.notes))
+    return _describe_source(path, source_options)
 
 
-def _describe_source(data: Dataset) -> list[str]:
+def _is_tar(file: Path) -> bool:
+    import tarfile
+
+    return file.suffix.lower() == ".tar" and tarfile.is_tarfile(file)
+
+
+def _describe_source(path: str, options: dict[str, Any]) -> None:
+    from ..datasets import open_dataset
+    from ..store.summary import describe_labels
+
+    data = open_dataset(path, **options)
     images, inputs = counted(len(data), "image"), counted(len(data.inputs), "input")
     lines = [
         f"Source: {data.format}, {images} of {inputs}",
@@ -52,23 +61,31 @@ def _describe_source(data: Dataset) -> list[str]:
         f"Labels: {', '.join(data.label_columns) or 'none'}",
         *describe_labels(data.splits, data.classes),
     ]
-    if layouts := Counter(one.layout for one in data.inputs if one.is_episode):
+    if layouts := Counter(input.layout for input in data.inputs if input.is_episode):
         lines.append(f"Action order: {describe_action_order(layouts, {})}")
     unread = data.all_unread()
     lines += accounting.describe(accounting.ignored_in(unread), unread.get(accounting.METADATA))
-    return lines + [f"Note: {note}" for note in data.notes]
+    say(*lines, *(f"Note: {note}" for note in data.notes))
 
 
 def _describe_installation() -> None:
-    typer.echo(f"pylatent {version('pylatent')}")
-    typer.echo(f"torch {torch.__version__}, Python {platform.python_version()}")
-    typer.echo(f"CPU: {platform.machine()}, {torch.get_num_threads()} threads")
+    load_torch()
+    from importlib.metadata import version
+
+    import torch
+
+    from ..kernels.backends.cuda import gpu_problem
+    from ..kernels.diagnosis import backend_problems
+
+    say(f"pylatent {version('pylatent')}")
+    say(f"torch {torch.__version__}, Python {platform.python_version()}")
+    say(f"CPU: {platform.machine()}, {torch.get_num_threads()} threads")
     if reason := gpu_problem():
-        typer.echo(f"GPU: none ({reason})")
+        say(f"GPU: none ({reason})")
     else:
         for number in range(torch.cuda.device_count()):
             gpu = torch.cuda.get_device_properties(number)
-            typer.echo(f"GPU cuda:{number}: {gpu.name}, {gpu.total_memory / 2**30:.0f} GiB")
-    typer.echo("Backends:")
+            say(f"GPU cuda:{number}: {gpu.name}, {gpu.total_memory / 2**30:.0f} GiB")
+    say("Backends:")
     for name, problem in backend_problems().items():
-        typer.echo(f"  {name:<13} {f'no: {problem}' if problem else 'works'}")
+        say(f"  {name:<13} {f'no: {problem}' if problem else 'works'}")

@@ -1,29 +1,19 @@
-"""Ctrl-C in the `pylatent` command: status 130 and no traceback, from the first import on.
+"""Ctrl-C in the `pylatent` command: status 130 and no traceback, at any moment."""
 
-Both forms of the command import the package, and so torch, before any code of `cli` runs. The
-package cannot put that off, since `import pylatent` must register its operators with torch.
-"""
-
+import atexit
 import os
 import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import NoReturn
 
 
-def exit_on_interrupt() -> None:
-    """Make Ctrl-C end this process at once, if it is the command. Other programs are untouched."""
-    # A shell starts background jobs with SIGINT ignored.
-    if _is_command() and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-        signal.signal(signal.SIGINT, _exit)
-
-
 @contextmanager
-def unwind_on_interrupt() -> Iterator[None]:
+def quiet_interrupts() -> Iterator[None]:
     """Let the first Ctrl-C raise KeyboardInterrupt, so that the block cleans up, and then exit."""
-    if signal.getsignal(signal.SIGINT) is not _exit:
+    # A shell starts background jobs with SIGINT ignored.
+    if signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield
         return
     report = sys.unraisablehook
@@ -38,12 +28,21 @@ def unwind_on_interrupt() -> Iterator[None]:
         # Not by the exception's type: libraries turn KeyboardInterrupt into errors of their own.
         if signal.signal(signal.SIGINT, _exit) is _exit:
             _exit()
+        atexit.register(signal.signal, signal.SIGINT, _exit)  # the last to register runs first
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def _is_command() -> bool:
-    if sys.argv[:1] == ["-m"]:  # as it is while Python imports the module's package
-        return sys.orig_argv[-len(sys.argv)] in ("pylatent", "-mpylatent")
-    return bool(sys.argv) and Path(sys.argv[0]).name == "pylatent"
+@contextmanager
+def exit_on_interrupt() -> Iterator[None]:
+    """Make Ctrl-C exit at once within the block, which has nothing to clean up."""
+    is_command = signal.getsignal(signal.SIGINT) is _interrupt
+    if is_command:
+        signal.signal(signal.SIGINT, _exit)
+    try:
+        yield
+    finally:
+        if is_command:
+            signal.signal(signal.SIGINT, _interrupt)
 
 
 def _interrupt(*_: object) -> NoReturn:

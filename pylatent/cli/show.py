@@ -3,37 +3,37 @@ from typing import Annotated, Any
 
 import typer
 
-from .. import plots
-from ..common.messages import printable
-from ..kernels import Preprocess
-from .sources import with_source_options
+from ..common.messages import say
+from .sources import option, with_source_options
+from .startup import load_torch
+
+
+def _pixels(help: str) -> Any:
+    return typer.Option(min=0, max=2**14, metavar="PIXELS", help=help)
 
 
 @with_source_options
 def show(
-    path: Annotated[Path, typer.Argument(help="A source of images, or a store.")],
-    out: Annotated[Path, typer.Option(help="The picture: .png, .jpg, .webp, .pdf or .svg.")],
+    path: Annotated[Path, typer.Argument(metavar="PATH", help="A source of images, or a store.")],
+    out: Annotated[Path, option("FILE", "The picture to write: .png, .jpg, .webp, .pdf or .svg.")],
     source_options: dict[str, Any],
-    model: Annotated[str | None, typer.Option(help="A VAE, to show its reconstructions.")] = None,
+    model: Annotated[str | None, option("NAME", "A VAE whose reconstructions to show.")] = None,
     rows: Annotated[
-        int | None, typer.Option(help="Of the grid.", show_default="10 classes, or as suits")
+        int | None, option("N", "Number of rows in the grid.", "10 classes, or as many as suit")
     ] = None,
-    columns: Annotated[int, typer.Option(help="Of the grid.")] = 10,
-    cutout: Annotated[int, typer.Option(min=0, max=2**14, help="The side of a black square.")] = 0,
-    crop_padding: Annotated[int, typer.Option(min=0, max=2**14, help="The largest shift.")] = 0,
+    columns: Annotated[int, option("N", "Number of columns in the grid.")] = 10,
+    cutout: Annotated[int, _pixels("Black out a square with this side in each image.")] = 0,
+    crop_padding: Annotated[int, _pixels("Shift each image by up to this much.")] = 0,
     mirror: Annotated[bool, typer.Option("--mirror", help="Mirror half of the images.")] = False,
-    seed: Annotated[int, typer.Option(help="Picks the samples.")] = 0,
+    seed: Annotated[int, option("N", "The random seed that picks the samples.")] = 0,
 ) -> None:
     """Draw a source's samples, a model's reconstructions of them, or a store's latents."""
+    load_torch()
+    from ..kernels import Preprocess
+    from ..plots import show
+
     augmentation = cutout, crop_padding, mirror
-    plots.show(
-        path,
-        out,
-        model=model,
-        transform=Preprocess(0.0, 1.0, *augmentation) if any(augmentation) else None,
-        rows=rows,
-        columns=columns,
-        seed=seed,
-        **source_options,
-    )
-    typer.echo(f"Wrote {printable(out)}")
+    transform = Preprocess(0.0, 1.0, *augmentation) if any(augmentation) else None
+    grid: dict[str, Any] = {"rows": rows, "columns": columns, "seed": seed}
+    show(path, out, model=model, transform=transform, **grid, **source_options)
+    say(f"Wrote {out}")

@@ -1,4 +1,7 @@
-"""The options of every command that reads a source: `open_dataset`'s keywords."""
+"""Options that several commands share, above all `open_dataset`'s keywords.
+
+Choices are written out, since importing their tables would import torch. A test compares them.
+"""
 
 import functools
 import inspect
@@ -7,63 +10,61 @@ from typing import Annotated, Any
 
 import typer
 
-from ..datasets.detection import FORMATS
-from ..datasets.downloads import DOWNLOADS
-from ..datasets.formats.dsprites import SUBSETS
-from ..images.fit import CHANNEL_ORDERS, FILTERS, FITS
+SOURCE_PANEL = "Reading the source"
 
 
-def _option(help: str, metavar: str = "NAME") -> Any:
-    return typer.Option(help=help, metavar=metavar, rich_help_panel="Reading the source")
+def option(metavar: str, help: str, default: str | bool = True, panel: str | None = None) -> Any:
+    """Return a Typer option that takes a value. `default` describes one that is not a value."""
+    return typer.Option(help=help, metavar=metavar, show_default=default, rich_help_panel=panel)
 
 
-Split = Annotated[str | None, _option("Such as train, or train+test. Without it, all are read.")]
-Subset = Annotated[str | None, _option(f"Of dSprites: {', '.join(SUBSETS)}.")]
-Format = Annotated[str | None, _option(f"For a folder with several: {', '.join(FORMATS)}.")]
-Key = Annotated[str | None, _option("The array or member that holds the images.")]
-LabelKey = Annotated[str | None, _option("The array or member that holds the labels.")]
-Layout = Annotated[str | None, _option("An array's axes, such as NHWC, NCHW or NHW.", "AXES")]
-PixelRange = Annotated[str | None, _option("Black and white, such as 0,1 or -1,1.", "LOW,HIGH")]
-Folders = Annotated[
-    str | None, _option("What each level of folders is, such as split/class, or none.", "LEVELS")
+def _source(metavar: str, help: str, default: str | bool = False, kind: Any = str) -> Any:
+    return Annotated[kind | None, option(metavar, help, default, SOURCE_PANEL)]
+
+
+MODEL_HELP = "A checkpoint file, a model's folder, timm:NAME, diffusers:NAME or taskonomy:TASK."
+_TASKONOMY = "Taskonomy and FCN5 models"
+Weights = Annotated[
+    str | None, option("FOLDER", "The folder or base URL of Taskonomy's files.", panel=_TASKONOMY)
 ]
-Exclude = Annotated[list[str] | None, _option("Leave out matching files. It may repeat.", "GLOB")]
-Background = Annotated[
-    str | None, _option("Under transparency: white by default, a colour, or none.", "COLOUR")
+GroupNorm = Annotated[
+    bool | None,
+    typer.Option(help="Apply the final GroupNorm.", show_default="on", rich_help_panel=_TASKONOMY),
 ]
-Size = Annotated[str | None, _option("Fit the images to this size: 64, or 64x48.", "HxW")]
-Fit = Annotated[str | None, _option(f"How they reach the size: {', '.join(FITS)}.")]
-Resize = Annotated[str | None, _option(f"The filter for that: {', '.join(FILTERS)}.")]
-Channels = Annotated[int | None, _option("1 for grey, 3 for colour.", "N")]
-ChannelOrder = Annotated[
-    str | None, _option(f"{' or '.join(CHANNEL_ORDERS)}, which reverses them.")
-]
-Download = Annotated[str | None, _option(f"Fetch into the source: {', '.join(DOWNLOADS)}.")]
-DownloadFrom = Annotated[str | None, _option("Another address that has the same files.", "URL")]
 
 SOURCE_OPTIONS = {
-    "split": Split,
-    "subset": Subset,
-    "format": Format,
-    "key": Key,
-    "label_key": LabelKey,
-    "layout": Layout,
-    "pixel_range": PixelRange,
-    "folders": Folders,
-    "exclude": Exclude,
-    "background": Background,
-    "size": Size,
-    "fit": Fit,
-    "resize": Resize,
-    "channels": Channels,
-    "channel_order": ChannelOrder,
-    "download": Download,
-    "download_from": DownloadFrom,
+    "split": _source("NAME", "The splits to read, such as train or train+test.", "all"),
+    "subset": _source(
+        "NAME", "A subset of dSprites: shape, position, scale, orientation, restricted."
+    ),
+    "format": _source("NAME", "The format to read, if the folder holds several.", "detected"),
+    "key": _source("NAME", "The array or archive member that holds the images."),
+    "label_key": _source("NAME", "The array or archive member that holds the labels."),
+    "layout": _source("AXES", "The order of an array's axes, such as NHWC, NCHW or NHW."),
+    "pixel_range": _source("LOW,HIGH", "The values of black and white, such as 0,1 or -1,1."),
+    "folders": _source("LEVELS", "What each level of folders means, such as split/class, or none."),
+    "exclude": _source("GLOB", "Leave out the files that match. Can be repeated.", kind=list[str]),
+    "background": _source(
+        "COLOUR", "The colour under transparent pixels, or none to drop alpha.", "white"
+    ),
+    "size": _source("HxW", "Resize the images to this size, such as 64 or 64x48."),
+    "fit": _source(
+        "NAME", "How images are fitted to the size: squash, crop, resize-crop, top-left, tf1."
+    ),
+    "resize": _source(
+        "NAME", "The resampling filter: nearest, box, bilinear, hamming, bicubic, lanczos."
+    ),
+    "channels": _source("N", "The number of channels: 1 for grey, 3 for colour.", kind=int),
+    "channel_order": _source("NAME", "The order of the colour channels: rgb, bgr."),
+    "download": _source(
+        "NAME", "Download this dataset into the source's folder: mnist, cifar10, cifar100, svhn."
+    ),
+    "download_from": _source("URL", "A mirror to download it from."),
 }
 
 
 def with_source_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds them all to a command, whose parameter `source_options` gets those that were given."""
+    """Add the source options to a command, whose `source_options` gets those that were given."""
 
     @functools.wraps(command)
     def wrapped(**arguments: Any) -> None:

@@ -3,18 +3,25 @@ from typing import Annotated
 
 import typer
 
-from .. import extraction
 from ..common.messages import say
+from .sources import option
+from .startup import start_long_job
 
 
 def verify(
-    store: Annotated[Path, typer.Argument(help="A store.")],
+    context: typer.Context,
+    store: Annotated[Path, typer.Argument(metavar="STORE", help="The store to check.")],
     source: Annotated[
-        Path | None, typer.Option(help="Its source.", show_default="where it was")
+        Path | None, option("PATH", "Where its source is now.", "where it was")
     ] = None,
-    model: Annotated[str | None, typer.Option(help="Its model.", show_default="the same")] = None,
-    sample: Annotated[int, typer.Option(min=0, help="How many rows to encode again.")] = 32,
+    model: Annotated[str | None, option("NAME", "Where its model is now.", "where it was")] = None,
+    sample: Annotated[
+        int, typer.Option(min=0, metavar="N", help="Number of rows to encode again and compare.")
+    ] = 32,
+    quiet: Annotated[bool, typer.Option("--quiet", help="Show no progress.")] = False,
 ) -> None:
-    """Prove that a store is sound, and holds every input of its source exactly once."""
-    for line in extraction.verify(store, source, model, sample=sample):
-        say(line)
+    """Check that a store is undamaged, and has one row for each image of its source."""
+    start_long_job(context, quiet)
+    from ..extraction import verify
+
+    say(*verify(store, source, model, sample=sample))

@@ -2,13 +2,17 @@ import os
 import re
 import shutil
 import sys
+import tarfile
 
 import numpy as np
 import pytest
 from helpers import EXAMPLES, ROOT, assert_store_holds, find_tool, output_of, run, run_python
+from PIL import Image
+from typer.testing import CliRunner
 
 from pylatent import open_store
-from pylatent.cli import main
+from pylatent.cli import app, main
+from pylatent.store.manifest import read_manifest, write_manifest
 
 ROLLOUTS, VAE = EXAMPLES / "rollouts", EXAMPLES / "vae"
 
@@ -20,11 +24,13 @@ def test_extract_shows_progress_and_a_summary_and_export_follows(tmp_path):
         env=os.environ | {"FORCE_COLOR": "1", "TERM": "xterm"},
     )
     assert result.returncode == 0, result.stderr
-    assert "256/256" in result.stderr
+    assert "Loading PyTorch" in result.stderr
+    assert re.search(r"256/256 frames, [\d,.]+ frames/s, 0:00:00 left", result.stderr)
     assert re.fullmatch(
         r"\[b\]é holds 256 frames of 2 episodes: mu \(256, 32\), logvar \(256, 32\)\n"
         r"Action order: frame-first \(2 in the zhoubin layout\)\n"
         r"Encoded 256 frames in .* s: .* frames/s\n"
+        r"(Encoder.*\n)*"
         r"On \S+ in fp32, within .* of the plain float32 model\n"
         r"Time by stage .*read .* s, encode .* s, write .* s\n",
         result.stdout,
@@ -49,11 +55,12 @@ def test_extract_shows_progress_and_a_summary_and_export_follows(tmp_path):
 def test_a_damaged_file_gives_one_line_and_a_non_zero_status(tmp_path):
     source = shutil.copytree(ROLLOUTS, tmp_path / "in")
     os.truncate(source / "0001.npz", 5000)
-    result = run(
-        find_tool("pylatent"), "extract", source, "--model", VAE, "--out", tmp_path / "out"
-    )
+    options = "--model", VAE, "--out", tmp_path / "out", "--quiet"
+    result = run(find_tool("pylatent"), "extract", source, *options)
     assert (result.returncode, result.stdout) == (1, "")
-    assert re.fullmatch(rf"error: {source}/0001.npz: is damaged .*\n", result.stderr)
+    assert re.fullmatch(
+        rf"error: {source}/0001.npz: is damaged .* --allow-skips .*\n", result.stderr
+    )
 
 
 @pytest.mark.parametrize(
@@ -89,6 +96,79 @@ def test_a_mistake_gives_one_line_and_writes_nothing(tmp_path, monkeypatch, comm
     with pytest.raises(SystemExit, match=rf"\Aerror: .*{message}.*\Z"):
         main()
     assert not (tmp_path / "examples/out").exists()
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+@pytest.fixture
+def photos(tmp_path):
+    for number, path in enumerate(["cat/a.png", "cat/b.png", "dog/c.png"]):
+        (tmp_path / "in" / path).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (9, 9), (number, 0, 0)).save(tmp_path / "in" / path)
+    return tmp_path / "in"
+
+
+def test_a_log_gets_the_steps_as_plain_lines_unless_quiet(photos, tmp_path):
+    command = "extract", photos, "--model", VAE, "--out", tmp_path / "out", "--overwrite"
+    result = invoke(*command)
+    assert re.fullmatch(
+        r"Loading PyTorch\n([\w ]+\n)*Encoding: 0/3 \w+\n([\w ]+\n)*", result.stderr
+    )
+    assert re.search(r"Encoded 3 images in .* images/s", result.stdout)
+    assert invoke(*command, "--quiet").output == ""
+    assert invoke("verify", tmp_path / "out").stderr.startswith("Loading PyTorch\n")
+    assert invoke("verify", tmp_path / "out", "--quiet").stderr == ""
+
+
+def test_errors_skips_and_summaries_name_flags_and_the_manifest_keywords(tmp_path):
+    source, out = shutil.copytree(ROLLOUTS, tmp_path / "in"), tmp_path / "out"
+    (source / "`out`.npz").write_bytes((source / "0001.npz").read_bytes()[:5000])
+    command = "extract", source, "--model", VAE, "--out", out
+    failed, skipped = invoke(*command), invoke(*command, "--allow-skips")
+    assert (failed.exit_code, skipped.exit_code) == (1, 0)
+    for result in failed, skipped, invoke("info", out):
+        assert re.search(r"in/`out`\.npz: is damaged .* --exclude", result.output)
+    assert "`exclude`" in read_manifest(out)["failures"]["`out`.npz"]
+    shutil.rmtree(source)
+    assert "--source" in invoke("verify", out).stdout
+
+
+def test_info_leads_with_the_contents_and_names_the_last_encoder(photos, tmp_path):
+    out = tmp_path / "out"
+    (photos / "notes.txt").touch()
+    for _ in range(2):
+        invoke("extract", photos, "--model", VAE, "--out", out)
+    manifest = read_manifest(out)
+    manifest["runs"][0] |= {"encoder": "the module", "encoder_fallbacks": ["It does not trace."]}
+    write_manifest(out, manifest)
+    contents, details = invoke("info", out).stdout.split("\n\n")
+    assert contents.splitlines() == [
+        "Store: finished, with 3 images",
+        "Latents: mu float32 (32,), logvar float32 (32,)",
+        "Labels: labels int64 ()",
+        f"Model: {VAE} (burgess)",
+        "Classes: 2 (cat, dog)",
+        "Ignored: 1 (not an image): notes.txt",
+    ]
+    assert details.endswith("Encoder: the module\nEncoder fallback: It does not trace.\n")
+
+    write_manifest(out, manifest | {"complete": False, "rows": 0})
+    (out / f"shards/{'0' * 32}.safetensors").write_bytes(b"damaged")
+    assert invoke("info", out).stdout.startswith("Store: unfinished, with 3 rows so far")
+    write_manifest(out, manifest | {"complete": False, "recipe": manifest["recipe"] | {"new": 1}})
+    assert invoke("info", out).stdout.startswith("Store: unfinished, with 0 rows so far")
+
+
+def test_info_tells_a_tar_from_a_checkpoint_and_a_models_folder_from_a_store(photos, tmp_path):
+    with tarfile.open(tmp_path / "some.tar", "w") as archive:
+        archive.add(photos, "photos")
+    assert "3 images" in invoke("info", tmp_path / "some.tar").stdout
+    model = shutil.copytree(VAE, tmp_path / "vae")
+    (model / ".lock").touch()
+    for path in model, shutil.copy(VAE / "model.pt", tmp_path / "best.tar"):
+        assert "Architecture: burgess" in invoke("info", path).stdout
 
 
 def test_the_readmes_python_runs(tmp_path):

@@ -9,7 +9,7 @@ import tomllib
 import pytest
 from helpers import EXAMPLES, ROOT, output_of, run
 
-from pylatent import cli
+from pylatent import cli, store
 
 # Sends the process SIGINT, in the way given, when Python audits the event given.
 SITE = """
@@ -44,12 +44,13 @@ def interrupted(folder, command, event, name, way="plainly", handler="default_in
 
 
 @pytest.mark.parametrize("form", ["script", "module"])
-def test_ctrl_c_while_torch_is_imported(tmp_path, form):
+@pytest.mark.parametrize("library", ["typer", "numpy", "torch.nn"])
+def test_ctrl_c_while_a_library_is_imported(tmp_path, form, library):
     target = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]["pylatent"]
     script = tmp_path / "pylatent"  # as pip writes it
     script.write_text("from {0} import {1}\n{1}()".format(*target.split(":")))
     command = [script] if form == "script" else ["-m", "pylatent"]
-    result = interrupted(tmp_path, [*command, "info", "x"], "import", "torch.nn")
+    result = interrupted(tmp_path, [*command, "info", "x"], "import", library)
     assert (result.returncode, result.stdout, result.stderr) == (130, "", "")
 
 
@@ -61,7 +62,7 @@ def test_ctrl_c_in_a_command(tmp_path, way):
 
 
 def test_a_background_job_still_ignores_it(tmp_path):
-    command = "-m", "pylatent", "--help"
+    command = "-m", "pylatent", "info", EXAMPLES / "vae"
     assert interrupted(tmp_path, command, "import", "torch.nn", handler="SIG_IGN").returncode == 0
 
 
@@ -82,11 +83,12 @@ def test_a_program_that_imports_pylatent_keeps_its_keyboard_interrupt(tmp_path):
 
 
 def test_main_escapes_an_os_errors_file_name_and_leaves_its_callers_handler(monkeypatch):
-    def fail(**_):
+    def fail(_):
         raise OSError(13, "Permission denied", "a\n\x1b[2Jb")
 
     handler = signal.getsignal(signal.SIGINT)
-    monkeypatch.setattr(cli, "app", fail)
+    monkeypatch.setattr(store, "open_store", fail)
+    monkeypatch.setattr(sys, "argv", ["pylatent", "export", "a", "--to=npy", "--out=b"])
     with pytest.raises(SystemExit, match=r"error: a\\n\\x1b\[2Jb: Permission denied"):
         cli.main()
     assert signal.getsignal(signal.SIGINT) is handler
