@@ -1,15 +1,16 @@
 cmake_minimum_required(VERSION 3.20...4.0)
 project(pylatent LANGUAGES CXX)
 
-include(csrc/cpu/kernel.cmake)
-include(csrc/encoder/encoder.cmake)
+include(csrc/common/common.cmake)
+include(csrc/preprocess/cpu/kernel.cmake)
+include(csrc/vae/encoder.cmake)
 
 set(PYBIND11_FINDPYTHON ON)
 find_package(pybind11 CONFIG REQUIRED)
 # NO_EXTRAS: link-time optimisation would mix code built for different instruction sets.
-pybind11_add_module(_cpu NO_EXTRAS csrc/cpu/module.cpp csrc/cpu/digest.cpp csrc/cpu/draws.cpp
-                    csrc/cpu/resize.cpp)
+pybind11_add_module(_cpu NO_EXTRAS csrc/module.cpp csrc/common/digest.cpp
+                    csrc/image/resize.cpp csrc/preprocess/draws.cpp)
 target_link_libraries(_cpu PRIVATE cpu_kernel cpu_encoder)
 install(TARGETS _cpu DESTINATION pylatent)
 
-include(csrc/cuda/library.cmake)
+include(csrc/preprocess/cuda/library.cmake)

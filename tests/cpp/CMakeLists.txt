@@ -1,7 +1,8 @@
 cmake_minimum_required(VERSION 3.20...4.0)
 project(kernel_tests LANGUAGES CXX)
 
-include(../../csrc/cpu/kernel.cmake)
+include(../../csrc/common/common.cmake)
+include(../../csrc/preprocess/cpu/kernel.cmake)
 add_executable(cpu_test cpu_test.cpp)
 target_link_libraries(cpu_test PRIVATE cpu_kernel)
 
@@ -10,7 +11,7 @@ target_include_directories(cuda_body_test PRIVATE ../../csrc)
 target_compile_features(cuda_body_test PRIVATE cxx_std_17)
 target_compile_options(cuda_body_test PRIVATE -fno-strict-aliasing)
 
-include(../../csrc/encoder/encoder.cmake)
+include(../../csrc/vae/encoder.cmake)
 add_executable(encoder_test encoder_test.cpp)
 target_link_libraries(encoder_test PRIVATE cpu_encoder)
 # On the unrolled kernels, these checks would take a minute to compile. ASan's others cover them.

@@ -1,5 +1,5 @@
-// Random jobs, and their results by the formula an element at a time. Buffers have exactly the size
-// needed, so that a sanitizer sees any stray access.
+// Random calls, and their results by the formula an element at a time. Buffers have exactly the
+// size needed, so that a sanitizer sees any stray access.
 #pragma once
 
 #include <algorithm>
@@ -12,7 +12,7 @@
 #include <random>
 #include <vector>
 
-#include "job.h"
+#include "preprocess/call.h"
 
 using namespace pylatent;
 
@@ -33,16 +33,17 @@ int64_t coordinate(int64_t low, int64_t high) {
 }
 
 struct Case {
-  Job job{};
+  Call call{};
   std::vector<uint8_t> memory, flips;
   std::vector<int64_t> boxes, shifts;
   std::vector<float> constants;
 };
 
 void lay_out_images(Case& made) {
-  Job& job = made.job;
-  const int64_t shape[] = {job.count, job.height, job.width, job.channels};
-  int64_t* strides[] = {&job.image_stride, &job.row_stride, &job.pixel_stride, &job.channel_stride};
+  Call& call = made.call;
+  const int64_t shape[] = {call.count, call.height, call.width, call.channels};
+  int64_t* strides[] = {&call.image_stride, &call.row_stride, &call.pixel_stride,
+                        &call.channel_stride};
   auto innermost_first = one_of<std::array<int, 4>>({{3, 2, 1, 0}, {3, 2, 1, 0}, {2, 1, 3, 0}});
   if (between(0, 7) == 0) std::shuffle(innermost_first.begin(), innermost_first.end(), random_bits);
   const bool irregular = between(0, 2) == 0;
@@ -58,57 +59,57 @@ void lay_out_images(Case& made) {
   }
   made.memory.resize(size);
   for (uint8_t& byte : made.memory) byte = static_cast<uint8_t>(random_bits());
-  job.images = made.memory.data() + first;
+  call.images = made.memory.data() + first;
 }
 
 Case random_case(bool large) {
   Case made;
-  Job& job = made.job;
-  job.count = large ? 2 : between(1, 3);
-  job.height = large ? between(130, 200) : between(1, 9);
-  job.width = large ? 256 : between(0, 1) ? between(1, 70) : one_of({16, 32, 64});
-  job.channels = one_of({1, 2, 3, 3, 3, 4, 4, 9});
-  job.dtype = one_of({DType::float32, DType::float16, DType::bfloat16});
-  job.channels_last = between(0, 1);
+  Call& call = made.call;
+  call.count = large ? 2 : between(1, 3);
+  call.height = large ? between(130, 200) : between(1, 9);
+  call.width = large ? 256 : between(0, 1) ? between(1, 70) : one_of({16, 32, 64});
+  call.channels = one_of({1, 2, 3, 3, 3, 4, 4, 9});
+  call.dtype = one_of({DType::float32, DType::float16, DType::bfloat16});
+  call.channels_last = between(0, 1);
   lay_out_images(made);
 
   // The extreme gains reach subnormal and infinite results.
   const float gain = one_of({1.f / 255, 1.f / 58, -0.3f, 1e-7f, 400.f, 1e-40f});
-  made.constants.resize(3 * job.channels);
-  for (int64_t c = 0; c < job.channels; ++c) {
+  made.constants.resize(3 * call.channels);
+  for (int64_t c = 0; c < call.channels; ++c) {
     made.constants[c] = between(0, 2550) / 10.f;
-    made.constants[job.channels + c] = gain * between(10, 20) / 10;
-    made.constants[2 * job.channels + c] = between(0, 510) / 2.f;
+    made.constants[call.channels + c] = gain * between(10, 20) / 10;
+    made.constants[2 * call.channels + c] = between(0, 510) / 2.f;
   }
-  for (int64_t n = 0; n < job.count; ++n) {
+  for (int64_t n = 0; n < call.count; ++n) {
     for (int corner = 0; corner < 2; ++corner) {
-      made.boxes.push_back(coordinate(corner - 3, job.height + 2));
-      made.boxes.push_back(coordinate(corner - 3, job.width + 2));
+      made.boxes.push_back(coordinate(corner - 3, call.height + 2));
+      made.boxes.push_back(coordinate(corner - 3, call.width + 2));
     }
-    const int64_t reach = one_of<int64_t>({1, 4, job.width + 1});
+    const int64_t reach = one_of<int64_t>({1, 4, call.width + 1});
     made.shifts.push_back(coordinate(-3, 3));
     made.shifts.push_back(coordinate(-reach, reach));
     made.flips.push_back(between(0, 1));
   }
-  job.constants = made.constants.data();
-  if (between(0, 1)) job.boxes = made.boxes.data();
-  if (between(0, 1)) job.shifts = made.shifts.data();
-  if (between(0, 1)) job.flips = made.flips.data();
+  call.constants = made.constants.data();
+  if (between(0, 1)) call.boxes = made.boxes.data();
+  if (between(0, 1)) call.shifts = made.shifts.data();
+  if (between(0, 1)) call.flips = made.flips.data();
   return made;
 }
 
-float formula(const Job& job, int64_t n, int64_t c, int64_t y, int64_t x) {
-  __int128 row = y, column = job.flips && job.flips[n] ? job.width - 1 - x : x;
-  if (job.shifts) row += job.shifts[2 * n], column += job.shifts[2 * n + 1];
-  bool filled = row < 0 || row >= job.height || column < 0 || column >= job.width;
-  if (job.boxes) {
-    const int64_t* box = job.boxes + 4 * n;
+float formula(const Call& call, int64_t n, int64_t c, int64_t y, int64_t x) {
+  __int128 row = y, column = call.flips && call.flips[n] ? call.width - 1 - x : x;
+  if (call.shifts) row += call.shifts[2 * n], column += call.shifts[2 * n + 1];
+  bool filled = row < 0 || row >= call.height || column < 0 || column >= call.width;
+  if (call.boxes) {
+    const int64_t* box = call.boxes + 4 * n;
     filled |= y >= box[0] && x >= box[1] && y < box[2] && x < box[3];
   }
-  const float value = filled ? job.constants[2 * job.channels + c]
-                             : job.images[n * job.image_stride + row * job.row_stride +
-                                          column * job.pixel_stride + c * job.channel_stride];
-  return (value - job.constants[c]) * job.constants[job.channels + c];
+  const float value = filled ? call.constants[2 * call.channels + c]
+                             : call.images[n * call.image_stride + row * call.row_stride +
+                                           column * call.pixel_stride + c * call.channel_stride];
+  return (value - call.constants[c]) * call.constants[call.channels + c];
 }
 
 // By floating-point arithmetic, where the kernels use instructions or bit tricks.
@@ -123,30 +124,30 @@ uint32_t bits_of(float value, DType dtype) {
   return (bits >> 16 & 0x8000) | std::min<uint32_t>(magnitude, (2 * bias + 1) << fraction);
 }
 
-std::vector<uint8_t> expected_bytes(const Job& job) {
-  const int width = job.dtype == DType::float32 ? 4 : 2;
-  const int64_t plane = job.height * job.width, count = job.count * job.channels * plane;
+std::vector<uint8_t> expected_bytes(const Call& call) {
+  const int width = call.dtype == DType::float32 ? 4 : 2;
+  const int64_t plane = call.height * call.width, count = call.count * call.channels * plane;
   std::vector<uint8_t> bytes(count * width);
   for (int64_t at = 0; at < count; ++at) {
-    const int64_t c = (job.channels_last ? at : at / plane) % job.channels;
-    const int64_t pixel = (job.channels_last ? at / job.channels : at) % plane;
+    const int64_t c = (call.channels_last ? at : at / plane) % call.channels;
+    const int64_t pixel = (call.channels_last ? at / call.channels : at) % plane;
     const float value =
-        formula(job, at / plane / job.channels, c, pixel / job.width, pixel % job.width);
-    const uint32_t bits = bits_of(value, job.dtype);
+        formula(call, at / plane / call.channels, c, pixel / call.width, pixel % call.width);
+    const uint32_t bits = bits_of(value, call.dtype);
     std::memcpy(&bytes[at * width], &bits, width);
   }
   return bytes;
 }
 
-// Whether run(job) gives `expected`, into memory that starts `misalignment` past a cache line.
+// Whether run(call) gives `expected`, into memory that starts `misalignment` past a cache line.
 template <class Run>
-bool gives(const std::vector<uint8_t>& expected, Job job, size_t misalignment, Run run) {
+bool gives(const std::vector<uint8_t>& expected, Call call, size_t misalignment, Run run) {
   void* block = nullptr;
   if (posix_memalign(&block, 64, misalignment + expected.size())) std::abort();
   const std::unique_ptr<void, void (*)(void*)> owner(block, std::free);
-  job.out = std::memset(static_cast<uint8_t*>(block) + misalignment, 0xab, expected.size());
-  run(job);
-  return std::memcmp(job.out, expected.data(), expected.size()) == 0;
+  call.out = std::memset(static_cast<uint8_t*>(block) + misalignment, 0xab, expected.size());
+  run(call);
+  return std::memcmp(call.out, expected.data(), expected.size()) == 0;
 }
 
 }  // namespace

@@ -7,7 +7,7 @@
 #include <typeindex>
 
 #include "cases.h"
-#include "cuda/dispatch.h"
+#include "preprocess/cuda/dispatch.h"
 
 namespace {
 
@@ -17,8 +17,8 @@ uint64_t grid_size(const cuda::Launch& launch) {
   return cuda::blocks_for(launch) * cuda::kBlockThreads;
 }
 
-void run_whole_grid(const Job& job) {
-  cuda::dispatch(job, [](auto body, const cuda::Launch& launch) {
+void run_whole_grid(const Call& call) {
+  cuda::dispatch(call, [](auto body, const cuda::Launch& launch) {
     kernels_run.insert(typeid(body));
     for (uint64_t thread = 0; thread < grid_size(launch); ++thread) body(launch, thread);
   });
@@ -36,16 +36,16 @@ bool last_row_of_a_huge_batch_is_right(bool channels_last) {
   auto* out = static_cast<float*>(reserve(4 * size));
   for (int64_t at = size - side * 3; at < size; ++at)
     images[at] = static_cast<uint8_t>(random_bits());
-  const Job job{images, count,     side,    side,    3,       image, side * 3,       3,
-                1,      constants, nullptr, nullptr, nullptr, out,   DType::float32, channels_last};
-  cuda::dispatch(job, [](auto body, const cuda::Launch& launch) {
+  const Call call{images,    count,   side,    side,    3,   image,          side * 3,     3, 1,
+                  constants, nullptr, nullptr, nullptr, out, DType::float32, channels_last};
+  cuda::dispatch(call, [](auto body, const cuda::Launch& launch) {
     for (uint64_t back = 1; back <= 1024; ++back) body(launch, grid_size(launch) - back);
   });
   for (int64_t c = 0; c < 3; ++c) {
     for (int64_t x = 0; x < side; ++x) {
       const int64_t pixel = (side - 1) * side + x;
       const int64_t at = size - image + (channels_last ? pixel * 3 + c : c * side * side + pixel);
-      if (out[at] != formula(job, count - 1, c, side - 1, x)) return false;
+      if (out[at] != formula(call, count - 1, c, side - 1, x)) return false;
     }
   }
   return true;
@@ -57,7 +57,7 @@ int main(int argc, char** argv) {
   const int cases = argc > 1 ? std::atoi(argv[1]) : 1000;
   for (int number = 0; number < cases; ++number) {
     const Case made = random_case(number % 100 == 99);
-    if (!gives(expected_bytes(made.job), made.job, one_of({0, 0, 0, 4}), run_whole_grid)) {
+    if (!gives(expected_bytes(made.call), made.call, one_of({0, 0, 0, 4}), run_whole_grid)) {
       std::printf("case %d is wrong\n", number);
       return 1;
     }

@@ -1,5 +1,5 @@
 // Random networks on every kernel that this CPU runs, against plain loops. Prints the kernels.
-#include "encoder/encoder.h"
+#include "vae/encoder.h"
 
 #include <cmath>
 #include <cstdio>
@@ -7,10 +7,10 @@
 #include <random>
 #include <utility>
 
-namespace pylatent::encoder {
+namespace pylatent::vae {
 extern const Kernel wide_kernel;
 }
-using namespace pylatent::encoder;
+using namespace pylatent::vae;
 
 namespace {
 

@@ -1,7 +1,7 @@
 // The kernel with AVX-512's vector width and register block, for a CPU that lacks AVX-512.
-#include "encoder/kernel.h"
+#include "vae/kernel.h"
 
-namespace pylatent::encoder {
+namespace pylatent::vae {
 namespace {
 
 struct Wide {
@@ -25,4 +25,4 @@ struct Wide {
 
 extern const Kernel wide_kernel = kernel_for<Wide>;
 
-}  // namespace pylatent::encoder
+}  // namespace pylatent::vae
