@@ -14,7 +14,7 @@ CPU = torch.device("cpu")
 
 
 def is_traced() -> bool:
-    """Whether something is recording torch operations, and would miss a direct call of a kernel."""
+    """Return whether a tracer is recording torch operations, and would miss a direct kernel."""
     return bool(
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack()
@@ -23,7 +23,7 @@ def is_traced() -> bool:
 
 
 def as_tensor(values: Any) -> torch.Tensor:
-    """Like torch.as_tensor, but also for read-only arrays and negative strides."""
+    """Convert as torch.as_tensor does, but take read-only arrays and negative strides too."""
     if isinstance(values, torch.Tensor):
         return values
     if isinstance(values, np.ndarray) and not torch.compiler.is_compiling():

@@ -1,4 +1,4 @@
-"""One checked call of the fused operation, as every backend receives it."""
+"""One checked call of `preprocess`, as every backend receives it."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,22 +6,25 @@ from typing import Any, NamedTuple
 import numpy.typing as npt
 import torch
 
-from ..common.tensors import Images
+from ..common.tensors import Images, PerChannel
 
 PerImage = Sequence[Any] | torch.Tensor | npt.NDArray[Any]
-NativeJob = tuple[int, tuple[int, ...], tuple[int, ...], bytes, int, int, int, int, int, bool]
+Scaling = tuple[PerChannel, PerChannel, float, PerChannel | str]  # mean, std, max_value, fill
+Geometry = tuple[PerImage | None, PerImage | None, PerImage | None]  # boxes, shifts, flips
+NativeCall = tuple[int, tuple[int, ...], tuple[int, ...], bytes, int, int, int, int, int, bool]
 
-# In the order of DType in csrc/job.h.
+# In the order of DType in csrc/preprocess/call.h.
 OUTPUT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
-class Job(NamedTuple):
-    """Everything but `images` and `constants` is contiguous and on the images' device.
+class Call(NamedTuple):
+    """Checked arguments. Boxes, shifts and flips are contiguous, and on the images' device.
 
-    For a single image, the N axis of any of them may be absent.
+    It is built without keywords, which would add a twentieth to the time of a small call.
     """
 
-    images: Images  # (N, H, W, C) or (H, W, C)
+    images: Images  # (N, H, W, C), or (H, W, C), when the others may lack N too
+    device: torch.device
     constants: bytes  # float32 (3, C): offset, gain, fill
     boxes: torch.Tensor | None  # int64 (N, 4)
     shifts: torch.Tensor | None  # int64 (N, 2)
@@ -30,7 +33,7 @@ class Job(NamedTuple):
 
 
 def memory_layout(images: Images) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
-    """The address, NHWC shape and strides. NumPy's may be negative, which torch cannot express."""
+    """Return the address, NHWC shape and strides. A NumPy array's strides may be negative."""
     if isinstance(images, torch.Tensor):
         address, strides = images.data_ptr(), images.stride()
     else:
@@ -40,9 +43,10 @@ def memory_layout(images: Images) -> tuple[int, tuple[int, ...], tuple[int, ...]
     return address, tuple(images.shape), strides
 
 
-def native_job(job: Job, out: torch.Tensor) -> NativeJob:
-    """The members of Job in csrc/job.h, in their order."""
-    address, shape, strides = memory_layout(job.images)
+def native_call(call: Call, out: torch.Tensor) -> NativeCall:
+    """Return the members of Call in csrc/preprocess/call.h, in their order."""
+    images, _, constants, boxes, shifts, flips, channels_last = call
+    address, shape, strides = memory_layout(images)
     out_address = out.data_ptr()
     if not (address and out_address) and out.numel():
         raise ValueError("preprocess: the storage of images or out has been freed")
@@ -50,11 +54,11 @@ def native_job(job: Job, out: torch.Tensor) -> NativeJob:
         address,
         shape,
         strides,
-        job.constants,
-        0 if job.boxes is None else job.boxes.data_ptr(),
-        0 if job.shifts is None else job.shifts.data_ptr(),
-        0 if job.flips is None else job.flips.data_ptr(),
+        constants,
+        0 if boxes is None else boxes.data_ptr(),
+        0 if shifts is None else shifts.data_ptr(),
+        0 if flips is None else flips.data_ptr(),
         out_address,
         OUTPUT_DTYPES.index(out.dtype),
-        job.channels_last,
+        channels_last,
     )

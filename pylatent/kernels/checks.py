@@ -6,18 +6,18 @@ import numpy as np
 import torch
 
 from ..common.tensors import CPU, Images, PerChannel, as_tensor
-from .call import OUTPUT_DTYPES, Job, PerImage, memory_layout
-from .constants import plain
-from .memory import result_layout
+from .call import OUTPUT_DTYPES, Call, Geometry, PerImage, Scaling, memory_layout
+from .constants import channel_constants, hashable
+from .memory import result_layout, upload
 
 # The kernels count rows, and positions in a row, in 32 bits.
 MAX_EXTENT = 2**30
 
 
 def check_images(
-    images: Images, caller: str = "preprocess", max_value: float = 255.0, stated: bool = False
+    images: Images, caller: str = "preprocess", max_value: float = 255.0, allow_float: bool = False
 ) -> None:
-    """Floats need a max_value that is no default, lest scaled pixels be divided by 255 again."""
+    """Raise unless `images` is uint8 NHWC or HWC, or float32 with `allow_float` or a max of 1."""
     if isinstance(images, torch.Tensor):
         is_bytes = images.dtype is torch.uint8
         if images.layout is not torch.strided or images.is_nested:
@@ -28,9 +28,8 @@ def check_images(
         raise TypeError(
             f"{caller}: images must be a torch tensor or a NumPy array, got {type(images).__name__}"
         )
-    if not (
-        is_bytes or ((stated or max_value == 1) and images.dtype in (torch.float32, np.float32))
-    ):
+    allow_float = allow_float or max_value == 1  # or scaled pixels would be divided by 255 again
+    if not (is_bytes or (allow_float and images.dtype in (torch.float32, np.float32))):
         raise TypeError(
             f"{caller}: images must be uint8 (unscaled pixels), got {images.dtype}; "
             "for float32 in [0, 1], pass max_value=1"
@@ -47,6 +46,7 @@ def check_images(
 def check_output_format(
     dtype: torch.dtype, memory_format: torch.memory_format = torch.contiguous_format
 ) -> None:
+    """Raise unless the kernels can write this dtype and memory format."""
     if dtype not in OUTPUT_DTYPES:
         raise TypeError(f"preprocess: dtype must be one of {OUTPUT_DTYPES}, got {dtype!r}")
     if memory_format not in (torch.contiguous_format, torch.channels_last):
@@ -56,29 +56,28 @@ def check_output_format(
         )
 
 
-def checked_job(
-    images: Images,
-    constants: bytes,
-    boxes: PerImage | None,
-    shifts: PerImage | None,
-    flips: PerImage | None,
-    channels_last: bool,
-    device: torch.device,
-) -> Job:
-    return Job(
-        images,
-        constants,
-        None if boxes is None else _per_image("boxes", boxes, images, (4,), device),
-        None if shifts is None else _per_image("shifts", shifts, images, (2,), device),
-        None if flips is None else _per_image("flips", flips, images, (), device),
-        channels_last,
-    )
+def checked_call(images: Images, scaling: Scaling, geometry: Geometry, channels_last: bool) -> Call:
+    """Check the remaining arguments against images that have passed `check_images`."""
+    mean, std, max_value, fill = scaling
+    boxes, shifts, flips = geometry
+    shape, device = images.shape, images.device if isinstance(images, torch.Tensor) else CPU
+    constants = channel_constants(mean, std, max_value, fill, shape)
+    if _looks_channels_first(shape) and np.size(hashable(mean)) != shape[-1]:
+        raise ValueError(
+            f"preprocess: images of shape {tuple(shape)} look channels-first, but the layout must "
+            "be (N, H, W, C) or (H, W, C). Pass images.movedim(-3, -1), or np.moveaxis(images, "
+            f"-3, -1). If they do have {shape[-1]} channels, give one mean for each"
+        )
+    boxes = None if boxes is None else _per_image("boxes", boxes, images, (4,), device)
+    shifts = None if shifts is None else _per_image("shifts", shifts, images, (2,), device)
+    flips = None if flips is None else _per_image("flips", flips, images, (), device)
+    return Call(images, device, constants, boxes, shifts, flips, channels_last)
 
 
 def _per_image(
     name: str, values: PerImage, images: Images, width: Sequence[int], device: torch.device
 ) -> torch.Tensor:
-    """Integer rows of shape `width`, one an image, as int64; with no width, flags as bool."""
+    """Return one int64 row of shape `width` per image or, with no width, one bool."""
     tensor = as_tensor(values)
     if (tensor.is_floating_point() or tensor.is_complex()) and tensor.numel():
         raise TypeError(f"preprocess: {name} must be integers or booleans, got {tensor.dtype}")
@@ -97,23 +96,10 @@ def _per_image(
     return tensor.contiguous()
 
 
-def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    return upload(tensor, device) if tensor.is_cpu and device.type == "cuda" else tensor.to(device)
-
-
-def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Through pinned memory of our own: a copy from any other would make the host wait."""
-    if torch.cuda.is_current_stream_capturing():
-        raise ValueError(
-            f"preprocess: inside a CUDA graph, boxes, shifts and flips must already be on {device}"
-        )
-    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
-    return pinned.copy_(tensor).to(device, non_blocking=True)
-
-
 def check_out(
     out: torch.Tensor, images: Images, dtype: torch.dtype, device: torch.device, channels_last: bool
 ) -> None:
+    """Raise unless `out` has the result's dtype, shape, device and memory format."""
     if not isinstance(out, torch.Tensor) or out.layout is not torch.strided:
         raise TypeError(f"preprocess: out must be a dense torch tensor, got {type(out).__name__}")
     if out.dtype is not dtype:
@@ -133,6 +119,7 @@ def check_out(
 
 
 def check_disjoint(out: torch.Tensor, images: Images) -> None:
+    """Raise if the memory of `out` overlaps that of the images."""
     address, shape, strides = memory_layout(images)
     unit = images.itemsize if isinstance(images, torch.Tensor) else 1  # NumPy's strides are bytes
     reaches = [(size - 1) * stride * unit for size, stride in zip(shape, strides, strict=True)]
@@ -142,7 +129,7 @@ def check_disjoint(out: torch.Tensor, images: Images) -> None:
         raise ValueError("preprocess: out shares memory with the images; give it its own")
 
 
-def looks_channels_first(shape: Sequence[int]) -> bool:
+def _looks_channels_first(shape: Sequence[int]) -> bool:
     """Return whether the last three axes are plainly a few channels, a height and a width."""
     if shape[-1] < 8:
         return False
@@ -151,18 +138,8 @@ def looks_channels_first(shape: Sequence[int]) -> bool:
     return (0 < channels <= 4 and side >= 8) or (0 < channels <= 16 and side >= 64)
 
 
-def check_channels_last(shape: Sequence[int], mean: PerChannel) -> None:
-    """Raise for a channels-first shape, unless a mean for each channel says that it is meant."""
-    if looks_channels_first(shape) and np.size(plain(mean)) != shape[-1]:
-        raise ValueError(
-            f"preprocess: images of shape {tuple(shape)} look channels-first, but the layout must "
-            "be (N, H, W, C) or (H, W, C). Pass images.movedim(-3, -1), or np.moveaxis(images, "
-            f"-3, -1). If they do have {shape[-1]} channels, give one mean for each"
-        )
-
-
 def mean_for(shape: Sequence[int], mean: PerChannel) -> PerChannel:
-    """Return `mean` in a form that `check_channels_last` accepts, for a shape known to be HWC."""
-    if looks_channels_first(shape) and np.size(plain(mean)) == 1:
-        return (float(np.ravel(plain(mean))[0]),) * shape[-1]
+    """Return `mean` in a form that `preprocess` accepts even if this HWC shape looks like CHW."""
+    if _looks_channels_first(shape) and np.size(hashable(mean)) == 1:
+        return (float(np.ravel(hashable(mean))[0]),) * shape[-1]
     return mean

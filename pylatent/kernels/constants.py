@@ -1,7 +1,7 @@
 """From mean, std and fill to the kernels' float32 offset, gain and fill."""
 
-import functools
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -21,9 +21,9 @@ def channel_constants(
     fill: PerChannel | str,
     shape: Sequence[int],
 ) -> bytes:
-    """float32 (3, C). Cached by value: working them out costs more than converting a frame."""
+    """Return offset, gain and fill as the bytes of float32 (3, C), for images of this shape."""
     try:
-        return _constants(plain(mean), plain(std), max_value, plain(fill), shape[-1])
+        return _constants(hashable(mean), hashable(std), max_value, hashable(fill), int(shape[-1]))
     except _ChannelMismatch as mismatch:
         raise ValueError(
             f"preprocess: {mismatch}, but images of shape {tuple(shape)} have {shape[-1]} "
@@ -37,14 +37,14 @@ def channel_constants(
         ) from None
 
 
-def plain(values: Any) -> Any:
-    """Numbers in any container as a tuple; a single value as it is."""
+def hashable(values: Any) -> Any:
+    """Convert a list, array or tensor to a tuple. A single value stays as it is."""
     if hasattr(values, "tolist"):
         values = (values.ravel() if values.ndim > 1 else values).tolist()
     return tuple(values) if isinstance(values, list) else values
 
 
-@functools.lru_cache(maxsize=256)
+@lru_cache(maxsize=256)  # working them out costs more than converting a frame
 def _constants(mean: Any, std: Any, max_value: float, fill: Any, channels: int) -> bytes:
     if not 0 < max_value < np.inf:
         raise ValueError(f"preprocess: max_value must be positive and finite, got {max_value}")

@@ -20,18 +20,18 @@ Draws = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # boxes, shifts, flips
 
 
 class Augmentation(NamedTuple):
+    """The settings of the random cutout and crop. Sizes are in pixels."""
+
     cutout: int
     cutout_prob: float
     cutout_inside: bool
     crop_padding: int
 
     def check(self) -> None:
+        """Raise for a size or a probability that is out of range."""
         for name, size in ("cutout size", self.cutout), ("crop_padding", self.crop_padding):
-            if (
-                isinstance(size, bool)
-                or not isinstance(size, int | np.integer)
-                or not 0 <= size <= MAX_EXTENT
-            ):
+            is_whole = isinstance(size, int | np.integer) and not isinstance(size, bool)
+            if not (is_whole and 0 <= size <= MAX_EXTENT):
                 raise ValueError(f"{name} must be a whole number of pixels from 0 on, got {size!r}")
         if not 0 <= self.cutout_prob <= 1:
             raise ValueError(f"cutout probability must be in [0, 1], got {self.cutout_prob!r}")
@@ -47,7 +47,7 @@ def cutout_boxes(
     inside: bool = False,
     seed: int = 0,
 ) -> torch.Tensor:
-    """A square for each id, as int64 (N, 4) rows of top, left, bottom, right, clipped to the image.
+    """Draw a square per id, as int64 (N, 4) top, left, bottom, right, clipped to the image.
 
     A box depends only on its id (an integer or a string), `epoch` and `seed`. Its centre is uniform
     over the image, or with `inside` over the places where it fits whole. With probability
@@ -59,7 +59,7 @@ def cutout_boxes(
 
 
 def id_numbers(ids: Any) -> torch.Tensor:
-    """Ids as an integer tensor. Strings are hashed, the same way in every process."""
+    """Convert ids to an integer tensor. Strings are hashed, the same way in every process."""
     if isinstance(ids, torch.Tensor) or (
         isinstance(ids, np.ndarray) and torch.compiler.is_compiling()
     ):
@@ -71,12 +71,12 @@ def id_numbers(ids: Any) -> torch.Tensor:
     if isinstance(ids, (str, int, PurePath)):
         ids = [ids]
     return torch.as_tensor(
-        [_hash(str(one)) if isinstance(one, (str, PurePath)) else signed(one) for one in ids]
+        [_hash(str(key)) if isinstance(key, (str, PurePath)) else as_int64(key) for key in ids]
     )
 
 
-def signed(number: Any) -> Any:
-    """A Python integer as the int64 with the same low bits."""
+def as_int64(number: Any) -> Any:
+    """Wrap a Python integer to the int64 with the same low bits."""
     return (number + 2**63) % 2**64 - 2**63 if isinstance(number, int) else number
 
 
@@ -88,12 +88,13 @@ def draw(
     seed: int,
     augmentation: Augmentation,
 ) -> Draws:
-    """With no epoch, the draws differ between ranks and between workers."""
+    """Draw a box, shift and flip per id. With no epoch, they differ between ranks and workers."""
     if not is_traced():
         return _draw(ids, height, width, epoch, seed, *augmentation)
     # As a tensor, made by an addition: any other way compiles anew for each epoch.
     epochs = None if epoch is None else torch.zeros((), dtype=torch.int64, device="cpu") + epoch
-    drawn: Draws = torch.ops.pylatent.draw(ids, height, width, epochs, signed(seed), *augmentation)
+    seed = as_int64(seed)
+    drawn: Draws = torch.ops.pylatent.draw(ids, height, width, epochs, seed, *augmentation)
     return drawn
 
 
@@ -155,8 +156,7 @@ def _hash(text: str) -> int:
 
 
 def _process_name() -> str:
-    """Differs between processes that may share a torch seed, and is the same in the next run."""
-    rank = training_rank().rank
-    worker = torch.utils.data.get_worker_info()
+    """Tell apart processes that may share a torch seed, the same way in every run."""
+    rank, worker = training_rank().rank, torch.utils.data.get_worker_info()
     # Process names count up over a program's life, so a loader's workers go by their number.
     return f"{rank} {worker.id if worker else multiprocessing.current_process().name}"

@@ -1,4 +1,4 @@
-"""Memory for results.
+"""Memory for results, and copies to a GPU.
 
 The system hands over new memory a zeroed page at a time, which costs several times more than the
 kernel's own work. So the memory of a large result is kept once its last user is gone, for the next.
@@ -22,7 +22,7 @@ _idle_blocks: deque[npt.NDArray[np.uint8]] = deque(maxlen=2)
 
 
 def result_layout(images: Images, channels_last: bool) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The shape and strides of the result."""
+    """Return the shape and strides of the result."""
     shape = images.shape
     height, width, channels = shape[-3], shape[-2], shape[-1]
     strides = (1, width * channels, channels) if channels_last else (height * width, width, 1)
@@ -38,6 +38,7 @@ def new_result(
     channels_last: bool,
     recycle_from: int = 4 << 20,
 ) -> torch.Tensor:
+    """Allocate the result. On the CPU, from `recycle_from` bytes on, reuse idle memory."""
     shape, strides = result_layout(images, channels_last)
     size = math.prod(shape) * dtype.itemsize
     if size < recycle_from or device != CPU:
@@ -46,7 +47,23 @@ def new_result(
 
 
 def release_idle_blocks() -> None:
+    """Free the memory that is kept for later results."""
     _idle_blocks.clear()
+
+
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Move a tensor to `device`, without making the host wait for a GPU."""
+    return upload(tensor, device) if tensor.is_cpu and device.type == "cuda" else tensor.to(device)
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy a CPU tensor to a GPU asynchronously, through pinned memory of our own."""
+    if torch.cuda.is_current_stream_capturing():
+        raise ValueError(
+            f"preprocess: inside a CUDA graph, boxes, shifts and flips must already be on {device}"
+        )
+    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+    return pinned.copy_(tensor).to(device, non_blocking=True)
 
 
 def _lease(size: int) -> npt.NDArray[np.uint8]:

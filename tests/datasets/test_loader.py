@@ -68,6 +68,14 @@ def test_batches_from_memory_are_the_transforms_own(options):
         list(Loader(numbered(), 16, Preprocess((0, 1))))
 
 
+def test_an_epochs_batches_must_match_their_ids_and_each_other():
+    images, ids = torch.from_numpy(IMAGES[:4]), [np.arange(4), np.arange(4, 8)]
+    assert list(Preprocess().for_epoch([], [], 0)) == []
+    for second in images[:3], images[:, :4], images.float():
+        with pytest.raises(ValueError, match="expected a batch of"):
+            list(Preprocess(cutout=2).for_epoch([images, second], ids, 0))
+
+
 def test_a_large_batchs_memory_is_reused_only_once_it_is_dropped():
     images = random_images(96, 128, 128, 3)
     loader = Loader(numbered(images), 8, Preprocess(max_value=1))

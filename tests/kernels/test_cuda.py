@@ -21,6 +21,7 @@ from helpers import (
 
 from pylatent import preprocess
 from pylatent.kernels.backends import BACKENDS, cuda, resolve_backend
+from pylatent.kernels.call import native_call
 
 # Three output types, each for 1 to 4 channels wide and narrow, and channels_last for 2 to 4.
 KERNELS, WIDE_KERNELS = 33, 21
@@ -37,11 +38,13 @@ def test_every_kernels_whole_grid_is_right_under_the_sanitizers(tmp_path):
     assert int(output_of(program, 10_000)) == KERNELS
 
 
-def test_python_describes_a_job_as_the_library_expects(tmp_path, monkeypatch):
+def test_python_describes_a_call_as_the_library_expects(tmp_path, monkeypatch):
     host = ctypes.CDLL(shared_library(ROOT / "tests/cpp/cuda_on_host.cpp", tmp_path / "host.so"))
-    monkeypatch.setitem(
-        BACKENDS, "host", lambda *call: host.preprocess(ctypes.byref(cuda.as_struct(*call)))
-    )
+
+    def run_on_host(call, out):
+        host.preprocess(ctypes.byref(cuda.CallStruct(*native_call(call, out))))
+
+    monkeypatch.setitem(BACKENDS, "host", run_on_host)
     check_random_cases("host", "cpu", range(500))
 
 
@@ -49,7 +52,8 @@ def test_python_describes_a_job_as_the_library_expects(tmp_path, monkeypatch):
 def test_nvcc_spills_nothing_and_stores_16_bytes_at_once(tmp_path, architecture):
     compiled = run(
         *(find_tool("nvcc"), "-std=c++17", "-O3", f"-arch={architecture}", f"-I{ROOT / 'csrc'}"),
-        *("-cubin", "--keep", "-Xptxas=-v", "--Werror=all-warnings", ROOT / "csrc/cuda/library.cu"),
+        *("-cubin", "--keep", "-Xptxas=-v", "--Werror=all-warnings"),
+        ROOT / "csrc/preprocess/cuda/library.cu",
         cwd=tmp_path,
     )
     assert compiled.returncode == 0, compiled.stderr

@@ -16,9 +16,8 @@ triton = pytest.importorskip("triton")
 
 from triton.backends.compiler import GPUTarget  # noqa: E402
 
-from pylatent.kernels import checks  # noqa: E402
 from pylatent.kernels.backends import triton_backend  # noqa: E402
-from pylatent.kernels.constants import channel_constants  # noqa: E402
+from pylatent.kernels.checks import checked_call  # noqa: E402
 from pylatent.kernels.memory import new_result  # noqa: E402
 
 TYPE_NAMES = {
@@ -38,7 +37,7 @@ def test_the_interpreter_gives_the_documented_bits():
     """
     # A process that interprets cannot compile.
     environment = os.environ | {"TRITON_INTERPRET": "1"}
-    assert run_python(code, cwd=ROOT / "tests", env=environment) == "done\n"
+    assert run_python(code, cwd=ROOT / "tests/support", env=environment) == "done\n"
 
 
 def test_cpu_tensors_are_refused_outside_the_interpreter():
@@ -59,16 +58,10 @@ def compile_launches(images, dtype, channels_last, augmented, capability):
     """With the hints of Triton's launcher: ones are constants, multiples of 16 are marked."""
     count, kernel = len(images), triton_backend.preprocess_kernel
     augmentation = [torch.zeros(count, *width, dtype=int) for width in ([4], [2], [])]
-    job = checks.checked_job(
-        images,
-        channel_constants(0.5, 0.2, 255.0, 0, images.shape),
-        *(augmentation if augmented else [None] * 3),
-        channels_last,
-        images.device,
-    )
-    for _, arguments in triton_backend.launches(
-        job, new_result(images, dtype, images.device, channels_last)
-    ):
+    geometry = augmentation if augmented else [None] * 3
+    call = checked_call(images, (0.5, 0.2, 255.0, 0), geometry, channels_last)
+    out = new_result(images, dtype, images.device, channels_last)
+    for _, arguments in triton_backend.launches(call, out):
         signature, constants, hints = {}, {}, {}
         for position, name in enumerate(kernel.arg_names):
             value = arguments[name]

@@ -1,4 +1,4 @@
-"""The training batches of openai/ebm_code_release."""
+"""The training batches of openai/ebm_code_release ("ebm"), which trains energy-based models."""
 
 from typing import Any, Literal, NamedTuple
 
@@ -7,8 +7,8 @@ import torch
 from ...common.tensors import Images, as_tensor
 from ...kernels import Preprocess
 from ...kernels.call import PerImage
-from ...kernels.checks import to_device
 from ...kernels.draws import Ids
+from ...kernels.memory import to_device
 from ...kernels.noise import Noise, Stream
 
 _SIGMA = 0.3
@@ -34,20 +34,22 @@ RECIPES = {
 
 
 class EbmBatch(NamedTuple):
+    """A corrupted copy of a batch, the batch itself and its labels."""
+
     corrupted: torch.Tensor
     images: torch.Tensor
     labels: torch.Tensor
 
 
 class EbmRecipe(torch.nn.Module):
-    """ebm's scaling and dequantisation noise, its corrupted copy, and one-hot labels.
+    """A transform that scales, dequantises and corrupts images as ebm does, with one-hot labels.
 
     Args:
         name: one of RECIPES.
         corruption: "gaussian" adds noise of sigma 0.3; "uniform" is noise alone.
         rescale: multiplies the images of cifar10, mnist and imagenet.
         noise: whether to dequantise.
-        options: those of `Preprocess`, but for `mean` and `std`.
+        options: those of `Preprocess`, except `mean` and `std`.
     """
 
     def __init__(
@@ -71,13 +73,12 @@ class EbmRecipe(torch.nn.Module):
         if rescale != 1 and self.rule.divisor != 256:
             raise ValueError(f"EbmRecipe: ebm does not rescale {name}; leave rescale out")
         self.dtype = options.pop("dtype", torch.float32)  # half types round after the noise
-
         if name == "dsprites":
             options.setdefault("max_value", 1.0)
         self.preprocess = Preprocess(0.0, self.rule.divisor / 255, **options)
 
     def forward(self, images: Images, labels: PerImage, ids: Ids, epoch: int) -> EbmBatch:
-        """From (N, H, W, C) images and their labels. A missing label, -1, gives a row of zeros."""
+        """Transform (N, H, W, C) images and labels. A missing label, -1, gives a row of zeros."""
         x = self.preprocess(images, ids, epoch)
         labels = as_tensor(labels)
         noise = Noise(ids, epoch, self.preprocess.seed, x.device)
@@ -116,4 +117,5 @@ class EbmRecipe(torch.nn.Module):
         return one_hot.to(self.dtype)
 
     def extra_repr(self) -> str:
+        """Describe the settings, for `repr`."""
         return f"{self.name}, {self.corruption}, rescale={self.rescale}, noise={self.noise}"

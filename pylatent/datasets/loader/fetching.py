@@ -18,7 +18,7 @@ class InMemoryImages:
     """An NHWC array whose rows are copied out on all of torch's threads."""
 
     def __init__(self, frames: Frames) -> None:
-        self.frame_shape, self.dtype = frames.shape[1:], frames.dtype
+        self.dtype = frames.dtype
         self._planar = not frames.flags.c_contiguous and frames.strides[3] > frames.strides[2]
         dense = np.ascontiguousarray(frames.transpose(0, 3, 1, 2) if self._planar else frames)
         with warnings.catch_warnings():

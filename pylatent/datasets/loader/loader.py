@@ -13,8 +13,8 @@ from ...common.ranks import training_rank
 from ...common.rows import Int64s
 from ...common.tensors import CPU
 from ...kernels import Preprocess
-from ...kernels.batches import over_batches
-from ...kernels.checks import mean_for, to_device
+from ...kernels.checks import mean_for
+from ...kernels.memory import to_device
 from ..dataset import Dataset
 from .ebm import EbmRecipe
 from .fetching import InMemoryImages, prefetch, prefetch_to_gpu
@@ -56,9 +56,7 @@ class Loader:
         if not isinstance(data, Dataset):
             raise TypeError(f"Loader: data must come from open_dataset, got {type(data).__name__}")
         if not isinstance(batch_size, int | np.integer) or batch_size < 1:
-            raise ValueError(
-                f"Loader: batch_size must be a whole number from 1, got {batch_size!r}"
-            )
+            raise ValueError(f"Loader: batch_size must be a positive integer, got {batch_size!r}")
         if (rank is None) != (world_size is None):
             raise TypeError("Loader: give both rank and world_size, or neither")
         if labels is not None and labels not in data.label_columns:
@@ -100,8 +98,7 @@ class Loader:
         if isinstance(transform, EbmRecipe):
             return map(transform, images, labels, batches, repeat(epoch))
         if type(transform) is Preprocess and self._memory and self._memory.dtype == np.uint8:
-            shape = self._memory.frame_shape
-            results = over_batches(transform, images, batches, epoch, shape, self.device)
+            results = transform.for_epoch(images, batches, epoch)  # a subclass keeps its `forward`
         elif isinstance(transform, Preprocess):
             results = map(transform, images, batches, repeat(epoch))
         else:

@@ -7,30 +7,29 @@ import torch
 
 from ...common.tensors import CPU
 from ...errors import cause
-from ..call import Job
+from ..call import Call
 from . import cpu, cuda, reference
 
-Backend = Callable[[Job, torch.Tensor], None]
+Backend = Callable[[Call, torch.Tensor], None]
 
 
 @cache
 def triton_problem() -> str | None:
-    """Imports Triton, which is slow and so left until it is wanted."""
+    """Return why Triton does not import, or None. The import is slow, so it waits until now."""
     try:
         from . import triton_backend  # noqa: F401
     except ImportError as error:
-        return (
-            f"Triton does not import ({cause(error)}). It comes with torch's CUDA builds for Linux"
-        )
+        why = cause(error)
+        return f"Triton does not import ({why}). It comes with torch's CUDA builds for Linux"
     return None
 
 
-def _run_triton(job: Job, out: torch.Tensor) -> None:
+def _run_triton(call: Call, out: torch.Tensor) -> None:
     if reason := triton_problem():
         raise RuntimeError(f"preprocess: the triton backend cannot run: {reason}")
     from . import triton_backend
 
-    triton_backend.run(job, out)
+    triton_backend.run(call, out)
 
 
 BACKENDS: dict[str, Backend] = {
@@ -46,6 +45,7 @@ BACKENDS: dict[str, Backend] = {
 
 
 def resolve_backend(name: str, device: torch.device) -> str:
+    """Return the key of BACKENDS that `name`, which may be "auto", means on this device."""
     if name != "auto":
         if name not in BACKENDS:
             raise ValueError(

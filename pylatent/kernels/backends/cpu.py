@@ -3,12 +3,13 @@
 import torch
 
 from ... import _cpu
-from ..call import Job, native_job
+from ..call import Call, native_call
 
 INSTRUCTION_SETS = tuple(_cpu.instruction_sets())  # fastest first
 
 
-def run(job: Job, out: torch.Tensor, instruction_set: int = 0) -> None:
+def run(call: Call, out: torch.Tensor, instruction_set: int = 0) -> None:
+    """Write the result into `out`, on as many threads as torch uses."""
     if not out.is_cpu:
         raise ValueError(f"preprocess: the cpu backend cannot read images on {out.device}")
-    _cpu.preprocess(*native_job(job, out), instruction_set, torch.get_num_threads())
+    _cpu.preprocess(*native_call(call, out), instruction_set, torch.get_num_threads())

@@ -8,13 +8,13 @@ import torch
 
 from ... import _cpu
 from ...errors import cause
-from ..call import Job, native_job
+from ..call import Call, native_call
 
 LIBRARY = Path(_cpu.__file__).with_name("libpylatent_cuda.so")
 
 
-class _Job(ctypes.Structure):
-    """Job in csrc/job.h."""
+class CallStruct(ctypes.Structure):
+    """The struct Call of csrc/preprocess/call.h."""
 
     _fields_ = (
         ("images", ctypes.c_void_p),
@@ -30,24 +30,21 @@ class _Job(ctypes.Structure):
     )
 
 
-def run(job: Job, out: torch.Tensor) -> None:
-    device = out.device
+def run(call: Call, out: torch.Tensor) -> None:
+    """Write the result into `out`, on torch's current stream."""
+    device, struct = out.device, CallStruct(*native_call(call, out))
     if reason := problem(device):
         raise RuntimeError(f"preprocess: the cuda backend cannot run: {reason}")
     with torch.cuda.device(device):
         stream = torch.cuda.current_stream(device).cuda_stream
-        failure = _library().preprocess(as_struct(job, out), device.index, stream)
+        failure = _library().preprocess(struct, device.index, stream)
     if failure:
         raise RuntimeError(f"preprocess: the CUDA kernel failed on {device}: {failure.decode()}")
 
 
-def as_struct(job: Job, out: torch.Tensor) -> _Job:
-    return _Job(*native_job(job, out))
-
-
 @cache
 def problem(device: torch.device) -> str | None:
-    """Why the kernel cannot run on this device, if it cannot."""
+    """Return why the kernel cannot run on this device, or None if it can."""
     if device.type != "cuda":
         return f"it needs images on a GPU, not on {device}"
     if not LIBRARY.exists():
@@ -74,7 +71,7 @@ def problem(device: torch.device) -> str | None:
 
 
 def gpu_problem() -> str | None:
-    """Why torch cannot use a GPU, if it cannot."""
+    """Return why torch cannot use a GPU, or None if it can."""
     if torch.cuda.is_available():
         return None
     return "torch finds no GPU" if torch.backends.cuda.is_built() else "this torch is a CPU build"
@@ -87,6 +84,6 @@ def _dotted(version: int) -> str:
 @cache
 def _library() -> ctypes.CDLL:
     library = ctypes.CDLL(str(LIBRARY))
-    library.preprocess.argtypes = (ctypes.POINTER(_Job), ctypes.c_int, ctypes.c_void_p)
+    library.preprocess.argtypes = (ctypes.POINTER(CallStruct), ctypes.c_int, ctypes.c_void_p)
     library.preprocess.restype = library.check_device.restype = ctypes.c_char_p
     return library

@@ -4,33 +4,34 @@ import numpy as np
 import torch
 
 from ...common.tensors import as_tensor
-from ..call import Job
+from ..call import Call
 
 
-def run(job: Job, out: torch.Tensor) -> None:
+def run(call: Call, out: torch.Tensor) -> None:
+    """Write the result into `out`, on any device."""
     if out.numel() == 0:
         return
-    images = as_tensor(job.images).detach().to(out.device)
+    images = as_tensor(call.images).detach().to(out.device)
     if images.ndim == 3:
         images, out = images[None], out[None]
     count, height, width, _ = images.shape
-    constants = np.frombuffer(job.constants, np.float32).reshape(3, -1)
+    constants = np.frombuffer(call.constants, np.float32).reshape(3, -1)
     offset, gain, fill = torch.tensor(constants, device=out.device)
     rows = torch.arange(height, device=out.device).view(1, height, 1)
     columns = torch.arange(width, device=out.device).view(1, 1, width)
 
     values = images.float()
-    if job.shifts is not None:
-        dy, dx = job.shifts.view(count, 2).clamp(-(2**31), 2**31).T[..., None, None]
+    if call.shifts is not None:
+        dy, dx = call.shifts.view(count, 2).clamp(-(2**31), 2**31).T[..., None, None]
         y, x = rows + dy, columns + dx
         inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
         batch = torch.arange(count, device=out.device).view(count, 1, 1)
         cropped = values[batch, y.clamp(0, height - 1), x.clamp(0, width - 1)]
         values = torch.where(inside[..., None], cropped, fill)
-    if job.flips is not None:
-        values = torch.where(job.flips.view(count, 1, 1, 1), values.flip(2), values)
-    if job.boxes is not None:
-        top, left, bottom, right = job.boxes.view(count, 4).T[..., None, None]
+    if call.flips is not None:
+        values = torch.where(call.flips.view(count, 1, 1, 1), values.flip(2), values)
+    if call.boxes is not None:
+        top, left, bottom, right = call.boxes.view(count, 4).T[..., None, None]
         covered = (rows >= top) & (rows < bottom) & (columns >= left) & (columns < right)
         values = torch.where(covered[..., None], fill, values)
     out.copy_(((values - offset) * gain).permute(0, 3, 1, 2))

@@ -8,10 +8,8 @@ import torch
 import triton
 
 from ...common.tensors import as_tensor
-from .. import checks
-from ..call import Job
-from ..checks import check_channels_last
-from ..constants import channel_constants
+from ..call import Call
+from ..checks import checked_call
 from ..memory import result_layout
 from .triton_kernel import preprocess_kernel
 
@@ -20,31 +18,30 @@ _BLOCK = 128  # a part for each thread of four warps
 _GROUP = 4
 _MAX_IMAGE_ELEMENTS = 2**31 - 4096
 
-Launch = tuple[tuple[int], dict[str, Any]]
 
-
-def run(job: Job, out: torch.Tensor) -> None:
+def run(call: Call, out: torch.Tensor) -> None:
+    """Write the result into `out`, on a GPU or in Triton's interpreter."""
     if not (out.is_cuda or INTERPRETED):
         raise RuntimeError(
             f"preprocess: the triton backend needs images on a GPU, not on {out.device}, "
             "unless TRITON_INTERPRET=1 is set"
         )
     with torch.cuda.device_of(out):
-        for grid, arguments in launches(job, out):
+        for grid, arguments in launches(call, out):
             preprocess_kernel[grid](**arguments)
 
 
-def launches(job: Job, out: torch.Tensor) -> Iterator[Launch]:
-    """The grid and the arguments, for four channels at a time."""
+def launches(call: Call, out: torch.Tensor) -> Iterator[tuple[tuple[int], dict[str, Any]]]:
+    """Yield the kernel's grid and arguments, for four channels at a time."""
     if out.numel() == 0:
         return
-    images = as_tensor(job.images)
+    images = as_tensor(call.images)
     images = images if images.ndim == 4 else images[None]
     count, height, width, channels = images.shape
     if height * width * channels > _MAX_IMAGE_ELEMENTS:
         raise ValueError("preprocess: the triton backend takes images of under 2**31 bytes each")
     _, row_stride, pixel_stride, channel_stride = images.stride()
-    channels_last = job.channels_last and channels > 1
+    channels_last = call.channels_last and channels > 1
     spread = int(channels) if channels_last and channels <= _GROUP else 1
     lanes = 16 // out.element_size()
     if width * spread % lanes or (channels_last and spread == 1):
@@ -56,7 +53,7 @@ def launches(job: Job, out: torch.Tensor) -> Iterator[Launch]:
         elif pixel_stride == spread == 1 and channel_stride % 4 == 0:
             source = 2
     blocks = (height * width * spread // lanes + _BLOCK - 1) // _BLOCK
-    constants = np.frombuffer(job.constants, np.float32).reshape(3, -1)
+    constants = np.frombuffer(call.constants, np.float32).reshape(3, -1)
 
     for first in range(0, channels, _GROUP):
         group = constants[:, first : first + _GROUP]
@@ -71,9 +68,9 @@ def launches(job: Job, out: torch.Tensor) -> Iterator[Launch]:
                 "images": images,
                 "out": out,
                 # torch.compile wants a tensor for every pointer, used or not.
-                "boxes": images if job.boxes is None else job.boxes,
-                "shifts": images if job.shifts is None else job.shifts,
-                "flips": images if job.flips is None else job.flips,
+                "boxes": images if call.boxes is None else call.boxes,
+                "shifts": images if call.shifts is None else call.shifts,
+                "flips": images if call.flips is None else call.flips,
                 "height": height,
                 "width": width,
                 "channels": channels,
@@ -84,9 +81,9 @@ def launches(job: Job, out: torch.Tensor) -> Iterator[Launch]:
                 "pixel_stride": pixel_stride,
                 "channel_stride": channel_stride,
                 **numbers,
-                "BOXES": job.boxes is not None,
-                "SHIFTS": job.shifts is not None,
-                "FLIPS": job.flips is not None,
+                "BOXES": call.boxes is not None,
+                "SHIFTS": call.shifts is not None,
+                "FLIPS": call.flips is not None,
                 "GROUP": group.shape[1],
                 "SPREAD": spread,
                 "CHANNELS_LAST": bool(channels_last),
@@ -98,7 +95,7 @@ def launches(job: Job, out: torch.Tensor) -> Iterator[Launch]:
 
 
 @torch.library.triton_op("pylatent::preprocess_triton", mutates_args=())
-def operator(
+def _operator(
     images: torch.Tensor,
     mean: Sequence[float],
     std: Sequence[float],
@@ -110,11 +107,9 @@ def operator(
     dtype: torch.dtype,
     channels_last: bool,
 ) -> torch.Tensor:
-    shape = (*images.shape[:-1], int(images.shape[-1]))
-    constants = channel_constants(mean, std, max_value, "mean" if fill is None else fill, shape)
-    check_channels_last(shape, mean)
-    job = checks.checked_job(images, constants, boxes, shifts, flips, channels_last, images.device)
+    scaling = mean, std, max_value, "mean" if fill is None else fill
+    call = checked_call(images, scaling, (boxes, shifts, flips), channels_last)
     out = images.new_empty_strided(*result_layout(images, channels_last), dtype=dtype)
-    for grid, arguments in launches(job, out):
+    for grid, arguments in launches(call, out):
         torch.library.wrap_triton(preprocess_kernel)[grid](**arguments)
     return out

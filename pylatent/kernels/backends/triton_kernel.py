@@ -1,4 +1,4 @@
-"""The fused operation in Triton, laid out as csrc/cuda/body.h is.
+"""The fused operation in Triton, laid out as csrc/preprocess/cuda/body.h is.
 
 A program takes BLOCK parts of one image. A part is LANES outputs in each plane, which is one
 16-byte store; its pixels are loaded as aligned words unless the image is shifted or mirrored.
@@ -10,6 +10,7 @@ import triton.language as tl
 
 @triton.jit
 def load_words(start, mask, COUNT: tl.constexpr):
+    """Load COUNT aligned 32-bit words."""
     pointer = start.to(tl.pointer_type(tl.uint32))
     words = ()
     for number in tl.static_range(COUNT):
@@ -19,7 +20,7 @@ def load_words(start, mask, COUNT: tl.constexpr):
 
 @triton.jit
 def pick_bytes(words, positions, COUNT: tl.constexpr):
-    """A thread holds a whole part, so its positions are constants and these selects fold away."""
+    """Take bytes from words. A thread's positions are constants, so these selects fold away."""
     word = words[0] + 0 * positions
     for number in tl.static_range(1, COUNT):
         word = tl.where(positions // 4 == number, words[number], word)
@@ -28,6 +29,7 @@ def pick_bytes(words, positions, COUNT: tl.constexpr):
 
 @triton.jit
 def of_channel(values, channel):
+    """Select one of four values by channel."""
     low = tl.where(channel == 0, tl.cast(values[0], tl.float32), tl.cast(values[1], tl.float32))
     high = tl.where(channel == 2, tl.cast(values[2], tl.float32), tl.cast(values[3], tl.float32))
     return tl.where(channel < 2, low, high)
@@ -35,6 +37,7 @@ def of_channel(values, channel):
 
 @triton.jit
 def store(to, values, mask):
+    """Store float32 values in the pointer's type, rounding to nearest-even."""
     if to.dtype.element_ty == tl.bfloat16:  # by hand, because Triton's interpreter misrounds
         bits = values.to(tl.uint32, bitcast=True)
         rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
@@ -45,6 +48,7 @@ def store(to, values, mask):
 
 @triton.jit
 def clip(pointer, low, high):
+    """Load an int64, clipped to [low, high], as int32."""
     return tl.minimum(tl.maximum(tl.load(pointer), low), high).to(tl.int32)
 
 
@@ -62,6 +66,7 @@ def preprocess_kernel(
     LANES: tl.constexpr,
     BLOCK: tl.constexpr,
 ):  # fmt: skip
+    """Convert BLOCK parts of one image."""
     PLANES: tl.constexpr = GROUP // SPREAD
     image = (tl.program_id(0) // blocks_per_image).to(tl.int64)
     parts_per_row = width * SPREAD // LANES
