@@ -1,3 +1,5 @@
+"""Run the benchmarks: `python -m benchmarks`."""
+
 import sys
 import time
 from collections.abc import Callable
@@ -9,12 +11,13 @@ import typer
 
 from pylatent.kernels.backends.cuda import gpu_problem
 
-from . import encoders, extraction, gpu, images, loader, preprocess, report, scaling
-from .contest import Table
-from .record import load, new_section, save
+from . import encoders, extraction, gpu, images, loader, preprocess, scaling
+from .harness.contest import Table
+from .harness.record import load, new_section, save
+from .reporting import report
 
 _ONLY = "Run this section, and keep the others that --out holds. May be repeated."
-_ROLLOUTS = "Episodes to extract: a flat folder in zhoubin's layout, at 64x64."
+_ROLLOUTS = "Episodes to extract: a flat folder of .npz files, each with 64x64 frames in `sx`."
 
 
 def main(

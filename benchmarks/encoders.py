@@ -13,7 +13,7 @@ from pylatent.models.inference.precision import PRECISIONS
 from pylatent.models.inference.prepare import cpu_encoder
 from pylatent.models.native import native_encoder
 
-from .contest import (
+from .harness.contest import (
     COMPILED,
     EAGER,
     ENCODE,
@@ -23,13 +23,13 @@ from .contest import (
     Contest,
     Table,
     Ways,
-    fewer,
+    fewer_rounds,
     tuned_contest,
 )
-from .limits import fma_limit, multiply_adds
-from .runtimes import FromBytes, Run, Runtimes
-from .subjects import SUBJECTS, VAES, Subject, example_frames
-from .threads import Setting, in_torch_batches
+from .harness.limits import fma_limit, multiply_adds
+from .harness.runtimes import FromBytes, Run, Runtimes
+from .harness.subjects import SUBJECTS, VAES, Subject, example_frames
+from .harness.threads import Setting, in_torch_batches
 
 PEERS = EAGER, COMPILED, ORT, OPENVINO
 
@@ -58,7 +58,7 @@ def peer_runs(
 def checked_errors(
     runs: Mapping[str, Run], model: Model, frames: Frames | torch.Tensor, tolerance: float
 ) -> dict[str, float]:
-    """Each run's relative L2 error from the model in float64, which must be within `tolerance`."""
+    """Return each run's relative L2 error from the model in float64. Raise above `tolerance`."""
 
     def table(run: Run) -> torch.Tensor:
         fields = zip(*run(frames), strict=True)
@@ -84,7 +84,7 @@ def _contest(
 
 def batches(subject: Subject, runtimes: Runtimes, peers: Iterable[str], rounds: int) -> Contest:
     model, cores = runtimes.model, torch.get_num_threads()
-    frames = example_frames(subject.frames_a_core * cores, model)
+    frames = example_frames(subject.frames_per_core * cores, model)
     settings = [
         setting
         for size in subject.batch_sizes
@@ -106,7 +106,7 @@ def batches(subject: Subject, runtimes: Runtimes, peers: Iterable[str], rounds: 
 def single_frames(
     subject: Subject, runtimes: Runtimes, peers: Iterable[str], rounds: int
 ) -> Contest:
-    """One frame after another, as an agent in an environment has them."""
+    """Time one frame after another, as an agent in an environment encodes them."""
     model = runtimes.model
 
     def ours(frames: Frames) -> list[list[torch.Tensor]]:
@@ -114,12 +114,12 @@ def single_frames(
 
     settings = [Setting(1, threads=count) for count in sorted({1, torch.get_num_threads()})]
     runs = {ENCODE: ours, **peer_runs(runtimes, peers, settings)}
-    frames = example_frames(subject.frames_a_core // 8 or 1, model)
+    frames = example_frames(subject.frames_per_core // 8 or 1, model)
     return _contest(runs, runtimes, frames, rounds, {})
 
 
 def has_bfloat16() -> bool:
-    """Whether the CPU multiplies in it. Elsewhere it is emulated, and slower than float32."""
+    """Return whether the CPU multiplies in bfloat16. Emulating it is slower than float32."""
     features = torch.cpu.get_capabilities()
     return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
@@ -129,10 +129,10 @@ def measure(rounds: int) -> dict[str, Table]:
     for name, subject in SUBJECTS.items():
         model, peers = subject.model(), list(PEERS)
         if rounds == 1:
-            subject = subject._replace(batch_sizes=(1,), frames_a_core=1)
+            subject = subject._replace(batch_sizes=(1,), frames_per_core=1)
             if name != VAES[0]:  # compiling takes too long
                 peers.remove(COMPILED)
-        runtimes, turns = Runtimes(model), fewer(rounds) if subject.slow else rounds
+        runtimes, turns = Runtimes(model), fewer_rounds(rounds) if subject.slow else rounds
         tables["float32"][name] = batches(subject, runtimes, peers, turns)
         tables["single frames"][name] = single_frames(subject, runtimes, peers, rounds)
         if has_bfloat16():
@@ -150,7 +150,7 @@ def main(
     batch: Annotated[list[int] | None, typer.Option(help="Batch sizes for the peers.")] = None,
     rounds: Annotated[int, typer.Option(min=1)] = 5,
 ) -> None:
-    """One model in float32, with every way that was tried: for tuning."""
+    """Time one model in float32, and print every setting that was tried."""
     subject = SUBJECTS[model]
     subject = subject._replace(batch_sizes=tuple(batch or subject.batch_sizes))
     runtimes = Runtimes(subject.model())

@@ -18,7 +18,7 @@ import typer
 
 import pylatent
 
-from .timing import race
+from .harness.timing import race
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 app = typer.Typer(help=__doc__, no_args_is_help=True, add_completion=False)
@@ -37,7 +37,7 @@ print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 
 
 def _write_episode(file: Path, frames: int, seed: int) -> None:
-    """Example frames in a random order, deflated as they are written."""
+    """Write example frames in a random order, deflating them on the way."""
     pool: npt.NDArray[np.uint8] = pylatent.open_dataset(EXAMPLES / "rollouts")[:]
     picks = np.random.default_rng(seed).integers(len(pool), size=frames)
     header = {"descr": "|u1", "fortran_order": False, "shape": (frames, *pool.shape[1:])}
@@ -100,7 +100,7 @@ def kills(count: int = 50, seed: int = 0, devices: str = "cpu cpu,cpu") -> None:
 
 @app.command()
 def memory(frames: int = 50_000) -> None:
-    """Peak resident memory for FRAMES frames and for ten times as many. Linux only."""
+    """Print the peak resident memory for FRAMES frames and for ten times as many. Linux only."""
     for name, length in ("episodes of 1,000 frames", 1000), ("one compressed file", None):
         peaks = []
         for total in frames, 10 * frames:
@@ -118,7 +118,7 @@ def memory(frames: int = 50_000) -> None:
 
 @app.command()
 def opening(rows: int = 10_000_000) -> None:
-    """The time to open a store and read a random row with its id, for 1,000 rows and for ROWS."""
+    """Time opening a store and reading a random row with its id, for 1,000 rows and for ROWS."""
 
     def read_one(folder: Path) -> None:
         store = pylatent.open_store(folder)

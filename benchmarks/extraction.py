@@ -18,21 +18,32 @@ from pylatent.datasets.formats import npz
 from pylatent.images.fit import Frames
 from pylatent.models import VAE, Model
 
-from .contest import LIMIT, ORT, OURS, Scaled, Table, Ways, fewer, heats, side_by_side
 from .encoders import as_in_extraction
-from .runtimes import Runtimes
-from .subjects import SUBJECTS, VAES, example_frames
-from .threads import Setting, pool
+from .harness.contest import (
+    LIMIT,
+    ORT,
+    OURS,
+    RESEARCH,
+    Scaled,
+    Table,
+    Ways,
+    fewer_rounds,
+    shortlist,
+    side_by_side,
+)
+from .harness.runtimes import Runtimes
+from .harness.subjects import SUBJECTS, VAES, example_frames
+from .harness.threads import Setting, pool
 
-RESEARCH, CAREFUL = "research script", "careful torch"
+CAREFUL = "careful torch"
 LONGER = 8  # the long source is the short one this many times
 
-# Writes an .npz for each episode of a flat folder in zhoubin's layout, into another folder.
+# Encodes the array `sx` of each .npz in one folder, into an .npz in another.
 Script = Callable[[Path, Path], None]
 
 
 def research_script(model: VAE, source: Path, out: Path) -> None:
-    """As the World Models ports do it: the whole VAE, with autograd, on a whole float32 episode."""
+    """Run the whole VAE, with autograd, on a whole float32 episode, as World Models ports do."""
     for file in source.glob("*.npz"):
         frames = torch.from_numpy(np.load(file)["sx"]).permute(0, 3, 1, 2).float() / 255
         latents = model(frames.to(model.device))
@@ -42,7 +53,7 @@ def research_script(model: VAE, source: Path, out: Path) -> None:
 
 @torch.inference_mode()
 def careful_torch(model: Model, batch_size: int, source: Path, out: Path) -> None:
-    """The encoder alone, channels_last, in batches that cross the bus as bytes."""
+    """Run the encoder alone, channels_last, in batches that cross the bus as bytes."""
     for file in source.glob("*.npz"):
         frames = torch.from_numpy(np.load(file)["sx"]).to(model.device).permute(0, 3, 1, 2)
         latents = [model(batch.float().div_(255)).values() for batch in frames.split(batch_size)]
@@ -52,7 +63,7 @@ def careful_torch(model: Model, batch_size: int, source: Path, out: Path) -> Non
 def threaded_pipeline(
     encode: Callable[[Frames], Any], setting: Setting, source: Path, out: Path
 ) -> None:
-    """Built as ours is: libdeflate reads ahead, each core takes batches, and one thread writes."""
+    """Extract as pylatent does: libdeflate reads ahead, each core encodes, one thread writes."""
 
     def start(file: Path) -> tuple[str, list[Future[Any]]]:
         with zipfile.ZipFile(file) as archive:
@@ -116,7 +127,7 @@ def _contests(name: str, short: Path, long: Path, scratch: Path, rounds: int) ->
         encode = runtimes.session(threads=1)
         for setting in Setting(16, cores), Setting(64, cores):
             scripts[f"{ORT}: {setting}"] = partial(threaded_pipeline, encode, setting)
-    ways, seconds = heats(checked_ways(scripts, short, model, scratch), min(rounds, 2), keep=1)
+    ways, seconds = shortlist(checked_ways(scripts, short, model, scratch), min(rounds, 2), keep=1)
     ways[LIMIT] = partial(as_in_extraction(model, cores), frames)
     # Only pylatent and the pipeline have anything to set up or fill, so only they run again.
     longer: dict[str, Callable[[], object]] = {way: Scaled(f, LONGER) for way, f in ways.items()}
@@ -141,5 +152,5 @@ def measure(rounds: int, rollouts: Path | None) -> dict[str, Table]:
             for copy in range(LONGER):
                 shutil.copyfile(file, long / f"{copy}-{file.name}")
         for name in VAES:
-            table |= _contests(name, short, long, scratch, fewer(rounds))
+            table |= _contests(name, short, long, scratch, fewer_rounds(rounds))
     return {"episodes": table}

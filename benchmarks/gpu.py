@@ -14,8 +14,9 @@ import pylatent
 from pylatent.kernels.backends.cuda import gpu_problem
 from pylatent.models.inference.precision import PRECISIONS, precision_context
 
-from . import report
-from .contest import (
+from .encoders import checked_errors, peer_runs
+from .extraction import checked_ways, example_rollouts, extractor, torch_scripts
+from .harness.contest import (
     COMPILED,
     CV_CUDA,
     DALI,
@@ -28,18 +29,17 @@ from .contest import (
     Contest,
     Scaled,
     Table,
-    fewer,
+    fewer_rounds,
     not_installed,
     tuned_contest,
 )
-from .encoders import checked_errors, peer_runs
-from .extraction import checked_ways, example_rollouts, extractor, torch_scripts
+from .harness.record import Results, new_section, save
+from .harness.runtimes import Runtimes
+from .harness.subjects import SUBJECTS, Subject, example_frames
+from .harness.threads import Setting
 from .preprocess import Shape, check_agreement, images_and_boxes, label
 from .preprocess_peers import MEAN, STD, Contenders, peer_ways
-from .record import Results, new_section, save
-from .runtimes import Runtimes
-from .subjects import SUBJECTS, Subject, example_frames
-from .threads import Setting
+from .reporting import report
 
 # Each moves 500 MB, ten times an H100's L2.
 SHAPES = ((32768, 32, 32, 3), (8192, 64, 64, 3), (512, 256, 256, 3))
@@ -82,7 +82,7 @@ def kernel(
 def encoder(
     subject: Subject, device: torch.device, precision: str, peers: Sequence[str], rounds: int
 ) -> Contest:
-    """Frames and latents stay on the device, so that the bus is left out."""
+    """Time an encoder with frames and latents on the device, so that the bus is left out."""
     dtype, _, tolerance, _ = PRECISIONS[precision]
     model, lowered = subject.model().to(device), subject.model().to(device, dtype)
     size = model.batch_size_on(device)
@@ -130,12 +130,12 @@ def measure(rounds: int) -> dict[str, Table]:
             for name, subject in SUBJECTS.items()
             for precision in ("fp32", "bf16")
         },
-        "gpu episodes": _extractions(device, fewer(rounds)),
+        "gpu episodes": _extractions(device, fewer_rounds(rounds)),
     }
 
 
 def main(out: Annotated[Path, typer.Option()], test_status: int | None = None) -> None:
-    """What needs no package but torch, and fits in a few minutes."""
+    """Run the GPU benchmarks that need no package but torch, in a few minutes."""
     if reason := gpu_problem():
         sys.exit(f"error: the GPU benchmarks cannot run: {reason}.")
     device, section = torch.device("cuda:0"), new_section(rounds=11)

@@ -14,18 +14,26 @@ from torch.utils.data import DataLoader
 from pylatent.images.fit import Frames
 from pylatent.models import Model
 
-from .contest import ORT, OURS, TORCHVISION, Table, fewer, not_installed, tuned_contest
 from .extraction import extractor
-from .runtimes import Runtimes
-from .subjects import SUBJECTS, example_frames
-from .threads import pool
+from .harness.contest import (
+    ORT,
+    OURS,
+    TORCHVISION,
+    Table,
+    fewer_rounds,
+    not_installed,
+    tuned_contest,
+)
+from .harness.runtimes import Runtimes
+from .harness.subjects import SUBJECTS, example_frames
+from .harness.threads import pool
 
 SCRIPT = "DataLoader script"
 _SAVED, _WANTED, _BATCH = (178, 218), (64, 64), 64
 
 
 def example_jpegs(folder: Path, count: int) -> None:
-    """With grain, since smooth pictures decode faster than photographs."""
+    """Write JPEGs with grain, since smooth pictures decode faster than photographs."""
     folder.mkdir(parents=True)
     grain = np.random.default_rng(0).normal(0, 4, (*_SAVED[::-1], 1))
     for number, frame in enumerate(example_frames(count)):
@@ -48,7 +56,7 @@ def data_loader_script(model: Model, workers: int, source: Path, out: Path) -> N
 
 
 def threaded_pipeline(encode: Callable[[Frames], Any], source: Path, out: Path) -> None:
-    """Each core decodes a batch and encodes it."""
+    """Decode and encode one batch per core."""
 
     def read(file: Path) -> Frames:
         with Image.open(file) as image:
@@ -86,5 +94,5 @@ def measure(rounds: int) -> dict[str, Table]:
                 expected = store["mu"][:], store["logvar"][:]
                 np.testing.assert_allclose([*saved.values()], expected, 0, 1e-4, err_msg=name)
             out.unlink()
-        contest = tuned_contest({OURS: ours, **ways}, count, fewer(rounds), absent)
+        contest = tuned_contest({OURS: ours, **ways}, count, fewer_rounds(rounds), absent)
     return {"images": {"Burgess": contest}}

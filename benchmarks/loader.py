@@ -16,7 +16,15 @@ from torch.utils.data import DataLoader, Dataset, RandomSampler
 
 import pylatent
 
-from .contest import KORNIA, TORCHVISION, Contest, Scaled, entrant, not_installed, tuned_contest
+from .harness.contest import (
+    KORNIA,
+    TORCHVISION,
+    Contest,
+    Scaled,
+    contender_of,
+    not_installed,
+    tuned_contest,
+)
 
 MEAN, STD = [0.4914, 0.4822, 0.4465], [0.247, 0.243, 0.261]
 OFFSET = torch.tensor(MEAN).view(3, 1, 1) * 255
@@ -67,7 +75,7 @@ def with_kornia(planes: torch.Tensor, count: int, crop: str) -> Batches:
 
 
 def hand_batched(planes: torch.Tensor, count: int) -> Batches:
-    """Bytes until the last step, and each crop one lookup in a view of all possible crops."""
+    """Augment bytes in plain torch. Each crop is one lookup in a view of all possible crops."""
     positions = torch.arange(SIDE)
     for rows in torch.randperm(len(planes))[:count].split(BATCH):
         size = len(rows)
@@ -83,7 +91,7 @@ def hand_batched(planes: torch.Tensor, count: int) -> Batches:
 
 
 def check(batches: Batches, images: torch.Tensor, count: int) -> None:
-    """Random results cannot be compared, so find the crop, mirror and box that give each."""
+    """Find the crop, mirror and box that give each image, as random results cannot be compared."""
     passed = iter(batches)
     x, rows = next(passed)
     seen = torch.cat([rows, *(later for _, later in passed)])
@@ -105,12 +113,12 @@ def check(batches: Batches, images: torch.Tensor, count: int) -> None:
 
 
 def epoch(rounds: int, quick: bool = False) -> Contest:
-    total, some = (1024, 256) if quick else (50_000, 4096)
+    total, part = (1024, 256) if quick else (50_000, 4096)
     images = torch.randint(1, 256, (total, SIDE, SIDE, 3), dtype=torch.uint8)
     planes = images.permute(0, 3, 1, 2).contiguous()
     transform = pylatent.Preprocess(MEAN, STD, CUTOUT, PADDING, True, cutout_inside=True)
     data = pylatent.open_dataset(images.numpy(), labels=np.arange(total))
-    counts = {"pylatent": total, "eager torch": 4 * some, KORNIA: some, TORCHVISION: some}
+    counts = {"pylatent": total, "eager torch": 4 * part, KORNIA: part, TORCHVISION: part}
     ways: dict[str, Callable[[], Batches]] = {
         "pylatent": pylatent.Loader(data, BATCH, transform, True, rank=0, world_size=1).__iter__,
         "eager torch": partial(hand_batched, planes, counts["eager torch"]),
@@ -118,14 +126,14 @@ def epoch(rounds: int, quick: bool = False) -> Contest:
     absent = not_installed([KORNIA, TORCHVISION])
     if KORNIA not in absent:
         for crop in "slice", "resample":
-            ways[f"{KORNIA}: {crop}"] = partial(with_kornia, planes, some, crop)
+            ways[f"{KORNIA}: {crop}"] = partial(with_kornia, planes, part, crop)
     if TORCHVISION not in absent:
-        ways |= _data_loaders(images, some, [0] if quick else [0, torch.get_num_threads()])
+        ways |= _data_loaders(images, part, [0] if quick else [0, torch.get_num_threads()])
     for name, way in ways.items():
-        check(way(), images, counts[entrant(name)])
+        check(way(), images, counts[contender_of(name)])
 
     passes = {
-        name: Scaled(partial(_run, way), total / counts[entrant(name)])
+        name: Scaled(partial(_run, way), total / counts[contender_of(name)])
         for name, way in ways.items()
     }
     return tuned_contest(passes, total, rounds, absent)

@@ -13,7 +13,7 @@ import pylatent
 from pylatent.common.tensors import CPU
 from pylatent.kernels import memory
 
-from .contest import (
+from .harness.contest import (
     COMPILED,
     EAGER,
     KORNIA,
@@ -22,14 +22,14 @@ from .contest import (
     TORCHVISION,
     Contest,
     Table,
-    fewer,
-    heats,
+    fewer_rounds,
     not_installed,
+    shortlist,
     tuned_contest,
 )
-from .limits import memory_limit
+from .harness.limits import memory_limit
+from .harness.subjects import ROOT
 from .preprocess_peers import GAIN, MEAN, OFFSET, STD, Contenders, peer_ways
-from .subjects import ROOT
 
 Shape = Sequence[int]
 
@@ -64,7 +64,7 @@ def checked_ways(shape: Shape, peers: Sequence[str]) -> Contenders:
 
 
 def _several_at_once(call: Callable[[], torch.Tensor]) -> list[torch.Tensor]:
-    """As in a program that keeps its results, and so leaves pylatent no memory to reuse."""
+    """Keep several results, which leaves pylatent no memory to reuse."""
     memory.release_idle_blocks()
     return [call() for _ in range(KEPT)]
 
@@ -73,7 +73,7 @@ def _batch(shape: Shape, rounds: int) -> dict[str, Contest]:
     ways, absent = checked_ways(shape, PEERS), not_installed(PEERS)
     out = ways[OURS]().clone()
     into = partial(ways[OURS], out=out)  # type: ignore[call-arg]
-    kept = {name: partial(_several_at_once, f) for name, f in heats(ways, rounds, 1)[0].items()}
+    kept = {name: partial(_several_at_once, f) for name, f in shortlist(ways, rounds, 1)[0].items()}
     results = {
         "fresh": tuned_contest(ways, shape[0], rounds, absent),
         "kept": tuned_contest(kept, KEPT * shape[0], min(rounds, 3), absent),
@@ -104,7 +104,7 @@ def _one_frame(rounds: int) -> Contest:
 
 
 def _with_huge_pages(rounds: int) -> Table:
-    """torch reads this setting once, so it takes a process of its own."""
+    """Measure with torch's huge pages, in a new process, as torch reads that setting once."""
     output = subprocess.check_output(
         [sys.executable, "-m", __name__, str(rounds)],
         env=os.environ | {"THP_MEM_ALLOC_ENABLE": "1"},
@@ -122,7 +122,7 @@ def measure(rounds: int) -> dict[str, Table]:
     batches = {label(shape): _batch(shape, rounds) for shape in _shapes(rounds)}
     return {
         **{key: {row: x[key] for row, x in batches.items()} for key in ("fresh", "kept", "out")},
-        "huge pages": _with_huge_pages(fewer(rounds)),
+        "huge pages": _with_huge_pages(fewer_rounds(rounds)),
         "one frame": {"64x64x3": _one_frame(rounds)},
     }
 

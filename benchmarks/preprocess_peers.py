@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from .contest import COMPILED, CV_CUDA, DALI, EAGER, KORNIA, OPENCV, TORCHVISION
+from .harness.contest import COMPILED, CV_CUDA, DALI, EAGER, KORNIA, OPENCV, TORCHVISION
 
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 OFFSET = torch.tensor(MEAN).view(3, 1, 1) * 255
@@ -54,7 +54,7 @@ def _compiled(images: torch.Tensor, boxes: torch.Tensor) -> Contenders:
 
 
 def _torchvision(images: torch.Tensor, boxes: torch.Tensor) -> Contenders:
-    """Its batched erasing gives all images one box, so that step alone goes an image at a time."""
+    """Use torchvision, erasing an image at a time: its batched erasing gives all one box."""
     from torchvision.transforms.v2 import functional
 
     listed, black = boxes.tolist(), images.new_zeros(())
@@ -86,7 +86,7 @@ def _kornia(images: torch.Tensor, boxes: torch.Tensor) -> Contenders:
 
 
 def _opencv(images: torch.Tensor, boxes: torch.Tensor) -> Contenders:
-    """A plane of the whole batch at a time, which is far faster than its blobFromImages."""
+    """Use OpenCV on one plane of the whole batch at a time, far faster than blobFromImages."""
     import cv2
 
     cv2.setNumThreads(torch.get_num_threads())
@@ -129,7 +129,7 @@ def _cv_cuda(images: torch.Tensor, boxes: torch.Tensor) -> Contenders:
     import cvcuda
 
     def packed(kind: Any, *columns: torch.Tensor) -> Any:
-        """torch has no such types, so it writes them through a plain view."""
+        """Make a tensor of a packed type, which torch lacks and so fills through a view."""
         values = torch.stack(columns, 1)
         tensor = cvcuda.Tensor((len(values),), kind, "N")
         plain = {"shape": tuple(values.shape), "typestr": "<i4", "strides": None}

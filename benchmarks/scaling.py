@@ -8,7 +8,9 @@ from tempfile import TemporaryDirectory
 import torch
 
 from . import preprocess
-from .contest import (
+from .encoders import as_in_extraction, as_users_call_it, checked_errors, peer_runs
+from .extraction import example_rollouts, extractor
+from .harness.contest import (
     EAGER,
     ENCODE,
     OPENCV,
@@ -18,20 +20,18 @@ from .contest import (
     Scaled,
     Table,
     Ways,
-    fewer,
+    fewer_rounds,
     not_installed,
     side_by_side,
 )
-from .encoders import as_in_extraction, as_users_call_it, checked_errors, peer_runs
-from .extraction import example_rollouts, extractor
-from .limits import fma_limit, memory_limit, multiply_adds
-from .runtimes import Runtimes
-from .subjects import SUBJECTS, example_frames
-from .threads import Setting
+from .harness.limits import fma_limit, memory_limit, multiply_adds
+from .harness.runtimes import Runtimes
+from .harness.subjects import SUBJECTS, example_frames
+from .harness.threads import Setting
 
 
 def _on_threads(ways: Ways, count: int, calls: int = 1) -> Ways:
-    """Several calls hide the cost of setting the count."""
+    """Limit each way to `count` threads. Several calls hide the cost of setting the count."""
 
     def limited(call: Callable[[], object]) -> None:
         before = torch.get_num_threads()
@@ -90,5 +90,5 @@ def measure(rounds: int) -> dict[str, Table]:
     runtimes = Runtimes(SUBJECTS["World Models"].model())
     size, sizes = (512, [4, 16, 128, 1024]) if rounds > 1 else (32, [4])
     with TemporaryDirectory() as scratch:
-        by_threads = _threads(runtimes, Path(scratch), size, fewer(rounds))
-    return by_threads | _sizes(runtimes, sizes, fewer(rounds))
+        by_threads = _threads(runtimes, Path(scratch), size, fewer_rounds(rounds))
+    return by_threads | _sizes(runtimes, sizes, fewer_rounds(rounds))

@@ -10,11 +10,13 @@ import torch
 from helpers import ROOT
 from PIL import Image
 
-from benchmarks import chart, contest, encoders, gpu, publish, record, report, targets, timing
-from benchmarks.contest import EAGER, LIMIT, ORT, OURS
-from benchmarks.runtimes import Runtimes
-from benchmarks.standings import seconds_of
-from benchmarks.subjects import SUBJECTS, example_frames
+from benchmarks import encoders, gpu, publish
+from benchmarks.harness import contest, record, timing
+from benchmarks.harness.contest import EAGER, LIMIT, ORT, OURS
+from benchmarks.harness.runtimes import Runtimes
+from benchmarks.harness.standings import seconds_of
+from benchmarks.harness.subjects import SUBJECTS, example_frames
+from benchmarks.reporting import chart, report, targets
 
 CPU = torch.device("cpu")
 
@@ -88,10 +90,10 @@ def test_a_contender_that_disagrees_is_refused(spoil):
 
 
 def test_bfloat16_is_raced_in_bfloat16_and_a_peer_without_it_is_absent():
-    subject = SUBJECTS["Burgess"]._replace(batch_sizes=(1,), frames_a_core=1)
+    subject = SUBJECTS["Burgess"]._replace(batch_sizes=(1,), frames_per_core=1)
     runtimes = Runtimes(subject.model(), torch.bfloat16)
     result = encoders.batches(subject, runtimes, [EAGER, ORT], rounds=1)
-    assert {*map(contest.entrant, result["times"])} == {OURS, EAGER}
+    assert {*map(contest.contender_of, result["times"])} == {OURS, EAGER}
     assert "bfloat16" in result["absent"][ORT]
     assert min(result["errors"].values()) > 1e-4
 
@@ -108,7 +110,10 @@ def test_a_peer_that_is_not_installed_is_shown_as_absent(monkeypatch):
 def test_targets_and_losses_are_judged_against_the_best_way_of_the_best_peer():
     seconds = {OURS: 1, "model.encode": 4, EAGER: 1.5, f"{ORT}: a": 9, f"{ORT}: b": 3, LIMIT: 0.1}
     tables = {"float32": {"Burgess": timed(seconds | {"OpenVINO": 5})}}
-    judged = [(one.ours, one.peer, one.ratio, one.goal) for one in targets.verdicts(tables)]
+    judged = [
+        (verdict.ours, verdict.peer, verdict.ratio, verdict.goal)
+        for verdict in targets.verdicts(tables)
+    ]
     assert judged == [(OURS, ORT, 3, 2), ("model.encode", ORT, 0.75, 2)]
     assert [loss[2:5] for loss in targets.losses(tables)] == [("model.encode", EAGER, 0.375)]
 
@@ -134,7 +139,7 @@ def test_the_gpu_benchmarks_run_on_a_cpu_without_the_peers_packages(monkeypatch)
         "gpu encoders": {"Burgess": encoder},
         "gpu episodes": {"few": gpu.extraction(CPU, 2, 5, ["bf16"], 1)},
     }
-    peers = [(one.peer, one.ratio is not None) for one in targets.verdicts(tables)]
+    peers = [(verdict.peer, verdict.ratio is not None) for verdict in targets.verdicts(tables)]
     assert peers == [(LIMIT, 1), (EAGER, 1), ("torch.compile", 0), *[("research script", 1)] * 2]
     assert "Absent (not installed): DALI." in page_of(tables)
     assert min(encoder["errors"].values()) > 1e-4
@@ -148,6 +153,16 @@ def test_the_docs_and_the_chart_show_the_committed_results():
         assert picture.info["Description"] == json.dumps(chart.contents(record.all_tables(results)))
 
 
+def test_each_job_that_a_peer_wins_is_told_once_with_its_larger_loss():
+    section = record.new_section(2)
+    section["tables"]["float32"] = {"FCN5": timed({OURS: 5, "model.encode": 8, EAGER: 4})}
+    section["tables"]["loader"] = {"a": timed({OURS: 5, EAGER: 4}), "b": timed({OURS: 1, EAGER: 4})}
+    assert publish.losses({"section": section}).splitlines() == [
+        "- Encoding batches with FCN5: 0.50x the speed of eager torch.",
+        "- Training loader (a): 0.80x the speed of eager torch.",
+    ]
+
+
 def test_a_billion_images_are_sized_from_the_rate_of_one_core():
     section = record.new_section(2)
     section["hardware"]["threads"] = 2
@@ -157,9 +172,12 @@ def test_a_billion_images_are_sized_from_the_rate_of_one_core():
 
 def test_publishing_changes_only_what_is_generated_and_refuses_a_quick_run(tmp_path):
     (tmp_path / "docs").mkdir()
-    pages = [tmp_path / "README.md", tmp_path / "docs/performance.md"]
+    names = "performance", "benchmark-results"
+    pages = [tmp_path / "README.md", *(tmp_path / f"docs/{name}.md" for name in names)]
+    block = f"{publish.BEGIN}stale\n{publish.END}\n"
     for page in *pages, tmp_path / "docs/sizing.md":
-        page.write_text(f"before\n{publish.BEGIN}stale\n{publish.END}\nafter\n")
+        blocks = f"{block}between\n{block}" if page.stem == "performance" else block
+        page.write_text(f"before\n{blocks}after\n")
     results = {name: record.new_section(2) for name in publish.SECTIONS}
     results["loader"]["rounds"] = 1
     with pytest.raises(SystemExit, match="no timings of loader"):
@@ -177,5 +195,8 @@ def test_publishing_changes_only_what_is_generated_and_refuses_a_quick_run(tmp_p
         assert "stale" not in text
         assert "| 1,000,000 " in text
         assert "**7.0x**" in text
+    assert f"{publish.END}\nbetween\n{publish.BEGIN}No peer was faster" in pages[1].read_text(
+        "utf-8"
+    )
     with Image.open(tmp_path / publish.CHART) as picture:
         assert "1,000,000" in picture.info["Description"]

@@ -15,6 +15,7 @@ ENCODE = "model.encode"
 LIMIT = "limit"  # the least time that the job could take
 EAGER, COMPILED, ORT, OPENVINO = "eager torch", "torch.compile", "ONNX Runtime", "OpenVINO"
 TORCHVISION, KORNIA, OPENCV, DALI, CV_CUDA = "torchvision v2", "Kornia", "OpenCV", "DALI", "CV-CUDA"
+RESEARCH = "research script"
 _MODULES = {
     CV_CUDA: "cvcuda",
     DALI: "nvidia.dali",
@@ -31,6 +32,8 @@ Call = TypeVar("Call", bound=Callable[[], object])
 
 
 class Contest(TypedDict):
+    """The timings of one job, as the JSON holds them."""
+
     items: int  # images in the job
     times: Race
     absent: dict[str, str]  # who could not take part, and why
@@ -56,34 +59,37 @@ class Scaled:
 
 
 def not_installed(peers: Iterable[str]) -> dict[str, str]:
+    """Return the peers whose packages are missing, as a contest's `absent`."""
+
     def found(module: str) -> bool:
         return bool(find_spec(module.partition(".")[0]) and find_spec(module))
 
     return {peer: "not installed" for peer in peers if not found(_MODULES.get(peer, "torch"))}
 
 
-def entrant(name: str) -> str:
+def contender_of(name: str) -> str:
+    """Return the "name" of "name: way"."""
     return name.partition(":")[0]
 
 
-def heats(
+def shortlist(
     ways: Mapping[str, Call], rounds: int, keep: int
 ) -> tuple[dict[str, Call], dict[str, float]]:
-    """Each contender's `keep` fastest ways, and the times that chose them."""
+    """Return each contender's `keep` fastest ways, and the times that chose them."""
     rivals = {
         name: call
         for name, call in ways.items()
-        if sum(entrant(other) == entrant(name) for other in ways) > keep
+        if sum(contender_of(other) == contender_of(name) for other in ways) > keep
     }
     # The lower quartile, because noise only ever adds time.
     seconds = {
-        name: timing["low"] for name, timing in _times(rivals, min(fewer(rounds), 3)).items()
+        name: timing["low"] for name, timing in _times(rivals, min(fewer_rounds(rounds), 3)).items()
     }
     ranked = sorted(seconds, key=seconds.__getitem__)
     beaten = {
         name
-        for contender in map(entrant, ranked)
-        for name in [way for way in ranked if entrant(way) == contender][keep:]
+        for contender in map(contender_of, ranked)
+        for name in [way for way in ranked if contender_of(way) == contender][keep:]
     }
     return {name: call for name, call in ways.items() if name not in beaten}, seconds
 
@@ -91,7 +97,7 @@ def heats(
 def side_by_side(
     rows: Mapping[str, tuple[Ways, int]], rounds: int, absent: dict[str, str]
 ) -> Table:
-    """Contests, each given as its ways and its items, in one race. A shared call is timed once."""
+    """Time several jobs, each as its ways and its items, together. A shared call is timed once."""
 
     def scaled(call: Callable[[], object]) -> Scaled:
         return call if isinstance(call, Scaled) else Scaled(call, 1)
@@ -114,8 +120,8 @@ def side_by_side(
 
 
 def tuned_contest(ways: Ways, items: int, rounds: int, absent: dict[str, str]) -> Contest:
-    """Two ways of each contender reach the final, in case noise misjudged a heat."""
-    finalists, seconds = heats(ways, rounds, keep=2)
+    """Time a job with each contender's two fastest ways, in case noise misjudged the fastest."""
+    finalists, seconds = shortlist(ways, rounds, keep=2)
     return Contest(items=items, times=_times(finalists, rounds), absent=dict(absent), heats=seconds)
 
 
@@ -123,6 +129,6 @@ def _times(ways: Ways, rounds: int) -> Race:
     return side_by_side({"": (ways, 0)}, rounds, {})[""]["times"]
 
 
-def fewer(rounds: int) -> int:
-    """The rounds for a slow contest."""
+def fewer_rounds(rounds: int) -> int:
+    """Return the number of rounds for a slow contest."""
     return max(rounds // 2, min(rounds, 2))

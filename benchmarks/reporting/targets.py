@@ -3,17 +3,26 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from .contest import COMPILED, EAGER, KORNIA, LIMIT, OPENVINO, ORT, TORCHVISION, Table
-from .extraction import RESEARCH
-from .standings import best_way, contenders, fastest, speed_up
-from .subjects import VAES
+from ..harness.contest import (
+    COMPILED,
+    EAGER,
+    KORNIA,
+    LIMIT,
+    OPENVINO,
+    ORT,
+    RESEARCH,
+    TORCHVISION,
+    Table,
+)
+from ..harness.standings import best_way, contenders, fastest, speed_up
+from ..harness.subjects import VAES
 
 MAX_ERROR = 1e-5  # of the VAEs in float32, from float64
 _RUNTIMES = COMPILED, ORT, OPENVINO
 
 
 class Target(NamedTuple):
-    """For each form of pylatent in a table."""
+    """A speed-up that each form of pylatent in a table should reach."""
 
     table: str
     peers: tuple[str, ...]  # the fastest counts
@@ -22,6 +31,8 @@ class Target(NamedTuple):
 
 
 class Verdict(NamedTuple):
+    """A measured speed-up, beside its goal."""
+
     table: str
     row: str
     ours: str
@@ -48,6 +59,7 @@ TARGETS = (
 
 
 def verdicts(tables: Mapping[str, Table]) -> Iterator[Verdict]:
+    """Judge each target that applies to these tables."""
     for target in TARGETS:
         for row, contest in tables.get(target.table, {}).items():
             peer = fastest(contest, target.peers)
@@ -57,7 +69,7 @@ def verdicts(tables: Mapping[str, Table]) -> Iterator[Verdict]:
 
 
 def vae_errors(tables: Mapping[str, Table]) -> dict[str, float]:
-    """The largest that pylatent made with each."""
+    """Return pylatent's largest float32 error on each small VAE."""
     return {
         row: max(contest["errors"][ours] for ours in contenders(contest)[0])
         for row, contest in tables.get("float32", {}).items()
@@ -66,7 +78,7 @@ def vae_errors(tables: Mapping[str, Table]) -> dict[str, float]:
 
 
 def losses(tables: Mapping[str, Table]) -> Iterator[Verdict]:
-    """Every contest in which any peer was faster than any form of pylatent."""
+    """Yield every contest in which any peer was faster than any form of pylatent."""
     for key, table in tables.items():
         for row, contest in table.items():
             forms, peers = contenders(contest)

@@ -13,18 +13,20 @@ from pylatent.models import FCN5, Model, TaskonomyEncoder
 from pylatent.models.zoo.burgess import BurgessVAE
 from pylatent.models.zoo.world_models import WorldModelsVAE
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples/rollouts"
 
 
 class Subject(NamedTuple):
+    """A model to measure, and how much work each timed call gives it."""
+
     network: Callable[[], Model]
     batch_sizes: tuple[int, ...]  # for the peers to choose from
-    frames_a_core: int  # in each timed call; the batch sizes divide it
+    frames_per_core: int  # in each timed call; the batch sizes divide it
     slow: bool = False  # runs fewer rounds
 
     def model(self) -> Model:
-        """Random weights, large enough that the latents depend on the pixels."""
+        """Build it with random weights, large enough that the latents depend on the pixels."""
         torch.manual_seed(0)
         model = self.network().freeze()
         for weight in model.parameters():
@@ -43,7 +45,7 @@ SUBJECTS = {
 
 
 def example_frames(count: int, model: Model | None = None) -> Frames:
-    """CarRacing frames, repeated to that count, at the model's size."""
+    """Return CarRacing frames, repeated to that count, at the model's size."""
     frames = pylatent.open_dataset(EXAMPLES)[:count]
     fitted = model.input.fitting.apply(frames) if model else frames
     return fitted[np.arange(count) % len(fitted)]

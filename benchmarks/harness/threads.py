@@ -22,7 +22,7 @@ class Setting(NamedTuple):
 
     def __str__(self) -> str:
         if self.workers > 1:
-            return f"batch {self.batch}, a thread a core"
+            return f"batch {self.batch}, one batch per core"
         return f"batch {self.batch}, {'intra-op' if self.threads > 1 else 'one thread'}"
 
     def split(self, frames: Frames) -> list[Frames]:
@@ -35,12 +35,13 @@ def pool(workers: int) -> ThreadPoolExecutor:
 
 
 def in_batches(step: Callable[[Frames], T], setting: Setting) -> Callable[[Frames], list[T]]:
+    """Return a function that runs `step` on batches of its frames, as `setting` says."""
     spread = pool(setting.workers).map if setting.workers > 1 else map
     return lambda frames: list(spread(step, setting.split(frames)))
 
 
 def in_torch_batches(step: Callable[[Frames], T], setting: Setting) -> Callable[[Frames], list[T]]:
-    """Setting torch's thread count empties its caches, so one thread means a thread of its own."""
+    """Like `in_batches`. One thread is a thread apart, as setting torch's count empties caches."""
     run = in_batches(step, setting)
     if setting.workers == setting.threads == 1 < torch.get_num_threads():
         return lambda frames: pool(1).submit(run, frames).result()

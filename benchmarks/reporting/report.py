@@ -3,14 +3,24 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from ..harness.contest import LIMIT, OURS, Contest, Table
+from ..harness.record import Results, all_tables
+from ..harness.standings import (
+    best_of,
+    best_way,
+    contenders,
+    fastest,
+    rate_of,
+    seconds_of,
+    speed_up,
+)
+from ..harness.timing import Timing
 from . import targets
-from .contest import LIMIT, OURS, Contest, Table
-from .record import Results, all_tables
-from .standings import best_of, best_way, contenders, fastest, rate_of, seconds_of, speed_up
-from .timing import Timing
 
 
-class Layout(NamedTuple):
+class TableFormat(NamedTuple):
+    """How a table of results is titled and what its cells show."""
+
     title: str
     rows: str  # the first column's heading
     unit: str  # "call" or "frame" for the time of one, or what a rate counts
@@ -18,36 +28,43 @@ class Layout(NamedTuple):
 
 
 _FILL, _FMA = "writing alone", "FMA peak"
-LAYOUTS = {
-    "float32": Layout("Encoders in float32", "Model", "frames/s", _FMA),
-    "single frames": Layout("Encoders on a single frame", "Model", "frame"),
-    "bfloat16": Layout("Encoders in bfloat16", "Model", "frames/s"),
-    "episodes": Layout("Extracting episodes", "Model, source", "frames/s", "our encoder alone"),
-    "images": Layout("Extracting a folder of JPEGs", "Model", "images/s"),
-    "loader": Layout("Training loader", "Data", "images/s"),
-    "fresh": Layout("Kernel, each result dropped", "Batch", "call"),
-    "huge pages": Layout("Kernel, with huge pages for torch", "Batch", "call"),
-    "kept": Layout("Kernel, eight results kept", "Batch", "call"),
-    "out": Layout("Kernel, with `out=`", "Batch", "call", _FILL),
-    "one frame": Layout("Kernel on one frame, without cutout", "Frame", "call"),
-    "kernel by threads": Layout("Kernel by threads", "Threads", "images/s", _FILL),
-    "encoder by threads": Layout("World Models encoder by threads", "Threads", "frames/s", _FMA),
-    "extraction by threads": Layout("World Models extraction by threads", "Threads", "frames/s"),
-    "kernel by size": Layout("Kernel by data size", "Images", "images/s", _FILL),
-    "encoder by size": Layout("World Models encoder by data size", "Frames", "frames/s"),
-    "gpu kernels": Layout("Kernels on a GPU", "Batch", "call", "a copy"),
-    "gpu encoders": Layout("Encoders on a GPU", "Model", "frames/s"),
-    "gpu episodes": Layout("Extracting episodes on a GPU", "Model", "frames/s"),
+FORMATS = {
+    "float32": TableFormat("Encoders in float32", "Model", "frames/s", _FMA),
+    "single frames": TableFormat("Encoders on a single frame", "Model", "frame"),
+    "bfloat16": TableFormat("Encoders in bfloat16", "Model", "frames/s"),
+    "episodes": TableFormat(
+        "Extracting episodes", "Model, source", "frames/s", "our encoder alone"
+    ),
+    "images": TableFormat("Extracting a folder of JPEGs", "Model", "images/s"),
+    "loader": TableFormat("Training loader", "Data", "images/s"),
+    "fresh": TableFormat("Kernel, each result dropped", "Batch", "call"),
+    "huge pages": TableFormat("Kernel, with huge pages for torch", "Batch", "call"),
+    "kept": TableFormat("Kernel, eight results kept", "Batch", "call"),
+    "out": TableFormat("Kernel, with `out=`", "Batch", "call", _FILL),
+    "one frame": TableFormat("Kernel on one frame, without cutout", "Frame", "call"),
+    "kernel by threads": TableFormat("Kernel by threads", "Threads", "images/s", _FILL),
+    "encoder by threads": TableFormat(
+        "World Models encoder by threads", "Threads", "frames/s", _FMA
+    ),
+    "extraction by threads": TableFormat(
+        "World Models extraction by threads", "Threads", "frames/s"
+    ),
+    "kernel by size": TableFormat("Kernel by data size", "Images", "images/s", _FILL),
+    "encoder by size": TableFormat("World Models encoder by data size", "Frames", "frames/s"),
+    "gpu kernels": TableFormat("Kernels on a GPU", "Batch", "call", "a copy"),
+    "gpu encoders": TableFormat("Encoders on a GPU", "Model", "frames/s"),
+    "gpu episodes": TableFormat("Extracting episodes on a GPU", "Model", "frames/s"),
 }
 
 
 def page(results: Results) -> str:
+    """Render every table of a run."""
     tables = all_tables(results)
     parts = ["## Targets", *_targets(tables), "## Where pylatent loses", _losses(tables)]
     parts.append("## Results")
-    for key, layout in LAYOUTS.items():
+    for key, form in FORMATS.items():
         if key in tables:
-            parts += [f"### {layout.title}", *_results(tables[key], layout)]
+            parts += [f"### {form.title}", *_results(tables[key], form)]
     if "float32" in tables:
         parts += ["### Arithmetic of the float32 encoders", _arithmetic(tables["float32"])]
     if settings := list(_settings(tables)):
@@ -57,31 +74,33 @@ def page(results: Results) -> str:
 
 
 def rate(contest: Contest, contender: str) -> str:
+    """Format a contender's items per second, to three digits."""
     value = rate_of(contest, contender)
     return f"{float(f'{value:.3g}'):,.{0 if value >= 100 else 1}f}"
 
 
 def times(ratio: float) -> str:
+    """Format a ratio, as in 2.13x."""
     return f"{ratio:.{0 if ratio >= 30 else 1 if ratio >= 3 else 2}f}x"
 
 
-def _results(table: Table, layout: Layout) -> Iterator[str]:
+def _results(table: Table, form: TableFormat) -> Iterator[str]:
     contests = table.values()
     ours, peers = (
         list(dict.fromkeys(name for contest in contests for name in contenders(contest)[side]))
         for side in (0, 1)
     )
     names = ours + peers + [LIMIT] * any(best_way(x["times"], LIMIT) for x in contests)
-    counted = layout.unit.endswith("/s")
-    header = [layout.rows, *(layout.limit if name == LIMIT else name for name in names)]
+    counted = form.unit.endswith("/s")
+    header = [form.rows, *(form.limit if name == LIMIT else name for name in names)]
     rows = (
-        [row, *(_cell(contest, name, ours[0], name in peers, layout.unit) for name in names)]
+        [row, *(_cell(contest, name, ours[0], name in peers, form.unit) for name in names)]
         for row, contest in table.items()
     )
     if counted and any(contest["times"] for contest in contests):
         sizes = sorted({contest["items"] for contest in contests})
         listed = " or ".join(f"{size:,}" for size in sizes)
-        yield f"In {layout.unit}, timed on {listed} {layout.unit.removesuffix('/s')}."
+        yield f"In {form.unit}, timed on {listed} {form.unit.removesuffix('/s')}."
     yield markdown_table(header, rows)
     absent = {name: why for contest in contests for name, why in contest["absent"].items()}
     for why in dict.fromkeys(absent.values()):
@@ -114,16 +133,20 @@ def _duration(seconds: float) -> str:
 
 
 def _case(verdict: targets.Verdict) -> list[str]:
-    layout = LAYOUTS[verdict.table]
-    peer = layout.limit if verdict.peer == LIMIT else verdict.peer
-    return [layout.title, verdict.row, verdict.ours, peer]
+    form = FORMATS[verdict.table]
+    peer = form.limit if verdict.peer == LIMIT else verdict.peer
+    return [form.title, verdict.row, verdict.ours, peer]
 
 
 def _targets(tables: Mapping[str, Table]) -> Iterator[str]:
     rows = []
-    for one in targets.verdicts(tables):
-        outcome = [times(one.ratio), _met(one.ratio >= one.goal)] if one.ratio else ["absent", "-"]
-        rows.append([*_case(one), times(one.goal), *outcome])
+    for verdict in targets.verdicts(tables):
+        outcome = (
+            [times(verdict.ratio), _met(verdict.ratio >= verdict.goal)]
+            if verdict.ratio
+            else ["absent", "-"]
+        )
+        rows.append([*_case(verdict), times(verdict.goal), *outcome])
     for model, error in targets.vae_errors(tables).items():
         figures = f"{targets.MAX_ERROR:.0e}", f"{error:.0e}", _met(error < targets.MAX_ERROR)
         rows.append(["Error in float32", model, OURS, "float64", *figures])
@@ -137,7 +160,7 @@ def _met(met: bool) -> str:
 
 def _losses(tables: Mapping[str, Table]) -> str:
     rows = [[*_case(loss), times(loss.ratio or 0)] for loss in targets.losses(tables)]
-    header = ["Table", "Case", "Ours", "Fastest peer", "Our speed over its"]
+    header = ["Table", "Case", "Ours", "Fastest peer", "Our speed / the peer's"]
     return markdown_table(header, rows) if rows else "Nowhere in these results."
 
 
@@ -147,19 +170,19 @@ def _arithmetic(table: Table) -> str:
         peer = fastest(contest, contenders(contest)[1])
         if not peer or LIMIT not in contest["times"]:
             continue
-        plain, fewer = contest["multiply_adds"], contest.get("our_multiply_adds")
+        plain, ours = contest["multiply_adds"], contest.get("our_multiply_adds")
         errors = (contest["errors"][best_way(contest["times"], x) or x] for x in (OURS, peer))
         rows.append([
             row,
             f"{2 * plain / seconds_of(contest, LIMIT) / 1e9:,.0f} GFLOP/s",
             f"{plain / contest['items'] / 1e6:,.1f} M",
-            f"{fewer / contest['items'] / 1e6:,.1f} M" if fewer else "not counted",
-            f"{speed_up(contest, OURS, LIMIT) * fewer / plain:.0%}" if fewer else "-",
+            f"{ours / contest['items'] / 1e6:,.1f} M" if ours else "not counted",
+            f"{speed_up(contest, OURS, LIMIT) * ours / plain:.0%}" if ours else "-",
             f"{speed_up(contest, peer, LIMIT):.0%}",
             *(f"{error:.0e}" for error in errors),
         ])  # fmt: skip
     header = [
-        "Model", _FMA, "Plain multiply-adds a frame", "Ours", "Our use of the peak",
+        "Model", _FMA, "Plain multiply-adds per frame", "Ours", "Our use of the peak",
         "The fastest peer's", "Our error", "The fastest peer's",
     ]  # fmt: skip
     return markdown_table(header, rows)
@@ -173,7 +196,7 @@ def _settings(tables: Mapping[str, Table]) -> Iterator[list[str]]:
                 tried = sum(way.startswith(f"{peer}:") for way in ways)
                 if tried > 1:
                     best = str(best_way(contest["times"], peer)).partition(": ")[2]
-                    yield [LAYOUTS[key].title, row, peer, best, str(tried)]
+                    yield [FORMATS[key].title, row, peer, best, str(tried)]
 
 
 def _provenance(results: Results) -> Iterator[str]:

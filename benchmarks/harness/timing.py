@@ -6,7 +6,7 @@ from typing import TypedDict, TypeVar
 
 import numpy as np
 
-_SECONDS_A_TURN = 0.05
+_SECONDS_PER_TURN = 0.05
 # Longer than a scheduler tick, which is when a running thread's CPU time is counted.
 _IDLE_SECONDS = 0.012
 
@@ -14,7 +14,7 @@ Name = TypeVar("Name")
 
 
 class Timing(TypedDict):
-    """Seconds a call: the median over rounds, and the quartiles."""
+    """Seconds per call: the median over rounds, and the quartiles."""
 
     median: float
     low: float
@@ -24,7 +24,7 @@ class Timing(TypedDict):
 def race(
     contenders: Mapping[Name, Callable[[], object]], rounds: int, warm_up: bool = True
 ) -> dict[Name, Timing]:
-    """A race of one round only shows that all run: each is called once."""
+    """Time the contenders in turns. With one round, only call each once, to see that it runs."""
     if rounds == 1:
         return {name: _summary([_turn(call, 0)]) for name, call in contenders.items()}
     samples: dict[Name, list[float]] = {name: [] for name in contenders}
@@ -33,13 +33,13 @@ def race(
             wait_until_idle()
             seconds = _turn(call, 0)
             # A short call first puts the cache and the allocator in this contender's steady state.
-            again = warm_up and seconds < _SECONDS_A_TURN
-            samples[name].append(_turn(call, _SECONDS_A_TURN) if again else seconds)
+            again = warm_up and seconds < _SECONDS_PER_TURN
+            samples[name].append(_turn(call, _SECONDS_PER_TURN) if again else seconds)
     return {name: _summary(seconds) for name, seconds in samples.items()}
 
 
 def wait_until_idle() -> None:
-    """A runtime's threads spin after a call, which speeds its next one and would slow a rival's."""
+    """Wait for a runtime's threads to stop spinning, which would slow the next contender."""
     for _ in range(500):
         before = time.process_time()
         time.sleep(_IDLE_SECONDS)

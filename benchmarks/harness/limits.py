@@ -16,12 +16,12 @@ _FMA_ROUNDS = 5_000_000  # some milliseconds
 
 
 def memory_limit(out: torch.Tensor) -> Ways:
-    """Writing the result, and reading nothing."""
+    """Return calls that write the result and read nothing."""
     return {f"{LIMIT}: fill": partial(out.fill_, 1.5), f"{LIMIT}: zero": out.zero_}
 
 
 def fma_limit(multiply_adds: int, cores: int) -> Ways:
-    """That many float32 multiply-adds, on registers alone. Nothing on a CPU without them."""
+    """Return a call that does so many float32 multiply-adds in registers, if the CPU has FMA."""
     if not INSTRUCTION_SETS:
         return {}
 
@@ -32,7 +32,7 @@ def fma_limit(multiply_adds: int, cores: int) -> Ways:
 
 
 def multiply_adds(model: Model) -> int:
-    """For one frame, in plain convolutions and matrix products."""
+    """Count the multiply-adds of one frame, in plain convolutions and matrix products."""
     height, width, channels = model.input.shape
     with FlopCounterMode(display=False) as counter:
         model(torch.zeros(1, channels, height, width))

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from .contest import Table
+from ..harness.contest import Table
+from ..harness.standings import best_way, contenders, rate_of
+from ..harness.subjects import SUBJECTS
 from .report import rate
-from .standings import best_way, contenders, rate_of
-from .subjects import SUBJECTS
 
 # A title, a table and a row.
 _PANELS = (
@@ -25,6 +25,7 @@ Bars = list[tuple[str, float, str, bool]]
 
 
 def contents(tables: Mapping[str, Table]) -> dict[str, Bars]:
+    """Return each panel's bars, by its title."""
     panels = {}
     for title, key, row in _PANELS:
         if contest := tables.get(key, {}).get(row):
@@ -39,7 +40,7 @@ def contents(tables: Mapping[str, Table]) -> dict[str, Bars]:
 
 
 def draw(tables: Mapping[str, Table], file: Path) -> None:
-    """The PNG's description holds what it shows, which lets a test tell if it is stale."""
+    """Save the chart. Its description holds what it shows, so a test can tell if it is stale."""
     panels = contents(tables)
     rows = (len(panels) + 1) // 2
     figure = Figure((10, 0.4 + 2.1 * rows))

@@ -47,7 +47,7 @@ class FromBytes(torch.nn.Module):
 
 @cache
 def _openvino_core() -> Any:
-    """Each sets a signal stack, so freeing several out of order crashes the next signal."""
+    """Return the one Core. Each sets a signal stack, so freeing two out of order can crash."""
     import openvino
 
     return openvino.Core()
@@ -67,11 +67,11 @@ class Runtimes:
         }
         self.absent = not_installed(self.makers)
         self.absent |= {
-            x: why for x in self.makers if x not in self.absent and (why := self._lack(x))
+            x: why for x in self.makers if x not in self.absent and (why := self._why_absent(x))
         }
         self._compiled: dict[int, Callable[..., Any]] = {}
 
-    def _lack(self, peer: str) -> str | None:
+    def _why_absent(self, peer: str) -> str | None:
         if peer == ORT and self.dtype != torch.float32:
             return "its CPU convolutions have no bfloat16"
         if peer == OPENVINO and self.dtype != torch.float32:
@@ -80,7 +80,7 @@ class Runtimes:
         return None
 
     def compiled(self, setting: Setting) -> Run:
-        """Frozen, for one batch size. With no guards, one compilation serves any thread count."""
+        """Compile frozen, for one batch size. With no guards, that serves any thread count."""
         if setting.batch not in self._compiled:
             # Code of its own, or the unguarded graph of another batch size would be reused.
             def forward(frames: torch.Tensor) -> Any:
@@ -98,7 +98,7 @@ class Runtimes:
         return self.network.run(setting, self._compiled[setting.batch])
 
     def session(self, threads: int, batch: int | None = None) -> Callable[[Frames], list[Any]]:
-        """ONNX Runtime, for one batch size or for any. Threads may share it."""
+        """Open an ONNX Runtime session, for one batch size or for any. Threads may share it."""
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
