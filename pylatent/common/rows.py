@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from enum import IntEnum
 from typing import Any, overload
 
 import numpy as np
@@ -13,6 +14,20 @@ Int64s = npt.NDArray[np.int64]
 Rows = int | slice | Sequence[int] | npt.NDArray[Any]
 
 
+class Kind(IntEnum):
+    """What an input's rows are. Stores hold these numbers."""
+
+    NUMBERED = 0  # the rows of an array or of a file of records
+    EPISODE = 1  # frames that follow each other in time, and are stored all or not at all
+    FILES = 2  # image files, each of which is stored under its own path
+    NAMED = 3  # the members of an archive
+
+
+def row_id(path: str, name: str | int | None) -> str:
+    """Return a row's id, from its file's path and its name or number in that file, if any."""
+    return path if name is None else f"{path}:{name}"
+
+
 def natural_order(path: str) -> tuple[list[list[str | int]], str]:
     """Sort key for source order: a folder at a time, 2 before 10."""
     parts = (re.split(r"([0-9]+)", part) for part in path.split("/"))
@@ -20,7 +35,7 @@ def natural_order(path: str) -> tuple[list[list[str | int]], str]:
 
 
 def row_numbers(rows: Rows, length: int) -> Int64s:
-    """An integer, slice, list or mask as positions from 0, in an array of the same shape."""
+    """Turn an integer, slice, list or mask into row numbers, in an array of the same shape."""
     if isinstance(rows, slice):
         return np.arange(*rows.indices(length))
     numbers = np.asarray(rows)
@@ -38,7 +53,7 @@ def row_numbers(rows: Rows, length: int) -> Int64s:
 
 
 def grouped(keys: Int64s) -> Iterator[tuple[int, Int64s]]:
-    """Each distinct key, rising, with the places where it stands."""
+    """Yield each distinct key, in increasing order, with the positions that have it."""
     order = np.argsort(keys, kind="stable")
     for places in np.split(order, np.flatnonzero(np.diff(keys[order])) + 1):
         if len(places):
@@ -46,7 +61,7 @@ def grouped(keys: Int64s) -> Iterator[tuple[int, Int64s]]:
 
 
 def by_owner(numbers: Int64s, starts: Int64s) -> Iterator[tuple[int, Int64s, Int64s]]:
-    """Group rows by the range that holds them: its number, their places, their offsets in it."""
+    """Group rows by the range that holds them: its number, their positions, their offsets."""
     for owner, places in grouped(np.searchsorted(starts, numbers, "right") - 1):
         yield owner, places, numbers[places] - starts[owner]
 

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
-from itertools import islice
 from typing import Self, TypeVar, cast
 
 import torch
@@ -130,24 +129,3 @@ def serial_if_forked() -> Iterator[None]:
     finally:
         if threads > 1:
             torch.set_num_threads(threads)
-
-
-@contextmanager
-def thread_pool(
-    stage: str, threads: int, initializer: Callable[[], None] | None = None
-) -> Iterator[ThreadPoolExecutor]:
-    """On the way out, work that has not begun is dropped, so that Ctrl-C is prompt."""
-    pool = ThreadPoolExecutor(threads, f"pylatent-{stage}", initializer)
-    try:
-        yield pool
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def results_in_order(futures: Iterable[Future[T]], ahead: int) -> Iterator[T]:
-    """`futures` submits as it is iterated, and is kept `ahead` items in front."""
-    futures = iter(futures)
-    pending = deque(islice(futures, ahead))
-    while pending:
-        pending.extend(islice(futures, 1))
-        yield pending.popleft().result()

@@ -1,161 +1,106 @@
-"""What all formats share whose files hold many encoded images."""
+"""The input for formats whose files hold many encoded images."""
 
 import io
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
-from pathlib import Path
+from contextlib import contextmanager
 from typing import IO
 
-import numpy as np
-
 from ..common.rows import Int64s
-from ..common.threads import parallel_map
-from ..errors import PylatentError
+from ..images.batch import Encoded
 from ..images.codecs.bitmap import BadImage
-from ..images.decode import MAX_FILE_BYTES, decode
-from ..images.fit import Fitting, Frames
+from ..images.decode import MAX_FILE_BYTES
 from ..io.compression import is_compressed, open_unpacked
-from . import gather
-from .gather import Cache
-from .input import Input, OnBadRow, ReadFrames, ReadRows
+from ..io.files import File
+from .cache import Cache
+from .input import Chunk, Input, Read
 from .options import Options
 
-# Encoded bytes that are held at once.
-_BYTES_AT_ONCE = 64 << 20
+# A chunk is large enough to keep many cores decoding, and small enough to hold several.
+_CHUNK_ROWS = 128
+_CHUNK_BYTES = 64 << 20
+
+ReadImage = Callable[[int], bytes | Exception]
 
 
-class Shard(Input):
-    format: str
-    frames_per_read = 128
+def read_images(read: ReadImage, rows: Int64s) -> Iterator[tuple[Int64s, list[bytes | Exception]]]:
+    """Yield rows with their encoded images, a chunk at a time."""
+    images: list[bytes | Exception] = []
+    size = 0
+    for stop, row in enumerate(rows.tolist(), 1):
+        images.append(image := read(row))
+        size += len(image) if isinstance(image, bytes) else 0
+        if size > _CHUNK_BYTES or len(images) == _CHUNK_ROWS or stop == len(rows):
+            yield rows[stop - len(images) : stop], images
+            images, size = [], 0
+
+
+class EncodedInput(Input):
+    """A file, compressed or not, in which each row is a range of bytes."""
+
     turns_upright = True
 
-    def __init__(self, file: Path, path: str, options: Options) -> None:
+    def __init__(self, file: File, path: str, options: Options) -> None:
         super().__init__(file, path)
         self.options = options
-        self._more_frames = set[int]()
 
     @property
     @abstractmethod
     def extents(self) -> Int64s:
-        """Each row's offset and length in the unpacked file."""
-
-    @abstractmethod
-    def image_in(self, row: int, data: bytes) -> bytes:
-        """The encoded image in the bytes of a row's extent."""
-
-    @property
-    def unpacked_end(self) -> int:
-        """How much of the unpacked file its rows need."""
-        return int(self.extents.sum(1).max(initial=0))
-
-    def reader(self, stream: IO[bytes]) -> Callable[[int], bytes]:
-        """Return a function from a row to its bytes in the unpacked file."""
-
-        def read(row: int) -> bytes:
-            offset, size = self.extents[row].tolist()
-            if size > MAX_FILE_BYTES:
-                raise self.refusal("holds an image that is over the limit of 1 GiB. Remove that.")
-            stream.seek(offset)
-            return stream.read(size)
-
-        return read
-
-    def first_encoded(self, count: int) -> Iterator[bytes]:
-        """Yield the first rows' images, one at a time."""
-        with self.naming_the_file():
-            rows = range(min(count, self.rows))
-            with open_unpacked(self.file) as stream:
-                read = self.reader(stream)
-                for row in rows:
-                    with suppress(BadImage):
-                        yield self.image_in(row, read(row))
-
-    def rows_with_more_frames(self, start: int, stop: int) -> list[str]:
-        rows = sorted(row for row in self._more_frames.copy() if start <= row < stop)
-        return self.ids_at(np.array(rows, np.int64))
+        """Each row's offset and length in the unpacked file, as an (N, 2) array."""
 
     @property
     def rows(self) -> int:
         return len(self.extents)
 
     @property
-    def layout(self) -> str:
-        return self.format
+    def unpacked_bytes(self) -> int:
+        """How much of the unpacked file its rows need."""
+        return int(self.extents.sum(1).max(initial=0))
 
-    def check(self, fitting: Fitting) -> None:
-        if fitting.channels not in (None, 1, 3):
-            raise self.refusal(f"holds images, but the model takes {fitting.channels} channels.")
+    def image_reader(self, stream: IO[bytes]) -> Callable[[int], bytes]:
+        """Return a function from a row to its encoded image. Raising BadImage fails that row."""
+
+        def read(row: int) -> bytes:
+            offset, size = self.extents[row].tolist()
+            if size > MAX_FILE_BYTES:
+                raise self.file.error(
+                    "holds an image that is over the limit of 1 GiB. Remove that."
+                )
+            stream.seek(offset)
+            return stream.read(size)
+
+        return read
 
     @contextmanager
-    def _open(self, fitting: Fitting, on_bad_row: OnBadRow | None) -> Iterator[ReadFrames]:
-        with self._open_rows(fitting, on_bad_row) as read:
-            yield lambda start, stop: read(np.arange(start, stop), False)
-
-    @contextmanager
-    def _open_rows(self, fitting: Fitting, on_bad_row: OnBadRow | None) -> Iterator[ReadRows]:
-        with self.naming_the_file():
-            _ = self.extents
-            stream = open_unpacked(self.file)
-        with stream:
-            read = self.reader(stream)
-            yield lambda rows, _: self._frames(read, rows, fitting, on_bad_row)
-
-    def at_random(self, fitting: Fitting, cache: Cache) -> ReadRows | None:
-        """A plain file needs nothing more. A compressed one is kept inflated, but not decoded."""
-        with self.naming_the_file():
-            size = self.unpacked_end
-            if not is_compressed(self.file) or size > gather.CACHE_BYTES:
-                return None
-
-            def inflate() -> bytes:
-                with open_unpacked(self.file) as stream:
-                    return stream.read(size)
-
-            data = cache.get(self, size, inflate)
-        return lambda rows, _: self._frames(self.reader(io.BytesIO(data)), rows, fitting, None)
-
-    def encoded(
-        self, read: Callable[[int], bytes], rows: Int64s
-    ) -> Iterator[list[tuple[int, bytes]]]:
-        """Those rows' bytes, a bounded number at a time."""
-        some, held = [], 0
-        for row in rows.tolist():
-            with self.naming_the_file():
-                some.append((row, data := read(row)))
-            if (held := held + len(data)) > _BYTES_AT_ONCE:
-                yield some
-                some, held = [], 0
-        yield some
-
-    def _frames(
-        self,
-        read: Callable[[int], bytes],
-        rows: Int64s,
-        fitting: Fitting,
-        on_bad_row: OnBadRow | None,
-    ) -> Frames:
-        def decoded(item: tuple[int, bytes]) -> Frames | str:
+    def open(self, cache: Cache | None = None) -> Iterator[Read]:
+        def read_row(row: int) -> bytes | Exception:
             try:
-                data = self.image_in(*item)
-                note = partial(self._more_frames.add, item[0])
-                return decode(data, fitting, self.options.pixel_range, self.turns_upright, note)
+                return read_image(row)
             except BadImage as error:
-                return f"{self.file}:{self.names_at(np.array(item[:1]))[0]}: {error}"
+                return error
 
-        results = [one for some in self.encoded(read, rows) for one in parallel_map(decoded, some)]
-        shapes = dict.fromkeys(one.shape for one in results if not isinstance(one, str))
-        if len(shapes) > 1:
-            first, second, *_ = shapes
-            raise self.refusal(f"has images of {first} and of {second}. Give a `size`.")
-        shape = next(iter(shapes), fitting.shape_of((1, 1, 3)))
-        frames = np.zeros((len(rows), *shape), fitting.dtype_of(np.uint8, False, self.max_value))
-        for row, frame, result in zip(rows.tolist(), frames, results, strict=True):
-            if not isinstance(result, str):
-                frame[...] = result
-            elif on_bad_row:
-                on_bad_row(row, result)
-            else:
-                raise PylatentError(result)
-        return frames
+        def read(rows: Int64s, to_end: bool) -> Iterator[Chunk]:
+            with self.file.wrap_errors():
+                for some, images in read_images(read_row, rows):
+                    yield Chunk(some, Encoded(images, self.options.pixel_range, self.turns_upright))
+
+        with self._open_stream(cache) as stream:
+            read_image = self.image_reader(stream)
+            yield read
+
+    def _open_stream(self, cache: Cache | None) -> IO[bytes]:
+        """A compressed file is cached inflated, but not decoded."""
+
+        def inflate() -> bytes:
+            with self._open_stream(None) as stream:
+                return stream.read(size)
+
+        with self.file.wrap_errors():
+            _ = self.extents
+            if cache is not None and is_compressed(self.file.path):
+                size = self.unpacked_bytes
+                if cache.has_room_for(size):
+                    return io.BytesIO(cache.get(self, size, inflate))
+            self.file.check_unchanged()
+            return open_unpacked(self.file.path)

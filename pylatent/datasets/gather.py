@@ -1,111 +1,129 @@
-"""Reading rows in any order, from inputs that are best read forwards."""
+"""Reading and decoding rows in any order, from inputs that are best read forwards."""
 
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Generator, Mapping, Sequence
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from ..common.rows import Int64s, by_owner
+from ..common.rows import Arrays, Int64s, Kind, by_owner, row_id
 from ..common.threads import parallel_map
+from ..errors import PylatentError
+from ..images.batch import Encoded, decode_batch, interleaved, other_shape
 from ..images.fit import Fitting, Frames
-
-if TYPE_CHECKING:
-    from .input import Input, ReadRows
-
-T = TypeVar("T")
-
-# Room for all of dSprites, SVHN or ImageNet 32.
-CACHE_BYTES = 4 << 30
-# Each map holds a file open, so it counts as this share of the cache.
-_MAPS = 128
+from .cache import Cache
+from .input import Chunk, Column, Input
 
 
-class Cache:
-    """The files that were unpacked or mapped last. It has no lock, so a fork cannot hang on it."""
+class Fitted(NamedTuple):
+    """A chunk's frames, and by row number the images that failed or that have further frames."""
 
-    def __init__(self) -> None:
-        self._entries: dict[object, tuple[Any, int]] = {}  # the least recently used first
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Cache, ()
-
-    def __contains__(self, key: object) -> bool:
-        return key in self._entries
-
-    def mapped(self, key: object, map_file: Callable[[], T]) -> T:
-        return self.get(key, CACHE_BYTES // _MAPS + 1, map_file)
-
-    def get(self, key: object, size: int, load: Callable[[], T]) -> T:
-        entry = self._entries.pop(key, None)
-        if entry is None:
-            held = list(self._entries.copy().items())
-            excess = size + sum(taken for _, (_, taken) in held) - CACHE_BYTES
-            while excess > 0 and held:
-                oldest, (_, taken) = held.pop(0)
-                self._entries.pop(oldest, None)
-                excess -= taken
-            entry = load(), size
-        self._entries[key] = entry
-        value: T = entry[0]
-        return value
+    frames: Frames  # of the rows that did not fail
+    errors: dict[int, PylatentError]
+    animated: list[int]
 
 
-def gather(
-    inputs: Sequence["Input"],
-    starts: Int64s,
-    numbers: Int64s,
-    fitting: Fitting,
-    cache: Cache | None,
-) -> Frames:
-    """At least one row. Without a cache, each input is passed through once and nothing is kept."""
-    distinct, places, copies = np.unique(numbers, return_index=True, return_inverse=True)
-    made: list[tuple[Frames, Input]] = []
-    making = threading.Lock()
+def decode_chunk(source: Input, chunk: Chunk, fitting: Fitting) -> Fitted:
+    """Decode and fit a chunk. Each bad image gets an error that names it; a bad array raises."""
+    if isinstance(chunk.images, Encoded):
+        frames, errors, animated = decode_batch(chunk.images, fitting)
+        rows = chunk.rows.tolist()
+        named = {
+            rows[at]: error
+            if isinstance(error, PylatentError)
+            else row_error(source, rows[at], str(error))
+            for at, error in errors.items()
+        }
+        return Fitted(frames, named, [rows[at] for at in animated])
+    try:
+        return Fitted(fitting.apply(chunk.images, chunk.max_value), {}, [])
+    except ValueError as error:
+        remedy = "Save the frames that way" if source.layout else "Check `layout` and `fit`"
+        raise source.file.error(f"{error}. {remedy}, or use another model.") from None
 
-    def fill(work: tuple[int, Int64s, Int64s]) -> None:
-        owner, among, rows = work
-        one = inputs[owner]
-        with _opened(one, len(rows), fitting, cache) as read:
-            for start in range(0, len(rows), step := one.frames_per_read):
-                some = read(rows[start : start + step], start + step >= len(rows))
-                if some.shape[3] > 1 and some.strides[3] > some.strides[2] > 0:
-                    some = np.stack(
-                        list(np.moveaxis(some, 3, 0)), 3
-                    )  # faster than one strided copy
+
+def row_error(source: Input, row: int, problem: str) -> PylatentError:
+    """Return an error that names one row by its file, and by its name in that file."""
+    if source.kind == Kind.FILES:
+        return source.select(np.array([row])).file.error(problem)
+    return PylatentError(f"{row_id(str(source.file), source.names(np.array([row]))[0])}: {problem}")
+
+
+def read_frames(
+    source: Input, rows: Int64s, fitting: Fitting, to_end: bool = False, cache: Cache | None = None
+) -> Generator[Frames, None, None]:
+    """Yield increasing rows of an input as fitted frames. A bad image raises."""
+    with source.open(cache) as read:
+        for chunk in read(rows, to_end):
+            frames, errors, _ = decode_chunk(source, chunk, fitting)
+            if errors:
+                raise errors[min(errors)]
+            yield frames
+
+
+class InputTable:
+    """A source's inputs laid end to end, so that each row has one number."""
+
+    def __init__(self, inputs: Sequence[Input]) -> None:
+        self.inputs = inputs
+        self.cache = Cache()
+        self._columns: Arrays | None = None
+
+    @cached_property
+    def starts(self) -> Int64s:
+        """Each input's first row, then the number of rows."""
+        return np.cumsum([0, *(source.rows for source in self.inputs)])
+
+    def by_input(self, numbers: Int64s) -> list[tuple[Input, Int64s, Int64s]]:
+        """Group rows by their input: that input, their positions, and their numbers in it."""
+        return [(self.inputs[n], at, rows) for n, at, rows in by_owner(numbers, self.starts)]
+
+    def ids(self, numbers: Int64s) -> list[str]:
+        """Return those rows' ids."""
+        ids = np.empty(len(numbers), object)
+        for source, positions, rows in self.by_input(numbers):
+            ids[positions] = source.ids(rows)
+        return list(ids)
+
+    def columns(self, names: Mapping[str, Column]) -> Arrays:
+        """Return every row of the dataset's columns, which are read once."""
+        if self._columns is None:
+            each = [source.columns(np.arange(source.rows)) for source in self.inputs if names]
+            self._columns = {name: np.concatenate([some[name] for some in each]) for name in names}
+        return self._columns
+
+    def gather(self, numbers: Int64s, fitting: Fitting, keep: bool) -> Frames:
+        """Return at least one row. With `keep`, what had to be unpacked is cached."""
+        distinct, firsts, copies = np.unique(numbers, return_index=True, return_inverse=True)
+        made: list[Frames] = []  # by whichever thread first learns the frames' shape
+        making = threading.Lock()
+
+        def fill(group: tuple[Input, Int64s, Int64s]) -> None:
+            source, positions, rows = group
+            # Reading all of an input wastes nothing, so it need not be kept.
+            is_cached = keep and (len(rows) < source.rows or source in self.cache)
+            done = 0
+            for frames in read_frames(
+                source, rows, fitting, True, self.cache if is_cached else None
+            ):
                 with making:
                     if not made:
-                        made.append((np.empty((len(numbers), *some.shape[1:]), some.dtype), one))
-                frames, first = made[0]
-                if some.shape[1:] != frames.shape[1:]:
-                    raise one.refusal(
-                        f"its frames are {some.shape[1:]}, but those of {first.path} are "
-                        f"{frames.shape[1:]}. Give a `size`, or read them separately."
-                    )
-                frames[places[among[start : start + step]]] = some
+                        made.append(np.empty((len(numbers), *frames.shape[1:]), frames.dtype))
+                if frames.shape[1:] != made[0].shape[1:]:
+                    problem = other_shape(frames.shape[1:], made[0].shape[1:])
+                    raise row_error(source, int(rows[done]), problem)
+                made[0][firsts[positions[done : done + len(frames)]]] = interleaved(frames)
+                done += len(frames)
 
-    groups = list(by_owner(distinct, starts))
-    if len(groups) >= torch.get_num_threads() or inputs[groups[0][0]].is_single:
-        parallel_map(fill, groups)
-    else:  # each spreads its own work
-        for group in groups:
-            fill(group)
-    frames = made[0][0]
-    if len(distinct) < len(numbers):
-        repeats = np.flatnonzero(places[copies] != np.arange(len(numbers)))
-        frames[repeats] = frames[places[copies[repeats]]]
-    return frames
-
-
-def _opened(
-    one: "Input", rows: int, fitting: Fitting, cache: Cache | None
-) -> AbstractContextManager["ReadRows"]:
-    # Reading all of an input wastes nothing, so it need not be kept.
-    if cache is None or (rows == one.rows and one not in cache):
-        return one.open_rows(fitting)
-    if one not in cache:
-        one.check_unchanged()
-    read = one.at_random(fitting, cache)
-    return nullcontext(read) if read else one.open_rows(fitting)
+        groups = self.by_input(distinct)
+        if len(groups) >= torch.get_num_threads():
+            parallel_map(fill, groups)
+        else:  # each spreads its own work over the cores
+            for group in groups:
+                fill(group)
+        if len(distinct) < len(numbers):
+            repeats = np.flatnonzero(firsts[copies] != np.arange(len(numbers)))
+            made[0][repeats] = made[0][firsts[copies[repeats]]]
+        return made[0]

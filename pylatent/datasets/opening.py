@@ -1,8 +1,8 @@
-"""`open_dataset`."""
+"""`open_dataset`: from a path or an array to a dataset."""
 
-import dataclasses
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 from ..common.accounting import ANOTHER_FORMAT, with_examples
 from ..common.messages import notes_log
 from ..errors import PylatentError
-from ..images.fit import Fitting, parse_size
+from ..images.fit import Fitting
 from ..io.files import local_path
 from .dataset import Dataset
 from .detection import open_files, refuse_unused
@@ -66,12 +66,10 @@ def open_dataset(
         pixel_range=None if pixel_range is None else parse_range(pixel_range),
         folders=None if folders is None else parse_folders(folders),
     )
-    height, width = (None, None) if size is None else parse_size(size)
-    asked: dict[str, Any] = {"height": height, "width": width, "channels": channels}
-    asked |= {"fit": fit, "resize": resize, "channel_order": channel_order}
-    asked["background"] = background
+    asked: dict[str, Any] = {"size": size, "channels": channels, "fit": fit, "resize": resize}
+    asked |= {"channel_order": channel_order, "background": background}
     asked = {name: value for name, value in asked.items() if value is not None}
-    fitting = Fitting(**asked)
+    fitting = Fitting().overridden(**asked)
     if download_from and not download:
         raise PylatentError("download_from is given, but not what to fetch. Add `download`.")
     if isinstance(path, str | os.PathLike):
@@ -88,9 +86,11 @@ def open_dataset(
             )
         refuse_unused("array", "an array", options, ("layout", "pixel_range"))
         dataset = open_array(path, labels, options)
-    dataset.adopt(fitting=fitting, asked_fitting=asked, split=options.split)
     # Folders decide only labels and which files are read, and a rerun follows both.
-    dataset.recipe = {**dataset.recipe, **dataclasses.replace(options, folders=None).given()}
+    recipe = {**dataset.recipe, **replace(options, folders=None).given()}
+    dataset = replace(
+        dataset, fitting=fitting, asked_fitting=asked, split=options.split, recipe=recipe
+    )
     for note in dataset.notes:
         notes_log.warning("%s", note)
     if ANOTHER_FORMAT in dataset.unread and not format:

@@ -1,4 +1,4 @@
-"""What a user can say about how a source is read, and the errors that ask for it."""
+"""What a user can say about how a source is read."""
 
 import math
 import re
@@ -12,6 +12,8 @@ from ..images.pixels import Range
 
 @dataclass(frozen=True)
 class Options:
+    """The options of `open_dataset` that formats look at, parsed."""
+
     split: str | None = None
     subset: str | None = None
     key: str | None = None
@@ -21,10 +23,12 @@ class Options:
     folders: tuple[str, ...] | None = None
 
     def given(self) -> dict[str, Any]:
+        """Return those that are set."""
         return {name: value for name, value in vars(self).items() if value is not None}
 
 
 def parse_layout(layout: str) -> str:
+    """Return the names of an array's axes in upper case."""
     axes = layout.upper()
     if len(set(axes)) != len(axes) or not set("HW") <= set(axes) <= set("NHWC"):
         raise PylatentError(
@@ -48,6 +52,7 @@ def parse_folders(folders: str) -> tuple[str, ...]:
 
 
 def parse_range(given: str | Sequence[float]) -> Range:
+    """Return the values of black and white."""
     try:
         parts = re.split(r",|(?<=\d)-", given) if isinstance(given, str) else given
         low, high = map(float, parts)

@@ -1,6 +1,6 @@
-"""Extraction: plan units, then read, encode and write them, on one device or many."""
+"""`extract` and `verify`. pipeline.py is the main loop, and session.py is what surrounds it."""
 
-from .run import extract
+from .api import extract
 from .verification import verify
 
 __all__ = ["extract", "verify"]

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,13 +19,13 @@ Name = str | os.PathLike[str]
 Source = Dataset | Name | Images
 
 
-def given(options: dict[str, Any]) -> dict[str, Any]:
+def _given(options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
 def as_dataset(source: Source, options: dict[str, Any]) -> tuple[Dataset, dict[str, Any] | None]:
-    """Also the options that open it again, where those are known."""
-    options = {name: value for name, value in given(options).items() if value is not False}
+    """Open `source`. Return it, and the options that open it again unless it was open already."""
+    options = {name: value for name, value in _given(options).items() if value is not False}
     if "exclude" in options:  # in the form that a manifest can hold
         globs = Exclusion(options.pop("exclude")).globs
         options |= {"exclude": globs} if globs else {}
@@ -41,8 +41,8 @@ def as_dataset(source: Source, options: dict[str, Any]) -> tuple[Dataset, dict[s
 
 
 def as_model(model: Model | Name, options: dict[str, Any]) -> tuple[Model, dict[str, Any]]:
-    """Also the name and options that load it again."""
-    options = given(options)
+    """Load `model`. Return it, and the name and options that load it again."""
+    options = _given(options)
     if isinstance(model, Model):
         if options:
             raise TypeError(f"{min(options)} is for load_model, and this model is already loaded")
@@ -57,25 +57,17 @@ def as_model(model: Model | Name, options: dict[str, Any]) -> tuple[Model, dict[
 
 
 def _absolute(value: Any) -> Any:
-    """A path in the form that holds in any working folder; anything else as it is."""
+    """Make a path absolute, and leave anything else as it is."""
     if not isinstance(value, str | os.PathLike):
         return value
     path = Path(value).expanduser()
     return str(path.resolve()) if os.path.exists(path) else os.fspath(value)  # noqa: PTH110
 
 
-def plain_form(model: Model) -> Model:
-    """On the CPU and in eval mode, with the user's own left as it is."""
+def cpu_eval_model(model: Model) -> Model:
+    """Return the model on the CPU and in eval mode. The user's own is left as it is."""
     if dtypes := {w.dtype for w in model.parameters() if w.is_floating_point()} - {torch.float32}:
         raise PylatentError(
             f"the model's weights are {dtypes.pop()}. Pass it in float32, and choose a `precision`."
         )
     return in_eval_mode(model) if model.device == CPU else plain_copy(model)
-
-
-def fitted_together(dataset: Dataset, model: Model) -> tuple[Dataset, Model]:
-    """By the model's rule, but for what the user set when opening the dataset."""
-    dataset = dataset.fitted_to(model.input.fitting)
-    model = model.fitted(cast(tuple[int, int], (dataset.fitting.height, dataset.fitting.width)))
-    model.input = model.input.with_fitting(dataset.fitting)
-    return dataset, model

@@ -1,6 +1,7 @@
 """All that a worker needs besides its units, and what it gives back for each."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,34 +10,27 @@ from typing import NamedTuple
 import xxhash
 
 from ..common.accounting import Tally
-from ..common.rows import Arrays
+from ..common.rows import Arrays, Kind, row_id
 from ..datasets import Dataset, Input
 from ..errors import PylatentError, is_from_system
 from ..images.fit import Fitting, Frames
 from ..models import Model
 from ..store.manifest import Columns
-from ..store.shard import Kind, Piece
+from ..store.shard import Piece
+from .augment import Views
 from .settings import Settings
-from .views import Views
 
 
-class Labelling:
+class LabelHasher:
     """Tells when stored labels are out of date, as they are once a new class renumbers the rest."""
 
     def __init__(self, dataset: Dataset) -> None:
         scheme = json.dumps([dict(dataset.label_columns), list(dataset.classes)], sort_keys=True)
         self._seed = xxhash.xxh3_64_intdigest(scheme.encode())
 
-    def hash_of(self, one: Input) -> int:
-        """Labels that are in the input's own files are covered by its fingerprint."""
-        return xxhash.xxh3_64_intdigest(one.listed_labels(), self._seed) >> 1
-
-
-def kind_of(one: Input, names: list[str] | None) -> Kind:
-    """Return the kind of an input whose `row_names` gave `names`."""
-    if one.is_single:
-        return Kind.SINGLE
-    return Kind.EPISODE if one.is_episode else Kind.NUMBERED if names is None else Kind.NAMED
+    def __call__(self, source: Input, row: int = 0) -> int:
+        """Hash the listed labels of a row's file. Its content hash covers the labels in it."""
+        return xxhash.xxh3_64_intdigest(source.listed_labels(row), self._seed) >> 1
 
 
 def unread_text(tally: Tally) -> str:
@@ -44,8 +38,10 @@ def unread_text(tally: Tally) -> str:
     return json.dumps(tally, sort_keys=True) if tally else ""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Job:
+    """What is the same for every unit of a run."""
+
     folder: Path
     recipe_hash: str
     model: Model  # on the CPU, in eval mode
@@ -53,16 +49,18 @@ class Job:
     fitting: Fitting
     max_value: float
     views: Views | None
-    labelling: Labelling
+    hash_labels: LabelHasher
     sample: Frames  # for the self-check
-    expected: Arrays  # the plain module's latents of `sample`
+    expected: Arrays  # the reference latents of `sample`
 
     @property
     def frames_per_row(self) -> int:
+        """How many frames are encoded for each row: one for each view."""
         return len(self.views.names) if self.views else 1
 
     @cached_property
     def fields(self) -> Columns:
+        """The dtype and shape of a stored row of each of the model's outputs."""
         views = [self.frames_per_row] if self.views else []
         return {
             name: {"dtype": self.settings.store_dtype, "shape": [*views, *values.shape[1:]]}
@@ -70,29 +68,36 @@ class Job:
         }
 
 
-class Changed(PylatentError):
-    pass
-
-
 class Failure(NamedTuple):
+    """A file, or one row of it, that could not be stored."""
+
     path: str
-    row: int | None  # None if it costs the whole input
+    row: int | None  # None if it costs the whole file
     message: str
-    is_passing: bool = False  # the file is out of reach or changing, rather than damaged
+    is_transient: bool = False  # the file is out of reach or changing, rather than damaged
 
     @classmethod
-    def of(cls, one: Input, error: PylatentError) -> "Failure":
-        is_passing = is_from_system(error.__cause__) or isinstance(error, Changed)
-        return cls(one.path, None, str(error), is_passing)
-
-    @property
-    def key(self) -> str:
-        return self.path if self.row is None else f"{self.path}:{self.row}"
+    def of(cls, source: Input, error: PylatentError, row: int | None = None) -> "Failure":
+        """Return the failure of an input, or of one row. An episode fails with any of its rows."""
+        path = source.paths[row or 0] if source.kind == Kind.FILES else source.path
+        row = None if source.kind in (Kind.FILES, Kind.EPISODE) else row
+        return cls(path, row, str(error), is_from_system(error.__cause__))
 
 
-class Outcome(NamedTuple):
+def failure_messages(failures: Iterable[Failure]) -> dict[str, str]:
+    """Return the messages by id, as the manifest has them: one for a file that failed whole."""
+    failures = sorted(failures, key=lambda failure: (failure.path, failure.row or 0))
+    whole = {failure.path for failure in failures if failure.row is None}
+    messages: dict[str, str] = {}
+    for path, row, message, _ in failures:
+        if row is None or path not in whole:
+            messages.setdefault(row_id(path, row), message)
+    return messages
+
+
+class UnitResult(NamedTuple):
     """What became of a unit."""
 
     shards: dict[str, list[Piece]]  # one, unless all of it failed
     failures: list[Failure]
-    frames: int
+    rows: int

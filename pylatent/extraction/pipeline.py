@@ -1,24 +1,32 @@
-"""Reading, encoding and writing, on threads of their own, with a bounded amount between them."""
+"""One device's work: read, decode, encode, write. The stages overlap, and memory is bounded."""
 
-from collections.abc import Callable
-from concurrent.futures import Future
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
-from itertools import chain, islice, repeat, takewhile
+from functools import partial
+from itertools import chain
 from queue import SimpleQueue
-from typing import Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
+import numpy as np
 import torch
 
-from ..common.rows import Arrays
-from ..common.threads import results_in_order, thread_pool, use_one_core
-from .encoder import CpuEncoder, Place
-from .gpu_encoder import GpuEncoder
-from .job import Job, Outcome
+from ..common.rows import Arrays, Int64s
+from ..common.threads import Stages, use_one_core
+from ..datasets.gather import decode_chunk
+from ..errors import PylatentError
+from ..images.fit import Frames
+from .encoders import Checked, CpuEncoder, DeviceSpec, Encoder, check_encoder
+from .gpu import GpuEncoder
+from .job import Job, UnitResult
 from .plan import Unit
-from .reading import Batch, UnitEnd, batch_units, read_units
-from .self_check import Checked, measure_error
-from .stopwatch import Stopwatch
-from .writing import write_unit
+from .read import OpenUnit, TaskChunk, TaskReader, task_readers
+from .write import write_unit
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 ENCODERS = {"cpu": CpuEncoder, "cuda": GpuEncoder}
 _MAX_READERS = 32
@@ -28,66 +36,141 @@ UnitQueue = SimpleQueue[tuple[int, Unit] | None]
 
 
 class Listener(Protocol):
+    """Is told how a device's work goes."""
+
     def ready(self, checked: Checked) -> None:
-        """Has returned before any shard is written."""
+        """The encoder has passed its self-check. No shard is written until this returns."""
 
-    def advanced(self, frames: int) -> None: ...
+    def advanced(self, frames: int) -> None:
+        """That many more frames are encoded."""
 
-    def done(self, number: int, outcome: Outcome, seconds: dict[str, float]) -> None:
+    def done(self, number: int, result: UnitResult, seconds: dict[str, float]) -> None:
         """A unit's shard is on disk. `seconds` are by stage, since the last call."""
 
 
-def store_units(job: Job, place: Place, frames: int, units: UnitQueue, listener: Listener) -> None:
-    """One device's work. No batch is larger than `frames`."""
-    timed, kind = Stopwatch(), torch.device(place.device).type
-    readers = min(max(place.threads, 1 if kind == "cpu" else 2), _MAX_READERS)
-    with ExitStack() as device, ExitStack() as stack:
-        writing = stack.enter_context(thread_pool("write", 1))
-        reading = stack.enter_context(thread_pool("read", readers))
-        batching = stack.enter_context(thread_pool("batch", 1))
-        feeding = stack.enter_context(thread_pool("feed", 1))
-        stack.callback(units.put, None)  # or the feeder would wait for ever
-        runs = read_units(iter(units.get, None), job, reading, readers, feeding, timed)
-        first = batching.submit(list, islice(runs, 1))  # reading starts while the encoder is made
+class Batch(NamedTuple):
+    """Fitted frames and their numbers in a unit. A row has a frame for each view."""
 
-        encoder = device.enter_context(ENCODERS[kind](job, place, frames))
-        checked = Checked(encoder.batch_size, measure_error(encoder))
-        encoding = stack.enter_context(thread_pool("encode", encoder.workers, use_one_core))
+    unit: OpenUnit
+    numbers: Int64s
+    frames: list[Frames]  # in parts, which only the encoder joins
+    is_last: bool  # of its unit; it may be empty
 
-        def in_writers_turn(function: Callable[..., None], *arguments: object) -> Future[None]:
-            def call() -> None:
-                try:
-                    function(*arguments)
-                except BaseException:
-                    units.put(None)  # no more may come, and they must not be waited for
-                    raise
 
-            return writing.submit(call)
+def store_units(
+    job: Job, device: DeviceSpec, max_batch: int, units: UnitQueue, listener: Listener
+) -> None:
+    """Encode units on one device, and write a shard for each."""
+    clock, kind = _StageClock(), torch.device(device.name).type
+    threads = max(device.threads, 1 if kind == "cpu" else 2)
+    readers = min(threads, _MAX_READERS)
+    with ExitStack() as encoders, Stages() as stages, ExitStack() as on_exit:
+        on_exit.callback(units.put, None)  # or the first stage would wait for ever
 
-        written = in_writers_turn(listener.ready, checked)
-        items = batch_units(chain(first.result(), runs), encoder.batch_size)
+        tasks = task_readers(iter(units.get, None), job)
+        read = clock.timed("read", TaskReader.read_ahead, readers)
+        started = stages.ordered_map(read, tasks, readers, depth=readers)
+        chunks = chain.from_iterable(clock.timed_items("read", chunks) for chunks in started)
 
-        def encode(batch: Batch) -> Arrays:
-            with timed("encode", shared_by=encoder.workers):
-                latents = encoder.encode(batch.runs)
-            listener.advanced(sum(map(len, batch.runs)))
-            return latents
+        decode = clock.timed("decode", partial(_decode, job), threads)
+        decoded = stages.ordered_map(decode, chunks, threads, depth=2 * threads)
 
-        def start_next() -> Future[Arrays] | UnitEnd | None:
-            item = next(items, None)
-            return encoding.submit(encode, item) if isinstance(item, Batch) else item
+        # Made only now, so that the first frames are read meanwhile.
+        encoder = encoders.enter_context(ENCODERS[kind](job, device, max_batch))
+        listener.ready(check_encoder(encoder))
+        workers, batches = encoder.workers, _regroup(decoded, encoder.batch_size)
+        encode = clock.timed("encode", partial(_encode, encoder), workers)
+        encoded = stages.ordered_map(encode, batches, workers, 4 * workers, use_one_core)
 
-        def write(end: UnitEnd, batches: list[Arrays]) -> None:
-            with timed("write"):
-                outcome = write_unit(job, end.readings, batches)
-            listener.done(end.number, outcome, timed.lap())
+        write = clock.timed("write", partial(write_unit, job), 1)
+        for unit in stages.prefetch(_collect(encoded, job, listener), depth=1):
+            listener.done(unit.number, write(unit), clock.lap())
 
-        batches: list[Arrays] = []
-        started = results_in_order(map(batching.submit, repeat(start_next)), 4 * encoder.workers)
-        for item in takewhile(lambda item: item is not None, started):
-            if isinstance(item, Future):
-                batches.append(item.result())
-            elif item:
-                written.result()
-                written, batches = in_writers_turn(write, item, batches), []
-        written.result()
+
+def _decode(job: Job, item: TaskChunk) -> Batch:
+    unit, position, chunk = item
+    if chunk is None:
+        return Batch(unit, np.arange(0), [], is_last=True)
+    task = unit.tasks[position]
+    rows, shift = chunk.rows, unit.starts[position] - task.start
+    try:
+        frames, errors, animated = decode_chunk(task.input, chunk, job.fitting)
+    except PylatentError as error:
+        unit.task_errors.setdefault(position, error)
+        return Batch(unit, np.arange(0), [], is_last=False)
+    unit.animated.update(row + shift for row in animated)
+    unit.row_errors.update({row + shift: error for row, error in errors.items()})
+    rows = np.setdiff1d(rows, list(errors)) if errors else rows
+    numbers = rows + shift
+    if job.views:
+        frames = job.views.apply(frames, task.input.ids(rows))
+        numbers = np.add.outer(numbers * job.frames_per_row, np.arange(job.frames_per_row)).ravel()
+    return Batch(unit, numbers, [frames], is_last=False)
+
+
+def _regroup(decoded: Iterable[Batch], size: int) -> Iterator[Batch]:
+    """Yield full batches, which run across inputs but not across units. No pixel is copied."""
+    numbers, parts, room = list[Int64s](), list[Frames](), size
+    for unit, waiting, some, is_last in decoded:
+        for frames in some:
+            while len(frames):
+                numbers.append(waiting[:room])
+                parts.append(frames[:room])
+                waiting, frames, room = waiting[room:], frames[room:], room - len(parts[-1])
+                if room == 0:
+                    yield Batch(unit, np.concatenate(numbers), parts, is_last=False)
+                    numbers, parts, room = [], [], size
+        if is_last:
+            yield Batch(unit, np.concatenate([*numbers, waiting]), parts, is_last=True)
+            numbers, parts, room = [], [], size
+
+
+def _encode(encoder: Encoder, batch: Batch) -> tuple[Batch, Arrays]:
+    return batch._replace(frames=[]), encoder.encode(batch.frames) if batch.frames else {}
+
+
+def _collect(
+    encoded: Iterable[tuple[Batch, Arrays]], job: Job, listener: Listener
+) -> Iterator[OpenUnit]:
+    """Put latents at their rows, and yield each unit when it has all of them."""
+    for (unit, numbers, _, is_last), latents in encoded:
+        rows = unit.starts[-1]
+        unit.latents = unit.latents or {
+            name: np.zeros((rows, *field["shape"]), field["dtype"])
+            for name, field in job.fields.items()
+        }
+        with np.errstate(over="ignore"):  # an overflow of float16 fails its row when it is written
+            for name, values in latents.items():
+                by_frame = unit.latents[name].reshape(rows * job.frames_per_row, *values.shape[1:])
+                by_frame[numbers] = values
+        listener.advanced(len(numbers))
+        if is_last:
+            yield unit
+
+
+class _StageClock:
+    """Time by stage. Stages overlap, so their sum can exceed the run's time."""
+
+    def __init__(self) -> None:
+        self._seconds = defaultdict[str, float](float)
+        self._lock = threading.Lock()
+
+    def timed(self, stage: str, function: Callable[[T], R], threads: int) -> Callable[[T], R]:
+        def call(item: T) -> R:
+            start = time.perf_counter()
+            result = function(item)
+            with self._lock:
+                self._seconds[stage] += (time.perf_counter() - start) / threads
+            return result
+
+        return call
+
+    def timed_items(self, stage: str, items: Iterator[T]) -> Iterator[T]:
+        step = self.timed(stage, lambda _: next(items, None), 1)
+        while (item := step(None)) is not None:
+            yield item
+
+    def lap(self) -> dict[str, float]:
+        with self._lock:
+            seconds, self._seconds = self._seconds, defaultdict(float)
+        return seconds

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ..common.ranks import Rank
+from ..common.rows import Kind
 from ..datasets import Dataset, Input
 from ..errors import PylatentError
-from ..images.fit import Fitting
 from ..io.files import Stamp
 from ..store.shard import Piece
-from .distributed.shares import Share
 from .job import Failure, Job
 
 # A kill loses at most two units a device, and a unit's latents stay in memory until it is written.
@@ -20,83 +20,108 @@ UNIT_ROWS = 8192
 UNIT_BATCHES = 512
 UNIT_BYTES = 128 << 20
 UNIT_EPISODES = 1024
+# With fewer inputs than this for each rank, inputs are split into blocks of rows.
+_INPUTS_PER_RANK = 4
+_BLOCK_ROWS = 8192
 
 
 class Task(NamedTuple):
     """Rows [start, stop) of an input."""
 
     input: Input
-    stamp: Stamp
     start: int
     stop: int
-    content_hash: int | None  # if it is known from rows that are stored
+    stamp: Stamp | None = None  # as it was planned; image files get theirs as they are read
+    content_hash: int | None = None  # if it is known from rows that are stored
+
+    @property
+    def rows(self) -> int:
+        """How many rows it has."""
+        return self.stop - self.start
 
 
 Unit = list[Task]
 
 
 class Plan(NamedTuple):
+    """The rows that are not stored yet, and the inputs whose headers could not be read."""
+
     tasks: list[Task]
     failures: list[Failure]
 
-    @property
-    def frames(self) -> int:
-        return sum(task.stop - task.start for task in self.tasks)
 
-
-def missing_work(dataset: Dataset, fitting: Fitting, stored: Iterable[Piece], share: Share) -> Plan:
-    """Reads headers only, and none of an input that is stored whole."""
-    pieces: dict[str, list[Piece]] = {}
+def plan_work(dataset: Dataset, stored: Iterable[Piece], share: Rank) -> Plan:
+    """Return a rank's missing rows. It reads only headers, and none of an input that is stored."""
+    by_path: dict[str, list[Piece]] = {}
     for piece in stored:
-        pieces.setdefault(piece.path, []).append(piece)
+        by_path.setdefault(piece.path, []).append(piece)
     plan = Plan([], [])
-    for position, one in enumerate(dataset.inputs):
-        some = pieces.get(one.path, [])
-        if some and sum(piece.rows for piece in some) == some[0].input_rows:
-            continue
-        if not share.may_own(position, len(dataset.inputs), one.is_single):
+    for position, source in enumerate(dataset.inputs):
+        pieces = [] if source.kind == Kind.FILES else by_path.get(source.path, [])
+        if pieces and sum(piece.rows for piece in pieces) == pieces[0].input_rows:
             continue
         try:
-            if blocks := list(share.blocks(position, len(dataset.inputs), one.rows)):
-                plan.tasks.extend(_tasks(one, fitting, some, blocks))
+            if not (blocks := _own_blocks(share, position, len(dataset.inputs), source)):
+                continue
+            if source.kind == Kind.FILES:
+                done = [(row, row + 1) for row, path in enumerate(source.paths) if path in by_path]
+                whole = Task(source, 0, source.rows)
+            elif pieces:
+                done = sorted((piece.start, piece.stop) for piece in pieces)
+                whole = Task(source, 0, source.rows, pieces[0].stamp, pieces[0].content_hash)
+            else:
+                with source.file.wrap_errors():
+                    done, whole = [], Task(source, 0, source.rows, source.stamp())
+            plan.tasks.extend(_missing(whole, done, blocks))
         except PylatentError as error:
-            plan.failures.append(Failure.of(one, error))
+            plan.failures.append(Failure.of(source, error))
     return plan
 
 
-def _tasks(one: Input, fitting: Fitting, stored: list[Piece], blocks: list[range]) -> list[Task]:
-    with one.naming_the_file():
-        stamp = stored[0].stamp if stored else one.stamp()
-    if one.rows == 0:
-        return [Task(one, stamp, 0, 0, None)]
-    one.check(fitting)
-    if not stored:
-        return [Task(one, stamp, block.start, block.stop, None) for block in blocks]
-    edges = [0, *sorted(edge for piece in stored for edge in (piece.start, piece.stop)), one.rows]
-    gaps = [
-        (start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True) if start < stop
-    ]
-    overlaps = ((max(a, block.start), min(b, block.stop)) for a, b in gaps for block in blocks)
-    known = stored[0].content_hash
-    return [Task(one, stamp, start, stop, known) for start, stop in overlaps if start < stop]
+def _own_blocks(share: Rank, position: int, inputs: int, source: Input) -> list[range]:
+    """Return a rank's rows of an input. They depend on the source alone, so all ranks agree."""
+    rank, ranks = share
+    if ranks == 1 or inputs >= _INPUTS_PER_RANK * ranks:
+        return [range(source.rows)] if position % ranks == rank else []
+    rows = source.rows
+    size = _BLOCK_ROWS
+    if inputs < ranks or source.kind == Kind.FILES:
+        size = max(min(size, -(-rows // ranks)), 1)
+    starts = range((rank - position) % ranks * size, max(rows, 1), ranks * size)
+    return [range(start, min(start + size, rows)) for start in starts]
 
 
-def pack(tasks: Iterable[Task], job: Job) -> Iterator[Unit]:
-    """Units depend on the model and the kind of device, but not on how many devices there are."""
+def _missing(whole: Task, done: list[tuple[int, int]], blocks: list[range]) -> Iterator[Task]:
+    if not whole.rows:  # an empty episode is stored too
+        yield whole
+    edges = [0, *(edge for span in done for edge in span), whole.stop]
+    for gap_start, gap_stop in zip(edges[::2], edges[1::2], strict=True):
+        for block in blocks:
+            if (start := max(gap_start, block.start)) < (stop := min(gap_stop, block.stop)):
+                yield whole._replace(start=start, stop=stop)
+
+
+def pack_units(tasks: Iterable[Task], job: Job) -> Iterator[Unit]:
+    """Pack tasks into units, which depend on the model and the kind of device but not its count."""
     most = _unit_rows(job)
     unit: Unit = []
     rows = side_bytes = 0
     for whole in tasks:
-        one = whole.input
-        for start in range(whole.start, max(whole.stop, 1), most):
-            task = whole._replace(start=start, stop=min(start + most, whole.stop))
-            full = side_bytes > UNIT_BYTES or (one.is_episode and len(unit) == UNIT_EPISODES)
-            if unit and (full or rows + task.stop - start > most):
+        source, start = whole.input, whole.start
+        while start < max(whole.stop, 1):
+            # A group of files fills the unit up. Other inputs start a new one, to stay whole.
+            room = most - rows if source.kind == Kind.FILES and rows < most else most
+            task = whole._replace(start=start, stop=min(start + room, whole.stop))
+            is_full = side_bytes > UNIT_BYTES or (
+                source.kind == Kind.EPISODE and len(unit) == UNIT_EPISODES
+            )
+            if unit and (is_full or rows + task.rows > most):
                 yield unit
                 unit, rows, side_bytes = [], 0, 0
             unit.append(task)
-            rows += task.stop - start
-            side_bytes += one.side_bytes if start == 0 else 0
+            rows += task.rows
+            side_bytes += source.side_bytes if start == 0 else 0
+            start += room
     if unit:
         yield unit
 

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from functools import cache
 from importlib.metadata import version
@@ -11,15 +11,16 @@ from typing import Any
 
 import torch
 
-from ..common.accounting import METADATA, ignored_in, some_of
+from ..common.accounting import METADATA, ignored_in, merged, some_of
+from ..common.rows import natural_order
 from ..datasets import Dataset
-from ..kernels.backends import resolve_backend
 from ..models import Model
 from ..store.manifest import FORMAT, FORMAT_VERSION, Manifest
-from .job import Failure, Outcome
-from .self_check import Checked
+from ..store.shard import Piece
+from .augment import Views
+from .encoders import Checked
+from .job import Failure, UnitResult
 from .settings import Settings
-from .views import Views
 
 _installed_version = cache(version)
 _RENUMBERED = "The labels were renumbered"
@@ -33,7 +34,7 @@ def new_manifest(
     source_options: dict[str, Any] | None,
     model_origin: dict[str, Any],
 ) -> Manifest:
-    """With no `fields` yet."""
+    """Return the manifest of a store that has no rows and no `fields` yet."""
     preprocessing = dataclasses.asdict(model.input) | {"max_value": dataset.max_value}
     if dataset.is_encoded:
         preprocessing["background"] = dataset.fitting.background
@@ -77,8 +78,15 @@ def new_manifest(
     return stored
 
 
+def record_unread(manifest: Manifest, dataset: Dataset, pieces: Iterable[Piece]) -> None:
+    """Record what the source and the stored inputs hold besides rows."""
+    some = sorted((p for p in pieces if p.unread), key=lambda p: (natural_order(p.path), p.start))
+    unread = merged([dataset.unread, *(json.loads(piece.unread) for piece in some)])
+    manifest["ignored"], manifest["metadata"] = ignored_in(unread), unread.get(METADATA)
+
+
 def renumbering_notes(previous: Manifest, wanted: Manifest) -> list[str]:
-    """Say if stored labels change their meaning. A run that did not finish hands that on."""
+    """Return a note if stored labels change their meaning, or did in an unfinished run."""
     numbers = {name: number for number, name in enumerate(wanted["classes"])}
     changes = [
         f"{name} was {old} and is {numbers.get(name, 'no class')}"
@@ -93,18 +101,18 @@ def renumbering_notes(previous: Manifest, wanted: Manifest) -> list[str]:
 
 
 def as_json(value: Any) -> Any:
-    """As it will read back, so that it compares equal to what a manifest holds."""
-    return json.loads(json.dumps(value, default=_plain))
+    """Return a value as it will read back, so that it compares equal to what a manifest holds."""
+    return json.loads(json.dumps(value, default=_to_json))
 
 
-def _plain(value: Any) -> Any:
+def _to_json(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-class Run:
-    """What one process did."""
+class RunRecord:
+    """What one process did, for the manifest's `runs`."""
 
     def __init__(self, settings: Settings) -> None:
         self._start = time.perf_counter()
@@ -114,19 +122,22 @@ class Run:
         self.failures: list[Failure] = []
         self.frames = 0
         self.inputs_dropped = 0
-        self.seconds = dict.fromkeys(("prepare", "read", "encode", "write"), 0.0)
+        self.seconds = dict.fromkeys(("prepare", "read", "decode", "encode", "write"), 0.0)
 
     @property
     def elapsed(self) -> float:
+        """The seconds since the run started."""
         return time.perf_counter() - self._start
 
-    def add(self, outcome: Outcome, seconds: dict[str, float]) -> None:
-        self.failures += outcome.failures
-        self.frames += outcome.frames
+    def add(self, result: UnitResult, seconds: dict[str, float]) -> None:
+        """Count a unit that is done."""
+        self.failures += result.failures
+        self.frames += result.rows
         for stage, spent in seconds.items():
             self.seconds[stage] += spent
 
-    def record(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, Any]:
+        """Return the entry for the manifest."""
         settings = self._settings
         record = {
             "started": self._started,
@@ -140,9 +151,10 @@ class Run:
             "seconds": round(self.elapsed, 4),
             "stage_seconds": {stage: round(spent, 4) for stage, spent in self.seconds.items()},
         }
-        if len(settings.devices) == 1 and not settings.ray:
-            record["backend"] = resolve_backend("auto", torch.device(settings.devices[0]))
         if self.checks:
+            record["encoder"] = ", ".join(dict.fromkeys(check.encoder for check in self.checks))
+            reasons = (reason for check in self.checks for reason in check.fallbacks)
+            record["encoder_fallbacks"] = list(dict.fromkeys(reasons))
             record["batch_size_used"] = int(min(check.batch_size for check in self.checks))
             record["error_from_float32"] = max(check.error for check in self.checks)
         return record

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,11 @@ import numpy as np
 
 from ..common import accounting
 from ..common.messages import counted
-from ..common.rows import by_owner
+from ..common.rows import by_owner, row_id
 from ..common.threads import serial_if_forked
 from ..datasets import Dataset
+from ..datasets.gather import read_frames
+from ..datasets.input import InputsByPath
 from ..errors import PylatentError, failed
 from ..io.files import UNKNOWN
 from ..models import InputSpec, Model
@@ -19,14 +22,13 @@ from ..store import Store, open_store
 from ..store.index import Index, Shards
 from ..store.shard import Piece
 from ..store.verification import store_problems
-from . import migration
-from .arguments import Name, Source, as_dataset, as_model, plain_form
-from .finish import account
-from .recheck import stored_error, tolerance_of
-from .record import as_json
-from .resume import Standing, differences, standing_pieces
-from .self_check import plain_latents
-from .views import Views
+from .arguments import Name, Source, as_dataset, as_model, cpu_eval_model
+from .augment import Views
+from .encoders import reference_latents
+from .record import as_json, record_unread
+from .resume import migration
+from .resume.recheck import stored_error, tolerance_of
+from .resume.scan import ValidPieces, differences, valid_pieces
 
 _PRUNE = "Restore it, or run the extraction again with `prune=True`."
 
@@ -39,7 +41,7 @@ def verify(
     *,
     sample: int = 32,
 ) -> list[str]:
-    """Raise unless the store is sound and whole. Return a line for each check, made or not.
+    """Check that a store is valid and whole, or raise. Return a line for each check.
 
     The source and the model are those that the manifest names, if they are still there.
     """
@@ -48,7 +50,7 @@ def verify(
     shards: dict[str, list[Piece]] = {}
     _raise_any(store_problems(store, shards))
     lines = [
-        f"Checksums: {counted(len(shards), 'shard')} sound, with no NaN or infinity",
+        f"Checksums: {counted(len(shards), 'shard')} valid, with no NaN or infinity",
         f"Counts and ids: {counted(len(store), 'row')} of "
         f"{counted(manifest['inputs'], 'input')}, each once",
     ]
@@ -57,13 +59,13 @@ def verify(
     path, options = manifest["source"]["path"], manifest["source"]["options"]
     if source is None and (options is None or not Path(path).exists()):
         lines += accounting.describe(manifest.get("ignored", {}), manifest.get("metadata"))
-        return [*lines, "Source: not at hand, so not compared. Name it with `source`"]
+        return [*lines, "Source: not available, so not compared. Name it with `source`"]
     named = not isinstance(source, Dataset) and options
     dataset, _ = as_dataset(path if source is None else source, options if named else {})
-    standing = standing_pieces(store.path, dataset, shards, trust_stamps=False)
-    _raise_any(_source_problems(store, shards, dataset, standing))
+    valid = valid_pieces(store.path, dataset, shards, trust_stamps=False)
+    _raise_any(_source_problems(store, shards, dataset, valid))
     now = manifest.copy()
-    account(now, dataset, standing.values())
+    record_unread(now, dataset, valid.values())
     lines += accounting.describe(now["ignored"], now["metadata"])
     lines.append("Source: every input is accounted for, and has the content that was encoded")
     try:
@@ -71,7 +73,7 @@ def verify(
     except PylatentError as error:
         if model is not None:
             raise
-        return [*lines, f"Model: not at hand, so nothing was encoded again. {error}"]
+        return [*lines, f"Model: not available, so nothing was encoded again. {error}"]
     count = min(max(sample, 0), len(store))
     worst = _sample_error(store, dataset, network, count)
     return [*lines, f"Sample: {counted(count, 'row')} encoded again, within {worst:.1e}"]
@@ -83,25 +85,25 @@ def _raise_any(problems: Iterator[str]) -> None:
 
 
 def _source_problems(
-    store: Store, shards: Shards, dataset: Dataset, standing: Standing
+    store: Store, shards: Shards, dataset: Dataset, valid: ValidPieces
 ) -> Iterator[str]:
     remedy, failures = "Run the extraction again.", store.manifest["failures"]
     for difference in differences(store.manifest["recipe"]["reading"], as_json(dataset.recipe)):
         yield f"{store.path}: was read with {difference}. Open the source as the extraction did."
-    stored, inputs = set(), {one.path: one for one in dataset.inputs}
+    stored, inputs = set(), InputsByPath(dataset.inputs)
     for shard, pieces in shards.items():
         for piece in pieces:
             stored.add(piece.path)
-            now = standing.get((shard, piece))
+            now = valid.get((shard, piece))
             if piece.path not in inputs:
                 yield f"{piece.path}: is in the store, but not in the source. {_PRUNE}"
             elif now is None and piece.ctime_inode == UNKNOWN:
                 yield f"{piece.path}: has changed, or version 1 found other rows in it. {remedy}"
             elif now is None or now.labels_hash != piece.labels_hash:
                 yield f"{piece.path}: it, its rows or its labels have changed. {remedy}"
-    for one in dataset.inputs:
-        if not (one.path in stored or one.path in failures or f"{one.path}:0" in failures):
-            yield f"{one.path}: is in the source, but not in the store. {remedy}"
+    for path in inputs:
+        if not (path in stored or path in failures or row_id(path, 0) in failures):
+            yield f"{path}: is in the source, but not in the store. {remedy}"
 
 
 def _matching_model(store: Store, model: Model | Name | None) -> Model:
@@ -110,7 +112,7 @@ def _matching_model(store: Store, model: Model | Name | None) -> Model:
         raise PylatentError("It did not come from a file: name it with `model`")
     options = {} if isinstance(model, Model) else origin["options"]
     loaded, _ = as_model(origin["name"] if model is None else model, options)
-    network = plain_form(loaded).fitted()
+    network = cpu_eval_model(loaded).fitted()
     if found := list(
         differences(migration.comparable(recipe, False)["model"], as_json(network.recipe()))
     ):
@@ -125,35 +127,36 @@ def _matching_model(store: Store, model: Model | Name | None) -> Model:
 
 
 def _sample_error(store: Store, dataset: Dataset, model: Model, count: int) -> float:
-    """Rows from all over the store, first and last included, through the plain module."""
+    """Encode rows from all over the store again, and return the largest error."""
     recipe, index = store.manifest["recipe"], Index(store.path)
     views = recipe["views"] and Views(**recipe["views"])
     tolerance = tolerance_of(recipe)
     background = recipe["preprocessing"].get("background", "none")
     fitting = dataclasses.replace(model.input.fitting, background=background)
-    inputs, worst = {one.path: one for one in dataset.inputs}, 0.0
+    inputs, worst = InputsByPath(dataset.inputs), 0.0
     sampled = np.unique(np.linspace(0, len(store) - 1, count).round().astype(np.int64))
     for owner, places, _ in by_owner(sampled, index.input_starts):
-        one, rows = inputs[index.input_path[owner]], sampled[places]
+        source, rows = inputs[index.input_path[owner]], sampled[places]
         pieces = np.searchsorted(index.piece_starts, rows, "right") - 1
-        frames = rows - index.piece_starts[pieces] + index.piece_row_in_input[pieces]
-        with one.open(fitting) as read:
-            for row, frame in zip(rows.tolist(), frames.tolist(), strict=True):
-                image, ids = read(frame, frame + 1), one.ids_at(np.array([frame]))
-                image = views.of(image, ids) if views else image
-                latents = plain_latents(model, image, dataset.max_value)
-                error = max(
-                    stored_error(store[name][row].reshape(values.shape), values)
-                    for name, values in latents.items()
+        in_input = rows - index.piece_starts[pieces] + index.piece_row_in_input[pieces]
+        frames = chain.from_iterable(read_frames(source, in_input, fitting))
+        ids, columns = source.ids(in_input), source.columns(in_input)
+        for at, (row, frame) in enumerate(zip(rows.tolist(), frames, strict=True)):
+            image = views.apply(frame[None], [ids[at]]) if views else frame[None]
+            error = max(
+                stored_error(store[name][row].reshape(values.shape), values)
+                for name, values in reference_latents(model, image, dataset.max_value).items()
+            )
+            is_same = store.ids[row] == ids[at] and all(
+                np.array_equal(store[name][row], values[at], equal_nan=values.dtype.kind == "f")
+                for name, values in columns.items()
+            )
+            if not (error <= tolerance and is_same):
+                fault = f"its latents differ by {error:.1e}, where {tolerance:.0e} is allowed"
+                raise PylatentError(
+                    f"{store.path}: row {row} is not what {ids[at]} gives now "
+                    f"({'its id or labels differ' if error <= tolerance else fault}). "
+                    "Extract again with `overwrite=True`."
                 )
-                labels = one.labels(frame, frame + 1).items()
-                same = all(np.array_equal(store[name][row], x[0], True) for name, x in labels)
-                if not (error <= tolerance and same and store.ids[row] == ids[0]):
-                    fault = f"its latents differ by {error:.1e}, where {tolerance:.0e} is allowed"
-                    raise PylatentError(
-                        f"{store.path}: row {row} is not what {ids[0]} gives now "
-                        f"({'its id or labels differ' if error <= tolerance else fault}). "
-                        "Extract again with `overwrite=True`."
-                    )
-                worst = max(worst, error)
+            worst = max(worst, error)
     return worst

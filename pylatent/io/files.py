@@ -1,26 +1,38 @@
-"""Telling whether a file is still the one that was read."""
+"""Local files: their paths, and telling whether one is still the version that was read."""
 
+import errno
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import xxhash
 
-from ..errors import PylatentError
+from ..common.messages import printable
+from ..errors import Ambiguous, PylatentError, cause
 
 # For a stamp from format version 1, or from another machine, whose inode numbers may differ.
 UNKNOWN = 0
 
 
 class Stamp(NamedTuple):
-    """Cheap to take. If it has not changed, the content is taken not to have either."""
+    """A file's version. If it has not changed, the content is assumed not to have either."""
 
     size: int
     mtime_ns: int
     # A hash of both. Programs can set the mtime and keep it through a rename, but not these.
     ctime_inode: int
+
+    @classmethod
+    def of(cls, statuses: Sequence[os.stat_result]) -> "Stamp":
+        """Return one stamp for several files."""
+        size = time = identity = 0
+        for status in statuses:
+            size, time = size + status.st_size, time + status.st_mtime_ns
+            identity = _nonzero_hash(b"%d %d" % (status.st_ctime_ns, status.st_ino), identity)
+        return cls(size, time % 2**63, identity)
 
     @property
     def portable(self) -> "Stamp":
@@ -29,27 +41,103 @@ class Stamp(NamedTuple):
 
     def salted(self, data: bytes) -> "Stamp":
         """Return the stamp of the same file, read in the way that `data` describes."""
-        return self._replace(ctime_inode=_known(data, self.ctime_inode))
+        return self._replace(ctime_inode=_nonzero_hash(data, self.ctime_inode))
 
 
-def stamp(*files: Path) -> Stamp:
-    return stamp_of([file.stat() for file in files])
-
-
-def stamp_of(statuses: Sequence[os.stat_result]) -> Stamp:
-    size = time = identity = 0
-    for status in statuses:
-        size, time = size + status.st_size, time + status.st_mtime_ns
-        identity = _known(b"%d %d" % (status.st_ctime_ns, status.st_ino), identity)
-    return Stamp(size, time % 2**63, identity)
-
-
-def _known(data: bytes, seed: int) -> int:
+def _nonzero_hash(data: bytes, seed: int) -> int:
     return xxhash.xxh3_64_intdigest(data, seed) >> 1 | 1
 
 
+class File:
+    """A file of a source. Its version covers its `companions` too, such as a file of labels."""
+
+    def __init__(self, path: Path, *companions: Path) -> None:
+        self.path, self.companions = path, companions
+        self._pinned: Stamp | None = None
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_pinned": self._pinned and self._pinned.portable}
+
+    @property
+    def is_missing(self) -> bool:
+        """Whether nothing is at its path, as for a part that a numbered set lacks."""
+        return not os.path.lexists(self.path)
+
+    def stamp(self) -> Stamp:
+        """Return its present version."""
+        return Stamp.of([path.stat() for path in (self.path, *self.companions)])
+
+    def content_hash(self) -> int:
+        """Read all of it, and return its hash."""
+        self.check_regular()
+        return content_hash(self.path, *self.companions)
+
+    @contextmanager
+    def pinned(self) -> Iterator[None]:
+        """Read what will be kept, such as a header. The first use fixes the file's version."""
+        with self.wrap_errors():
+            if self._pinned is None:
+                self.check_regular()
+                self._pinned = self.stamp()
+            else:
+                self.check_unchanged()
+            yield
+
+    def check_unchanged(self) -> None:
+        """Raise if it has changed since `pinned` was first used."""
+        if self._pinned is None:
+            return
+        with self.wrap_errors():
+            now = self.stamp()
+        if now.portable == self._pinned:
+            self._pinned = now
+        if now != self._pinned:
+            raise self.changed("since it was opened. Open the source again.")
+
+    def check_regular(self) -> None:
+        """Raise if it is a pipe or the like, since opening one would hang."""
+        if not self.path.is_file() and self.path.exists():
+            raise self.error("is not a regular file. Move it out of the source.")
+
+    def error(self, problem: str) -> PylatentError:
+        """Return an error that names the file."""
+        return PylatentError(f"{self}: {problem}")
+
+    def changed(self, when: str) -> PylatentError:
+        """Return the error for a file that changed, which is transient and not damage."""
+        error = self.error(f"changed {when}")
+        error.__cause__ = OSError(errno.ESTALE, "changed")
+        return error
+
+    def unreadable(self, error: Exception) -> PylatentError:
+        """Return the error for a read that raised `error`."""
+        problem = "is missing" if self.is_missing else "is damaged or unreadable"
+        named = self.error(
+            f"{problem} ({cause(error)}). Restore it, or leave it out with `exclude`."
+        )
+        named.__cause__ = error
+        return named
+
+    @contextmanager
+    def wrap_errors(self) -> Iterator[None]:
+        """Turn whatever the block raises into a PylatentError that names the file."""
+        try:
+            yield
+        except Ambiguous as error:
+            if str(error).startswith(printable(f"{self}:")):
+                raise
+            raise Ambiguous(f"{self}: {error}") from None
+        except PylatentError:
+            raise
+        except Exception as error:  # zipfile, zlib, libdeflate and NumPy each raise their own
+            raise self.unreadable(error) from error
+
+
 def content_hash(*files: Path) -> int:
-    """XXH3-64 of the files' bytes, as the signed integer that a store keeps."""
+    """Return XXH3-64 of the files' bytes, as the signed integer that a store keeps."""
     digest = xxhash.xxh3_64()
     for file in files:
         with file.open("rb", buffering=0) as opened:

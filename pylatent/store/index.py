@@ -1,11 +1,11 @@
-"""index.safetensors: where each piece lies, in source order."""
+"""index.safetensors: where each piece is, in source order."""
 
 from collections.abc import Container, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from ..common.rows import Arrays
+from ..common.rows import Arrays, row_id
 from .files import INDEX
 from .shard import Piece
 from .tensors import MappedFile, text_arrays
@@ -14,11 +14,11 @@ Shards = Mapping[str, Sequence[Piece]]
 
 
 class NotExactlyOnce(RuntimeError):
-    pass
+    """A row is missing from the shards, or is in two of them."""
 
 
 def build_index(shards: Shards, paths: Iterable[str], failures: Container[str]) -> Arrays:
-    """Raises unless the shards hold each row of `paths` exactly once, but for `failures`."""
+    """Return the index. Raise unless each row of `paths` is stored once or is in `failures`."""
     names = sorted(shards)
     by_path: dict[str, list[tuple[Piece, int, int, int]]] = {}
     for shard, name in enumerate(names):
@@ -33,7 +33,7 @@ def build_index(shards: Shards, paths: Iterable[str], failures: Container[str]) 
             _check_coverage([entry[0] for entry in placed], failures)
             table += [(piece.rows, len(firsts), piece.start, *at) for piece, *at in placed]
             firsts.append(placed[0][0])
-        elif path not in failures and f"{path}:0" not in failures:
+        elif path not in failures and row_id(path, 0) not in failures:
             raise NotExactlyOnce(f"no row of {path} is stored")
     if by_path:
         raise NotExactlyOnce(f"{min(by_path)} is stored, but is not an input")
@@ -64,14 +64,14 @@ def _check_coverage(pieces: Sequence[Piece], failures: Container[str]) -> None:
         if start < stop or (len(pieces) > 1 and not first.input_rows):
             raise NotExactlyOnce(f"row {start} of {first.path} is stored twice")
         for row in range(stop, start):
-            if f"{first.path}:{row}" not in failures:
+            if row_id(first.path, row) not in failures:
                 raise NotExactlyOnce(f"row {row} of {first.path} is not stored")
     if any(piece.content_hash != first.content_hash for piece in pieces):
         raise NotExactlyOnce(f"the rows of {first.path} are from two versions of it")
 
 
 class Index(MappedFile):
-    """Mapped, so opening it costs the same at any size."""
+    """A store's index. It is mapped, so opening it costs the same at any size."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder / INDEX)

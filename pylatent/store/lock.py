@@ -14,7 +14,7 @@ _POLL_SECONDS = 0.5
 
 
 class StoreLock(ExitStack):
-    """One process has the store to itself, or the ranks of a job share it.
+    """Gives a store to one process, or to the ranks of one job.
 
     A rank that is `alone` may delete files. Any rank may replace the manifest during its turn.
     """
@@ -51,7 +51,8 @@ class StoreLock(ExitStack):
             self.alone = False
             self._join()
 
-    def outlast_other_ranks(self) -> None:
+    def wait_for_other_ranks(self) -> None:
+        """Wait until no other rank is at work."""
         while not self.alone:
             fcntl.flock(self._turn, fcntl.LOCK_UN)
             time.sleep(_POLL_SECONDS)
@@ -71,6 +72,7 @@ class StoreLock(ExitStack):
 
 
 def in_use(folder: Path) -> PylatentError:
+    """Return the error for a store that another job holds."""
     return PylatentError(
         f"{folder}: another extraction is writing to it. Wait for that one, or stop it."
     )

@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Iterable, Sequence
-from enum import IntEnum
 from functools import cached_property
 from itertools import accumulate, chain
 from pathlib import Path
@@ -12,21 +11,13 @@ import numpy as np
 import xxhash
 
 from ..common.rows import Array, Arrays
+from ..common.rows import Kind as Kind
 from ..io.atomic import publish
 from ..io.files import UNKNOWN, Stamp
 from .files import checksum, damaged, shard_file
 from .tensors import MappedFile, serialize, text_arrays
 
 _SAFETENSORS_DTYPES = {np.dtype(f"<{code}") for code in "?bBhHiIqQefd"}
-
-
-class Kind(IntEnum):
-    """What an input is, which decides its rows' ids."""
-
-    NUMBERED = 0  # path:row
-    EPISODE = 1  # path:row
-    SINGLE = 2  # path
-    NAMED = 3  # path:name
 
 
 class Piece(NamedTuple):
@@ -47,10 +38,12 @@ class Piece(NamedTuple):
 
     @property
     def stamp(self) -> Stamp:
+        """The version of the input that was read."""
         return Stamp(self.size, self.mtime_ns, self.ctime_inode)
 
     @property
     def rows(self) -> int:
+        """How many rows it has."""
         return self.stop - self.start
 
 
@@ -59,11 +52,13 @@ _ABSENT_IN_VERSION_1 = {"ctime_inode": UNKNOWN, "unread": ""}
 
 
 class Part(NamedTuple):
-    piece: Piece
+    """Some pieces with their rows' data, in the same order."""
+
+    pieces: Sequence[Piece]
     latents: Arrays
-    labels: Arrays
+    labels: Arrays  # a column of text has the dtype object
     names: Sequence[str]  # empty unless the input is Kind.NAMED
-    side_arrays: Arrays  # only in an input's first piece
+    side_arrays: Arrays  # of the first piece, if that is the start of an episode
 
 
 def write_shard(folder: Path, recipe_hash: str, parts: Sequence[Part]) -> str:
@@ -72,17 +67,21 @@ def write_shard(folder: Path, recipe_hash: str, parts: Sequence[Part]) -> str:
         field: np.concatenate([part.latents[field] for part in parts]) for field in parts[0].latents
     }
     for field in parts[0].labels:
-        arrays[f"labels/{field}"] = np.concatenate([part.labels[field] for part in parts])
+        labels = np.concatenate([part.labels[field] for part in parts])
+        is_text = labels.dtype == object
+        arrays |= text_arrays(f"texts/{field}", labels) if is_text else {f"labels/{field}": labels}
     if any(part.names for part in parts):
-        names = chain.from_iterable(part.names or [""] * part.piece.rows for part in parts)
-        arrays |= text_arrays("rows/name", names)
-    columns = dict(zip(Piece._fields, zip(*(p.piece for p in parts), strict=True), strict=True))
+        names = (part.names or [""] * sum(piece.rows for piece in part.pieces) for part in parts)
+        arrays |= text_arrays("rows/name", chain.from_iterable(names))
+    pieces = [piece for part in parts for piece in part.pieces]
+    columns = dict(zip(Piece._fields, zip(*pieces, strict=True), strict=True))
     for column, values in columns.items():
         if column in _TEXT_COLUMNS:
             arrays |= text_arrays(f"pieces/{column}", values)
         else:
             arrays[f"pieces/{column}"] = np.array(values, np.int64)
-    for number, part in enumerate(parts):
+    firsts = accumulate((len(part.pieces) for part in parts), initial=0)
+    for number, part in zip(firsts, parts, strict=False):
         for name, array in part.side_arrays.items():
             if array.dtype in _SAFETENSORS_DTYPES:
                 arrays[f"side/{number}/{name}"] = array
@@ -101,6 +100,8 @@ def _npy_bytes(array: Array) -> Array:
 
 
 class Shard(MappedFile):
+    """A shard that is open for reading."""
+
     def __init__(self, folder: Path, name: str) -> None:
         super().__init__(shard_file(folder, name))
 
@@ -110,6 +111,7 @@ class Shard(MappedFile):
             raise damaged(self._file, "it fails its checksum")
 
     def pieces(self) -> list[Piece]:
+        """Return its pieces, in the order of its rows."""
         is_version_1 = "pieces/ctime_inode" not in self.names()
 
         def column(name: str) -> Iterable[Any]:
@@ -121,16 +123,27 @@ class Shard(MappedFile):
         return list(map(Piece._make, zip(*map(column, Piece._fields), strict=True)))
 
     def row_names(self, piece: Piece) -> list[str]:
+        """Return the names of a Kind.NAMED piece's rows."""
         return self.texts("rows/name")[self._rows[piece]] if piece.rows else []
 
     def latents(self) -> Arrays:
+        """Return all its rows of each of the model's outputs."""
         return {name: self[name] for name in self.names() if "/" not in name}
 
     def labels(self) -> Arrays:
-        keys = (name for name in self.names() if name.startswith("labels/"))
-        return {key.removeprefix("labels/"): self[key] for key in keys}
+        """Return all its rows of each of the source's columns."""
+        columns = {}
+        for key in self.names():
+            kind, _, name = key.partition("/")
+            if kind == "labels":
+                columns[name] = self[key]
+            elif kind == "texts" and name.endswith("_bytes"):
+                name = name.removesuffix("_bytes")
+                columns[name] = np.array(list(self.texts(f"texts/{name}")), object)
+        return columns
 
     def side_arrays(self, piece: int) -> Arrays:
+        """Return the side arrays of the piece at that position."""
         arrays = {}
         for key in self._side_keys.get(piece, ()):
             kind, _, name = key.split("/", 2)
@@ -141,11 +154,13 @@ class Shard(MappedFile):
         return arrays
 
     def parts(self) -> list[Part]:
+        """Return a part for each piece."""
         latents, labels, parts = self.latents(), self.labels(), []
         for number, (piece, rows) in enumerate(self._rows.items()):
             names = self.row_names(piece) if piece.kind == Kind.NAMED else []
             side_arrays = self.side_arrays(number)
-            parts.append(Part(piece, cut(latents, rows), cut(labels, rows), names, side_arrays))
+            own = slice_columns(latents, rows), slice_columns(labels, rows)
+            parts.append(Part([piece], *own, names, side_arrays))
         return parts
 
     @cached_property
@@ -163,5 +178,6 @@ class Shard(MappedFile):
         return keys
 
 
-def cut(columns: Arrays, rows: slice) -> Arrays:
+def slice_columns(columns: Arrays, rows: slice | Array) -> Arrays:
+    """Return those rows of each column."""
     return {name: values[rows] for name, values in columns.items()}

@@ -4,16 +4,17 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ..common.rows import Kind
 from ..errors import PylatentError
 from .files import INDEX, damaged, shard_file
 from .index import Index, NotExactlyOnce, build_index
 from .manifest import json_hash
 from .reader import Store
-from .shard import Kind, Piece, Shard
+from .shard import Piece, Shard
 
 
 def store_problems(store: Store, shards: dict[str, list[Piece]]) -> Iterator[str]:
-    """Fills `shards` with the pieces of the sound ones."""
+    """Yield what is wrong with a store's files, and put the valid shards' pieces in `shards`."""
     store.check_index()
     index = Index(store.path)
     names = list(index.shard_name)
@@ -50,7 +51,10 @@ def _checked_pieces(store: Store, name: str) -> list[Piece]:
         (shard.latents(), manifest["fields"]),
         (shard.labels(), manifest["label_fields"]),
     ):
-        wanted = {name: (np.dtype(c["dtype"]), (rows, *c["shape"])) for name, c in columns.items()}
+        wanted = {
+            name: (np.dtype(c["dtype"].replace("str", "object")), (rows, *c["shape"]))
+            for name, c in columns.items()
+        }
         if {name: (values.dtype, values.shape) for name, values in arrays.items()} != wanted:
             raise damaged(file, "its fields are not those of the manifest")
     if not all(np.isfinite(values).all() for values in shard.latents().values()):
@@ -58,7 +62,7 @@ def _checked_pieces(store: Store, name: str) -> list[Piece]:
     for part in shard.parts() if any(piece.kind == Kind.NAMED for piece in pieces) else ():
         if len(set(part.names)) < len(part.names):
             raise PylatentError(
-                f"{store.path}: two rows of {part.piece.path} have the same id. "
+                f"{store.path}: two rows of {part.pieces[0].path} have the same id. "
                 "Give its samples distinct names, and extract again."
             )
     return pieces

@@ -8,19 +8,20 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
+from ..common.rows import Arrays, Kind
 from ..errors import PylatentError
 from ..io.atomic import PARTIAL_FILES, publish
 from .files import INDEX, LITTER, LOCK, MANIFEST, SHARDS, TURN, checksum, shard_file, shard_names
 from .index import build_index
 from .manifest import Manifest, read_manifest, write_manifest
-from .shard import Kind, Part, Piece, Shard, write_shard
+from .shard import Piece, Shard, write_shard
 from .tensors import serialize
 
 _CHECKING_THREADS = 8
 
 
 def existing_manifest(folder: Path) -> Manifest | None:
-    """None where a store can be started. Raises where the path is in use for something else."""
+    """Return a store's manifest, or None for a new one. Raise if the path holds something else."""
     if re.search("[\ud800-\udfff]", str(folder.absolute())):  # which safetensors cannot open
         raise PylatentError(f"{folder}: its path is not UTF-8. Give `out` another.")
     if folder.exists() and not folder.is_dir():
@@ -40,7 +41,7 @@ def existing_manifest(folder: Path) -> Manifest | None:
 
 
 class StoreWriter:
-    """`begin`, add to `shards`, `retain`, then `finish`, all under the lock."""
+    """Changes a store: `begin`, add to `shards`, `retain`, then `finish`, all under the lock."""
 
     def __init__(self, folder: Path, recipe_hash: str) -> None:
         self.folder = folder
@@ -49,7 +50,7 @@ class StoreWriter:
         self.has_other_recipes = False
 
     def read_shards(self, checksums: bool) -> None:
-        """Take in the sound shards of this recipe. A damaged one's rows are simply redone."""
+        """Find the valid shards of this recipe. A damaged one's rows are simply redone."""
 
         def pieces_of(name: str) -> list[Piece]:
             try:
@@ -69,16 +70,17 @@ class StoreWriter:
             self.shards = {name: pieces for name, pieces in found if pieces}
 
     def begin(self, manifest: Manifest) -> None:
+        """Mark the store unfinished, and delete the files that are not among `shards`."""
         write_manifest(self.folder, manifest | {"complete": False})
         (self.folder / SHARDS).mkdir(exist_ok=True)
         self._delete_strays()
 
     def retain(
-        self, update: Callable[[str, Piece], Piece | None], relabel: Callable[[Part], Part]
+        self, update: Callable[[str, Piece], Piece | None], relabel: Callable[[Piece], Arrays]
     ) -> None:
         """Replace each shard's pieces by `update(shard, piece)`, dropping those that give None.
 
-        `relabel` is given the parts whose `labels_hash` that changes.
+        `relabel` gives the new labels of a piece whose `labels_hash` that changes.
         """
         self._delete_strays()
         rewritten = set()  # one may equal a leftover copy that is yet to be looked at
@@ -89,17 +91,18 @@ class StoreWriter:
             kept = []
             for old, piece in zip(Shard(self.folder, name).parts(), updated, strict=True):
                 if piece:
-                    new = old._replace(piece=piece)
-                    kept.append(new if piece.labels_hash == old.piece.labels_hash else relabel(new))
+                    is_same = piece.labels_hash == old.pieces[0].labels_hash
+                    labels = old.labels if is_same else relabel(piece)
+                    kept.append(old._replace(pieces=[piece], labels=labels))
             if kept:
                 successor = write_shard(self.folder, self.recipe_hash, kept)
-                self.shards[successor] = [part.piece for part in kept]
+                self.shards[successor] = list(filter(None, updated))
                 rewritten.add(successor)
             del self.shards[name]
             shard_file(self.folder, name).unlink()
 
     def finish(self, manifest: Manifest, paths: Iterable[str]) -> None:
-        """Prove that the store holds `paths`, but for the manifest's failures, and say so."""
+        """Prove that the store holds `paths`, except the failures, and mark it finished."""
         index = build_index(self.shards, paths, manifest["failures"])
         data = serialize(index)
         manifest["index_checksum"] = xxhash.xxh3_128_hexdigest(data)

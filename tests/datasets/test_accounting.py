@@ -131,7 +131,7 @@ def test_data_of_another_kind_makes_a_source_ambiguous(tmp_path, rival):
     with pytest.raises(PylatentError, match=f"holds nothing.*{min(rival)}"):
         open_dataset(tmp_path)
     write_episode(tmp_path / "0.npz", 2)
-    with pytest.raises(PylatentError, match=f"{min(rival)}.*--format rollouts"):
+    with pytest.raises(PylatentError, match=f"{min(rival)}.*`format='rollouts'`"):
         open_dataset(tmp_path)
     (entry,) = open_dataset(tmp_path, format="rollouts").ignored.values()
     assert entry["examples"] == list(rival)
@@ -242,7 +242,7 @@ def test_the_range_is_asked_for_only_if_the_whole_source_looks_like_masks(tmp_pa
     photo = random_images(6, 6, 3)
     save("0", photo * 0)
     save("1", photo % 2)
-    with pytest.raises(PylatentError, match=rf"1\.{form}: .*--pixel-range 0,1"):
+    with pytest.raises(PylatentError, match=rf"1\.{form}: .*`pixel_range='0,1'`"):
         open_dataset(tmp_path)
     save("2", photo)
     assert open_dataset(tmp_path)[:].tolist() == np.stack([photo * 0, photo % 2, photo]).tolist()

@@ -27,7 +27,8 @@ from typer.testing import CliRunner
 
 from pylatent import PylatentError, extract, open_dataset, wrap_module
 from pylatent.cli.sources import SOURCE_OPTIONS, with_source_options
-from pylatent.datasets import gather
+from pylatent.common.rows import Kind
+from pylatent.datasets import cache
 from pylatent.datasets.formats import npz
 from pylatent.extraction.job import Failure
 from pylatent.images import resize
@@ -52,11 +53,12 @@ def data(request, tmp_path):
 def as_extracted(data):
     """By id, each row's frame and label."""
     rows = {}
-    for one in pickle.loads(pickle.dumps(data.inputs)):
-        names = one.row_names(0, one.rows) or range(one.rows)
-        ids = [one.path] if one.is_single else [f"{one.path}:{name}" for name in names]
-        each = zip(read_forwards(one, data.fitting), one.labels(0, one.rows)["labels"], strict=True)
-        rows |= zip(ids, each, strict=True)
+    for source in pickle.loads(pickle.dumps(data.inputs)):
+        every = np.arange(source.rows)
+        each = zip(
+            read_forwards(source, data.fitting), source.columns(every)["labels"], strict=True
+        )
+        rows |= zip(source.ids(every), each, strict=True)
     return rows
 
 
@@ -116,7 +118,7 @@ def test_torchs_loader_takes_it_in_forked_workers(data, set_threads):
 
 def test_files_are_inflated_once_while_the_cache_has_room(tmp_path, monkeypatch):
     frames = [write_episode(tmp_path / f"{n}.npz", 4, n)["sx"] for n in range(3)]
-    monkeypatch.setattr(gather, "CACHE_BYTES", frames[0].nbytes * 2)
+    monkeypatch.setattr(cache, "CACHE_BYTES", frames[0].nbytes * 2)
     inflated, read = [], npz.read_whole
     monkeypatch.setattr(
         npz, "read_whole", lambda *a: inflated.append(a[0].filename[-5]) or read(*a)
@@ -129,7 +131,7 @@ def test_files_are_inflated_once_while_the_cache_has_room(tmp_path, monkeypatch)
 
 
 def test_uncompressed_files_are_mapped_without_running_out_of_descriptors(tmp_path, monkeypatch):
-    monkeypatch.setattr(gather, "_MAPS", 4)
+    monkeypatch.setattr(cache, "_MAPS", 4)
     monkeypatch.delattr(npz, "read_whole")
     episodes = [write_episode(tmp_path / f"{n}.npz", 2, n, "ctallec") for n in range(20)]
     data, before = open_dataset(tmp_path), len(list(Path("/dev/fd").iterdir()))
@@ -181,8 +183,11 @@ def test_part_of_an_episode_is_no_episode(tmp_path):
     for name in "ab":
         write_episode(tmp_path / f"{name}.npz", 4)
     data = open_dataset(tmp_path)
-    assert [one.is_episode for one in data.subset(slice(4, 8)).inputs] == [True]
-    assert [one.is_episode for one in data.subset(slice(3, 8)).inputs] == [False, False]
+    assert [source.kind == Kind.EPISODE for source in data.subset(slice(4, 8)).inputs] == [True]
+    assert [source.kind == Kind.EPISODE for source in data.subset(slice(3, 8)).inputs] == [
+        False,
+        False,
+    ]
 
 
 def test_the_users_options_override_the_models_rule():
@@ -200,7 +205,7 @@ def test_the_users_options_override_the_models_rule():
 def test_a_mix_of_formats_is_never_guessed_at(tmp_path, caplog):
     np.save(tmp_path / "a.npy", IMAGES)
     write(tmp_path / "a.png", encoded(IMAGES[0]))
-    with pytest.raises(PylatentError, match=r"images \(1, such as a.png\) and npy.*--format"):
+    with pytest.raises(PylatentError, match=r"images \(1, such as a.png\) and npy.*`format"):
         open_dataset(tmp_path)
     assert open_dataset(tmp_path, format="images").ids == ["a.png"]
     write_mnist(tmp_path)
@@ -285,7 +290,7 @@ def test_a_file_saved_again_is_not_read_by_its_old_header(tmp_path, name):
             extract(stale, model, out)
         with pytest.raises(PylatentError, match="changed since it was opened") as raised:
             stale[0]
-        assert Failure.of(data.inputs[0], raised.value).is_passing
+        assert Failure.of(data.inputs[0], raised.value).is_transient
     assert len(extract(file, model, tmp_path / "all")) == 12
 
 

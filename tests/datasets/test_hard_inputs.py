@@ -92,7 +92,7 @@ def test_every_image_is_stored_with_its_label(tmp_path, name):
 
 def test_parquet_beside_a_banner_asks_for_the_format(tmp_path):
     source = HARD / "parquet-beside-banner"
-    with pytest.raises(PylatentError, match=r"Parquet.*00001\.parquet.*--format images"):
+    with pytest.raises(PylatentError, match=r"Parquet.*00001\.parquet.*`format='images'`"):
         extract(source, pixel_model(), tmp_path)
     store = extract(source, pixel_model(), tmp_path, format="images")
     assert list(store.ids) == ["banner.png"]

@@ -41,7 +41,7 @@ def test_rows_of_files_that_have_gone_are_dropped_only_with_prune(source, option
         file.unlink()
     write(source / "c/new.bmp", picture(20, "BMP"))
     before = snapshot(out)
-    with pytest.raises(PylatentError, match=r"6 rows of 6 files.*a/0\.bmp.*--prune"):
+    with pytest.raises(PylatentError, match=r"6 rows of 6 files.*a/0\.bmp.*`prune"):
         run(source, **options)
     assert {file: data for file, data in snapshot(out).items() if data} == {
         file: data for file, data in before.items() if data
@@ -63,7 +63,7 @@ def test_a_stored_part_of_a_set_that_has_gone_takes_prune_and_a_skip(tmp_path):
     write_files(source, {f"{n:03}.tar": tar({"a.png": picture(n)}) for n in range(3)})
     run(source)
     (source / "001.tar").unlink()
-    with pytest.raises(PylatentError, match=r"1 row of 1 file.*--prune"):
+    with pytest.raises(PylatentError, match=r"1 row of 1 file.*`prune"):
         run(source, allow_skips=True)
     with pytest.raises(PylatentError, match=r"001\.tar: is missing"):
         run(source, prune=True)
@@ -163,7 +163,7 @@ def test_a_module_whose_outputs_changed_is_refused(
     assert frames_encoded(run(source, wrap_module(Network(), 4), **options)) == 1
     monkeypatch.setitem(globals(), name, value)
     before, model = snapshot(out), wrap_module(Network(), 4)
-    with pytest.raises(PylatentError, match=f"another model.*{message}.*--overwrite"):
+    with pytest.raises(PylatentError, match=f"another model.*{message}.*`overwrite"):
         run(source, model, **options)
     assert snapshot(out) == before
     verify(run(source, model, overwrite=True, **options), model=model)

@@ -16,7 +16,7 @@ from simulated_gpu import simulate
 
 from pylatent import PylatentError, extract, load_model, open_dataset, preprocess
 from pylatent.extraction import plan
-from pylatent.extraction.encoder import CpuEncoder
+from pylatent.extraction.encoders import CpuEncoder
 from pylatent.models import InputSpec, Model
 from pylatent.models.inference.precision import precision_context
 from pylatent.models.inference.prepare import fast_copy

@@ -20,17 +20,17 @@ from helpers import (
 from PIL import Image
 
 from pylatent import PylatentError, extract, load_model, open_store
-from pylatent.datasets import input
+from pylatent.datasets.arrays import input as arrays
 from pylatent.datasets.formats import npz
 from pylatent.datasets.formats.rollouts import Rollout
-from pylatent.extraction import pipeline, plan, reading
+from pylatent.extraction import pipeline, plan, read
 
 
 @pytest.mark.parametrize("batch_size", [1, 4, None])
 @pytest.mark.parametrize("streamed", [False, True])
 def test_each_frame_is_stored_once_in_order(tmp_path, monkeypatch, vae, batch_size, streamed):
     monkeypatch.setattr(plan, "UNIT_ROWS", 16)
-    monkeypatch.setattr(input, "BYTES_PER_READ", 70_000)
+    monkeypatch.setattr(arrays, "CHUNK_BYTES", 70_000)
     if streamed:
         monkeypatch.setattr(npz, "MAX_WHOLE_BYTES", 0)
     files = [
@@ -178,7 +178,7 @@ def test_the_manifest_records_the_recipe_and_each_run(tmp_path):
 @pytest.mark.parametrize("damage", ["cut short", "bad checksum at the end of a stream", "channels"])
 def test_a_bad_file_is_named_and_the_others_are_kept(tmp_path, monkeypatch, vae, damage):
     monkeypatch.setattr(plan, "UNIT_ROWS", 16)
-    monkeypatch.setattr(input, "BYTES_PER_READ", 40_000)
+    monkeypatch.setattr(arrays, "CHUNK_BYTES", 40_000)
     monkeypatch.setattr(npz, "MAX_WHOLE_BYTES", 0)
     source, out, bad = tmp_path / "in", tmp_path / "out", tmp_path / "in/1.npz"
     episodes = {
@@ -193,7 +193,7 @@ def test_a_bad_file_is_named_and_the_others_are_kept(tmp_path, monkeypatch, vae,
     else:
         flip_byte(bad, 5000)
 
-    with pytest.raises(PylatentError, match=rf"\A{bad}: .*--allow-skips.*\Z"):
+    with pytest.raises(PylatentError, match=rf"\A{bad}: .*`allow_skips.*\Z"):
         extract(source, vae, out)
     with pytest.raises(PylatentError, match=r"unfinished \(1.npz failed\)"):
         open_store(out)
@@ -209,7 +209,7 @@ def test_a_bad_file_is_named_and_the_others_are_kept(tmp_path, monkeypatch, vae,
 
 def test_a_file_that_changes_while_it_is_read_is_not_stored(tmp_path, monkeypatch, vae):
     write_episode(tmp_path / "in/a.npz", 2)
-    monkeypatch.setattr(Rollout, "side_arrays", lambda one: os.utime(one.file, (1, 1)) or {})
+    monkeypatch.setattr(Rollout, "side_arrays", lambda one: os.utime(one.file.path, (1, 1)) or {})
     with pytest.raises(PylatentError, match=r"a\.npz: changed during the run"):
         extract(tmp_path / "in", vae, tmp_path / "out")
 
@@ -285,8 +285,8 @@ def test_inputs_that_are_read_side_by_side_keep_their_order(
 ):
     set_threads(readers)
     monkeypatch.setattr(plan, "UNIT_ROWS", 16)
-    monkeypatch.setattr(input, "BYTES_PER_READ", 40_000)
-    monkeypatch.setattr(reading, "_BYTES_AHEAD", 100_000)
+    monkeypatch.setattr(arrays, "CHUNK_BYTES", 40_000)
+    monkeypatch.setattr(read, "_BYTES_AHEAD", 100_000)
     lengths = [40, 1, 0, 2, 33, 1, 9, 3, 1, 20]
     episodes = {
         f"{n}.npz": write_episode(tmp_path / f"in/{n}.npz", t, n) for n, t in enumerate(lengths)

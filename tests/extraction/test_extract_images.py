@@ -201,7 +201,7 @@ def test_a_value_past_float16_fails_by_name_and_is_never_stored(tmp_path):
     images = np.zeros((5, 8, 8, 3), np.uint8)
     images[3] = 255
     model = wrap_module(torch.nn.Identity(), size=8, std=1e-5)
-    with pytest.raises(PylatentError, match=r"frame 3 gives NaN or infinity.*--store-dtype"):
+    with pytest.raises(PylatentError, match=r":3: gives NaN or infinity.*`store_dtype"):
         extract(images, model, tmp_path, store_dtype="float16")
     store = extract(images, model, tmp_path, store_dtype="float16", allow_skips=True)
     assert list(store.ids) == ["array:0", "array:1", "array:2", "array:4"]

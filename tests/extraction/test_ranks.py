@@ -5,6 +5,7 @@ import shutil
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
+from types import SimpleNamespace
 
 import pytest
 from helpers import (
@@ -18,16 +19,17 @@ from helpers import (
 )
 
 from pylatent import PylatentError, extract, load_model, open_store, verify
+from pylatent.common.ranks import Rank
+from pylatent.common.rows import Kind
 from pylatent.datasets.formats import npz
 from pylatent.extraction import pipeline, plan
-from pylatent.extraction.distributed import shares
-from pylatent.extraction.distributed.shares import Share, find_share
+from pylatent.extraction.settings import find_share
 from pylatent.store.manifest import read_manifest
 
 
 @pytest.fixture
 def episodes(tmp_path, monkeypatch):
-    monkeypatch.setattr(shares, "_BLOCK_ROWS", 10)
+    monkeypatch.setattr(plan, "_BLOCK_ROWS", 10)
     monkeypatch.setattr(plan, "UNIT_ROWS", 7)
     monkeypatch.setattr(npz, "MAX_WHOLE_BYTES", 0)
     return write_episodes(tmp_path / "in", [3, 35, 0, 1, 12], "ctallec")
@@ -45,7 +47,10 @@ def rank(tmp_path, vae):
 @pytest.mark.parametrize("lengths", [[0], [1], [10_000], [0, 5, 8192, 8193, 50_000], [9000] * 8])
 def test_shares_are_disjoint_and_complete(ranks, lengths):
     for position, rows in enumerate(lengths):
-        each = [Share(rank, ranks).blocks(position, len(lengths), rows) for rank in range(ranks)]
+        source = SimpleNamespace(rows=rows, kind=Kind.NUMBERED)
+        each = [
+            plan._own_blocks(Rank(n, ranks), position, len(lengths), source) for n in range(ranks)
+        ]
         blocks = [block for some in each for block in some]
         assert sorted(row for block in blocks for row in block) == list(range(rows))
         assert rows or len(blocks) == 1
@@ -161,6 +166,7 @@ def test_a_bad_file_fails_the_ranks_that_meet_it(tmp_path, episodes, rank, order
         ("SLURM_PROCID=2 SLURM_NTASKS=8 SLURM_STEP_NUM_TASKS=3 ENVIRONMENT=BATCH", "2/3"),
         ("SLURM_PROCID=0 SLURM_NTASKS=8 ENVIRONMENT=BATCH", "0/1"),
         ("SLURM_NTASKS=8", "0/1"),
+        ("SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=4 SLURM_PTY_PORT=4000", "0/1"),
     ],
 )
 def test_the_launchers_variables_give_the_share(monkeypatch, variables, expected):

@@ -39,7 +39,7 @@ def test_each_gpu_gets_an_actor_with_its_share_of_the_nodes_cores(monkeypatch, t
     where = {"NodeID": "0" * 55 + "1", "NodeManagerAddress": "127.0.0.1"}
     monkeypatch.setattr("ray.nodes", lambda: [node | where for node in nodes])
     places = {
-        kind: [seat.place for seat in ray_actors.ray_seats(kind, tmp_path)]
+        kind: [slot.device for slot in ray_actors.ray_slots(kind, tmp_path)]
         for kind in ("cuda", "cpu")
     }
     assert places == {"cuda": [("cuda:0", 8)] * 2, "cpu": [("cpu", 16), ("cpu", 4)]}

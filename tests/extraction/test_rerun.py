@@ -196,7 +196,7 @@ def test_a_lost_manifest_is_rebuilt_but_only_for_the_same_model(job):
     (job.out / "manifest.json").unlink()
     before, model = snapshot(job.out), job.model
     other_weights(job)
-    with pytest.raises(PylatentError, match=r"another model.*--overwrite"):
+    with pytest.raises(PylatentError, match=r"another model.*`overwrite"):
         job.run()
     assert snapshot(job.out) == before
     job.model = model
@@ -300,7 +300,7 @@ def test_other_weights_or_another_source_need_overwrite(job, change, message):
     (job.out / "shards/notes.txt").write_text("mine")
     before = snapshot(job.out)
     change(job)
-    with pytest.raises(PylatentError, match=f"{message}.*--overwrite"):
+    with pytest.raises(PylatentError, match=f"{message}.*`overwrite"):
         job.run()
     assert snapshot(job.out) == before
     assert job.run(overwrite=True) == 37

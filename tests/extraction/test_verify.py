@@ -83,8 +83,9 @@ def test_each_kind_of_harm_is_named_and_a_rerun_mends_it(store, tmp_path, harm, 
 
 
 def test_rows_in_the_wrong_place_are_found_by_encoding_again(store, tmp_path, monkeypatch, vae):
-    def write_shifted(job, readings, batches, write=pipeline.write_unit):
-        return write(job, readings, [{k: np.roll(x, 1, 0) for k, x in b.items()} for b in batches])
+    def write_shifted(job, unit, write=pipeline.write_unit):
+        unit.latents = {name: np.roll(values, 1, 0) for name, values in unit.latents.items()}
+        return write(job, unit)
 
     monkeypatch.setattr(pipeline, "write_unit", write_shifted)
     with pytest.raises(PylatentError, match=r"row 0 is not what 0\.npz:0 gives now"):

@@ -27,9 +27,9 @@ from helpers import (
 )
 
 from pylatent import PylatentError, extract, open_store
-from pylatent.extraction import encoder, plan, settings, writing
+from pylatent.common.ranks import Rank
+from pylatent.extraction import encoders, plan, settings, write
 from pylatent.extraction.distributed import processes, scheduler
-from pylatent.extraction.distributed.shares import Share
 from pylatent.extraction.distributed.worker import serve
 
 linux_only = pytest.mark.skipif(platform.system() != "Linux", reason="reads /proc")
@@ -158,13 +158,13 @@ def test_a_device_that_fails_its_check_is_left_out_and_all_failing_change_nothin
     tmp_path, monkeypatch, vae, on_threads, episodes, caplog
 ):
     on_threads()
-    encode, wrong = encoder.CpuEncoder.encode, {}
+    encode, wrong = encoders.CpuEncoder.encode, {}
 
     def first_one_wrong(self, runs):
         factor = 1 + (wrong.setdefault("encoder", self) in (self, "all"))
         return {name: values * factor for name, values in encode(self, runs).items()}
 
-    monkeypatch.setattr(encoder.CpuEncoder, "encode", first_one_wrong)
+    monkeypatch.setattr(encoders.CpuEncoder, "encode", first_one_wrong)
     assert_store_holds(extract(tmp_path / "in", vae, tmp_path / "out", devices="cpu,cpu"), episodes)
     assert "The other devices go on" in caplog.text
     wrong["encoder"], before = "all", snapshot(tmp_path / "out")
@@ -178,7 +178,7 @@ def test_a_workers_full_disk_ends_the_job(tmp_path, monkeypatch, vae, on_threads
         raise PylatentError(os.strerror(errno.ENOSPC))
 
     on_threads()
-    monkeypatch.setattr(writing, "write_shard", full)
+    monkeypatch.setattr(write, "write_shard", full)
     with pytest.raises(PylatentError, match="No space left"):
         extract(tmp_path / "in", vae, tmp_path / "out", devices="cpu,cpu")
 
@@ -186,12 +186,12 @@ def test_a_workers_full_disk_ends_the_job(tmp_path, monkeypatch, vae, on_threads
 def test_all_gpus_are_the_default_and_a_rank_takes_its_own(monkeypatch):
     monkeypatch.setattr(settings, "gpu_problem", lambda: None)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
-    assert settings.local_devices(None, Share()) == ("cuda:0", "cuda:1", "cuda:2")
+    assert settings.local_devices(None, Rank()) == ("cuda:0", "cuda:1", "cuda:2")
     monkeypatch.setenv("LOCAL_RANK", "2")
     for devices in None, "cuda":
-        assert settings.local_devices(devices, Share(5, 6)) == ("cuda:2",)
+        assert settings.local_devices(devices, Rank(5, 6)) == ("cuda:2",)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)  # Slurm shows each task its own
-    assert settings.local_devices(None, Share(5, 6)) == ("cuda:0",)
+    assert settings.local_devices(None, Rank(5, 6)) == ("cuda:0",)
 
 
 def children_of(pid):

@@ -10,7 +10,7 @@ import threading
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from pylatent.extraction import gpu_encoder, pipeline
+from pylatent.extraction import gpu, pipeline
 
 _device_is_working = threading.RLock()
 
@@ -78,7 +78,7 @@ class Graph(TorchDispatchMode):
 def simulate(monkeypatch, largest_batch=10**6, error=None):
     """Make extraction on the CPU go through GpuEncoder. Returns the batch sizes that it tried."""
     tried, running = [], threading.Event()
-    scale = gpu_encoder.GpuEncoder.scale
+    scale = gpu.GpuEncoder.scale
 
     def finish_setting_up(stream):
         running.set()
@@ -108,7 +108,7 @@ def simulate(monkeypatch, largest_batch=10**6, error=None):
     }.items():
         monkeypatch.setattr(torch.cuda, name, replacement)
     monkeypatch.setattr(Stream, "synchronize", finish_setting_up, raising=False)
-    monkeypatch.setattr(gpu_encoder, "_pinned_like", torch.empty_like)
-    monkeypatch.setattr(gpu_encoder.GpuEncoder, "scale", deferred_scale)
-    monkeypatch.setitem(pipeline.ENCODERS, "cpu", gpu_encoder.GpuEncoder)
+    monkeypatch.setattr(gpu, "_pinned_like", torch.empty_like)
+    monkeypatch.setattr(gpu.GpuEncoder, "scale", deferred_scale)
+    monkeypatch.setitem(pipeline.ENCODERS, "cpu", gpu.GpuEncoder)
     return tried

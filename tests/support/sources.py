@@ -11,6 +11,8 @@ import numpy as np
 from helpers import random_images
 from PIL import Image
 
+from pylatent.datasets.gather import decode_chunk
+
 
 def write(file, data):
     file.parent.mkdir(parents=True, exist_ok=True)
@@ -149,8 +151,15 @@ def tfrecord(features):
     return checked(struct.pack("<Q", len(payload))) + checked(payload)
 
 
-def read_forwards(one, fitting, start=0, step=3, on_bad_row=None):
-    """As the extractor reads an input."""
-    with one.open(fitting, on_bad_row) as read:
-        starts = range(start, one.rows, step)
-        return np.concatenate([read(first, min(first + step, one.rows)) for first in starts])
+def read_forwards(source, fitting, start=0, step=3, errors=None):
+    """As the extractor reads an input. With `errors`, bad rows are put there and left out."""
+    parts = []
+    with source.open() as read:
+        for rows in np.split(np.arange(start, source.rows), range(step, source.rows - start, step)):
+            for chunk in read(rows, rows[-1] == source.rows - 1):
+                frames, bad, _ = decode_chunk(source, chunk, fitting)
+                if bad and errors is None:
+                    raise bad[min(bad)]
+                parts.append(frames)
+                (errors if bad else {}).update({row: str(error) for row, error in bad.items()})
+    return np.concatenate(parts)

@@ -1,4 +1,4 @@
-"""What all formats share whose frames are one array a file."""
+"""The input for formats whose images are one array in each file."""
 
 import math
 from abc import abstractmethod
@@ -10,157 +10,158 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...common.rows import Array, Arrays
+from ...common.rows import Arrays, Int64s, grouped
 from ...errors import Ambiguous, PylatentError
-from ...images.fit import Fitting, Frames
+from ...images.batch import interleaved
+from ...images.fit import Frames
 from ...images.pixels import Pixels, as_nhwc, find_layout, maybe_a_mask
-from .. import input
+from ...io.files import File
+from ..cache import Cache
 from ..dataset import Dataset
-from ..gather import Cache
-from ..input import Column, Input, OnBadRow, ReadFrames, ReadRows
+from ..format import choose_files
+from ..gather import InputTable
+from ..input import Chunk, Column, Input, Read
+from ..listing.files import Listing
 from ..listing.splits import by_split
 from ..options import Options
 from .labels import class_names, column_of, columns_of
 from .storage import FileArray, ReadRange, StoredArray
 
+# No chunk is larger than this, unless one frame is.
+CHUNK_BYTES = 4 << 20
+MAX_FRAME_BYTES = 256 << 20
 MAX_ROWS = 1 << 31
-_MAX_DOUBTS = 16
+_FILES_SAMPLED = 16
 
 
 class _Header(NamedTuple):
     array: StoredArray
-    layout: str
+    axes: str  # such as NCHW
     shape: tuple[int, ...]  # as (N, H, W, C)
     pixels: Pixels
 
 
 class ArrayInput(Input):
-    format: str
-    label_files: Sequence[Path] = ()  # where the labels are not in the file itself
-    # Set by `settle`, so that all inputs of a dataset agree.
+    """A file with an array of pixels. A format says where that array and its labels are."""
+
+    # Set while the source is opened, so that all its inputs agree.
     label_columns: Mapping[str, Column] = {}
     classes: Sequence[str] = ()
-    first: _Header | None = None  # of the first sound file
+    first: _Header | None = None  # of the first valid file
 
-    def __init__(self, file: Path, path: str, options: Options) -> None:
+    def __init__(self, file: File, path: str, options: Options) -> None:
         super().__init__(file, path)
         self.options = options
 
+    @classmethod
+    def open_all(cls, listing: Listing, paths: list[str], options: Options) -> Dataset:
+        """Open each path as an input of this class. It serves as a `Format.open`."""
+        chosen, splits = choose_files(listing, paths, options)
+        inputs = [cls(File(listing.root / path), path, options) for path in chosen]
+        return infer_dataset(listing.source, inputs, splits)
+
     @abstractmethod
-    def find_frames(self) -> StoredArray: ...
+    def find_frames(self) -> StoredArray:
+        """Return where the pixels are, from the file's header."""
 
     def find_labels(self) -> Arrays:
-        """As the file has them. The array named "labels" holds the classes."""
+        """Return a value for each row, by column. The column "labels" holds the classes."""
         return {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_labels"}
-
-    @property
-    def files(self) -> Sequence[Path]:
-        return [self.file, *self.label_files]
+        return {name: value for name, value in vars(self).items() if name != "_labels"}
 
     @property
     def rows(self) -> int:
-        return self._header.shape[0]
+        return self.header.shape[0]
 
-    @property
-    def layout(self) -> str:
-        return self.format
-
-    @property
-    def max_value(self) -> float:  # type: ignore[override]
-        return self._header.pixels.max_value
-
-    @property
-    def frames_per_read(self) -> int:
-        array = self._header.array
-        size = input.BYTES_PER_READ * (16 if array.is_interleaved else 1)
-        return max(1, size * self.rows // max(1, array.nbytes, self.unpacked_bytes))
-
-    @property
-    def unpacked_bytes(self) -> int:
-        return math.prod(self._header.shape) * self._header.pixels.dtype.itemsize
-
-    def check(self, fitting: Fitting) -> None:
-        try:
-            fitting.check(self._header.shape)
-        except ValueError as error:
-            raise self.refusal(
-                f"{error}. Check `layout` and `fit`, or use another model."
-            ) from None
+    def columns(self, rows: Int64s) -> Arrays:
+        return {name: values[rows] for name, values in self._labels.items()}
 
     @contextmanager
-    def _open(self, fitting: Fitting, on_bad_row: OnBadRow | None) -> Iterator[ReadFrames]:
-        self.check(fitting)
+    def open(self, cache: Cache | None = None) -> Iterator[Read]:
+        pixels = self.header.pixels
+
+        def read(rows: Int64s, to_end: bool) -> Iterator[Chunk]:
+            with self.file.wrap_errors():
+                # Only a stream is read by ranges, which take in the rows between those wanted.
+                spread = rows - rows[:1] if whole is None else np.arange(len(rows))
+                for _, positions in grouped(spread // self._chunk_rows):
+                    some = rows[positions]
+                    if whole is not None:
+                        values = whole[some]
+                    else:
+                        values = read_range(int(some[0]), int(some[-1]) + 1)
+                        values = values if len(values) == len(some) else values[some - some[0]]
+                    yield Chunk(some, pixels.convert(values), pixels.max_value)
+                if to_end and whole is None:
+                    read_range(self.rows, self.rows)
+
         with ExitStack() as stack:
-            with self.naming_the_file():
-                read = stack.enter_context(self._reader())
+            with self.file.wrap_errors():
+                if cache is None or self not in cache:
+                    self.file.check_unchanged()
+                if (whole := None if cache is None else self._random_access(cache)) is None:
+                    read_range = stack.enter_context(self._range_reader())
+            yield read
 
-            def read_frames(start: int, stop: int) -> Frames:
-                with self.naming_the_file():
-                    return self._frames(read(start, stop), fitting)
+    def _random_access(self, cache: Cache) -> Frames | None:
+        """Return all the stored values, mapped or unpacked once, unless they are too many."""
+        array, axes, shape, _ = self.header
 
-            yield read_frames
+        def unpack() -> Frames:
+            values = np.empty(shape, array.dtype)
+            with self._range_reader() as read:
+                for start in range(0, self.rows, step := self._chunk_rows):
+                    stop = min(start + step, self.rows)
+                    values[start:stop] = interleaved(read(start, stop))
+            return values
 
-    def at_random(self, fitting: Fitting, cache: Cache) -> ReadRows | None:
-        self.check(fitting)
-        with self.naming_the_file():
-            if self._in_place is None:
-                return super().at_random(fitting, cache)
-            mapped = as_nhwc(cache.mapped(self, self._in_place.mapped), self._header.layout)
-        return lambda rows, _: self._frames(mapped[rows], fitting)
-
-    def labels(self, start: int, stop: int) -> Arrays:
-        return {name: values[start:stop] for name, values in self._labels.items()}
-
-    @contextmanager
-    def naming_the_file(self) -> Iterator[None]:
-        with super().naming_the_file():
-            try:
-                yield
-            except Ambiguous as error:
-                named = str(error).startswith(f"{self.file}: ")
-                raise error if named else Ambiguous(f"{self.file}: {error}") from None
-
-    def _frames(self, values: Array, fitting: Fitting) -> Frames:
-        with self.naming_the_file():
-            return fitting.apply(self._header.pixels.convert(values), self.max_value)
+        if self._in_place is not None:
+            return as_nhwc(cache.mapped(self, self._in_place.mapped), axes)
+        return cache.get(self, array.nbytes, unpack) if cache.has_room_for(array.nbytes) else None
 
     @contextmanager
-    def _reader(self, glance: bool = False) -> Iterator[ReadRange]:
-        """Stored values, as NHWC."""
-        array, layout, *_ = self._header
-        if "N" not in layout:
-            image = as_nhwc(array.whole(), layout)
+    def _range_reader(self, peek: bool = False) -> Iterator[ReadRange]:
+        """Read the stored values as NHWC."""
+        array, axes, *_ = self.header
+        if "N" not in axes:
+            image = as_nhwc(array.whole(), axes)
             yield lambda start, stop: image[start:stop]
             return
-        with (array.glance if glance else array.reader)(layout.index("N")) as read:
-            yield lambda start, stop: as_nhwc(read(start, stop), layout)
+        with (array.peek if peek else array.reader)(axes.index("N")) as read:
+            yield lambda start, stop: as_nhwc(read(start, stop), axes)
+
+    @property
+    def _chunk_rows(self) -> int:
+        array, _, shape, pixels = self.header
+        size = CHUNK_BYTES * (16 if array.is_interleaved else 1)
+        itemsize = max(array.dtype.itemsize, pixels.dtype.itemsize)
+        return max(1, size // max(1, math.prod(shape[1:]) * itemsize))
 
     @cached_property
-    def _header(self) -> _Header:
-        self.watch()
-        with self.naming_the_file():
+    def header(self) -> _Header:
+        """The array's place, shape and meaning, checked against the limits and the first file."""
+        first = self.first
+        with self.file.pinned():
             array = self.find_frames()
             array.check()
             pixels = Pixels.of(array.dtype, self.options.pixel_range)
-            layout = self.options.layout or self._usual_layout(array) or find_layout(array.shape)
-        if len(layout) != len(array.shape):
-            raise self.refusal(
-                f"has the shape {array.shape}, which is not {layout}. Check `layout`."
+            # Frames shaped like the first file's have its axes, however few they are.
+            usual = first.axes if first and array.shape[1:] == first.array.shape[1:] else None
+            axes = self.options.layout or usual or find_layout(array.shape)
+        if len(axes) != len(array.shape):
+            raise self.file.error(
+                f"has the shape {array.shape}, which is not {axes}. Check `layout`."
             )
-        shape = tuple(array.shape[layout.index(a)] if a in layout else 1 for a in "NHWC")
-        if (
-            math.prod(shape[1:]) * array.dtype.itemsize > input.MAX_FRAME_BYTES
-            or shape[0] > MAX_ROWS
-        ):
-            raise self.refusal(
+        shape = tuple(array.shape[axes.index(axis)] if axis in axes else 1 for axis in "NHWC")
+        if math.prod(shape[1:]) * array.dtype.itemsize > MAX_FRAME_BYTES or shape[0] > MAX_ROWS:
+            raise self.file.error(
                 f"the shape {array.shape} is over the limits of 256 MiB a frame and "
                 f"{MAX_ROWS:,} frames a file. Save smaller or fewer frames."
             )
-        if (first := self.first) and pixels != first.pixels:
-            raise self.refusal(
+        if first and pixels != first.pixels:
+            raise self.file.error(
                 f"holds {array.dtype.name}, but other files hold {first.array.dtype.name}. "
                 "Save them alike, or read them separately."
             )
@@ -170,29 +171,24 @@ class ArrayInput(Input):
             and pixels.white < 255
             and shape[1:] != first.shape[1:]
         ):
-            raise self.refusal("its masks differ in size from other files'. Read it separately.")
-        return _Header(array, layout, shape, pixels)
+            raise self.file.error("its masks differ in size from other files'. Read it separately.")
+        return _Header(array, axes, shape, pixels)
 
     @cached_property
     def _in_place(self) -> FileArray | None:
-        return self._header.array.in_place()
-
-    def _usual_layout(self, array: StoredArray) -> str | None:
-        """Frames shaped like those of the other files lie as theirs do, however few they are."""
-        first = self.first
-        return first.layout if first and array.shape[1:] == first.array.shape[1:] else None
+        return self.header.array.in_place()
 
     @cached_property
     def _looks_like_masks(self) -> bool | None:
         """None if it is all black. It reads only until a pixel is over 1, as most are."""
-        pixels, start, step, brightest = self._header.pixels, 0, 4, 0.0
+        pixels, start, step, brightest = self.header.pixels, 0, 4, 0.0
         if not pixels.is_assumed:
             return False
-        if 0 in self._header.shape:
+        if 0 in self.header.shape:
             return None
-        with self.naming_the_file(), self._reader(glance=True) as read:
+        with self.file.wrap_errors(), self._range_reader(peek=True) as read:
             while start < self.rows and brightest <= 1:
-                stop = min(start + min(step, self.frames_per_read), self.rows)
+                stop = min(start + min(step, self._chunk_rows), self.rows)
                 brightest = max(brightest, pixels.convert(read(start, stop)).max())
                 if pixels.dtype != np.uint8:  # later floats are checked as they are read
                     return False
@@ -201,11 +197,10 @@ class ArrayInput(Input):
 
     @cached_property
     def _labels(self) -> Arrays:
-        self.watch()
-        with self.naming_the_file():
+        with self.file.pinned():
             found = self.find_labels()
             if found and not self.label_columns:
-                raise self.refusal(
+                raise self.file.error(
                     "has labels, but the first file has none. Give all of them some."
                 )
             return {
@@ -214,64 +209,67 @@ class ArrayInput(Input):
             }
 
 
-def of_bytes(
+def uint8_dataset(
     source: Path, inputs: Sequence[ArrayInput], splits: Sequence[str], columns: Mapping[str, Column]
 ) -> Dataset:
-    """For a format that says what its files hold, so that none need be touched."""
-    dataset = Dataset(source, inputs[0].format, inputs)
-    dataset.splits, dataset.label_columns = splits, columns
-    for one in inputs:
-        one.label_columns = columns
-    return dataset
+    """Return the dataset of a format that says what its files hold, without reading any."""
+    for array in inputs:
+        array.label_columns = columns
+    return Dataset(source, InputTable(inputs), splits=splits, label_columns=columns)
 
 
-def settle(
+def infer_dataset(
     source: Path | None,
     inputs: Sequence[ArrayInput],
     splits: Sequence[str] = (),
     columns: Mapping[str, Column] | None = None,
 ) -> Dataset:
-    """The first sound file of each split says what the dataset holds. No other is touched."""
-    by_path = {one.path: one for one in inputs}
+    """Return a dataset whose dtype and columns are those of each split's first valid file."""
+    by_path = {array.path: array for array in inputs}
     groups = [list(by_path), *by_split(by_path).values()]
     doubts: list[Ambiguous] = []
-    firsts = (_first_sound([by_path[path] for path in group], doubts) for group in groups)
-    sound = [one for one in dict.fromkeys(firsts) if one]
-    if doubts and not sound:
+    firsts = (_first_valid([by_path[path] for path in group], doubts) for group in groups)
+    valid = [array for array in dict.fromkeys(firsts) if array]
+    if doubts and not valid:
         raise doubts[0]
-    first = (sound or inputs)[0]._header  # with none sound, this raises the first one's failure
-    _refuse_masks([*sound, *inputs[:: -(-len(inputs) // _MAX_DOUBTS)]])
-    dataset = Dataset(source, inputs[0].format, inputs)
-    dataset.stored_dtype, dataset.max_value = first.pixels.dtype, first.pixels.max_value
-    dataset.stored_shape, dataset.splits = first.shape[1:], splits
-    dataset.label_columns = columns or {}
-    for one in sound if columns is None else ():
-        with one.naming_the_file():
-            if found := one.find_labels():
-                dataset.label_columns = columns_of(found)
-                dataset.classes = class_names(found)
+    first = (valid or inputs)[0].header  # if none is valid, this raises the first one's error
+    _refuse_masks([*valid, *inputs[:: -(-len(inputs) // _FILES_SAMPLED)]])
+    classes: Sequence[str] = ()
+    for array in valid if columns is None else ():
+        with array.file.wrap_errors():
+            if found := array.find_labels():
+                columns, classes = columns_of(found), class_names(found)
                 break
-    for one in inputs:
-        one.label_columns, one.classes = dataset.label_columns, dataset.classes
+    for array in inputs:
+        array.label_columns, array.classes = columns or {}, classes
         if len(inputs) > 1:
-            one.first = first
-            if one not in sound[:1]:  # to be compared with the first
-                vars(one).pop("_header", None)
-    return dataset
+            array.first = first
+            if array not in valid[:1]:  # to be compared with the first
+                vars(array).pop("header", None)
+    return Dataset(
+        source,
+        InputTable(inputs),
+        stored_dtype=first.pixels.dtype,
+        stored_shape=first.shape[1:],
+        max_value=first.pixels.max_value,
+        label_columns=columns or {},
+        classes=classes,
+        splits=splits,
+    )
 
 
-def _first_sound(inputs: Sequence[ArrayInput], doubts: list[Ambiguous]) -> ArrayInput | None:
-    """Gives up after a few that are ambiguous, since the rest will be too."""
+def _first_valid(inputs: Sequence[ArrayInput], doubts: list[Ambiguous]) -> ArrayInput | None:
+    """Give up after a few that are ambiguous, since the rest will be too."""
     before = len(doubts)
-    for one in inputs:
+    for array in inputs:
         try:
-            _ = one._looks_like_masks
-            return one
+            _ = array._looks_like_masks
+            return array
         except Ambiguous as doubt:
             doubts.append(doubt)
-            if len(doubts) == before + _MAX_DOUBTS:
+            if len(doubts) == before + _FILES_SAMPLED:
                 break
-        except PylatentError:  # it fails in its turn
+        except PylatentError:  # it fails when it is read
             continue
     return None
 
@@ -279,10 +277,10 @@ def _first_sound(inputs: Sequence[ArrayInput], doubts: list[Ambiguous]) -> Array
 def _refuse_masks(inputs: Sequence[ArrayInput]) -> None:
     """Raise if the pixels are all 0 and 1. One dark file among others is no such sign."""
     masks = []
-    for one in inputs:
+    for array in inputs:
         with suppress(PylatentError):  # it fails when it is read
-            if one._looks_like_masks is False:
+            if array._looks_like_masks is False:
                 return
-            masks += [one] if one._looks_like_masks else []
+            masks += [array] if array._looks_like_masks else []
     if masks:
         raise Ambiguous(f"{masks[0].file}: {maybe_a_mask()}")

@@ -15,7 +15,10 @@ _LABEL_WORDS = ("labels", "label", "y", "targets", "target")
 
 
 def label_names(frames: str, alone: bool) -> set[str]:
-    """In lower case: `y_train` for `x_train`, `a_labels` for `a`, and `labels` if `alone`."""
+    """Return the usual names, in lower case, of the labels of the array named `frames`.
+
+    That is `y_train` for `x_train`, `a_labels` for `a`, and just `labels` if it is `alone`.
+    """
     folder, slash, name = frames.lower().rpartition("/")
     paired = {folder + slash + _FRAME_WORD.sub(word, name) for word in _LABEL_WORDS}
     paired |= {f"{frames.lower()}{joint}labels" for joint in "_-"}
@@ -24,7 +27,7 @@ def label_names(frames: str, alone: bool) -> set[str]:
 
 
 def choose_arrays(shapes: Mapping[str, Sequence[int]], options: Options) -> tuple[str, str | None]:
-    """The names of the frames and of their labels, among the arrays of one file."""
+    """Return the names of the frames and of their labels, among the arrays of one file."""
 
     def listed(names: Iterable[str]) -> str:
         return ", ".join(f"{name} {tuple(shapes[name])}" for name in list(names)[:8])
@@ -68,12 +71,13 @@ def _as_text(values: Array) -> Array:
 
 
 def class_names(found: Arrays) -> list[str]:
+    """Return the distinct labels, sorted, if they are text."""
     labels = found.get("labels", np.empty(0))
     return np.unique(_as_text(labels)).tolist() if labels.dtype.kind in "US" else []
 
 
 def columns_of(found: Arrays) -> dict[str, Column]:
-    """Labels that are not classes, such as one-hot rows or measurements, become "targets"."""
+    """Describe a file's columns. Labels such as one-hot rows become "targets", not classes."""
     columns: dict[str, Column] = {}
     for name, values in found.items():
         if name == "labels" and _are_classes(_flat(values)):
@@ -81,12 +85,15 @@ def columns_of(found: Arrays) -> dict[str, Column]:
         elif values.dtype.kind in "buif":
             column = Column(values.dtype.name, values.shape[1:])
             columns["targets" if name == "labels" else name] = column
+        elif values.dtype.kind in "US" and values.ndim == 1:
+            columns[name] = Column("str")
         else:
             raise Ambiguous(f"its {name} are {values.dtype}. Save them as numbers or strings.")
     return columns
 
 
 def column_of(found: Arrays, name: str, column: Column, rows: int, classes: Sequence[str]) -> Array:
+    """Return one of a file's columns in the form that its dataset has."""
     values = found.get(name, found.get("labels") if name == "targets" else None)
     if values is None and name == "labels":
         return np.full(rows, -1)
@@ -97,6 +104,8 @@ def column_of(found: Arrays, name: str, column: Column, rows: int, classes: Sequ
             f"has {rows:,} images, but {name} of shape {getattr(values, 'shape', None)}, not "
             f"{(rows, *column.shape)}. Give each image one, or check `layout` and `label_key`."
         )
+    if column.dtype == "str":
+        return _as_text(values).astype(object)
     if name != "labels":
         return values.astype(column.dtype, copy=False)
     if classes and np.isin(names := _as_text(values), classes).all():

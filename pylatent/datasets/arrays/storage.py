@@ -1,4 +1,4 @@
-"""An array where it lies: in memory, at an offset of a plain file, or in a compressed stream."""
+"""Where an array is stored: in memory, at an offset of a plain file, or in a compressed stream."""
 
 import io
 import math
@@ -23,7 +23,7 @@ _SKIP_BYTES = 4 << 20
 
 
 class StoredArray(ABC):
-    """Made from a header. It holds no open file."""
+    """An array's shape, dtype and place, as a header gives them. It holds no open file."""
 
     # Its rows are spread through the file, so reading a few costs as much as reading many.
     is_interleaved = False
@@ -33,6 +33,7 @@ class StoredArray(ABC):
 
     @property
     def nbytes(self) -> int:
+        """Its size when it is unpacked."""
         return math.prod(self.shape) * self.dtype.itemsize
 
     @abstractmethod
@@ -42,6 +43,7 @@ class StoredArray(ABC):
         """Raise if the header shows that it cannot be read."""
 
     def whole(self) -> Array:
+        """Load all of it."""
         if self.nbytes > MAX_LOADED_BYTES:
             raise ValueError(
                 f"an array of shape {self.shape} must be loaded whole, and is over the limit of "
@@ -50,18 +52,19 @@ class StoredArray(ABC):
         return self._load()
 
     def reader(self, axis: int) -> AbstractContextManager[ReadRange]:
-        """Reads ranges along an axis, forwards only."""
+        """Open it for reading ranges along an axis, forwards only."""
         return nullcontext(_slicer(self.whole(), axis))
 
-    def glance(self, axis: int) -> AbstractContextManager[ReadRange]:
-        """A `reader` for when only the first rows may be wanted."""
+    def peek(self, axis: int) -> AbstractContextManager[ReadRange]:
+        """Open it like `reader`, when only the first rows may be wanted."""
         return self.reader(axis)
 
     def in_place(self) -> "FileArray | None":
-        """For reading in any order, if it lies uncompressed in its file."""
+        """Return it in a form that can be mapped, if its file holds it uncompressed."""
         return None
 
     def unfilled(self) -> ValueError:
+        """Return the error for a header that declares more data than there is."""
         return ValueError(f"it declares the shape {self.shape}, which its data does not fill")
 
 
@@ -70,6 +73,8 @@ def _slicer(array: Array, axis: int) -> ReadRange:
 
 
 class HeldArray(StoredArray):
+    """An array that is in memory already."""
+
     def __init__(self, array: Array) -> None:
         super().__init__(array.shape, array.dtype)
         self.array = array
@@ -81,7 +86,7 @@ class HeldArray(StoredArray):
 
 
 class LoadedArray(StoredArray):
-    """In a container that gives all or nothing."""
+    """An array that can only be loaded whole, by calling `load`."""
 
     def __init__(self, shape: Sequence[int], dtype: npt.DTypeLike, load: Callable[[], Array]):
         super().__init__(shape, dtype)
@@ -95,12 +100,13 @@ class LoadedArray(StoredArray):
 
 
 def strides_of(shape: Sequence[int], itemsize: int, column_major: bool = False) -> list[int]:
+    """Return the strides, in bytes, of a dense array."""
     faster = (shape[:n] if column_major else shape[n + 1 :] for n in range(len(shape)))
     return [itemsize * math.prod(sizes) for sizes in faster]
 
 
 class FileArray(StoredArray):
-    """Read forwards by copying, since the pages of a map would count as resident."""
+    """An uncompressed array in a file. `reader` copies, since mapped pages count as resident."""
 
     def __init__(
         self,
@@ -156,7 +162,7 @@ class FileArray(StoredArray):
         return self
 
     def mapped(self) -> Array:
-        """The file is open for as long as the array lives."""
+        """Map it. The file is open for as long as the array lives."""
         with self._file.open("rb") as opened:
             pages = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
         return np.ndarray(self.shape, self.dtype, pages, self._offset, self._strides)
@@ -165,7 +171,7 @@ class FileArray(StoredArray):
 def read_forwards(
     stream: IO[bytes], offset: int, shape: Sequence[int], dtype: np.dtype[Any]
 ) -> ReadRange:
-    """Rows of a row-major array in a stream. Reaching the last row proves the stream's checksum."""
+    """Return a reader of a row-major array in a stream. The last row checks its checksum."""
     row_bytes = math.prod(shape[1:]) * dtype.itemsize
 
     def read(start: int, stop: int) -> Array:

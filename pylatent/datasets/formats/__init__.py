@@ -1,1 +1,22 @@
-"""The formats, one file each."""
+"""The formats, one file each. docs/architecture.md says how to add one."""
+
+from . import cifar, dsprites, hdf5, mnist, npy, npz, pt, rollouts, svhn, tfrecords
+from .images import collection
+
+# Each is offered the files that those above it left. Images come first, as they may be millions.
+FORMATS = [
+    collection.IMAGES,
+    mnist.MNIST,
+    cifar.CIFAR10,
+    cifar.CIFAR100,
+    cifar.IMAGENET,
+    svhn.SVHN,
+    tfrecords.TFRECORDS,
+    dsprites.DSPRITES,
+    rollouts.ROLLOUTS,
+    npz.NPZ,
+    npy.NPY,
+    hdf5.HDF5,
+    pt.PT,
+    collection.WEBDATASET,
+]

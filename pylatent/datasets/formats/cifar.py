@@ -19,10 +19,12 @@ from ...common.rows import Array, Arrays, natural_order
 from ...errors import PylatentError
 from ...images.pixels import BYTES
 from ...io.compression import open_unpacked
+from ...io.files import File
 from ...io.pickles import plain, read_dict
-from ..arrays.input import ArrayInput, of_bytes
+from ..arrays.input import ArrayInput, uint8_dataset
 from ..arrays.storage import MAX_LOADED_BYTES, LoadedArray, StoredArray
 from ..dataset import Dataset
+from ..format import Format
 from ..input import Column
 from ..listing.files import Listing, folder_of, joined, name_of
 from ..listing.splits import by_split, choose, split_in_name
@@ -34,8 +36,9 @@ _NUMBERED = re.compile(r"(.*_)(\d\d?)(\.npz|)")
 
 
 @dataclass(frozen=True)
-class Family:
-    format: str
+class _Family:
+    """One of the data sets that are saved this way."""
+
     batch: str  # patterns of file names
     archive: str
     labels: Mapping[str, str]  # from each column to its key
@@ -68,10 +71,10 @@ class Family:
         splits = by_split(batches, lambda path: split_in_name(name_of(path)) or "train")
         inputs = [files[path] for path in choose(listing.source, batches, splits, options.split)]
         columns = {name: Column("int64") for name in self.labels}
-        dataset = of_bytes(listing.source, inputs, list(splits), columns)
-        for meta in (one for path, one in files.items() if path not in batches):
+        dataset = uint8_dataset(listing.source, inputs, list(splits), columns)
+        for meta in (batch for path, batch in files.items() if path not in batches):
             try:
-                with meta.naming_the_file():
+                with meta.file.wrap_errors():
                     dataset.classes = plain(meta.read()[self.names_key]).astype(str).tolist()
                 listing.explain(METADATA, [meta.path])
             except PylatentError as error:
@@ -79,7 +82,7 @@ class Family:
         return dataset
 
     def _files(self, listing: Listing, paths: list[str]) -> dict[str, "_Batch"]:
-        """By path. What is unpacked is read there, and the rest from its archive."""
+        """Return the batches by path: unpacked if they are, and otherwise in their archive."""
         archives = [p for p in paths if re.fullmatch(self.archive, name_of(p), re.IGNORECASE)]
         loose = [path for path in paths if path not in archives]
         metas = {f"{folder_of(path)}/{self.meta}".lstrip("/") for path in loose if self.meta}
@@ -88,7 +91,7 @@ class Family:
         unpacked = set(map(name_of, loose))
         for archive in archives:
             file, before = listing.root / archive, len(files)
-            with _Batch(self, file, archive).naming_the_file():
+            with File(file).wrap_errors():
                 members = _members(file) if len(loose) < self.files else {}
             for member, offset in members.items():
                 name = name_of(member)
@@ -105,41 +108,43 @@ class Family:
                 if name_of(path) not in names:
                     names.add(name_of(path))
                     files[path] = _Batch(self, listing.root / path, path)
-        return {path: one for path, one in files.items() if not listing.excludes(path)}
+        return {path: batch for path, batch in files.items() if not listing.excludes(path)}
 
 
-CIFAR10 = Family(
-    "cifar10",
-    r"data_batch_\d+|test_batch",
-    r"cifar-10-python\.tar(\.gz)?",
-    {"labels": "labels"},
+_CIFAR10 = _Family(
+    batch=r"data_batch_\d+|test_batch",
+    archive=r"cifar-10-python\.tar(\.gz)?",
+    labels={"labels": "labels"},
     files=7,
     meta="batches.meta",
     names_key="label_names",
     training_batches=5,
 )
-CIFAR100 = Family(
-    "cifar100",
-    "train|test",
-    r"cifar-100-python\.tar(\.gz)?",
-    {"labels": "fine_labels", "coarse_labels": "coarse_labels"},
+_CIFAR100 = _Family(
+    batch="train|test",
+    archive=r"cifar-100-python\.tar(\.gz)?",
+    labels={"labels": "fine_labels", "coarse_labels": "coarse_labels"},
     files=3,
     meta="meta",
     names_key="fine_label_names",
 )
-IMAGENET = Family(
-    "imagenet32",
-    r"(train_data_batch_\d+|val_data)(\.npz)?",
-    r"imagenet\d+_(train|val)\w*\.zip",
-    {"labels": "labels"},
+_IMAGENET = _Family(
+    batch=r"(train_data_batch_\d+|val_data)(\.npz)?",
+    archive=r"imagenet\d+_(train|val)\w*\.zip",
+    labels={"labels": "labels"},
     files=11,
     first_label=1,
     training_batches=10,
 )
+CIFAR10 = Format("cifar10", "CIFAR-10", _CIFAR10.find, _CIFAR10.open, is_distinct=True)
+CIFAR100 = Format("cifar100", "CIFAR-100", _CIFAR100.find, _CIFAR100.open, is_distinct=True)
+IMAGENET = Format(
+    "imagenet32", "downsampled ImageNet", _IMAGENET.find, _IMAGENET.open, is_distinct=True
+)
 
 
 def _members(archive: Path) -> dict[str, int]:
-    """Each file in it, and for a tar where that starts."""
+    """Return each file in an archive, with its offset if that is a tar."""
     if archive.suffix.lower() == ".zip":
         with zipfile.ZipFile(archive) as zipped:
             return dict.fromkeys(zipped.namelist(), 0)
@@ -151,10 +156,9 @@ def _members(archive: Path) -> dict[str, int]:
 
 
 class _Batch(ArrayInput):
-    def __init__(self, family: Family, file: Path, path: str, member: str = "", offset: int = 0):
-        super().__init__(file, path, _PLANAR_BYTES)
-        self.format, self._family = family.format, family
-        self._member, self._offset = member, offset
+    def __init__(self, family: _Family, file: Path, path: str, member: str = "", offset: int = 0):
+        super().__init__(File(file), path, _PLANAR_BYTES)
+        self._family, self._member, self._offset = family, member, offset
 
     def find_frames(self) -> StoredArray:
         return LoadedArray(self._summary[0], np.uint8, self._load_frames)
@@ -168,17 +172,17 @@ class _Batch(ArrayInput):
                 return read_dict(stream)
             with zipfile.ZipFile(io.BytesIO(stream.read())) as archive:
                 members = {name: npz.describe(archive, name) for name in ("data", "labels")}
-                return {name: npz.read_whole(archive, one) for name, one in members.items()}
+                return {name: npz.read_whole(archive, x) for name, x in members.items()}
 
     @contextmanager
     def _opened(self) -> Iterator[IO[bytes]]:
-        if self.file.stat().st_size > MAX_LOADED_BYTES:
-            raise self.refusal("is over the limit of 8 GiB for a batch. Split it.")
+        if self.file.path.stat().st_size > MAX_LOADED_BYTES:
+            raise self.file.error("is over the limit of 8 GiB for a batch. Split it.")
         if self._member and not self._offset:
-            with zipfile.ZipFile(self.file) as archive, archive.open(self._member) as stream:
+            with zipfile.ZipFile(self.file.path) as archive, archive.open(self._member) as stream:
                 yield stream
         else:
-            with open_unpacked(self.file) as stream:
+            with open_unpacked(self.file.path) as stream:
                 stream.seek(self._offset)
                 yield stream
 

@@ -9,9 +9,11 @@ import numpy as np
 from ...common.rows import Array, Arrays
 from ...errors import PylatentError
 from ...images.pixels import UNIT
-from ..arrays.input import ArrayInput, settle
+from ...io.files import File
+from ..arrays.input import ArrayInput, infer_dataset
 from ..arrays.storage import StoredArray
 from ..dataset import Dataset
+from ..format import Format
 from ..input import CLASS_COLUMN, Column
 from ..listing.files import Listing, name_of
 from ..listing.splits import choose
@@ -21,30 +23,30 @@ from . import npz
 FACTORS = ("color", "shape", "scale", "orientation", "x", "y")
 
 
-class Factors(NamedTuple):
+class _Subset(NamedTuple):
     fixed: dict[str, int]  # by class
     targets: Callable[[Array], Array]  # from `latents_values`, as ebm labels the subset
     width: int
 
 
 SUBSETS = {
-    "shape": Factors(
+    "shape": _Subset(
         {"scale": 0, "orientation": 15, "x": 16, "y": 16},
         lambda values: np.eye(3)[values[:, 1].astype(int) - 1],
         3,
     ),
-    "position": Factors({"shape": 0, "scale": 0, "orientation": 15}, lambda v: v[:, 4:] + 0.5, 2),
-    "scale": Factors({"shape": 0, "orientation": 15, "x": 16, "y": 16}, lambda v: v[:, 2:3], 1),
-    "orientation": Factors(
+    "position": _Subset({"shape": 0, "scale": 0, "orientation": 15}, lambda v: v[:, 4:] + 0.5, 2),
+    "scale": _Subset({"shape": 0, "orientation": 15, "x": 16, "y": 16}, lambda v: v[:, 2:3], 1),
+    "orientation": _Subset(
         {"shape": 0, "scale": 0, "x": 16, "y": 16},
         lambda values: np.stack([np.cos(values[:, 3]), np.sin(values[:, 3])], 1),
         2,
     ),
-    "restricted": Factors({"shape": 0, "orientation": 0}, lambda values: values, 6),
+    "restricted": _Subset({"shape": 0, "orientation": 0}, lambda values: values, 6),
 }
 
 
-def find_dsprites(listing: Listing, options: Options) -> list[str]:
+def _find(listing: Listing, options: Options) -> list[str]:
     paths = [] if options.key else listing.ending_in(".npz")
     named = [path for path in paths if "dsprite" in name_of(path).lower()]
     wanted = {"imgs"} if named else {"imgs", "latents_classes", "latents_values"}
@@ -52,13 +54,13 @@ def find_dsprites(listing: Listing, options: Options) -> list[str]:
     return [path for path in likely if wanted <= set(npz.names_in(listing.root / path))]
 
 
-def open_dsprites(listing: Listing, paths: list[str], options: Options) -> Dataset:
+def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
     if len(paths) > 1:
         raise PylatentError(f"{listing.source}: holds both {paths[0]} and {paths[1]}. Name one.")
     (path,) = choose(listing.source, paths, {}, options.split)
     known = dataclasses.replace(options, layout="NHW", pixel_range=options.pixel_range or UNIT)
-    one = _DSprites(listing.root / path, path, known)
-    has_factors = {"latents_classes", "latents_values"} <= set(npz.names_in(one.file))
+    array = _DSprites(File(listing.root / path), path, known)
+    has_factors = {"latents_classes", "latents_values"} <= set(npz.names_in(array.file.path))
     columns = CLASS_COLUMN | {
         "latents_classes": Column("int64", (6,)),
         "latents_values": Column("float64", (6,)),
@@ -67,13 +69,15 @@ def open_dsprites(listing: Listing, paths: list[str], options: Options) -> Datas
         if options.subset not in SUBSETS:
             raise PylatentError(f"subset is {options.subset!r}. Use one of {', '.join(SUBSETS)}.")
         if not has_factors:
-            raise one.refusal("has no latents_classes, so it has no subsets. Leave out `subset`.")
+            raise array.file.error(
+                "has no latents_classes, so it has no subsets. Leave out `subset`."
+            )
         columns["targets"] = Column("float64", (SUBSETS[options.subset].width,))
-    dataset = settle(listing.source, [one], (), columns if has_factors else {})
+    dataset = infer_dataset(listing.source, [array], (), columns if has_factors else {})
     dataset.classes = ("square", "ellipse", "heart") if has_factors else ()
     if options.subset is None:
         return dataset
-    fixed, classes = SUBSETS[options.subset].fixed, one.labels(0, one.rows)["latents_classes"]
+    fixed, classes = SUBSETS[options.subset].fixed, dataset.columns["latents_classes"]
     axes = [FACTORS.index(factor) for factor in fixed]
     return dataset.subset((classes[:, axes] == list(fixed.values())).all(1))
 
@@ -81,17 +85,20 @@ def open_dsprites(listing: Listing, paths: list[str], options: Options) -> Datas
 class _DSprites(ArrayInput):
     """Its `metadata` is a pickle, and is never loaded."""
 
-    format = "dsprites"
-
     def find_frames(self) -> StoredArray:
-        return npz.locate_arrays(self.file)["imgs"]
+        return npz.locate_arrays(self.file.path)["imgs"]
 
     def find_labels(self) -> Arrays:
         if not self.label_columns:
             return {}
-        arrays = npz.locate_arrays(self.file)
+        arrays = npz.locate_arrays(self.file.path)
         found = {name: arrays[name].whole() for name in ("latents_classes", "latents_values")}
         found["labels"] = found["latents_classes"][:, FACTORS.index("shape")]
         if self.options.subset:
             found["targets"] = SUBSETS[self.options.subset].targets(found["latents_values"])
         return found
+
+
+DSPRITES = Format(
+    "dsprites", "dsprites*.npz", _find, _open, ("subset", "pixel_range"), is_distinct=True
+)

@@ -1,4 +1,4 @@
-"""Arrays in an HDF5 file."""
+"""HDF5 files."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -9,7 +9,9 @@ import numpy as np
 
 from ...common.rows import Array
 from ...errors import import_extra
+from ..arrays.container import CONTAINER_OPTIONS, Container
 from ..arrays.storage import FileArray, ReadRange, StoredArray
+from ..format import Format, by_suffix
 
 # A chunk is inflated whole for any part of it, so up to this much is read ahead.
 _MAX_CHUNK_ROW_BYTES = 256 << 20
@@ -21,17 +23,18 @@ def _opened(file: Path) -> Any:
     return import_extra("h5py", "hdf5").File(file, "r", locking=False)
 
 
-def locate_arrays(file: Path) -> dict[str, StoredArray]:
-    """Links are not followed, so that all that is read comes from this file."""
-    arrays: dict[str, StoredArray] = {}
+class _Hdf5File(Container):
+    def find_arrays(self) -> dict[str, StoredArray]:
+        """Links are not followed, so that all that is read comes from this file."""
+        arrays: dict[str, StoredArray] = {}
 
-    def visit(name: str, node: Any) -> None:
-        if getattr(node, "shape", None):
-            arrays[name] = _Hdf5Array(file, node)
+        def visit(name: str, node: Any) -> None:
+            if getattr(node, "shape", None):
+                arrays[name] = _Hdf5Array(self.file.path, node)
 
-    with _opened(file) as opened:
-        opened.visititems(visit)
-    return arrays
+        with _opened(self.file.path) as opened:
+            opened.visititems(visit)
+        return arrays
 
 
 class _Hdf5Array(StoredArray):
@@ -60,7 +63,7 @@ class _Hdf5Array(StoredArray):
         most = _MAX_CHUNK_ROW_BYTES * self.shape[axis] // max(1, self.nbytes)
         return self._reader(axis, max(1, min(step, most)))
 
-    def glance(self, axis: int) -> AbstractContextManager[ReadRange]:
+    def peek(self, axis: int) -> AbstractContextManager[ReadRange]:
         return self._reader(axis, 1)
 
     @contextmanager
@@ -84,3 +87,7 @@ class _Hdf5Array(StoredArray):
         if self._offset is None:
             return None
         return FileArray(self._file, self._offset, self.shape, self.dtype)
+
+
+_SUFFIXES = ".h5", ".hdf5", ".hdf", ".he5"
+HDF5 = Format("hdf5", ".h5", by_suffix(*_SUFFIXES), _Hdf5File.open_all, CONTAINER_OPTIONS)

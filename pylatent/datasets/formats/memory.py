@@ -1,6 +1,8 @@
 """An array or tensor in memory."""
 
 import copy
+from contextlib import AbstractContextManager
+from dataclasses import fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,24 +12,27 @@ import torch
 import xxhash
 
 from ...common.rows import Array, Arrays
-from ...images.fit import Fitting
+from ...images.fit import Fitting, Frames
 from ...images.pixels import as_nhwc
-from ...io.files import Stamp
-from ..arrays.input import ArrayInput, settle
+from ...io.files import File, Stamp
+from ..arrays.input import ArrayInput, infer_dataset
 from ..arrays.storage import HeldArray, StoredArray
+from ..cache import Cache
 from ..dataset import Dataset
-from ..gather import Cache
-from ..input import ReadRows
+from ..gather import InputTable, decode_chunk
+from ..input import Chunk
 from ..options import Options
-from ..views import InMemory
+
+NAME = "array"  # of the format, and in place of a path in ids and errors
 
 
 def open_array(images: Any, labels: Any, options: Options) -> Dataset:
-    one = _Held(_as_numpy(images), None if labels is None else _as_numpy(labels), options)
-    dataset = _HeldDataset(None, one.format, [one])
-    vars(dataset).update(vars(settle(None, [one])))
-    one.labels(0, 0)  # a wrong count is best told now
-    return dataset
+    """Return an array or tensor as a dataset, without copying it."""
+    held = _Held(_as_numpy(images), None if labels is None else _as_numpy(labels), options)
+    dataset = infer_dataset(None, [held])
+    held.columns(np.arange(0))  # a wrong number of labels is best reported now
+    members = {field.name: getattr(dataset, field.name) for field in fields(dataset)}
+    return replace(_HeldDataset(**members), format=NAME)
 
 
 def _as_numpy(values: Any) -> Array:
@@ -37,11 +42,16 @@ def _as_numpy(values: Any) -> Array:
     return np.asarray(values)
 
 
-class _Held(ArrayInput):
-    format = "array"
+class _NoFile(File):
+    is_missing = False
 
+    def pinned(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return self.wrap_errors()
+
+
+class _Held(ArrayInput):
     def __init__(self, images: Array, labels: Array | None, options: Options) -> None:
-        super().__init__(Path(self.format), self.format, options)
+        super().__init__(_NoFile(Path(NAME)), NAME, options)
         self._images, self._given_labels = images, labels
 
     def find_frames(self) -> StoredArray:
@@ -52,18 +62,10 @@ class _Held(ArrayInput):
 
     @property
     def values(self) -> Array:
-        return as_nhwc(self._images, self._header.layout)
+        return as_nhwc(self._images, self.header.axes)
 
-    def at_random(self, fitting: Fitting, cache: Cache) -> ReadRows:
-        self.check(fitting)
-        return lambda rows, _: self._frames(self.values[rows], fitting)
-
-    @property
-    def is_missing(self) -> bool:
-        return False
-
-    def watch(self) -> None:
-        pass
+    def _random_access(self, cache: Cache) -> Frames:
+        return self.values
 
     def stamp(self) -> Stamp:
         return Stamp(self._images.nbytes, self.content_hash() % 2**63, ctime_inode=1)
@@ -73,7 +75,7 @@ class _Held(ArrayInput):
 
     @cached_property
     def _hash(self) -> int:
-        values, step = self.values, self.frames_per_read
+        values, step = self.values, self._chunk_rows
         digest = xxhash.xxh3_64(f"{values.dtype} {values.shape}".encode())
         for start in range(0, self.rows, step):
             digest.update(np.ascontiguousarray(values[start : start + step]).data)
@@ -83,16 +85,19 @@ class _Held(ArrayInput):
 
 
 class _HeldDataset(Dataset):
-    inputs: list[_Held]
+    def in_memory(self) -> Dataset:
+        """Where nothing needs converting, `frames` is a view of the user's array."""
+        (held,) = self.table.inputs
+        if self.selection is not None or self.memory is not None or not isinstance(held, _Held):
+            return super().in_memory()
+        with held.file.wrap_errors():
+            whole = Chunk(
+                np.arange(held.rows), held.header.pixels.convert(held.values), self.max_value
+            )
+        return replace(self, memory=decode_chunk(held, whole, self.fitting).frames)
 
-    def in_memory(self) -> InMemory:
-        one = self.inputs[0]
-        one.check(self.fitting)
-        return InMemory(self, one._frames(one.values, self.fitting))
-
-    def fitted_to(self, wanted: Fitting) -> Dataset:
+    def fitted_to(self, rule: Fitting) -> Dataset:
         """The array may have been changed since it was last hashed."""
-        fitted, one = super().fitted_to(wanted), copy.copy(self.inputs[0])
-        vars(one).pop("_hash", None)
-        fitted.inputs = [one]
-        return fitted
+        held = copy.copy(self.table.inputs[0])
+        vars(held).pop("_hash", None)
+        return replace(super().fitted_to(rule), table=InputTable([held]))

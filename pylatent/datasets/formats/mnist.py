@@ -11,9 +11,11 @@ from ...common.accounting import COPY
 from ...common.rows import Array, Arrays
 from ...errors import PylatentError
 from ...io.compression import is_compressed, open_unpacked, unpack_alike
-from ..arrays.input import ArrayInput, settle
+from ...io.files import File
+from ..arrays.input import ArrayInput, infer_dataset
 from ..arrays.storage import MAX_DEFLATE_RATIO, FileArray, ReadRange, StoredArray, read_forwards
 from ..dataset import Dataset
+from ..format import Format
 from ..input import CLASS_COLUMN
 from ..listing.exclusion import Exclusion
 from ..listing.files import Listing, folder_of, joined, name_of
@@ -26,19 +28,19 @@ _NAME = re.compile(
 _DTYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 
 
-def find_idx(listing: Listing, options: Options) -> list[str]:
+def _find(listing: Listing, options: Options) -> list[str]:
     named = (path for path in listing.paths if _NAME.fullmatch(name_of(path)))
     return [path for path in named if _rank(listing.root / path)]
 
 
 def _stem(file: Path) -> str:
-    """What the file holds, such as `train-images`."""
+    """Return what the file holds, such as `train-images`."""
     match = _NAME.fullmatch(file.name)
     return match[1].lower() if match else ""
 
 
 def _rank(file: Path) -> int:
-    """By its name, or else its header. It is 0 for the other kinds of file that end in .idx."""
+    """Return the number of axes, by name or header. Other files that end in .idx have 0."""
     match = _NAME.fullmatch(file.name)
     if match and match[2]:
         return int(match[2])
@@ -47,7 +49,7 @@ def _rank(file: Path) -> int:
     return 0
 
 
-def open_idx(listing: Listing, paths: list[str], options: Options) -> Dataset:
+def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
     # torchvision keeps each file both gzipped and plain. The plain one is faster.
     first_copies: dict[tuple[Path, str], str] = {}
     copies = []
@@ -69,8 +71,8 @@ def open_idx(listing: Listing, paths: list[str], options: Options) -> Dataset:
         _Idx(listing.root / path, path, options, listing.excludes)
         for path in choose(listing.source, paths, splits, options.split)
     ]
-    labelled = any(len(one.files) > 1 for one in inputs)
-    return settle(listing.source, inputs, list(splits), CLASS_COLUMN if labelled else {})
+    labelled = any(array.file.companions for array in inputs)
+    return infer_dataset(listing.source, inputs, list(splits), CLASS_COLUMN if labelled else {})
 
 
 def _home(file: Path) -> Path:
@@ -79,25 +81,22 @@ def _home(file: Path) -> Path:
 
 
 class _Idx(ArrayInput):
-    format = "idx"
-
     def __init__(self, file: Path, path: str, options: Options, excludes: Exclusion) -> None:
         stem, rank = _stem(file), _rank(file)
         layout = options.layout or ("NHW" if rank == 3 else None)
-        super().__init__(file, path, dataclasses.replace(options, layout=layout))
         home, wanted = _home(file), stem.replace("images", "labels")
         beside = [*home.iterdir(), *home.glob("*idx*/*")] if wanted != stem else []
         labels = [other for other in beside if _stem(other) == wanted and not other.is_dir()]
         labels = [other for other in labels if not excludes(joined(folder_of(path), other.name))]
-        self.label_files = sorted(labels, key=lambda other: (len(str(other)), other))[:1]
+        labels.sort(key=lambda other: (len(str(other)), other))
+        super().__init__(File(file, *labels[:1]), path, dataclasses.replace(options, layout=layout))
 
     def find_frames(self) -> StoredArray:
-        return _locate(self.file)
+        return _locate(self.file.path)
 
     def find_labels(self) -> Arrays:
-        for file in self.label_files:
-            with (other := _Idx(file, self.path, self.options, Exclusion())).naming_the_file():
-                other.check_regular()
+        for file in self.file.companions:
+            with File(file).pinned():
                 labels = _locate(file).whole()
             return {"labels": labels[:, 0] if labels.ndim == 2 else labels}  # QMNIST has 8 columns
         return {}
@@ -135,3 +134,8 @@ class _Gzipped(StoredArray):
     def _rows(self) -> Iterator[ReadRange]:
         with open_unpacked(self._file) as stream:
             yield read_forwards(stream, self._offset, self.shape, self.dtype)
+
+
+MNIST = Format(
+    "idx", "MNIST's *-idx3-ubyte", _find, _open, ("layout", "pixel_range"), is_distinct=True
+)

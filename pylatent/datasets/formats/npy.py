@@ -13,12 +13,13 @@ import numpy as np
 
 from ...common.rows import Arrays
 from ...errors import Ambiguous
-from ..arrays.input import ArrayInput, settle
+from ...io.files import File
+from ..arrays.input import ArrayInput, infer_dataset
 from ..arrays.labels import label_names
 from ..arrays.storage import FileArray, StoredArray, strides_of
 from ..dataset import Dataset
+from ..format import Format, by_suffix, choose_files
 from ..listing.files import Listing, folder_of, joined, name_of
-from ..listing.splits import by_split, choose
 from ..options import Options
 
 _Header = tuple[tuple[int, ...], bool, np.dtype[Any]]
@@ -35,14 +36,10 @@ os.register_at_fork(
 )
 
 
-def find_npy(listing: Listing, options: Options) -> list[str]:
-    return listing.ending_in(".npy")
-
-
-def open_npy(listing: Listing, paths: list[str], options: Options) -> Dataset:
+def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
     @functools.cache
     def neighbours(folder: str) -> dict[str, str]:
-        """By their path in lower case, less its suffix."""
+        """Return a folder's .npy files, by their path in lower case without its suffix."""
         files = (listing.root / folder).glob("*.[nN][pP][yY]")
         beside = (joined(folder, file.name) for file in files)
         return {path[:-4].lower(): path for path in beside if not listing.excludes(path)}
@@ -55,17 +52,16 @@ def open_npy(listing: Listing, paths: list[str], options: Options) -> Dataset:
     counts = Counter(map(folder_of, paths))
     labels = {path: labels_of(path) for path in paths}
     taken = {path for some in labels.values() for path in some}
-    paths = listing.and_broken_links([path for path in paths if path not in taken])
-    splits = by_split(paths)
+    chosen, splits = choose_files(listing, [path for path in paths if path not in taken], options)
     inputs = [
-        _Npy(listing.root, path, labels.get(path, []), options)
-        for path in choose(listing.source, paths, splits, options.split)
+        _Npy(File(*(listing.root / name for name in (path, *labels.get(path, ())))), path, options)
+        for path in chosen
     ]
-    return settle(listing.source, inputs, list(splits))
+    return infer_dataset(listing.source, inputs, splits)
 
 
 def read_header(stream: IO[bytes]) -> _Header:
-    """The shape, whether it is column-major, and the dtype."""
+    """Read the shape, whether it is column-major, and the dtype."""
     major, _ = np.lib.format.read_magic(stream)
     size = int.from_bytes(stream.read(2 if major == 1 else 4), "little")
     if size > _MAX_HEADER_BYTES or len(header := stream.read(size)) < size:
@@ -86,6 +82,7 @@ def _parsed(header: str) -> _Header:
 
 
 def never_loaded(name: str) -> Ambiguous:
+    """Return the error for an array of Python objects."""
     return Ambiguous(f"{name} is a pickle, which is never loaded. Save a plain array.")
 
 
@@ -99,17 +96,14 @@ def _locate(file: Path) -> FileArray:
 
 
 class _Npy(ArrayInput):
-    format = "npy"
-
-    def __init__(self, root: Path, path: str, labels: list[str], options: Options) -> None:
-        super().__init__(root / path, path, options)
-        self.label_files = [root / path for path in labels]
-
     def find_frames(self) -> StoredArray:
-        return _locate(self.file)
+        return _locate(self.file.path)
 
     def find_labels(self) -> Arrays:
-        if len(self.label_files) > 1:
-            names = " and ".join(file.name for file in self.label_files)
+        if len(files := self.file.companions) > 1:
+            names = " and ".join(file.name for file in files)
             raise Ambiguous(f"has both {names} beside it. Keep one of them there.")
-        return {"labels": _locate(self.label_files[0]).whole()} if self.label_files else {}
+        return {"labels": _locate(files[0]).whole()} if files else {}
+
+
+NPY = Format("npy", ".npy", by_suffix(".npy"), _open, ("layout", "pixel_range"))

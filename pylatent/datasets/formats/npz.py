@@ -1,8 +1,8 @@
-"""Arrays in an .npz file: inflated whole by libdeflate if small, streamed if large."""
+""".npz files. An array is inflated whole by libdeflate if small, streamed if large."""
 
 import math
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ import numpy as np
 
 from ...common.rows import Array
 from ...io.archives import data_offset
+from ..arrays.container import CONTAINER_OPTIONS, Container
 from ..arrays.storage import (
     MAX_DEFLATE_RATIO,
     FileArray,
@@ -20,6 +21,7 @@ from ..arrays.storage import (
     read_forwards,
     strides_of,
 )
+from ..format import Format, by_suffix
 from .npy import never_loaded, read_header
 
 # libdeflate is several times faster than zlib, but cannot stream.
@@ -29,6 +31,8 @@ MAX_COLUMN_MAJOR_BYTES = 2 << 30
 
 
 class Member(NamedTuple):
+    """An array's place in the archive, and its header."""
+
     info: zipfile.ZipInfo
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -37,6 +41,7 @@ class Member(NamedTuple):
 
 
 def array_names(archive: zipfile.ZipFile) -> list[str]:
+    """Return the names that np.load would give."""
     return [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
 
 
@@ -58,6 +63,7 @@ def describe(archive: zipfile.ZipFile, name: str) -> Member:
 
 
 def read_whole(archive: zipfile.ZipFile, member: Member) -> Array:
+    """Read an array, and check its checksum."""
     info = member.info
     if member.dtype.hasobject:
         raise never_loaded(info.filename)
@@ -79,23 +85,9 @@ def _stored_bytes(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> bytes:
     return archive.fp.read(info.compress_size)
 
 
-@contextmanager
-def row_reader(
-    archive: zipfile.ZipFile, member: Member, stream: bool = False
-) -> Iterator[ReadRange]:
-    """Reads rows [start, stop), forwards only. Reaching the last row proves the checksum."""
-    size = member.info.file_size
-    if member.column_major and size > MAX_COLUMN_MAJOR_BYTES:
-        raise ValueError("its frames are column-major and over 2 GiB: use np.ascontiguousarray")
-    if (size <= MAX_WHOLE_BYTES and not stream) or member.column_major:
-        whole = read_whole(archive, member)
-        yield lambda start, stop: whole[start:stop]
-    else:
-        with archive.open(member.info) as opened:
-            yield read_forwards(opened, member.header_bytes, member.shape, member.dtype)
-
-
 class NpzArray(StoredArray):
+    """An array in an .npz file."""
+
     def __init__(self, file: Path, member: Member) -> None:
         super().__init__(member.shape, member.dtype)
         self._file, self._member = file, member
@@ -107,16 +99,21 @@ class NpzArray(StoredArray):
     def reader(self, axis: int) -> AbstractContextManager[ReadRange]:
         return super().reader(axis) if axis else self._rows(stream=False)
 
-    def glance(self, axis: int) -> AbstractContextManager[ReadRange]:
+    def peek(self, axis: int) -> AbstractContextManager[ReadRange]:
         return super().reader(axis) if axis else self._rows(stream=True)
 
     @contextmanager
     def _rows(self, stream: bool) -> Iterator[ReadRange]:
-        with (
-            zipfile.ZipFile(self._file) as archive,
-            row_reader(archive, self._member, stream) as read,
-        ):
-            yield read
+        member = self._member
+        size = member.info.file_size
+        if member.column_major and size > MAX_COLUMN_MAJOR_BYTES:
+            raise ValueError("its frames are column-major and over 2 GiB: use np.ascontiguousarray")
+        if (size <= MAX_WHOLE_BYTES and not stream) or member.column_major:
+            whole = self._load()
+            yield lambda start, stop: whole[start:stop]
+        else:
+            with zipfile.ZipFile(self._file) as archive, archive.open(member.info) as opened:
+                yield read_forwards(opened, member.header_bytes, member.shape, member.dtype)
 
     def in_place(self) -> FileArray | None:
         info = self._member.info
@@ -133,14 +130,23 @@ class NpzArray(StoredArray):
 
 
 def locate_arrays(file: Path) -> dict[str, StoredArray]:
+    """Return where each of a file's arrays is."""
     with zipfile.ZipFile(file) as archive:
         return {name: NpzArray(file, describe(archive, name)) for name in array_names(archive)}
 
 
 def names_in(file: Path) -> list[str]:
-    """To tell formats apart by. A file that cannot be read has none, and fails in its turn."""
+    """Return the arrays' names, to tell formats apart. A damaged file has none, and fails later."""
     with suppress(Exception):
         if file.is_file():
             with zipfile.ZipFile(file) as archive:
                 return array_names(archive)
     return []
+
+
+class _NpzFile(Container):
+    def find_arrays(self) -> Mapping[str, StoredArray]:
+        return locate_arrays(self.file.path)
+
+
+NPZ = Format("npz", ".npz", by_suffix(".npz"), _NpzFile.open_all, CONTAINER_OPTIONS)

@@ -1,5 +1,6 @@
 """Tensors that torch.save wrote: Sprites' pair of images and labels, one tensor, or a dict."""
 
+import dataclasses
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -10,9 +11,10 @@ import torch
 from ...errors import Ambiguous
 from ...io.pickles import plain
 from ...io.torch_file import Place, locate_tensors
-from ..arrays.container import Container
+from ..arrays.container import CONTAINER_OPTIONS, Container
 from ..arrays.storage import FileArray, HeldArray, StoredArray
 from ..dataset import Dataset
+from ..format import Format
 from ..listing.files import Listing
 from ..listing.splits import choose, split_in_name
 from ..options import Options
@@ -22,8 +24,8 @@ _SPLITS = {"train": range(45_000), "val": range(45_000, 50_000), "test": range(5
 _MAX_LOOKS = 32
 
 
-def find_tensors(listing: Listing, options: Options) -> list[str]:
-    """Checkpoints are passed over. Among very many files, one fails in its turn instead."""
+def _find(listing: Listing, options: Options) -> list[str]:
+    """Skip checkpoints. Among very many files, a checkpoint fails when it is read instead."""
     paths = listing.ending_in(".pt", ".pth")
     if len(paths) > _MAX_LOOKS:
         return paths
@@ -35,15 +37,15 @@ def _is_checkpoint(file: Path) -> bool:
         items = saved.items() if isinstance(saved, dict) else ()
         return any(str(key).endswith(".weight") or has_layers(value) for key, value in items)
 
-    with suppress(Exception):  # a damaged file fails in its turn
+    with suppress(Exception):  # a damaged file fails when it is read
         return file.is_file() and has_layers(locate_tensors(file)[0])
     return False
 
 
-def open_tensors(listing: Listing, paths: list[str], options: Options) -> Dataset:
+def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
     if len(paths) > 1 or split_in_name(paths[0]):
         return _TorchFile.open_all(listing, paths, options)
-    whole = _TorchFile.open_all(listing, paths, Options(**{**vars(options), "split": None}))
+    whole = _TorchFile.open_all(listing, paths, dataclasses.replace(options, split=None))
     is_sprites = whole.stored_shape == (32, 32, 3) and len(whole) >= _SPLITS["test"].stop
     splits = {name: list(rows) for name, rows in _SPLITS.items() if is_sprites}
     whole.splits = list(splits)
@@ -52,10 +54,8 @@ def open_tensors(listing: Listing, paths: list[str], options: Options) -> Datase
 
 
 class _TorchFile(Container):
-    format = "pt"
-
     def find_arrays(self) -> Mapping[str, StoredArray]:
-        saved, offsets = locate_tensors(self.file)
+        saved, offsets = locate_tensors(self.file.path)
         if isinstance(saved, list | tuple) and not isinstance(saved, Place):
             saved = dict(
                 zip(("images", "labels"), saved, strict=True)
@@ -72,7 +72,7 @@ class _TorchFile(Container):
                 dtype = np.dtype(str(value.dtype).removeprefix("torch."))
                 offset = offsets[value.key] + value.start * dtype.itemsize
                 strides = [step * dtype.itemsize for step in value.strides]
-                arrays[str(name)] = FileArray(self.file, offset, value.shape, dtype, strides)
+                arrays[str(name)] = FileArray(self.file.path, offset, value.shape, dtype, strides)
             elif isinstance(array := _plain_or_opaque(value), np.ndarray):
                 arrays[str(name)] = HeldArray(array)
         return arrays
@@ -84,3 +84,6 @@ def _plain_or_opaque(value: object) -> object:
         return plain(value)
     except ValueError:
         return np.array(None)
+
+
+PT = Format("pt", ".pt tensors", _find, _open, CONTAINER_OPTIONS)

@@ -9,26 +9,28 @@ import numpy as np
 
 from ...common.rows import Array, Arrays
 from ...images.pixels import BYTES
-from ..arrays.input import ArrayInput, of_bytes
+from ...io.files import File
+from ..arrays.input import ArrayInput, uint8_dataset
 from ..arrays.storage import MAX_DEFLATE_RATIO, LoadedArray, StoredArray
 from ..dataset import Dataset
+from ..format import Format
 from ..input import CLASS_COLUMN
 from ..listing.files import Listing
 from ..listing.splits import by_split, choose
 from ..options import Options
 
 
-def find_svhn(listing: Listing, options: Options) -> list[str]:
+def _find(listing: Listing, options: Options) -> list[str]:
     return [path for path in listing.ending_in(".mat") if re.search(r"_32x32[^/]*$", path.lower())]
 
 
-def open_svhn(listing: Listing, paths: list[str], options: Options) -> Dataset:
+def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
     splits = by_split(paths)
     inputs = [
-        _Digits(listing.root / path, path, Options(layout="HWCN", pixel_range=BYTES))
+        _Digits(File(listing.root / path), path, Options(layout="HWCN", pixel_range=BYTES))
         for path in choose(listing.source, paths, splits, options.split)
     ]
-    return of_bytes(listing.source, inputs, list(splits), CLASS_COLUMN)
+    return uint8_dataset(listing.source, inputs, list(splits), CLASS_COLUMN)
 
 
 def _load(file: Path, name: str, shape: tuple[int, ...] | None = None) -> Array:
@@ -40,21 +42,22 @@ def _load(file: Path, name: str, shape: tuple[int, ...] | None = None) -> Array:
 
 
 class _Digits(ArrayInput):
-    format = "svhn"
-
     def find_frames(self) -> StoredArray:
         from scipy.io import whosmat
 
-        with self.file.open("rb") as opened:
+        with self.file.path.open("rb") as opened:
             shapes = {name: shape for name, shape, _ in whosmat(opened)}
         if not {"X", "y"} <= shapes.keys():
             raise ValueError("it lacks X or y")
         shape = (*shapes["X"], 1)[:4]  # MATLAB drops a last axis of one
-        array = LoadedArray(shape, np.uint8, partial(_load, self.file, "X", shape))
-        if max(map(math.prod, shapes.values())) > self.file.stat().st_size * MAX_DEFLATE_RATIO:
+        array = LoadedArray(shape, np.uint8, partial(_load, self.file.path, "X", shape))
+        if max(map(math.prod, shapes.values())) > self.file.path.stat().st_size * MAX_DEFLATE_RATIO:
             raise array.unfilled()
         return array
 
     def find_labels(self) -> Arrays:
-        digits = _load(self.file, "y").ravel()
+        digits = _load(self.file.path, "y").ravel()
         return {"labels": np.where(digits == 10, 0, digits)}
+
+
+SVHN = Format("svhn", "SVHN's *_32x32.mat", _find, _open, is_distinct=True)

@@ -3,10 +3,10 @@
 import json
 import re
 import struct
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import closing, suppress
 from functools import cache, cached_property
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -15,11 +15,14 @@ from ...common.rows import Arrays, Int64s
 from ...errors import Ambiguous, PylatentError, cause, import_extra
 from ...images.codecs.bitmap import BadImage
 from ...io.compression import open_unpacked
+from ...io.files import File
 from ..dataset import Dataset
-from ..encoded import Shard
+from ..encoded import EncodedInput
+from ..format import Format, choose_files
+from ..gather import InputTable
 from ..input import CLASS_COLUMN
 from ..listing.files import Listing, folder_of, in_source_order, joined, name_of
-from ..listing.splits import by_split, choose
+from ..listing.splits import by_split
 from ..options import Options
 
 # A TensorFlow checkpoint is named like a shard: model.data-00000-of-00001.
@@ -30,40 +33,41 @@ _IMAGE, _LABEL = "image/encoded", "image/class/label"
 _UNREAD = -2
 
 
-def find_tfrecords(listing: Listing, options: Options) -> list[str]:
+def _find(listing: Listing, options: Options) -> list[str]:
     return list(filter(_NAME.search, listing.paths))
 
 
-def open_tfrecords(listing: Listing, paths: list[str], options: Options) -> Dataset:
+def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
     _example_type(), _checksum(b"")  # a missing extra is told once, not for each file
     indexes = {folder: _counts(listing, folder) for folder in set(map(folder_of, paths))}
     # A file that index.json names and the folder lacks fails by name.
     named = (joined(folder, name) for folder, counts in indexes.items() for name in counts)
     more = [path for path in named if listing.source.is_dir() and not listing.excludes(path)]
-    splits = by_split(paths := listing.and_broken_links(in_source_order(paths, more)))
-    chosen = choose(listing.source, paths, splits, options.split)
-    inputs = {path: _Records(listing.root / path, path, options) for path in chosen}
+    chosen, splits = choose_files(listing, in_source_order(paths, more), options)
+    inputs = {path: _Records(File(listing.root / path), path, options) for path in chosen}
     groups = [chosen, *by_split(chosen).values()]
     is_labelled = any(_has_labels([inputs[path] for path in group]) for group in groups)
     if options.label_key and not is_labelled:
         raise Ambiguous(f"{listing.source}: has no {options.label_key}. Check `label_key`.")
-    for path, one in inputs.items():
-        one.is_labelled = is_labelled
-        one.declared = indexes.get(folder_of(path), {}).get(name_of(path))
-    dataset = Dataset(listing.source, "tfrecords", list(inputs.values()))
-    dataset.splits, dataset.label_columns = list(splits), CLASS_COLUMN if is_labelled else {}
-    dataset.is_encoded = True
-    return dataset
+    for path, records in inputs.items():
+        records.is_labelled = is_labelled
+        records.declared = indexes.get(folder_of(path), {}).get(name_of(path))
+    return Dataset(
+        listing.source,
+        InputTable(list(inputs.values())),
+        is_encoded=True,
+        label_columns=CLASS_COLUMN if is_labelled else {},
+        splits=splits,
+    )
 
 
 def _has_labels(inputs: list["_Records"]) -> bool:
-    for one in inputs:
+    for records in inputs:
         try:
-            one.watch()
-            with one.naming_the_file():
-                if one.starts_with_a_label():
+            with records.file.pinned():
+                if records.starts_with_a_label():
                     return True
-            if not one.options.label_key:
+            if not records.options.label_key:
                 break
         except Ambiguous:
             raise
@@ -98,7 +102,7 @@ def _checksum(data: bytes) -> int:
 
 @cache
 def _example_type() -> Any:
-    """The part of tf.train.Example that holds bytes and integers."""
+    """Return the part of tf.train.Example that holds bytes and integers."""
     descriptors, pools, factory = (
         import_extra(f"google.protobuf.{name}", "tfrecords")
         for name in ("descriptor_pb2", "descriptor_pool", "message_factory")
@@ -137,8 +141,7 @@ def _features(record: bytes) -> dict[str, Any]:
     return {entry.key: entry.feature for entry in example.features.entries}
 
 
-class _Records(Shard):
-    format = "tfrecords"
+class _Records(EncodedInput):
     turns_upright = False  # as TensorFlow decodes them
     is_labelled = False  # set for all inputs of a dataset alike
     declared: int | None = None  # by index.json
@@ -146,35 +149,33 @@ class _Records(Shard):
     @property
     def rows(self) -> int:
         if self.declared is not None and "extents" not in vars(self):
-            self.watch()
-            with self.naming_the_file():
-                if self.declared <= self.file.stat().st_size:
+            with self.file.pinned():
+                if self.declared <= self.file.path.stat().st_size:
                     return self.declared
         return len(self.extents)
 
     @cached_property
     def extents(self) -> Int64s:
-        self.watch()
-        with self.naming_the_file():
+        with self.file.pinned():
             extents = np.array(list(self._scan()), np.int64).reshape(-1, 2)
         if not len(extents) and self.declared is None:
-            raise self.refusal("is empty. Restore it, or leave it out with `exclude`.")
+            raise self.file.error("is empty. Restore it, or leave it out with `exclude`.")
         if self.declared not in (None, len(extents)):
-            raise self.refusal(
+            raise self.file.error(
                 f"has {len(extents):,} records, but index.json says {self.declared:,}. "
                 "Restore the file, or remove index.json."
             )
         return extents
 
     def starts_with_a_label(self) -> bool:
-        with closing(self._scan()) as extents, open_unpacked(self.file) as stream:
+        with closing(self._scan()) as extents, open_unpacked(self.file.path) as stream:
             for offset, size in extents:
                 stream.seek(offset)
                 with suppress(BadImage):
                     features = _features(stream.read(size))
                     break
             else:
-                raise ValueError("it holds no sound record")
+                raise ValueError("it holds no valid record")
         if (key := self.options.key or _IMAGE) not in features:
             raise Ambiguous(
                 f"{self.file}: has no {key!r}, but {', '.join(sorted(features)[:12])}. "
@@ -184,14 +185,19 @@ class _Records(Shard):
             return self.options.label_key in features
         return key == _IMAGE or _LABEL in features  # ImageNet's may lack one here and there
 
-    def image_in(self, row: int, data: bytes) -> bytes:
+    def image_reader(self, stream: IO[bytes]) -> Callable[[int], bytes]:
+        read_record = super().image_reader(stream)
+        return lambda row: self._parse(row, read_record(row))
+
+    def _parse(self, row: int, data: bytes) -> bytes:
+        """Return a record's image, and remember its label."""
         self._known_labels[row] = -1
         features, key = _features(data), self.options.key or _IMAGE
         label = features.get(self.options.label_key or _LABEL)
         if label and len(values := label.integers.values) == 1 and values[0] >= 0:
             if not self.options.label_key and values[0] == 0:
                 self._known_labels[row] = _UNREAD
-                raise self.refusal(
+                raise self.file.error(
                     "has the label 0, but ImageNet's count from 1. "
                     f"To keep the labels as they are, say `label_key={_LABEL!r}`."
                 )
@@ -201,20 +207,16 @@ class _Records(Shard):
         image: bytes = features[key].strings.values[0]
         return image
 
-    def labels(self, start: int, stop: int) -> Arrays:
-        return self.labels_at(np.arange(start, stop))
-
-    def labels_at(self, rows: Int64s) -> Arrays:
-        """Those of decoded rows are known already. The others' records are read for them."""
+    def columns(self, rows: Int64s) -> Arrays:
+        """The labels of rows that were read are known. The others' records are read for them."""
         if not self.is_labelled:
             return {}
         if len(unread := rows[self._known_labels[rows] == _UNREAD]):
-            self.watch()
-            with self.naming_the_file(), open_unpacked(self.file) as stream:
-                for some in self.encoded(self.reader(stream), unread):
-                    for row, data in some:
-                        with suppress(BadImage):
-                            self.image_in(row, data)
+            with self.file.pinned(), open_unpacked(self.file.path) as stream:
+                read = self.image_reader(stream)
+                for row in unread.tolist():
+                    with suppress(BadImage):
+                        read(row)
         return {"labels": self._known_labels[rows]}
 
     @property
@@ -225,8 +227,8 @@ class _Records(Shard):
         return labels
 
     def _scan(self) -> Generator[tuple[int, int], None, None]:
-        """Each payload with its checksum. None is read."""
-        with open_unpacked(self.file) as stream:
+        """Yield the extent of each payload with its checksum, without reading it."""
+        with open_unpacked(self.file.path) as stream:
             while header := stream.read(_HEADER.size):
                 length, checksum = _HEADER.unpack(header.ljust(_HEADER.size))
                 if _checksum(header[:8]) != checksum:
@@ -236,3 +238,8 @@ class _Records(Shard):
                 if not stream.read(1):
                     raise ValueError("it is cut short")
                 yield offset, size
+
+
+TFRECORDS = Format(
+    "tfrecords", "TFRecords", _find, _open, ("key", "label_key", "pixel_range"), is_distinct=True
+)

@@ -13,16 +13,17 @@ from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
 
-from ..encoder import Place
-from .remote import Seat
+from ..encoders import DeviceSpec
+from .remote import WorkerSlot
 from .worker import serve
 
 _WORKER = "from pylatent.extraction.distributed.processes import main; main()"
 
 
-def local_seats(devices: Sequence[str], threads: int) -> list[Seat]:
+def local_slots(devices: Sequence[str], threads: int) -> list[WorkerSlot]:
+    """Return a slot for each device, with an equal share of the threads."""
     each = max(threads // len(devices), 1)
-    return [Seat(device, Place(device, each), _Process) for device in devices]
+    return [WorkerSlot(device, DeviceSpec(device, each), _Process) for device in devices]
 
 
 class _Process:
@@ -56,6 +57,7 @@ class _Process:
 
 
 def main() -> None:
+    """Run a worker process, whose argument is its socket's descriptor."""
     os.set_inheritable(int(sys.argv[1]), False)
     connection, inbox = Connection(int(sys.argv[1])), SimpleQueue[bytes]()
 

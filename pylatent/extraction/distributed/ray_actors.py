@@ -14,15 +14,15 @@ from urllib.parse import urlsplit
 
 from ...errors import PylatentError, cause, import_extra
 from ...store.files import LOCK
-from ..encoder import Place
+from ..encoders import DeviceSpec
 from ..settings import Devices, device_names
-from .remote import Seat
+from .remote import WorkerSlot
 from .worker import serve
 
 
 @contextmanager
 def connected(address: str, devices: Devices | None) -> Iterator[str]:
-    """Gives the kind of device that the actors will use."""
+    """Connect to a cluster, and give the kind of device that the actors will use."""
     ray = import_extra("ray", "ray")
     names = None if devices is None else device_names(devices)
     if names not in (None, ["cpu"], ["cuda"]):
@@ -45,15 +45,15 @@ def connected(address: str, devices: Devices | None) -> Iterator[str]:
         yield names[0] if names else "cuda" if ray.cluster_resources().get("GPU") else "cpu"
 
 
-def ray_seats(device: str, folder: Path) -> list[Seat]:
-    """One for each GPU of the cluster, with its share of its node's cores; or one for each node."""
+def ray_slots(device: str, folder: Path) -> list[WorkerSlot]:
+    """Return a slot for each GPU, with its share of its node's cores; or one for each node."""
     strategies = import_extra("ray.util.scheduling_strategies", "ray")
-    seats: list[Seat] = []
+    slots: list[WorkerSlot] = []
     for node in import_extra("ray", "ray").nodes():
         cores, gpus = (int(node["Resources"].get(kind, 0)) for kind in ("CPU", "GPU"))
         count = node["Alive"] * (gpus if device == "cuda" else min(cores, 1))
         for _ in range(count):
-            place = Place("cuda:0" if device == "cuda" else "cpu", max(cores // count, 1))
+            spec = DeviceSpec("cuda:0" if device == "cuda" else "cpu", max(cores // count, 1))
             needs = {
                 # To ask for all its cores would be to wait for ever if one is in use.
                 "num_cpus": int(device == "cpu"),
@@ -62,11 +62,11 @@ def ray_seats(device: str, folder: Path) -> list[Seat]:
                     node["NodeID"], False
                 ),
             }
-            name = f"Ray actor {len(seats)} on {node['NodeManagerAddress']}"
-            seats.append(Seat(name, place, partial(_Handle, folder, needs)))
-    if not seats:
+            name = f"Ray actor {len(slots)} on {node['NodeManagerAddress']}"
+            slots.append(WorkerSlot(name, spec, partial(_Handle, folder, needs)))
+    if not slots:
         raise PylatentError(f"`ray`: the cluster has no node that offers {device}. Add one.")
-    return seats
+    return slots
 
 
 class _Handle:

@@ -10,42 +10,53 @@ from typing import Any, NamedTuple, Protocol
 import cloudpickle
 
 from ...datasets import Input
-from ..encoder import Place
+from ..encoders import DeviceSpec
 from ..plan import Unit
 
 
-class Link(Protocol):
-    """To a process that runs `worker.serve`. Once that is gone, both ways raise ConnectionError."""
+class Channel(Protocol):
+    """A connection to a process that runs `worker.serve`.
 
-    def send(self, data: bytes) -> None: ...
-    def receive(self) -> bytes: ...
+    Once that process has ended, sending and receiving raise ConnectionError.
+    """
+
+    def send(self, data: bytes) -> None:
+        """Send one message."""
+
+    def receive(self) -> bytes:
+        """Wait for one message."""
+
     def close(self) -> None:
-        """Ends the process."""
+        """End the process."""
 
 
-class Seat(NamedTuple):
-    """Room for one worker at a time."""
+class WorkerSlot(NamedTuple):
+    """A device, and how to start a worker on it. It has one worker at a time."""
 
     name: str
-    place: Place
-    connect: Callable[[], Link]
+    device: DeviceSpec
+    connect: Callable[[], Channel]
 
 
 Events = SimpleQueue[tuple["RemoteWorker", str, tuple[Any, ...]]]
 
 
 class RemoteWorker:
-    def __init__(self, seat: Seat, job: bytes, frames: int, events: Events, deaths: int) -> None:
-        self.seat = seat
-        self.deaths = deaths  # in this seat, since a unit was last finished there
+    """Sends units to a worker, and puts what it reports among `events`."""
+
+    def __init__(
+        self, slot: WorkerSlot, job: bytes, max_batch: int, events: Events, deaths: int
+    ) -> None:
+        self.slot = slot
+        self.deaths = deaths  # in this slot, since a unit was last finished there
         self.is_ready = False
         self.held: list[int] = []
         self.heard = time.monotonic()
-        self._link = seat.connect()
+        self._channel = slot.connect()
         self._last_input: Input | None = None
         self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
         self._outbox.put(job)
-        self._outbox.put(pickle.dumps((seat.place, frames)))
+        self._outbox.put(pickle.dumps((slot.device, max_batch)))
         self._threads = [
             threading.Thread(target=self._send, daemon=True),
             threading.Thread(target=self._receive, args=[events], daemon=True),
@@ -54,6 +65,7 @@ class RemoteWorker:
             thread.start()
 
     def give(self, number: int, unit: Unit) -> None:
+        """Send it a unit."""
         if not self.held:
             self.heard = time.monotonic()
         self.held.append(number)
@@ -63,22 +75,23 @@ class RemoteWorker:
         self._outbox.put(cloudpickle.dumps((number, [first, *unit[1:]])))
 
     def close(self) -> None:
+        """End the worker."""
         self._outbox.put(None)
-        self._link.close()
+        self._channel.close()
         for thread in self._threads:
             thread.join(timeout=10)
 
     def _send(self) -> None:
         try:
             for data in iter(self._outbox.get, None):
-                self._link.send(data)
+                self._channel.send(data)
         except ConnectionError:
             pass  # the receiving side reports it
 
     def _receive(self, events: Events) -> None:
         try:
             while True:
-                name, arguments = pickle.loads(self._link.receive())
+                name, arguments = pickle.loads(self._channel.receive())
                 events.put((self, name, arguments))
         except ConnectionError as error:
             events.put((self, "died", (str(error),)))

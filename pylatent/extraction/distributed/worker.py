@@ -1,4 +1,4 @@
-"""A worker: one device's pipeline at the far end of a link."""
+"""A worker: one device's pipeline at the far end of a channel."""
 
 import pickle
 import threading
@@ -20,18 +20,18 @@ class _Messenger:
     """A listener in another process."""
 
     def __init__(self, send: Callable[[bytes], None]) -> None:
-        self._send, self._turn = send, threading.Lock()
+        self._send, self._sending = send, threading.Lock()
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         def tell(*arguments: Any) -> None:
-            with self._turn:
+            with self._sending:
                 self._send(pickle.dumps((name, arguments)))
 
         return tell
 
 
 def serve(receive: Callable[[], bytes], send: Callable[[bytes], None]) -> None:
-    """The worker's side of `remote.RemoteWorker`. It returns only after reporting an error."""
+    """Do the units that a `RemoteWorker` sends. It returns only after reporting an error."""
     messenger, units, ended = _Messenger(send), UnitQueue(), threading.Event()
 
     def take_units() -> None:
@@ -54,7 +54,7 @@ def serve(receive: Callable[[], bytes], send: Callable[[bytes], None]) -> None:
         except Exception as error:
             messenger.died(" ".join(traceback.format_exception_only(error)[0].split())[:300])
 
-    def show_life() -> None:
+    def send_heartbeats() -> None:
         """Hashing a huge file, say, encodes nothing for a long time."""
         before = time.process_time()
         while not ended.wait(_HEARTBEAT_SECONDS):
@@ -63,11 +63,11 @@ def serve(receive: Callable[[], bytes], send: Callable[[bytes], None]) -> None:
             before = time.process_time()
 
     def run() -> None:
-        job, (place, frames) = pickle.loads(receive()), pickle.loads(receive())
+        job, (device, max_batch) = pickle.loads(receive()), pickle.loads(receive())
         threading.Thread(target=reporting_errors, args=[take_units], daemon=True).start()
-        torch.set_num_threads(place.threads)
-        store_units(job, place, frames, units, messenger)
+        torch.set_num_threads(device.threads)
+        store_units(job, device, max_batch, units, messenger)
 
-    threading.Thread(target=show_life, daemon=True).start()
+    threading.Thread(target=send_heartbeats, daemon=True).start()
     reporting_errors(run)
     ended.set()

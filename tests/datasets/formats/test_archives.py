@@ -188,7 +188,7 @@ def test_other_data_among_an_archives_images_makes_it_ambiguous(tmp_path):
     own = {"1.png": picture(0), "1.npy": b"", "metadata.parquet": b""}
     assert len(open_dataset(write(tmp_path / "a.tar", tar(own)))) == 1
     file = write(tmp_path / "b.zip", zipped({"banner.png": picture(0), "data/0.parquet": b""}))
-    with pytest.raises(PylatentError, match=r"b\.zip/data/0\.parquet.*--format images"):
+    with pytest.raises(PylatentError, match=r"b\.zip/data/0\.parquet.*`format='images'`"):
         open_dataset(file)
     assert counts(open_dataset(file, format="images").ignored) == {"Parquet or Arrow": 1}
 
@@ -197,10 +197,10 @@ def test_rows_of_members_that_have_gone_are_dropped_only_with_prune(tmp_path):
     members = {f"{n}.png": picture(n) for n in range(4)}
     write(tmp_path / "in/a.zip", zipped(members))
     run(tmp_path)
-    with pytest.raises(PylatentError, match=r"2 rows.*a\.zip:0\.png, a\.zip:1\.png.*--prune"):
+    with pytest.raises(PylatentError, match=r"2 rows.*a\.zip:0\.png, a\.zip:1\.png.*`prune"):
         run(tmp_path, exclude="[01].png")
     write(tmp_path / "in/a.zip", zipped({"3.png": picture(3)}))
-    with pytest.raises(PylatentError, match=r"3 rows.*--prune"):
+    with pytest.raises(PylatentError, match=r"3 rows.*`prune"):
         run(tmp_path)
     assert list(run(tmp_path, prune=True).ids) == ["a.zip:3.png"]
 
@@ -268,7 +268,7 @@ def test_of_many_shards_only_the_first_and_last_are_read_on_opening(tmp_path):
     write(tmp_path / "002.tar", tar({"9.png": picture(9)}))
     assert data[:].tolist() == pixels(0, 1, 9, 3, 4)
     write(tmp_path / "002.tar", tar({"cat/9.png": picture(9)}))
-    with pytest.raises(PylatentError, match=r"002\.tar: has images in the folder cat.*--folders"):
+    with pytest.raises(PylatentError, match=r"002\.tar: has images in the folder cat.*`folders"):
         len(open_dataset(tmp_path))
     assert open_dataset(tmp_path, folders="class").labels.tolist() == [-1, -1, 0, -1, -1]
     assert open_dataset(tmp_path, folders="none").labels is None
@@ -278,7 +278,7 @@ def test_a_format_takes_loose_images_and_zips_or_tars_or_both(tmp_path):
     files = {"a.png": picture(0), "b.tar": tar({"1.png": picture(1)}), "c.mp4": b""}
     write_files(tmp_path, files | {"d.zip": zipped({"2.png": picture(2)})})
     with pytest.raises(
-        PylatentError, match=r"video \(1, such as c\.mp4.*--format images\+webdataset"
+        PylatentError, match=r"video \(1, such as c\.mp4.*`format='images\+webdataset'`"
     ):
         open_dataset(tmp_path)
     for format, seeds in ("images", [0, 2]), ("webdataset", [1]), ("images+webdataset", [0, 1, 2]):

@@ -11,7 +11,8 @@ from helpers import assert_same_array, flip_byte, random_images, run_python
 from sources import read_forwards
 
 from pylatent import PylatentError, open_dataset
-from pylatent.datasets import gather, input
+from pylatent.datasets import cache
+from pylatent.datasets.arrays import input as arrays
 from pylatent.datasets.formats import npz
 from pylatent.images.fit import Fitting
 
@@ -66,8 +67,8 @@ def opened(request, tmp_path):
 @pytest.mark.parametrize("cache_bytes", [4 << 30, 1000], ids=["cached", "mapped or streamed"])
 @pytest.mark.parametrize("order", ["C", "F"])
 def test_any_layout_and_memory_order_gives_the_same_frames(opened, order, cache_bytes, monkeypatch):
-    monkeypatch.setattr(input, "BYTES_PER_READ", 300)
-    monkeypatch.setattr(gather, "CACHE_BYTES", cache_bytes)
+    monkeypatch.setattr(arrays, "CHUNK_BYTES", 300)
+    monkeypatch.setattr(cache, "CACHE_BYTES", cache_bytes)
     monkeypatch.setattr(npz, "MAX_WHOLE_BYTES", cache_bytes)
     for layout, given in ("NHWC", None), ("NCHW", None), ("HWCN", "hwcn"), ("CNHW", "CNHW"):
         array = np.asarray(IMAGES.transpose(["NHWC".index(axis) for axis in layout]), order=order)
@@ -99,7 +100,7 @@ def test_floats_are_not_quantised(opened):
     ],
 )
 def test_an_unclear_range_names_the_option(opened, values, pixel_range, message):
-    with pytest.raises(PylatentError, match=rf"{message}.*--pixel-range"):
+    with pytest.raises(PylatentError, match=rf"{message}.*`pixel_range"):
         opened(values)
     data = opened(values, pixel_range=pixel_range)
     np.testing.assert_allclose(data[:] / data.max_value, IMAGES / 255, atol=1e-6)
@@ -109,7 +110,7 @@ def test_an_unclear_range_names_the_option(opened, values, pixel_range, message)
 
 def test_a_mask_is_not_guessed_at_but_a_dark_start_is_no_mask(opened):
     masks = IMAGES % 2
-    with pytest.raises(PylatentError, match=r"all 0 or 1.*--pixel-range 0,1"):
+    with pytest.raises(PylatentError, match=r"all 0 or 1.*`pixel_range='0,1'`"):
         opened(masks)
     for data in opened(masks, pixel_range="0,1"), opened(masks.astype(bool)):
         assert data.max_value == 1
@@ -131,7 +132,7 @@ def test_a_late_float_outside_the_range_is_noticed(opened, value):
 
 @pytest.mark.parametrize("shape", [(5, 3, 8, 3), (5, 8, 8, 9), (8, 9, 3), (3, 8, 9), (5, 64)])
 def test_an_unclear_layout_names_the_option(opened, shape):
-    with pytest.raises(PylatentError, match="--layout"):
+    with pytest.raises(PylatentError, match="`layout"):
         opened(random_images(*shape))
 
 
@@ -162,7 +163,7 @@ def test_a_changed_array_gets_a_new_stamp():
 @pytest.mark.parametrize(("save", "name"), [(np.savez, "a.npz"), (save_hdf5, "a.h5")])
 def test_several_arrays_need_a_key_which_brings_its_labels(tmp_path, save, name):
     save(tmp_path / name, x_train=IMAGES, y_train=LABELS, x_test=IMAGES[:5], y_test=LABELS[6:])
-    with pytest.raises(PylatentError, match=r"x_t.*\(.*x_t.*--key"):
+    with pytest.raises(PylatentError, match=r"x_t.*\(.*x_t.*`key"):
         open_dataset(tmp_path)
     with pytest.raises(PylatentError, match="no array 'x'"):
         open_dataset(tmp_path, key="x")
@@ -211,13 +212,13 @@ def test_labels_lie_beside_an_npy_file(tmp_path, labels):
     assert_same_array(open_dataset(tmp_path).labels, LABELS)
 
 
-def test_a_stray_array_or_late_labels_fail_in_their_turn(tmp_path):
+def test_a_stray_array_or_late_labels_fail_when_they_are_read(tmp_path):
     np.savez(tmp_path / "a.npz", images=IMAGES)
     np.savez(tmp_path / "b.npz", images=IMAGES, labels=LABELS)
     np.savez(tmp_path / "test_mean.npz", mean=LABELS)
     _, labelled, stray = open_dataset(tmp_path).inputs
     with pytest.raises(PylatentError, match=r"b\.npz: has labels, but the first file has none"):
-        labelled.labels(0, 1)
+        labelled.columns(np.arange(0, 1))
     with pytest.raises(PylatentError, match=r"test_mean\.npz: holds mean \(11,\)"):
         _ = stray.rows
 
@@ -292,13 +293,13 @@ def test_large_files_are_read_forwards_in_bounded_memory(tmp_path):
     ):
         archive.write(tmp_path / "a.npy", "images.npy")
     code = """
-        import resource, sys, pylatent
+        import numpy, resource, sys, pylatent
         peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         before = peak()
         for file in sys.argv[1:]:
             data = pylatent.open_dataset(file)
-            with data.inputs[0].open(data.fitting) as read:
-                print(sum(int(read(n, n + 300).max()) for n in range(0, 30_000, 300)))
+            with data.inputs[0].open() as read:
+                print(sum(int(chunk.images.max()) for chunk in read(numpy.arange(30_000), True)))
         print((peak() - before) // 1024)
     """
     *sums, megabytes = map(int, run_python(code, *tmp_path.iterdir()).split())

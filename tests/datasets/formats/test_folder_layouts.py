@@ -74,7 +74,7 @@ def test_splits_and_classes(tmp_path, layout, form):
 )
 def test_an_ambiguous_layout_asks(tmp_path, form, folders, levels, classes):
     write_folders(tmp_path, folders, form)
-    with pytest.raises(PylatentError, match=f"{tmp_path}: of its folders.*--folders"):
+    with pytest.raises(PylatentError, match=f"{tmp_path}: of its folders.*`folders"):
         open_dataset(tmp_path)
     assert list(open_dataset(tmp_path, folders=levels).classes) == classes
 
@@ -126,7 +126,7 @@ def test_folders_that_only_count_images_are_no_classes(tmp_path, paths, classes)
 def test_class_folders_beside_labelled_shards_are_not_mixed(tmp_path):
     write_folders(tmp_path, ["cat", "dog"])
     write(tmp_path / "0.tar", tar({"9.png": picture(9), "9.cls": b"1"}))
-    with pytest.raises(PylatentError, match="--folders none"):
+    with pytest.raises(PylatentError, match="`folders='none'`"):
         open_dataset(tmp_path)
     assert open_dataset(tmp_path, folders="none").labels.tolist() == [1, -1, -1]
 

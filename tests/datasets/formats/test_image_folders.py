@@ -50,13 +50,14 @@ def test_ids_are_paths_in_natural_order_and_litter_is_passed_over(tmp_path, set_
     assert open_dataset(tmp_path / "sub/a.png").ids == ["a.png"]
 
 
-def test_an_open_images_hash_is_of_what_was_decoded(tmp_path):
+def test_an_images_hash_is_of_the_bytes_that_were_read(tmp_path):
     file = write(tmp_path / "a.png", encoded(PHOTO))
-    (one,), before = open_dataset(tmp_path).inputs, content_hash(file)
-    with one.open(Fitting()):
+    (group,), before = open_dataset(tmp_path).inputs, content_hash(file)
+    with group.open() as read:
+        (chunk,) = read(np.arange(1), True)
         write(file, encoded(GREY))
-        assert one.content_hash() == before
-    assert one.content_hash() == content_hash(file) != before
+        assert chunk.versions[0][1] == before
+    assert group.content_hash() == content_hash(file) != before
 
 
 def test_the_listing_is_in_natural_order(tmp_path):
@@ -267,17 +268,17 @@ def absurd_png(file):
         (lambda file: file.touch(), "is empty"),
         (lambda file: file.write_text("<html>"), "not an image"),
         (lambda file: write(file, encoded(PHOTO, "EPS")), "not an image"),
-        (lambda file: write(file, encoded(GREY.astype(np.int32), "TIFF")), "--pixel-range"),
-        (lambda file: write(file, encoded(GREY.astype(np.uint16))), "16 bits.*--pixel-range"),
+        (lambda file: write(file, encoded(GREY.astype(np.int32), "TIFF")), "`pixel_range"),
+        (lambda file: write(file, encoded(GREY.astype(np.uint16))), "16 bits.*`pixel_range"),
         (lambda file: file.symlink_to("gone"), "No such file"),
         (os.mkfifo, "not a regular file"),
         (absurd_png, "over the limit"),
     ],
 )
-def test_a_bad_image_fails_by_name_in_its_turn(tmp_path, make, message):
+def test_a_bad_image_fails_by_name_when_it_is_read(tmp_path, make, message):
     make(tmp_path / "a.jpg")
     frames = write_images(tmp_path, ["b.png"])
-    bad, good = open_dataset(tmp_path).inputs
+    bad, good = (open_dataset(tmp_path).subset([row]).inputs[0] for row in range(2))
     assert_same_array(read_forwards(good, Fitting()), frames)
     with pytest.raises(PylatentError, match=rf"\A{tmp_path}/a.jpg: .*{message}.*\Z"):
         read_forwards(bad, Fitting())
@@ -285,7 +286,7 @@ def test_a_bad_image_fails_by_name_in_its_turn(tmp_path, make, message):
 
 def test_images_of_several_sizes_need_a_size(tmp_path):
     write_files(tmp_path, {"a.png": encoded(PHOTO), "b.png": encoded(GREY[:7])})
-    with pytest.raises(PylatentError, match="--size"):
+    with pytest.raises(PylatentError, match="`size"):
         open_dataset(tmp_path)[:]
     resized = [
         Image.open(tmp_path / n).convert("RGB").resize((6, 5), 1) for n in ("a.png", "b.png")

@@ -8,13 +8,13 @@ import pytest
 from helpers import assert_same_array, flip_byte, random_images, write_episode
 
 from pylatent import PylatentError, open_dataset
-from pylatent.datasets import input
+from pylatent.datasets.arrays import input as arrays
 from pylatent.datasets.formats import npy, npz
 
 
 @pytest.fixture(params=["whole", "streamed"])
 def _either_reader(request, monkeypatch):
-    monkeypatch.setattr(input, "BYTES_PER_READ", 40_000)
+    monkeypatch.setattr(arrays, "CHUNK_BYTES", 40_000)
     if request.param == "streamed":
         monkeypatch.setattr(npz, "MAX_WHOLE_BYTES", 0)
 

@@ -293,7 +293,7 @@ def test_each_file_is_downloaded_once_when_its_split_is_wanted(
     for _ in range(2):
         data = open_dataset(tmp_path / name, download=name)
         assert (len(data), len(server[2])) == (lengths[1], requests)
-    assert data.inputs[0].file == tmp_path / name / data.inputs[0].path
+    assert data.inputs[0].file.path == tmp_path / name / data.inputs[0].path
 
 
 def test_a_download_with_a_wrong_hash_is_not_kept(tmp_path, server):

@@ -53,7 +53,7 @@ def test_frames_labels_ids_and_splits(tmp_path, name, set_threads):
         assert_same_array(data[rows], frames[rows])
     one = pickle.loads(pickle.dumps(open_dataset(tmp_path).inputs[0]))
     assert_same_array(read_forwards(one, Fitting(), start=2), FRAMES[2:])
-    assert one.labels(1, 5)["labels"].tolist() == LABELS[1:5]
+    assert one.columns(np.arange(1, 5))["labels"].tolist() == LABELS[1:5]
 
 
 @pytest.mark.parametrize("name", SHARDS)
@@ -62,8 +62,8 @@ def test_a_broken_image_costs_only_its_row(tmp_path, name):
     data = open_dataset(tmp_path, size=(10, 12))
     for some, rows, row in (data, range(7), 4), (data.subset([1, 4, 6]), [1, 4, 6], 1):
         bad = {}
-        frames = read_forwards(some.inputs[0], data.fitting, on_bad_row=bad.__setitem__)
-        assert_same_array(frames, np.stack([FRAMES[n] * (n != 4) for n in rows]))
+        frames = read_forwards(some.inputs[0], data.fitting, errors=bad)
+        assert_same_array(frames, np.stack([FRAMES[n] for n in rows if n != 4]))
         assert list(bad) == [row]
         assert bad[row].startswith(f"{tmp_path}/{data.ids[4]}: is damaged")
     with pytest.raises(PylatentError, match="truncated"):
@@ -72,11 +72,11 @@ def test_a_broken_image_costs_only_its_row(tmp_path, name):
 
 @pytest.mark.parametrize("name", SHARDS)
 @pytest.mark.parametrize("kept", [0.001, 0.3])
-def test_a_shard_that_is_cut_short_fails_in_its_turn(tmp_path, name, kept):
+def test_a_shard_that_is_cut_short_fails_when_it_is_read(tmp_path, name, kept):
     whole = write(tmp_path / name.format("b"), SHARDS[name]()).read_bytes()
     (tmp_path / name.format("a")).write_bytes(whole[: int(len(whole) * kept) + 1])
     cut, good = open_dataset(tmp_path).inputs
-    assert good.labels(0, 7)["labels"].tolist() == LABELS
+    assert good.columns(np.arange(0, 7))["labels"].tolist() == LABELS
     with pytest.raises(PylatentError, match=f"{cut.path}: is damaged"):
         _ = cut.rows
 
@@ -90,7 +90,7 @@ def test_a_tar_that_ends_or_is_damaged_between_members_is_noticed(tmp_path):
 
 def test_several_images_a_sample_need_a_key(tmp_path):
     write(tmp_path / "a.tar", tar({"1.jpg": FILES[0], "1.depth.jpg": FILES[1], "1.kind": b"4"}))
-    with pytest.raises(PylatentError, match=r"jpg and depth\.jpg.*--key"):
+    with pytest.raises(PylatentError, match=r"jpg and depth\.jpg.*`key"):
         open_dataset(tmp_path)
     data = open_dataset(tmp_path, key="depth.jpg", label_key="kind")
     assert data.labels.tolist() == [4]
@@ -102,7 +102,7 @@ def test_labels_that_start_late_are_not_lost(tmp_path):
         members = {f"{n}.jpg": FILES[0] for n in range(20)}
         write(tmp_path / f"{shard}.tar", tar(members | ({"19.cls": b"4"} if shard == 1 else {})))
     assert open_dataset(tmp_path / "1.tar").labels.tolist() == [-1] * 19 + [4]
-    with pytest.raises(PylatentError, match="--label-key cls"):
+    with pytest.raises(PylatentError, match="`label_key='cls'`"):
         len(open_dataset(tmp_path))
     assert open_dataset(tmp_path, label_key="cls").labels.tolist() == [-1] * 39 + [4] + [-1] * 20
     with pytest.raises(PylatentError, match="has no kind"):
@@ -113,8 +113,8 @@ def test_both_checksums_of_a_record_are_checked(tmp_path):
     file = write(tmp_path / "train-00000-of-00001", tfrecords())
     flip_byte(file, 40)
     bad, data = {}, open_dataset(tmp_path)
-    frames = read_forwards(data.inputs[0], Fitting(), on_bad_row=bad.__setitem__)
-    assert_same_array(frames[1:], FRAMES[1:])
+    frames = read_forwards(data.inputs[0], Fitting(), errors=bad)
+    assert_same_array(frames, FRAMES[1:])
     assert (list(bad), "fails its checksum" in bad[0]) == ([0], True)
     assert data.labels.tolist() == [-1, *LABELS[1:]]
     flip_byte(file, 5)
@@ -142,11 +142,11 @@ def test_index_json_gives_the_counts_and_is_held_to_them(tmp_path):
 
 def test_other_features_are_named_and_their_labels_kept(tmp_path):
     write(tmp_path / "a/x.tfrecords", tfrecord({"image": FILES[0], "label": 0}))
-    with pytest.raises(PylatentError, match=r"but image, label.*--key"):
+    with pytest.raises(PylatentError, match=r"but image, label.*`key"):
         open_dataset(tmp_path / "a")
     assert open_dataset(tmp_path / "a", key="image", label_key="label").labels.tolist() == [0]
     write(tmp_path / "b/x.tfrecords", tfrecord({"image/encoded": FILES[0], "image/class/label": 0}))
-    with pytest.raises(PylatentError, match="--label-key image/class/label"):
+    with pytest.raises(PylatentError, match="`label_key='image/class/label'`"):
         _ = open_dataset(tmp_path / "b").labels
 
 

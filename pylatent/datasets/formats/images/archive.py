@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from pathlib import Path
 from typing import IO
 
 import numpy as np
@@ -10,26 +9,25 @@ import xxhash
 
 from ....common import accounting
 from ....common.accounting import Tally
-from ....common.rows import Arrays, Int64s
+from ....common.rows import Arrays, Int64s, Kind
 from ....errors import is_from_system
 from ....images.codecs.bitmap import BadImage
 from ....io import archives
 from ....io.archives import Location, MemberReader
-from ....io.files import Stamp
-from ...encoded import Shard
+from ....io.files import File, Stamp
+from ...encoded import EncodedInput
 from ...listing.files import Listing, is_in_litter, name_of
 from ...listing.numbered import is_shard
 from ...listing.splits import split_in_name
 from ...options import Options
 from .archive_index import ArchiveIndex, index_archive
 
-_REPEATED = "has the name of an earlier member. Rename one of the two."
 
+class ImageArchive(EncodedInput):
+    """A tar or zip whose rows are its images."""
 
-class ImageArchive(Shard):
-    """The members below `format` are set while the source is opened, and never after."""
-
-    format = "webdataset"
+    kind = Kind.NAMED
+    # These are set while the source is opened, and never after.
     has_label_members = False  # whether the dataset's labels are members such as `.cls`
     # The labels that the source's folders and lists give: for each row, or one row for all.
     listed: Arrays
@@ -37,19 +35,17 @@ class ImageArchive(Shard):
     is_flat = False  # a shard, whose own folders are taken to be neither classes nor splits
     expected_folders: frozenset[str] | None = None  # where that rests on other shards' folders
 
-    def __init__(self, file: Path, path: str, options: Options, listing: Listing) -> None:
+    def __init__(self, file: File, path: str, options: Options, listing: Listing) -> None:
         super().__init__(file, path, options)
         self.listed = {}
         self._excludes = listing.excludes
         self._unpacked = listing.unpacked_members.get(path, frozenset())
-        self._damage: dict[int, str] = {}  # by row, as reading finds it
 
     @cached_property
     def index(self) -> ArchiveIndex:
         """All its rows, chosen or not."""
-        self.watch()
-        with self.naming_the_file():
-            return index_archive(self.file, self.path, self.options, self._why_left_out)
+        with self.file.pinned():
+            return index_archive(self.file.path, self.path, self.options, self._why_left_out)
 
     def _why_left_out(self, member: str) -> str | None:
         if is_in_litter(member):
@@ -75,10 +71,12 @@ class ImageArchive(Shard):
         """Each row's number in `index`."""
         index = self.index
         if not self.has_label_members and index.has_labels:
-            raise self.refusal("has labels, but the first shards have none. Say `label_key='cls'`.")
+            raise self.file.error(
+                "has labels, but the first shards have none. Say `label_key='cls'`."
+            )
         expected = self.expected_folders
         if expected is not None and (others := set(self.folders) - expected):
-            raise self.refusal(
+            raise self.file.error(
                 f"has images in the folder {max(others) or '.'}, unlike the first and last shards. "
                 "Say what its folders are with `folders`, such as class or none."
             )
@@ -89,21 +87,21 @@ class ImageArchive(Shard):
         return self.index.locations[self._numbers, :2]
 
     @property
-    def unpacked_end(self) -> int:
+    def unpacked_bytes(self) -> int:
         outermost = (parents[0] for _, parents in self.index.homes if parents)
-        return max([super().unpacked_end, *(place.offset + place.size for place in outermost)])
+        return max([super().unpacked_bytes, *(place.offset + place.size for place in outermost)])
 
-    def row_names(self, start: int, stop: int) -> list[str]:
-        return [self.index.keys[number] for number in self._numbers[start:stop].tolist()]
+    def names(self, rows: Int64s) -> list[str]:
+        return [self.index.keys[number] for number in self._numbers[rows].tolist()]
 
-    def labels(self, start: int, stop: int) -> Arrays:
-        numbers = self._numbers[start:stop]
+    def columns(self, rows: Int64s) -> Arrays:
+        numbers = self._numbers[rows]
         labels = {
             name: x[numbers if len(x) > 1 else 0 * numbers] for name, x in self.listed.items()
         }
         return labels | {"labels": self.index.labels[numbers]} if self.has_label_members else labels
 
-    def listed_labels(self) -> bytes:
+    def listed_labels(self, row: int) -> bytes:
         return b"".join(values.tobytes() for values in self.listed.values())
 
     def unread(self) -> Tally:
@@ -126,33 +124,28 @@ class ImageArchive(Shard):
     def content_hash(self) -> int:
         return super().content_hash() ^ self.index.excluded_hash
 
-    def reader(self, stream: IO[bytes]) -> Callable[[int], bytes]:
+    def image_reader(self, stream: IO[bytes]) -> Callable[[int], bytes]:
         members, index = MemberReader(stream), self.index
 
         def read(row: int) -> bytes:
-            number = self._numbers[row]
+            number = int(self._numbers[row])
             location = Location(*index.locations[number].tolist())
             _, parents = index.homes[index.home_numbers[number]]
+            if not location.size:
+                if number in index.repeats:
+                    raise BadImage("has the name of an earlier member. Rename one of the two.")
+                if problem := index.problems.get(index.keys[number]):
+                    raise BadImage(problem)
+                return b""
             try:
-                return members.read(parents, location) if location.size else b""
+                return members.read(parents, location)
             except Exception as error:
-                # A zip's members and nested archives are packed one by one, so the rest are sound.
+                # A zip's members and nested archives are packed one by one, so the rest are valid.
                 if is_from_system(error) or not (parents or location.packed_size):
                     raise
-                self._damage[row] = archives.damage(error)
-                return b""
+                raise BadImage(archives.damage(error)) from None
 
         return read
-
-    def image_in(self, row: int, data: bytes) -> bytes:
-        if not data:
-            number, index = int(self._numbers[row]), self.index
-            problem = (
-                _REPEATED if number in index.repeats else index.problems.get(index.keys[number])
-            )
-            if problem := problem or self._damage.get(row):
-                raise BadImage(problem)
-        return data
 
 
 def _as_unpacked(folder: str, archive: str) -> str:

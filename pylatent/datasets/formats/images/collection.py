@@ -2,16 +2,23 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import groupby
 
 import numpy as np
 
 from ....common.accounting import some_of
 from ....errors import Ambiguous, PylatentError
+from ....images import signatures
+from ....images.batch import Encoded
 from ....images.decode import looks_like_mask
 from ....images.pixels import maybe_a_mask
 from ....io import archives
+from ....io.files import File
 from ...dataset import Dataset
+from ...format import Format, by_suffix
+from ...gather import InputTable
 from ...input import Input
 from ...listing.files import Listing, folder_of, in_source_order, joined, name_of
 from ...listing.numbered import is_shard
@@ -21,7 +28,7 @@ from .archive import ImageArchive
 from .celeba import CelebA, stem_of
 from .labels import ImageLabels
 from .lists import find_celeba, read_dtd_splits
-from .loose import ImageFile
+from .loose import GROUP_FILES, ImageFiles
 
 # A source that has this many masks and no other image, as far as is looked, is one of masks.
 _MASKS_SAMPLED = 64
@@ -33,14 +40,14 @@ def collection_format(paths: list[str]) -> str:
     return "+".join(["images"] * (tars < len(paths)) + ["webdataset"] * (tars > 0))
 
 
-def open_collection(listing: Listing, paths: list[str], options: Options) -> Dataset:
+def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
     if (options.key or options.label_key) and not any(map(archives.is_archive, paths)):
         option = "`key`" if options.key else "`label_key`"
         raise PylatentError(
             f"{listing.source}: is read as images, which takes no {option}. Leave that out."
         )
     packed = {
-        path: ImageArchive(listing.root / path, path, options, listing)
+        path: ImageArchive(File(listing.root / path), path, options, listing)
         for path in filter(archives.is_archive, paths)
     }
     loose = [path for path in paths if path not in packed]
@@ -53,27 +60,42 @@ def open_collection(listing: Listing, paths: list[str], options: Options) -> Dat
         splits, chosen = dtd_splits, choose(listing.source, paths, dtd_splits, options.split)
     else:
         splits, chosen = _choose(listing, paths, packed, labels, options.split)
-    for one in packed.values():
-        one.has_label_members, one.listed = labels.has_label_members, labels.labels_in(one)
-    root, pixel_range = os.fspath(listing.root), options.pixel_range
-    inputs: list[ImageFile | ImageArchive] = [
-        packed.get(path) or ImageFile(root, path, pixel_range, *labels.labels_of(path))
-        for path in chosen
-    ]
-    if pixel_range is None:
-        _refuse_masks(inputs)
-    dataset = Dataset(listing.source, collection_format([*loose, *packed]), inputs)
-    dataset.splits, dataset.classes, dataset.label_columns = (
-        list(splits),
-        labels.classes,
-        labels.columns,
-    )
-    dataset.attribute_names, dataset.is_encoded = celeba.attribute_names, True
+    for archive in packed.values():
+        archive.has_label_members, archive.listed = (
+            labels.has_label_members,
+            labels.labels_in(archive),
+        )
+    root = os.fspath(listing.root)
+
+    def as_inputs(paths: list[str], group_files: int) -> Iterator[Input]:
+        for is_packed, neighbours in groupby(paths, packed.__contains__):
+            run = list(neighbours)
+            if is_packed:
+                yield from map(packed.__getitem__, run)
+                continue
+            for start in range(0, len(run), group_files):
+                group = run[start : start + group_files]
+                yield ImageFiles(root, group, labels.labels_of(group), options.pixel_range)
+
+    if options.pixel_range is None and chosen:
+        step = -(-len(chosen) // _MASKS_SAMPLED)
+        # Both of each pair, since masks often alternate with their photos.
+        sampled = {path: None for at in range(0, len(chosen), step) for path in chosen[at : at + 2]}
+        _refuse_masks(as_inputs(list(sampled), 1), max(_MASKS_SAMPLED // len(chosen), 2))
     listing.notes.extend(_notes(labels))
-    for one in labels.read:
-        for kind, member in one.index.other_data.items():
-            listing.packed_data.setdefault(kind, []).append(f"{one.path}/{member}")
-    return dataset
+    for archive in labels.read:
+        for kind, member in archive.index.other_data.items():
+            listing.packed_data.setdefault(kind, []).append(f"{archive.path}/{member}")
+    return Dataset(
+        listing.source,
+        InputTable(list(as_inputs(chosen, GROUP_FILES))),
+        format=collection_format([*loose, *packed]),
+        is_encoded=True,
+        label_columns=labels.columns,
+        classes=labels.classes,
+        attribute_names=celeba.attribute_names,
+        splits=list(splits),
+    )
 
 
 def _absent(
@@ -82,7 +104,7 @@ def _absent(
     """Return where the images would lie that CelebA's lists name and the source lacks."""
     if not celeba.names:
         return []
-    present = {*map(stem_of, loose), *(stem_of(key) for one in packed for key in one.index.keys)}
+    present = {*map(stem_of, loose), *(stem_of(key) for x in packed for key in x.index.keys)}
     listed = (path for path in loose if stem_of(path) in celeba.names)
     like = next(listed, "")
     names = (
@@ -102,7 +124,7 @@ def _choose(
     split: str | None,
 ) -> tuple[dict[str, list[str]], list[str]]:
     """Return the splits and the chosen paths. An archive of several splits is told its rows."""
-    rows = {path: labels.splits_in(one) for path, one in packed.items()}
+    rows = {path: labels.splits_in(archive) for path, archive in packed.items()}
     splits: dict[str, list[str]] = {}
     unknown = []  # what cannot be read may hold any split, so it fails whichever is chosen
     for path in paths:
@@ -124,20 +146,19 @@ def _choose(
     return splits, list(dict.fromkeys(chosen))
 
 
-def _refuse_masks(inputs: list[ImageFile | ImageArchive]) -> None:
-    """Raise if the images are all 0 and 1. One dark frame or mask among others is no such sign."""
+def _refuse_masks(inputs: Iterable[Input], rows: int) -> None:
+    """Raise if each input's first rows are all 0 and 1. One mask among photos is no such sign."""
     mask: Input | None = None
-    step = -(-len(inputs) // _MASKS_SAMPLED) or 1
-    # Both of each pair, since masks often alternate with their photos.
-    sampled = [one for start in range(0, len(inputs), step) for one in inputs[start : start + 2]]
-    for one in dict.fromkeys(sampled):
-        try:
-            for data in one.first_encoded(max(_MASKS_SAMPLED // len(inputs), 2)):
-                if (is_mask := looks_like_mask(data)) is False:
-                    return
-                mask = mask or (one if is_mask else None)
-        except PylatentError:  # it fails when it is read
-            continue
+    for source in inputs:
+        with suppress(PylatentError), source.open() as read:  # a bad one fails when it is read
+            for row in range(min(rows, source.rows)):
+                for chunk in read(np.array([row]), False):
+                    assert isinstance(chunk.images, Encoded)
+                    (data,) = chunk.images.data
+                    is_mask = looks_like_mask(data) if isinstance(data, bytes) else None
+                    if is_mask is False:
+                        return
+                    mask = mask or (source if is_mask else None)
     if mask:
         raise Ambiguous(f"{mask.file}: {maybe_a_mask()}")
 
@@ -150,9 +171,15 @@ def _notes(labels: ImageLabels) -> Iterable[str]:
     cases = Counter(map(str.casefold, labels.classes))
     if twins := [name for name in labels.classes if cases[name.casefold()] > 1]:
         yield f"These are separate classes, though they differ only in case: {some_of(twins)}."
-    named = [one.path for one in labels.read if not is_shard(one.path) and not any(one.folders)]
+    named = [x.path for x in labels.read if not is_shard(x.path) and not any(x.folders)]
     if len(named := [p for p in named if not split_in_name(p)]) > 1 and not labels.columns:
         yield (
             f"The names of {named[0]} and {named[1]} are not taken for classes. If they are "
             "classes, put each in a folder of its name."
         )
+
+
+# Detection adds zips, tars and images of unknown suffix to IMAGES, so that all are read together.
+_OPTIONS = ("key", "label_key", "pixel_range", "folders")
+IMAGES = Format("images", "image files and zips", by_suffix(*signatures.SUFFIXES), _open, _OPTIONS)
+WEBDATASET = Format("webdataset", ".tar shards", by_suffix(*archives.TAR_SUFFIXES), _open, _OPTIONS)

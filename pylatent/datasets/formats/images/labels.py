@@ -25,7 +25,7 @@ _MISSING = b"\xff"  # -1 as int8
 
 
 class ImageLabels:
-    """Works as if every archive were unpacked where it lies.
+    """The splits and labels of a collection, as if every archive were unpacked where it is.
 
     That takes reading the archives. Of many shards only the first and last are read, unless those
     have class folders.
@@ -41,14 +41,18 @@ class ImageLabels:
     ) -> None:
         self._celeba = celeba
         self.read = _read_archives(packed, options, bool(celeba.names))
-        self.has_label_members = any(one.index.has_labels for one in self.read)
+        self.has_label_members = any(archive.index.has_labels for archive in self.read)
         if options.label_key and not self.has_label_members:
             raise Ambiguous(f"{listing.source}: has no {options.label_key}. Check `label_key`.")
         # Each archive's folders in the source, by `index.homes`; a shard not read has one for all.
-        self._homes = {one.path: _homes_of(one, one in self.read) for one in packed}
+        self._homes = {archive.path: _homes_of(archive, archive in self.read) for archive in packed}
         self._unsharded = _without_shard_folders(listing, loose)
         folders = {*self._unsharded.values(), *(f for some in self._homes.values() for f in some)}
-        known = (self._homes[one.path] for one in packed if one.is_flat or one in self.read)
+        known = (
+            self._homes[archive.path]
+            for archive in packed
+            if archive.is_flat or archive in self.read
+        )
         self._all_folders = {*self._unsharded.values(), *(f for some in known for f in some)}
         empty = set(_empty_folders(listing, self.read))
         try:
@@ -72,29 +76,31 @@ class ImageLabels:
 
     @property
     def columns(self) -> dict[str, Column]:
+        """The columns that the collection has."""
         columns = dict(CLASS_COLUMN) if self._has_listed_class or self.has_label_members else {}
         names = self._celeba.attribute_names
         return columns | ({"attributes": Column("int8", (len(names),))} if names else {})
 
     @property
     def empty_classes(self) -> list[str]:
+        """The classes whose folders hold no image."""
         used = set(self._folders.labels.values())
         return [name for number, name in enumerate(self.classes) if number not in used]
 
     @property
     def unlabelled_folders(self) -> list[str]:
-        """Those that have images and no class, where others have one."""
+        """The folders that have images and no class, where others have one."""
         return sorted(self._all_folders - self._folders.labels.keys()) if self.classes else []
 
     def split_of(self, path: str) -> str | None:
         """Return a loose image's split."""
         return self._split(self._unsharded.get(folder_of(path), ""), path)
 
-    def labels_of(self, path: str) -> tuple[int | None, bytes]:
-        """Return a loose image's class, if the dataset has classes, and its attributes."""
-        folder = self._unsharded.get(folder_of(path), "")
+    def labels_of(self, paths: list[str]) -> Arrays:
+        """Return the columns of some loose images."""
+        folders = [self._unsharded.get(folder_of(path), "") for path in paths]
         has_class = self._has_listed_class or self.has_label_members
-        return self._class(folder, path) if has_class else None, self._attributes(path)
+        return self._columns(list(zip(folders, paths, strict=True)), has_class)
 
     def splits_in(self, archive: ImageArchive) -> list[str | None]:
         """Return the split of each of an archive's rows, or one for all."""
@@ -103,13 +109,19 @@ class ImageLabels:
 
     def labels_in(self, archive: ImageArchive) -> Arrays:
         """Return the labels of each of an archive's rows, or one row for all."""
-        rows, labels = self._rows(archive), Arrays()
-        if self._has_listed_class and not self.has_label_members:
-            labels["labels"] = np.array([self._class(*row) for row in rows], np.int64)
-        if names := self._celeba.attribute_names:
-            data = b"".join(self._attributes(key) for _, key in rows)
-            labels["attributes"] = np.frombuffer(data, np.int8).reshape(-1, len(names))
-        return labels
+        has_class = self._has_listed_class and not self.has_label_members
+        return self._columns(self._rows(archive), has_class)
+
+    def _columns(self, rows: list[tuple[str, str]], has_class: bool) -> Arrays:
+        """Each row is given by its folder and its name."""
+        columns = Arrays()
+        if has_class:
+            columns["labels"] = np.array([self._class(*row) for row in rows], np.int64)
+        if count := len(self._celeba.attribute_names):
+            known, missing = self._celeba.attributes, _MISSING * count
+            data = b"".join(known.get(stem_of(name), missing) for _, name in rows)
+            columns["attributes"] = np.frombuffer(data, np.int8).reshape(-1, count)
+        return columns
 
     def _rows(self, archive: ImageArchive) -> list[tuple[str, str]]:
         homes = self._homes[archive.path]
@@ -128,39 +140,43 @@ class ImageLabels:
             return identities.get(stem_of(name), -1)
         return self._folders.labels.get(folder, -1)
 
-    def _attributes(self, name: str) -> bytes:
-        count = len(self._celeba.attribute_names)
-        return self._celeba.attributes.get(stem_of(name), _MISSING * count) if count else b""
-
 
 def _read_archives(
     packed: list[ImageArchive], options: Options, needs_names: bool
 ) -> dict[ImageArchive, None]:
-    """Index the archives whose members decide labels and splits. Return those that are sound."""
-    shards = {one.path: one for one in packed if len(packed) > _MOST_READ or is_shard(one.path)}
+    """Index the archives whose members decide labels and splits. Return those that are valid."""
+    shards = {
+        archive.path: archive
+        for archive in packed
+        if len(packed) > _MOST_READ or is_shard(archive.path)
+    }
     groups = [list(shards), list(shards)[::-1], *by_split(shards).values()]
-    samples = {one: None for paths in groups for one in _sound(map(shards.__getitem__, paths), 1)}
-    folders = frozenset(folder for one in samples for folder in one.folders)
-    has_label_members = any(one.index.has_labels for one in samples)
+    samples = {
+        archive: None for paths in groups for archive in _valid(map(shards.__getitem__, paths), 1)
+    }
+    folders = frozenset(folder for archive in samples for folder in archive.folders)
+    has_label_members = any(archive.index.has_labels for archive in samples)
     has_classes = len(folders) > 1 and not has_label_members
     has_splits = any(split_of_folder(part) for folder in folders for part in folder.split("/"))
     needs_all = has_classes or has_splits if options.folders is None else any(options.folders)
     if needs_all or needs_names or (options.label_key and not has_label_members):
-        return dict.fromkeys(_sound(packed))
+        return dict.fromkeys(_valid(packed))
     if options.folders is None and not has_label_members:
-        for one in shards.values():
-            one.expected_folders = folders | {""}
-    for one in shards.values():
-        one.is_flat = True
-    return samples | dict.fromkeys(_sound(one for one in packed if one.path not in shards))
+        for archive in shards.values():
+            archive.expected_folders = folders | {""}
+    for archive in shards.values():
+        archive.is_flat = True
+    return samples | dict.fromkeys(
+        _valid(archive for archive in packed if archive.path not in shards)
+    )
 
 
-def _sound(packed: Iterable[ImageArchive], most: int | None = None) -> list[ImageArchive]:
+def _valid(packed: Iterable[ImageArchive], most: int | None = None) -> list[ImageArchive]:
     """Return the first that have rows. The damaged fail when they are read."""
     found: list[ImageArchive] = []
-    for one in packed:
+    for archive in packed:
         try:
-            found += [one] if one.index.keys else []
+            found += [archive] if archive.index.keys else []
         except Ambiguous:
             raise
         except PylatentError:
@@ -203,9 +219,9 @@ def _empty_folders(listing: Listing, packed: Iterable[ImageArchive]) -> Iterator
         for path, why in listing.reasons.items()
         if why == NO_IMAGES and _WORDNET_ID.match(name_of(path))
     )
-    for one in packed:
-        home = _home_of(one.path, one.folders)
-        yield from (joined(home, f) for f in one.as_unpacked(one.index.empty_folders) if f)
+    for archive in packed:
+        home = _home_of(archive.path, archive.folders)
+        yield from (joined(home, f) for f in archive.as_unpacked(archive.index.empty_folders) if f)
 
 
 def _without_shard_folders(listing: Listing, loose: list[str]) -> dict[str, str]:

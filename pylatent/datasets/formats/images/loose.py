@@ -1,109 +1,114 @@
-"""An image file, as an input."""
+"""Loose image files, which are listed in columns and read in groups."""
 
 import os
 import stat
-import struct
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
-import numpy as np
 import xxhash
 
-from ....common.rows import Arrays
-from ....images.codecs.bitmap import BadImage
-from ....images.decode import MAX_FILE_BYTES, decode
-from ....images.fit import Fitting, Frames
+from ....common.rows import Arrays, Int64s, Kind
+from ....errors import PylatentError
+from ....images.batch import Encoded
+from ....images.decode import MAX_FILE_BYTES
 from ....images.pixels import Range
-from ....io.files import Stamp, stamp_of
-from ...input import Input, OnBadRow, ReadFrames, ReadRows
+from ....io.files import File, Stamp
+from ...cache import Cache
+from ...encoded import read_images
+from ...input import Chunk, Input, Read
 
-_INT64 = struct.Struct("=q")
+# Enough to make an input's own cost negligible; few enough to share a small job between workers.
+GROUP_FILES = 64
 
 
-class ImageFile(Input):
-    """There may be millions, so it holds little and builds no Path until one is asked for."""
+class ImageFiles(Input):
+    """A group of image files, a row each. Its `file`, `path` and version are the first one's."""
 
-    is_single = True
-    rows = frames_per_read = 1
-    layout = "image"
-    _open_bytes: bytes | None = None
-    _has_more_frames = False
+    kind = Kind.FILES
 
     def __init__(
-        self, root: str, path: str, pixel_range: Range | None, label: int | None, attributes: bytes
+        self, root: str, paths: Sequence[str], columns: Arrays, pixel_range: Range | None
     ) -> None:
-        self.path = path
-        self._root, self._pixel_range = root, pixel_range
-        self._label, self._attributes = label, attributes
+        self.path = paths[0]
+        self._root, self._paths, self._columns, self._pixel_range = (
+            root,
+            paths,
+            columns,
+            pixel_range,
+        )
 
     @property
-    def file(self) -> Path:  # type: ignore[override]
-        return Path(self._root, self.path)
+    def file(self) -> File:  # type: ignore[override]
+        """Made only when it is asked for, since a Path is slow to make."""
+        return self._file(0)
+
+    @property
+    def paths(self) -> Sequence[str]:
+        return self._paths
+
+    @property
+    def rows(self) -> int:
+        return len(self._paths)
+
+    def open(self, cache: Cache | None = None) -> AbstractContextManager[Read]:
+        return nullcontext(self._read)
+
+    def columns(self, rows: Int64s) -> Arrays:
+        return {name: values[rows] for name, values in self._columns.items()}
+
+    def select(self, rows: Int64s) -> "ImageFiles":
+        paths = [self._paths[row] for row in rows.tolist()]
+        return ImageFiles(self._root, paths, self.columns(rows), self._pixel_range)
 
     def stamp(self) -> Stamp:
-        return stamp_of([os.stat(f"{self._root}/{self.path}")])  # noqa: PTH116
-
-    def listed_labels(self) -> bytes:
-        return (b"" if self._label is None else _INT64.pack(self._label)) + self._attributes
-
-    def rows_with_more_frames(self, start: int, stop: int) -> list[str]:
-        return [self.path] if self._has_more_frames else []
-
-    def first_encoded(self, count: int) -> list[bytes]:
-        with self.naming_the_file():
-            return [self._bytes()]
-
-    def labels(self, start: int, stop: int) -> Arrays:
-        labels: Arrays = {}
-        if self._label is not None:
-            labels["labels"] = np.array([self._label][start:stop], np.int64)
-        if self._attributes:
-            labels["attributes"] = np.frombuffer(self._attributes, np.int8)[None][start:stop]
-        return labels
-
-    @contextmanager
-    def _open(self, fitting: Fitting, on_bad_row: OnBadRow | None) -> Iterator[ReadFrames]:
-        frames, self._open_bytes = self._decode(fitting)
-        try:
-            yield lambda start, stop: frames[start:stop]
-        finally:
-            self._open_bytes = None
-
-    @contextmanager
-    def _open_rows(self, fitting: Fitting, on_bad_row: OnBadRow | None) -> Iterator[ReadRows]:
-        yield lambda rows, _: self._decode(fitting)[0]
+        return Stamp.of([os.stat(f"{self._root}/{self.path}")])  # noqa: PTH116
 
     def content_hash(self) -> int:
-        """While it is open, of the bytes that were decoded, which are not read again."""
-        return int.from_bytes(xxhash.xxh3_64_digest(self._open_bytes or self._bytes()), signed=True)
+        return _hash(self._read_file(0)[0])
 
-    def _bytes(self) -> bytes:
-        """In few system calls, since each gives up the GIL."""
-        descriptor = os.open(f"{self._root}/{self.path}", os.O_RDONLY | os.O_NONBLOCK)
+    def listed_labels(self, row: int) -> bytes:
+        return b"".join(values[row].tobytes() for values in self._columns.values())
+
+    def _file(self, row: int) -> File:
+        return File(Path(self._root, self._paths[row]))
+
+    def _read(self, rows: Int64s, to_end: bool) -> Iterator[Chunk]:
+        versions: dict[int, tuple[Stamp, int]] = {}
+
+        def read_row(row: int) -> bytes | Exception:
+            try:
+                data, stamp = self._read_file(row)
+            except OSError as error:
+                return self._file(row).unreadable(error)
+            except PylatentError as error:
+                return error
+            versions[row] = stamp, _hash(data)
+            return data
+
+        for some, images in read_images(read_row, rows):
+            found = [versions.get(row) for row in some.tolist()]
+            yield Chunk(some, Encoded(images, self._pixel_range), versions=found)
+
+    def _read_file(self, row: int) -> tuple[bytes, Stamp]:
+        """Read a file in few system calls, since each gives up the GIL."""
+        descriptor = os.open(f"{self._root}/{self._paths[row]}", os.O_RDONLY | os.O_NONBLOCK)
         try:
             status = os.fstat(descriptor)
             if not stat.S_ISREG(status.st_mode):
-                self.check_regular()
+                self._file(row).check_regular()
             if status.st_size > MAX_FILE_BYTES:
-                raise self.refusal("is over the limit of 1 GiB. Save it smaller.")
+                raise self._file(row).error("is over the limit of 1 GiB. Save it smaller.")
             data = os.read(descriptor, status.st_size)
             while len(data) < status.st_size and (more := os.read(descriptor, 1 << 20)):
                 data += more
-            return data
+            after = os.fstat(descriptor)
         finally:
             os.close(descriptor)
+        if (after.st_size, after.st_mtime_ns) != (status.st_size, status.st_mtime_ns):
+            raise self._file(row).changed("during the run. Run the command again.")
+        return data, Stamp.of([status])
 
-    def _decode(self, fitting: Fitting) -> tuple[Frames, bytes]:
-        try:
-            data = self._bytes()
-            frame = decode(data, fitting, self._pixel_range, True, self._note_more_frames)
-            return frame[None], data
-        except BadImage as error:
-            raise self.refusal(str(error)) from error
-        except OSError:
-            with self.naming_the_file():
-                raise
 
-    def _note_more_frames(self) -> None:
-        self._has_more_frames = True
+def _hash(data: bytes) -> int:
+    return int.from_bytes(xxhash.xxh3_64_digest(data), signed=True)

@@ -1,4 +1,4 @@
-"""`extract`."""
+"""`extract`: from its arguments to a session."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -9,6 +9,8 @@ import torch
 from ..common import accounting
 from ..common.episodes import check_action_order
 from ..common.messages import notes_log
+from ..common.progress import status
+from ..common.rows import Kind
 from ..common.threads import serial_if_forked
 from ..errors import PylatentError, failed
 from ..images.fit import Size
@@ -16,14 +18,13 @@ from ..io.files import local_path
 from ..models import Model
 from ..store import Store
 from ..store.writer import existing_manifest
-from .arguments import Name, Source, as_dataset, as_model, fitted_together, plain_form
+from .arguments import Name, Source, as_dataset, as_model, cpu_eval_model
+from .augment import find_views
 from .distributed import ray_actors
-from .distributed.shares import find_share
-from .finish import listed
+from .job import failure_messages
 from .record import new_manifest
-from .settings import Devices, Settings, local_devices
-from .update import Update
-from .views import find_views
+from .session import Session
+from .settings import Devices, Settings, find_share, local_devices
 
 
 def extract(
@@ -70,11 +71,12 @@ def extract(
     folder, own_share = local_path(out), find_share(share)
     existing_manifest(folder)
     check_action_order(action_order)
-    if ray and own_share.ranks > 1:
+    if ray and own_share.world_size > 1:
         raise PylatentError("`ray`: needs one process, not ranks. Run it once, with `share='0/1'`.")
     threads = torch.get_num_threads()
     with serial_if_forked(), ExitStack() as stack:
-        network, origin = as_model(model, {"weights": weights, "group_norm": group_norm})
+        with status("Loading the model", quiet):
+            network, origin = as_model(model, {"weights": weights, "group_norm": group_norm})
         if ray:
             chosen: tuple[str, ...] = (stack.enter_context(ray_actors.connected(ray, devices)),)
         else:
@@ -93,25 +95,27 @@ def extract(
             prune=bool(prune),
             action_order=action_order,
         )
-        network = plain_form(network).fitted(size, fit, channel_order)
-        dataset, reopening = as_dataset(source, source_options)
-        dataset, network = fitted_together(dataset, network)
-        if action_order and dataset.format != "rollouts":
+        # The resize rule is the model's, but for what these options or an open dataset say.
+        network = cpu_eval_model(network).fitted(size, fit, channel_order)
+        with status("Listing files", quiet):
+            dataset, reopening = as_dataset(source, source_options)
+        dataset = dataset.fitted_to(network.input.fitting)
+        network = network.with_fitting(dataset.fitting)
+        if action_order and not any(x.kind == Kind.EPISODE for x in dataset.table.inputs):
             raise PylatentError(
                 f"{dataset.source or 'array'}: is read as {dataset.format}, which has no actions. "
                 "Leave out `action_order`."
             )
         augmented = find_views(views, cutout, seed, network.input)
         wanted = new_manifest(dataset, network, settings, augmented, reopening, origin)
-        update = Update(folder, dataset, settings, wanted)
-        update.perform(network, augmented, quiet)
-    if update.refused:
+        blocking = Session(folder, dataset, network, augmented, settings, wanted).run(quiet)
+    if blocking:
         outcome = " All else is stored; `allow_skips=True` finishes without it."
         if allow_skips:
             outcome = (
                 " Skipping it would leave no rows or lose stored ones, so the store is unfinished."
             )
-        raise failed(listed(update.refused), outcome)
+        raise failed(failure_messages(blocking), outcome)
     store = Store(folder)
     unasked = {k: v for k, v in store.manifest["ignored"].items() if k not in accounting.EXPECTED}
     for line in () if quiet else accounting.describe(unasked, None):

@@ -7,16 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from ..common.rows import Array, Arrays, Int64s
-from ..common.tensors import CPU
-from ..datasets import Dataset
-from ..errors import PylatentError
-from ..images.fit import Frames
-from ..models import Model
-from ..models.inference.precision import PRECISIONS
-from ..store.shard import Piece, Shard
-from ..store.writer import StoreWriter
-from .self_check import SAMPLE_FRAMES, plain_latents, relative_error
+from ...common.rows import Array, Arrays, Int64s, Kind
+from ...common.tensors import CPU
+from ...datasets import Dataset
+from ...datasets.gather import read_frames
+from ...datasets.input import InputsByPath
+from ...errors import PylatentError
+from ...images.fit import Frames
+from ...models import Model
+from ...models.inference.precision import PRECISIONS
+from ...store.shard import Piece, Shard
+from ...store.writer import StoreWriter
+from ..encoders import SAMPLE_FRAMES, reference_latents, relative_error
 
 _FLOAT16_ROUNDING = 1e-3
 # Reading an archive takes a pass over it, and a compressed file is inflated up to the row.
@@ -47,7 +49,9 @@ def changed_output(
     samples = list(_samples(writer, pieces, dataset, count))
     if not samples:
         return None
-    now = plain_latents(model, np.concatenate([frames for frames, _ in samples]), dataset.max_value)
+    now = reference_latents(
+        model, np.concatenate([frames for frames, _ in samples]), dataset.max_value
+    )
     stored = {name: np.concatenate([x[name] for _, x in samples]) for name in samples[0][1]}
     if recipe["views"]:
         stored = {name: values[:, 0] for name, values in stored.items()}
@@ -74,20 +78,24 @@ def _samples(
     for name, piece in sorted(pieces, key=lambda entry: entry[1].start):
         if piece.rows:
             earliest.setdefault(piece.path, (name, piece))
-    inputs = [one for one in dataset.inputs if one.path in earliest]
-    most = count if all(one.is_single for one in inputs) else min(count, _MOST_INPUTS)
-    chosen = [inputs[number] for number in _spread(len(inputs), most)]
-    for one in chosen:
-        name, piece = earliest[one.path]
+    inputs = InputsByPath(dataset.inputs if earliest else ())
+    paths = [path for path in inputs if path in earliest]
+    are_files = all(piece.kind == Kind.FILES for _, piece in earliest.values())
+    chosen = [
+        paths[n] for n in _spread(len(paths), count if are_files else min(count, _MOST_INPUTS))
+    ]
+    for path in chosen:
+        name, piece = earliest[path]
         offsets = _spread(piece.rows, count // len(chosen))
-        with suppress(PylatentError), one.open_rows(dataset.fitting) as read:
+        with suppress(PylatentError):
             earlier = takewhile(piece.__ne__, writer.shards[name])
             rows = sum(other.rows for other in earlier) + offsets
             latents = Shard(writer.folder, name).latents()
             stored = {field: values[rows] for field, values in latents.items()}
-            yield read(piece.start + offsets, False), stored
+            frames = read_frames(inputs[path], piece.start + offsets, dataset.fitting)
+            yield np.concatenate(list(frames)), stored
 
 
 def _spread(length: int, most: int) -> Int64s:
-    """Return rising numbers below `length`, the last one among them."""
+    """Return increasing numbers below `length`, the last one among them."""
     return np.unique(np.linspace(length - 1, 0, min(most, length)).round().astype(np.int64))

@@ -18,12 +18,14 @@ _NAMES = ("mirror", "cutout", "mirror+cutout", "random")  # the last: cutout, mi
 
 @dataclass(frozen=True)
 class Views:
+    """The augmentations that are encoded for each image."""
+
     names: tuple[str, ...]  # the first is "plain"
     cutout: int
     seed: int
 
-    def of(self, frames: Frames, ids: Sequence[str]) -> Frames:
-        """(N, H, W, C) to (N * views, H, W, C), with each image's views together."""
+    def apply(self, frames: Frames, ids: Sequence[str]) -> Frames:
+        """Turn (N, H, W, C) into (N * views, H, W, C), with each image's views together."""
         count, height, width, channels = frames.shape
         views = np.empty((count, len(self.names), height, width, channels), frames.dtype)
         numbers, square = id_numbers(ids), Augmentation(self.cutout, 1.0, False, 0)
@@ -43,7 +45,7 @@ class Views:
 def find_views(
     wanted: int | str | Sequence[str] | None, cutout: int | None, seed: int, spec: InputSpec
 ) -> Views | None:
-    """`wanted` names the views that follow the plain image, or counts them all."""
+    """Parse `wanted`, which names the views that follow the plain image, or counts them all."""
     if wanted is None:
         if cutout is not None:
             raise PylatentError("`cutout`: does nothing by itself. Add `views='cutout'`.")

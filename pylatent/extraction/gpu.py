@@ -20,7 +20,7 @@ from ..images.fit import Frames
 from ..kernels import preprocess
 from ..models.inference.precision import precision_context
 from ..models.inference.prepare import prepare_network
-from .encoder import Encoder, Place
+from .encoders import DeviceSpec, Encoder
 from .job import Job
 
 _SLOTS = 4
@@ -74,7 +74,7 @@ class _Captured:
             self.ring.put(slot)
 
     def run(self) -> dict[str, torch.Tensor]:
-        """The latents of `scaled`. A model that allows no graph is simply called."""
+        """Return the latents of `scaled`. A model that allows no graph is simply called."""
         if self._graph:
             self._graph.replay()
             return self._latents
@@ -84,12 +84,14 @@ class _Captured:
 
 
 class GpuEncoder(Encoder):
+    """Encodes on a GPU, and halves the batch size until that fits in its memory."""
+
     workers = _SLOTS
 
-    def __init__(self, job: Job, place: Place, frames: int) -> None:
-        super().__init__(job, place, frames)
+    def __init__(self, job: Job, device: DeviceSpec, max_batch: int) -> None:
+        super().__init__(job, device, max_batch)
         self._compute = torch.cuda.Stream(self.device)
-        self._turn = threading.Lock()
+        self._enqueuing = threading.Lock()
 
     def __enter__(self) -> Self:
         with (
@@ -113,10 +115,11 @@ class GpuEncoder(Encoder):
         return self
 
     def _try_capture(self) -> str | None:
-        """The message, if memory ran out. Returning frees what the attempt held."""
+        """Return the message, if memory ran out. Returning frees what the attempt held."""
         try:
-            network = prepare_network(self.job.model, self.device, self.precision.dtype).run
-            self._captured = _Captured(self, network, self._compute)
+            prepared = prepare_network(self.job.model, self.device, self.precision.dtype)
+            self.name, self.fallbacks = prepared.name, prepared.fallbacks
+            self._captured = _Captured(self, prepared.run, self._compute)
         except RuntimeError as error:
             if isinstance(error, torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(str(error)):
                 return cause(error)
@@ -124,18 +127,19 @@ class GpuEncoder(Encoder):
         return None
 
     def scale(self, frames: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+        """Normalise frames on the device, as the model takes them."""
         spec = self.job.model.input
         return preprocess(
             frames, spec.mean, spec.std, self.job.max_value,
             dtype=self.precision.dtype, memory_format=torch.channels_last, out=out,
         )  # fmt: skip
 
-    def encode(self, runs: Sequence[Frames]) -> Arrays:
-        count = sum(map(len, runs))
+    def encode(self, parts: Sequence[Frames]) -> Arrays:
+        count = sum(map(len, parts))
         slot = self._captured.ring.get()
         try:
-            np.concatenate(runs, out=slot.host_frames.numpy()[:count])
-            with self._turn, torch.cuda.device(self.device):
+            np.concatenate(parts, out=slot.host_frames.numpy()[:count])
+            with self._enqueuing, torch.cuda.device(self.device):
                 self._enqueue(slot, count)
             slot.done.synchronize()
             return {name: x.numpy()[:count].copy() for name, x in slot.host_latents.items()}

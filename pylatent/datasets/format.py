@@ -1,0 +1,39 @@
+"""`Format`: how a format finds its files in a source, and opens them."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from .dataset import Dataset
+from .listing.files import Listing
+from .listing.splits import by_split, choose
+from .options import Options
+
+Find = Callable[[Listing, Options], list[str]]
+
+
+class Format(NamedTuple):
+    """An entry of the table in `formats/__init__.py`."""
+
+    name: str  # as the `format` option takes it
+    description: str  # of its files, for the error when a source has none that can be read
+    find: Find  # its files, among those that no earlier format has taken
+    open: Callable[[Listing, list[str], Options], Dataset]
+    options: tuple[str, ...] = ()  # the members of `Options` that it takes, besides `split`
+    # Its files are known by more than their suffix, so a few others beside them are just ignored.
+    is_distinct: bool = False
+
+
+def by_suffix(*suffixes: str) -> Find:
+    """Return a `Format.find` that takes the files whose names end so, in any case."""
+    return lambda listing, _: listing.ending_in(*suffixes)
+
+
+def choose_files(
+    listing: Listing, paths: list[str], options: Options
+) -> tuple[list[str], list[str]]:
+    """Return the paths of the chosen split, going by their names, and the names of all splits.
+
+    Broken links are added, so that they fail by name.
+    """
+    splits = by_split(paths := listing.and_broken_links(paths))
+    return choose(listing.source, paths, splits, options.split), list(splits)

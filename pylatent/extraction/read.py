@@ -1,0 +1,176 @@
+"""The read stage: a unit's rows as chunks of pixels or of encoded images."""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from itertools import accumulate, chain
+from typing import NamedTuple
+
+import numpy as np
+
+from ..common.rows import Arrays, Kind
+from ..datasets.input import Chunk, Input, Read
+from ..errors import PylatentError
+from ..images.batch import Encoded
+from ..io.files import Stamp
+from ..store.shard import Piece
+from .job import Job, unread_text
+from .plan import Task, Unit
+
+# How much of an input is read before it is needed. The rest of a longer one is streamed.
+_BYTES_AHEAD = 32 << 20
+# What one thread decodes at a time: this many image files, or this many bytes of fitted frames.
+_DECODED_IMAGES = 32
+_DECODED_BYTES = 8 << 20
+
+
+class TaskData(NamedTuple):
+    """All that a shard holds of a task, except its latents."""
+
+    pieces: dict[int, Piece]  # by first row: one, or one for each image file that could be read
+    labels: Arrays
+    names: list[str]
+    side_arrays: Arrays
+
+
+@dataclass
+class OpenUnit:
+    """A unit on its way through the pipeline, with what the stages have found.
+
+    Its tasks' rows are numbered end to end, and `starts` has each task's first.
+    """
+
+    number: int
+    tasks: Unit
+    starts: list[int]
+    data: dict[int, TaskData] = field(default_factory=dict)  # by task
+    task_errors: dict[int, PylatentError] = field(default_factory=dict)
+    row_errors: dict[int, PylatentError] = field(default_factory=dict)
+    animated: set[int] = field(default_factory=set)  # the rows with further frames or pages
+    latents: Arrays = field(default_factory=dict)
+
+
+class TaskChunk(NamedTuple):
+    """Some rows of one of a unit's tasks. After the last comes one whose `chunk` is None."""
+
+    unit: OpenUnit
+    task: int
+    chunk: Chunk | None
+
+
+def task_readers(units: Iterable[tuple[int, Unit]], job: Job) -> Iterator["TaskReader"]:
+    """Yield a reader for each task, in order. Nothing is read yet."""
+    opened, last = None, None
+    for number, tasks in units:
+        unit = OpenUnit(number, tasks, list(accumulate((task.rows for task in tasks), initial=0)))
+        for position, task in enumerate(tasks):
+            continues = bool(last and last.input is task.input and 0 < last.stop <= task.start)
+            if opened is None or not continues or task.input.kind == Kind.FILES:
+                opened, continues = _OpenInput(task.input), False
+            yield TaskReader(_read_task(unit, position, opened, job), continues)
+            last = task
+
+
+class TaskReader(NamedTuple):
+    """A task's chunks, and whether they must wait for the earlier task's in the same input."""
+
+    chunks: Iterator[TaskChunk]
+    continues: bool
+
+    def read_ahead(self) -> Iterator[TaskChunk]:
+        """Read the first chunks now, if that is possible, and return all of them."""
+        ready, size = list[TaskChunk](), 0
+        while size < _BYTES_AHEAD and not self.continues and (item := next(self.chunks, None)):
+            ready.append(item)
+            size += item.chunk.nbytes if item.chunk else 0
+        ready.reverse()  # so that each is let go as soon as it is taken
+        return chain((ready.pop() for _ in range(len(ready))), self.chunks)
+
+
+class _OpenInput(ExitStack):
+    """Stays open from task to task, so that a long compressed file is inflated once.
+
+    If its last rows fall to another worker, it closes when the last reference to it goes.
+    """
+
+    def __init__(self, source: Input) -> None:
+        super().__init__()
+        self.input = source
+        self.error: PylatentError | None = None
+        self._read: Read | None = None
+
+    def read(self, task: Task) -> Iterator[Chunk]:
+        source = self.input
+        if self._read is None:
+            if task.stamp:
+                with source.file.wrap_errors():
+                    # This machine's stamp, which may not be that of the one that planned.
+                    self._stamp = source.stamp()
+                    self._hash = task.content_hash or source.content_hash()
+            self._read = self.enter_context(source.open())
+        return self._read(np.arange(task.start, task.stop), task.stop == source.rows)
+
+    def version(self, planned: Stamp) -> tuple[Stamp, int]:
+        """Return the stamp and hash of what was read. Raise if the input has changed meanwhile."""
+        now = self.input.stamp()
+        if now.portable != planned.portable or (
+            now != self._stamp and self.input.content_hash() != self._hash
+        ):
+            raise self.input.file.changed("during the run. Run the command again.")
+        return planned, self._hash
+
+
+def _read_task(unit: OpenUnit, position: int, opened: _OpenInput, job: Job) -> Iterator[TaskChunk]:
+    task = unit.tasks[position]
+    most = max(_DECODED_BYTES // (math.prod(job.sample.shape[1:]) * job.frames_per_row), 1)
+    versions: list[tuple[Stamp, int] | None] = []
+    try:
+        for chunk in () if opened.error else opened.read(task):
+            versions += chunk.versions
+            is_encoded = isinstance(chunk.images, Encoded)
+            for part in chunk.split(min(most, _DECODED_IMAGES) if is_encoded else most):
+                yield TaskChunk(unit, position, part)
+        if not opened.error:
+            with task.input.file.wrap_errors():
+                unit.data[position] = _describe(task, opened, versions, job)
+    except PylatentError as error:
+        opened.error = error
+    if opened.error:
+        unit.task_errors[position] = opened.error
+    if opened.error or task.stop == task.input.rows:
+        opened.close()
+    if position == len(unit.tasks) - 1:
+        yield TaskChunk(unit, position, None)
+
+
+def _describe(
+    task: Task, opened: _OpenInput, versions: list[tuple[Stamp, int] | None], job: Job
+) -> TaskData:
+    source, rows = task.input, np.arange(task.start, task.stop)
+    side_arrays = source.side_arrays() if task.start == 0 else {}
+    unread = unread_text(source.unread()) if task.start == 0 else ""
+    labels = source.columns(rows)
+    names = list(map(str, source.names(rows))) if source.kind == Kind.NAMED else []
+    is_files, layout = source.kind == Kind.FILES, source.layout
+    pieces = {}
+    for row, version in enumerate(
+        [opened.version(task.stamp)] if task.stamp else versions, task.start
+    ):
+        if version:
+            stamp, content_hash = version
+            pieces[row] = Piece(
+                path=source.paths[row] if is_files else source.path,
+                layout=layout,
+                kind=source.kind.value,
+                start=0 if is_files else task.start,
+                stop=1 if is_files else task.stop,
+                input_rows=1 if is_files else source.rows,
+                size=stamp.size,
+                mtime_ns=stamp.mtime_ns,
+                ctime_inode=stamp.ctime_inode,
+                content_hash=content_hash,
+                labels_hash=job.hash_labels(source, row),
+                unread=unread,
+            )
+    return TaskData(pieces, labels, names, side_arrays)

@@ -1,0 +1,1 @@
+"""Finding which rows of an existing store can stay."""

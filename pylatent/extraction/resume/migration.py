@@ -1,0 +1,83 @@
+"""Continuing a store of format version 1."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...common.rows import Kind
+from ...datasets import Dataset, Input
+from ...datasets.formats.images.archive import ImageArchive
+from ...errors import PylatentError
+from ...kernels.checks import mean_for
+from ...store.files import shard_names
+from ...store.manifest import Manifest, json_hash
+from ...store.shard import Shard
+
+Recipe = dict[str, Any]
+
+ALPHA_NOTE = (
+    "This store drops alpha, as it did when it was made (background none). To lay transparent "
+    "images over white, extract again with `overwrite=True`."
+)
+
+
+def drops_alpha(recipe: Recipe) -> bool:
+    """Tell whether a store of image files is from before backgrounds."""
+    return "background" not in recipe["preprocessing"]
+
+
+def as_stored(
+    folder: Path, previous: Manifest | None, wanted: Manifest, dataset: Dataset, overwrite: bool
+) -> tuple[Manifest, Dataset]:
+    """Return the manifest and dataset that continue a store, which version 1 may have begun."""
+    manifest = wanted.copy()
+    stored = previous["recipe"] if previous else _lost_recipe(folder, manifest)
+    if stored is None:
+        return manifest, dataset
+    is_free = "background" not in dataset.asked_fitting and not overwrite
+    if dataset.is_encoded and drops_alpha(stored) and is_free:
+        dataset = dataset.fitted_to(dataset.fitting.overridden(background="none"))
+        manifest["recipe"] = _with_background(manifest["recipe"], "none")
+    if comparable(stored, dataset.is_encoded) == comparable(manifest["recipe"], dataset.is_encoded):
+        manifest["recipe"] = stored
+    return manifest, dataset
+
+
+def _lost_recipe(folder: Path, wanted: Manifest) -> Recipe | None:
+    """Return the shards' recipe, if that is `wanted` from before backgrounds."""
+    rule = wanted["recipe"]["preprocessing"].copy()
+    rule.pop("background", None)
+    recipe = wanted["recipe"] | {"preprocessing": rule}
+    for name in shard_names(folder):
+        with suppress(PylatentError):
+            return (
+                recipe if Shard(folder, name).metadata.get("recipe") == json_hash(recipe) else None
+            )
+    return None
+
+
+def _with_background(recipe: Recipe, background: str) -> Recipe:
+    return recipe | {"preprocessing": recipe["preprocessing"] | {"background": background}}
+
+
+def comparable(recipe: Recipe, is_encoded: bool) -> Recipe:
+    """Return a stored recipe as it would be written today.
+
+    The stored form itself is kept, since each shard has its hash.
+    """
+    model = {key: value for key, value in recipe["model"].items() if key != "structure"}
+    if is_encoded and drops_alpha(recipe):
+        recipe = _with_background(recipe, "none")
+    rule = recipe["preprocessing"]
+    mean = mean_for((rule["height"], rule["width"], rule["channels"]), rule["mean"])
+    return recipe | {"model": model, "preprocessing": rule | {"mean": np.asarray(mean).tolist()}}
+
+
+def may_be_misread(source: Input) -> bool:
+    """Return whether an input has TIFFs, some kinds of which version 1 scrambled."""
+    if isinstance(source, ImageArchive):
+        with suppress(PylatentError):
+            return source.index.has_tiffs
+    return source.kind == Kind.FILES and source.path.lower().endswith((".tif", ".tiff"))

@@ -1,0 +1,295 @@
+"""One run: check the store, plan, encode what is missing, and finish."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+
+from ..common.messages import notes_log
+from ..common.progress import progress_bar, status
+from ..common.ranks import Rank
+from ..common.rows import Arrays
+from ..common.tensors import CPU
+from ..datasets import Dataset
+from ..datasets.gather import decode_chunk
+from ..datasets.input import InputsByPath
+from ..errors import PylatentError, failed
+from ..images.fit import Fitting, Frames
+from ..models import Model
+from ..store.lock import StoreLock, in_use
+from ..store.manifest import Manifest, is_intact, json_hash, read_manifest, write_manifest
+from ..store.shard import Piece
+from ..store.writer import StoreWriter, existing_manifest
+from .augment import Views
+from .distributed import ranks
+from .distributed.launch import launch
+from .encoders import SAMPLE_FRAMES, Checked, reference_latents
+from .job import Failure, Job, LabelHasher, UnitResult, failure_messages
+from .plan import Plan, plan_work
+from .record import RunRecord, record_unread, renumbering_notes
+from .resume import migration
+from .resume.prune import refuse_to_drop_rows
+from .resume.scan import OtherStore, ValidPieces, scan_store, stored_paths
+from .settings import Settings
+
+_RUNS_KEPT = 256
+_ROWS_SAMPLED = 128  # of each input, until one has a frame for the self-check
+
+
+class Session:
+    """Brings a store up to date with its source.
+
+    Every check comes before the store is changed, and no row is dropped before the end.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        dataset: Dataset,
+        model: Model,
+        views: Views | None,
+        settings: Settings,
+        manifest: Manifest,
+    ) -> None:
+        self._folder, self._dataset, self._model, self._views = folder, dataset, model, views
+        self._settings, self._manifest = settings, manifest
+        self._is_rank = settings.share.world_size > 1
+        self._writer = StoreWriter(folder, json_hash(manifest["recipe"]))
+        self._lock = StoreLock(folder, shared=self._is_rank)
+        self._record = RunRecord(settings)
+        self._valid: ValidPieces = {}
+        self._advance: Callable[[int], None] = lambda frames: None
+        self._has_begun = self._was_complete = False
+
+    def run(self, quiet: bool) -> list[Failure]:
+        """Do the whole run, and return the failures that this process must report as an error."""
+        with self._lock:
+            with status("Checking the store", quiet):
+                self._resume()
+                plan = plan_work(self._dataset, self._valid.values(), self._settings.share)
+                self._record.failures += plan.failures
+                sample = self._sample(plan)
+            if plan.tasks or not self._manifest["fields"]:
+                with status("Checking the encoder", quiet):
+                    job = self._make_job(sample)
+                frames = sum(task.rows for task in plan.tasks) * job.frames_per_row
+                with progress_bar("Encoding", frames, "images", quiet) as self._advance:
+                    launch(job, plan.tasks, self)
+            if not self._is_up_to_date(plan):
+                self._begin()
+            blocking = self._end_share() if self._is_rank else self._end(self._record.failures)
+            if not self._settings.allow_skips:
+                blocking = self._record.failures  # a rank answers for its own share alone
+            if blocking:
+                self._lock.wait_for_other_ranks()  # torchrun ends them all when one fails
+        return blocking
+
+    def ready(self, checked: Checked) -> None:
+        """Start changing the store, now that an encoder works. See `pipeline.Listener`."""
+        self._record.checks.append(checked)
+        self._begin()
+
+    def advanced(self, frames: int) -> None:
+        """Move the progress bar."""
+        self._advance(frames)
+
+    def done(self, number: int, result: UnitResult, seconds: dict[str, float]) -> None:
+        """Take in a unit's shard."""
+        self._record.add(result, seconds)
+        self._writer.shards |= result.shards
+        for shard, pieces in result.shards.items():
+            self._valid |= {(shard, piece): piece for piece in pieces}
+
+    def _resume(self) -> None:
+        """Take over the existing store's valid rows and records, unless it is to be replaced."""
+        settings, alone = self._settings, self._lock.alone
+        # A rank cannot tell an old store from the others' work, so it keeps all that fits.
+        if settings.overwrite and not self._is_rank:
+            return
+        previous = existing_manifest(self._folder)
+        if previous and not is_intact(previous):
+            previous = None  # as if it were lost: the shards tell what they are
+        manifest, dataset = migration.as_stored(
+            self._folder, previous, self._manifest, self._dataset, settings.overwrite
+        )
+        writer = StoreWriter(self._folder, json_hash(manifest["recipe"]))
+        writer.read_shards(checksums=alone)
+        try:
+            valid = scan_store(writer, previous, manifest, dataset, self._model)
+            if not alone and previous and previous["source"] != manifest["source"]:
+                raise OtherStore
+        except OtherStore:
+            if not alone:
+                raise in_use(self._folder) from None
+            if not settings.overwrite:
+                raise
+            return
+        if not (settings.prune or settings.overwrite):
+            refuse_to_drop_rows(self._folder, dataset, writer.shards, valid)
+        notes = []
+        if dataset.is_encoded and migration.drops_alpha(manifest["recipe"]):
+            notes.append(migration.ALPHA_NOTE)
+        if previous:
+            self._was_complete = previous["complete"]
+            manifest["fields"], manifest["runs"] = previous["fields"], previous["runs"]
+            manifest["shares"] = previous["shares"] if self._is_rank else {}
+            manifest["action_orders"] = previous.get("action_orders", {})
+            notes += renumbering_notes(previous, manifest)
+        for note in notes:
+            notes_log.warning("%s: %s", self._folder, note)
+        manifest["notes"] = manifest["notes"] + notes
+        self._manifest, self._dataset, self._writer, self._valid = manifest, dataset, writer, valid
+
+    def _sample(self, plan: Plan) -> Frames:
+        """Return frames for the self-check. Raise if the store would end up with no rows."""
+        dataset, count = self._dataset, min(SAMPLE_FRAMES, self._model.batch_size_on(CPU))
+        sample = _first_frames(plan, dataset.fitting, count)
+        if isinstance(sample, np.ndarray):
+            return sample
+        if not any(piece.rows for piece in self._valid.values()):
+            if self._is_rank:  # other ranks may have more luck
+                sample = _first_frames(
+                    plan_work(dataset, self._valid.values(), Rank()), dataset.fitting, 1
+                )
+            if not isinstance(sample, np.ndarray):
+                nothing = f"{dataset.source or 'the source'}: holds no frames. Name another source."
+                raise failed(failure_messages(sample)) if sample else PylatentError(nothing)
+        return np.zeros((1, *self._model.input.shape), dataset.dtype)
+
+    def _make_job(self, sample: Frames) -> Job:
+        dataset = self._dataset
+        expected = reference_latents(self._model, sample, dataset.max_value)
+        if taken := [name for name in expected if "/" in name or name in dataset.label_columns]:
+            raise PylatentError(
+                f"the model's output {taken[0]!r} cannot be a field of this store. "
+                "Give it a name that has no slash and is not one of the labels'."
+            )
+        job = Job(
+            folder=self._folder.absolute(),
+            recipe_hash=self._writer.recipe_hash,
+            model=self._model,
+            settings=self._settings,
+            fitting=dataset.fitting,
+            max_value=dataset.max_value,
+            views=self._views,
+            hash_labels=LabelHasher(dataset),
+            sample=sample,
+            expected=expected,
+        )
+        self._manifest["fields"] = job.fields
+        return job
+
+    def _is_up_to_date(self, plan: Plan) -> bool:
+        """Return whether there is nothing to encode or drop, so the store can stay finished."""
+        pieces = ((shard, piece) for shard, some in self._writer.shards.items() for piece in some)
+        return (
+            self._was_complete
+            and not (self._is_rank or plan.tasks or plan.failures)
+            and all(self._valid.get(key) == key[1] for key in pieces)
+        )
+
+    def _begin(self) -> None:
+        if self._has_begun:
+            return
+        if self._lock.alone:
+            self._writer.begin(self._manifest)
+            self._lock.admit_ranks()
+        self._has_begun = True
+        self._record.seconds["prepare"] = self._record.elapsed
+
+    def _end_share(self) -> list[Failure]:
+        """Record this rank's part. The last rank to end finishes the store, if it is whole."""
+        self._lock.take_turn()
+        recipe, self._manifest = self._manifest["recipe"], read_manifest(self._folder)
+        if self._manifest["recipe"] != recipe:
+            raise in_use(self._folder)
+        manifest, failures = self._manifest, self._record.failures
+        ranks.note_failures(manifest, self._settings.share, self._dataset, failures)
+        if self._lock.alone and (work := ranks.work_of_all(self._writer, manifest, self._dataset)):
+            self._valid, all_failures = work
+            return self._end(all_failures)
+        manifest["failures"] |= failure_messages(failures)
+        self._add_record()
+        write_manifest(self._folder, manifest)
+        return []
+
+    def _end(self, failures: list[Failure]) -> list[Failure]:
+        """Finish the store, or return the failures that keep it unfinished."""
+        manifest, dataset = self._manifest, self._dataset
+        manifest["failures"] = failure_messages(failures)
+        record_unread(manifest, dataset, self._valid.values())
+        if order := self._settings.action_order:
+            manifest["action_orders"] = {piece.layout: order for piece in self._valid.values()}
+        if blocking := self._blocking(failures):
+            self._add_record()
+            write_manifest(self._folder, manifest)
+        else:
+            self._drop_stale_rows(failures)
+            self._add_record()
+            self._writer.finish(manifest, (path for x in dataset.inputs for path in x.paths))
+        return blocking
+
+    def _add_record(self) -> None:
+        self._manifest["runs"] = [*self._manifest["runs"], self._record.to_json()][-_RUNS_KEPT:]
+
+    def _blocking(self, failures: list[Failure]) -> list[Failure]:
+        """Return the failures that may not be skipped."""
+        source, failed_whole = self._dataset.source, _failed_whole(failures)
+        if (
+            not (failures and self._settings.allow_skips)
+            or (source is not None and not source.exists())
+            or not any(p.rows and p.path not in failed_whole for p in self._valid.values())
+        ):
+            return failures
+        # A transient failure must not cost stored rows, unless they are to be pruned.
+        stored, inputs = stored_paths(self._writer.shards), InputsByPath(self._dataset.inputs)
+        # A broken link to a folder is listed in the place of that folder's files.
+        transient = [failure for failure in failures if failure.is_transient]
+        stored |= {
+            str(folder) for path in stored if transient for folder in PurePosixPath(path).parents
+        }
+        return [
+            failure
+            for failure in transient
+            if failure.path in stored
+            and not (self._settings.prune and inputs[failure.path].file.is_missing)
+        ]
+
+    def _drop_stale_rows(self, failures: list[Failure]) -> None:
+        inputs, failed_whole = InputsByPath(self._dataset.inputs), _failed_whole(failures)
+        self._record.inputs_dropped = sum(
+            p not in inputs for p in stored_paths(self._writer.shards)
+        )
+
+        def update(shard: str, piece: Piece) -> Piece | None:
+            return None if piece.path in failed_whole else self._valid.get((shard, piece))
+
+        def relabel(piece: Piece) -> Arrays:
+            with (source := inputs[piece.path]).file.wrap_errors():
+                return source.columns(np.arange(piece.start, piece.stop))
+
+        self._writer.retain(update, relabel)
+
+
+def _failed_whole(failures: Iterable[Failure]) -> set[str]:
+    return {failure.path for failure in failures if failure.row is None}
+
+
+def _first_frames(plan: Plan, fitting: Fitting, most: int) -> Frames | list[Failure]:
+    """Return a few frames of the first input that has any, or else why none has."""
+    failures = list(plan.failures)
+    for source in dict.fromkeys(task.input for task in plan.tasks if task.rows):
+        rows = np.arange(min(source.rows, _ROWS_SAMPLED))
+        step = -(-len(rows) // most)
+        try:
+            # Spread out, since episodes often start with dark frames; then all the others.
+            for some in rows[::step], rows[rows % step > 0]:
+                with source.open() as read:
+                    for chunk in read(some, False):
+                        frames, errors, _ = decode_chunk(source, chunk, fitting)
+                        if len(frames):
+                            return frames[:most].copy()
+                        failures += [Failure.of(source, errors[row], row) for row in errors]
+        except PylatentError as error:
+            failures.append(Failure.of(source, error))
+    return failures
