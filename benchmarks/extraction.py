@@ -67,9 +67,7 @@ def threaded_pipeline(
 
     def start(file: Path) -> tuple[str, list[Future[Any]]]:
         with zipfile.ZipFile(file) as archive:
-            member = npz.describe(archive, "sx")
-            with npz.row_reader(archive, member) as read:
-                batches = setting.split(read(0, member.shape[0]))
+            batches = setting.split(npz.read_whole(archive, npz.describe(archive, "sx")))
         return file.name, [pool(setting.workers).submit(encode, batch) for batch in batches]
 
     readers = 1 + setting.workers // 8

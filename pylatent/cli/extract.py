@@ -89,7 +89,7 @@ def extract(
     """Encode every image of SOURCE into a store. Run it again to resume or update."""
     start_long_job(context, quiet)
     from ..extraction import extract
-    from ..extraction.distributed.shares import find_share
+    from ..extraction.settings import find_share
     from ..store.summary import findings
 
     if not quiet:
@@ -109,7 +109,7 @@ def extract(
     for skip in skips:
         say(f"{'skipped' if allow_skips else 'failed in another share'}: {skip}", err=True)
     if not quiet:
-        unit = "frame" if store.manifest["source"]["format"] == "rollouts" else "image"
+        unit = "frame" if store.has_episodes else "image"
         say(_contents(store, str(out), own_share), *findings(store), *_work(run, unit))
 
 

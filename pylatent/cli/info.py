@@ -54,14 +54,15 @@ def _describe_source(path: str, options: dict[str, Any]) -> None:
     from ..store.summary import describe_labels
 
     data = open_dataset(path, **options)
-    images, inputs = counted(len(data), "image"), counted(len(data.inputs), "input")
+    images = counted(len(data), "image")
+    inputs = counted(sum(len(source.paths) for source in data.inputs), "input")
     lines = [
         f"Source: {data.format}, {images} of {inputs}",
         f"First image: {data.dtype} {data[0].shape}, from 0 to {data.max_value:g}",
         f"Labels: {', '.join(data.label_columns) or 'none'}",
         *describe_labels(data.splits, data.classes),
     ]
-    if layouts := Counter(input.layout for input in data.inputs if input.is_episode):
+    if layouts := Counter(source.layout for source in data.inputs if source.layout):
         lines.append(f"Action order: {describe_action_order(layouts, {})}")
     unread = data.all_unread()
     lines += accounting.describe(accounting.ignored_in(unread), unread.get(accounting.METADATA))

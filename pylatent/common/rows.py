@@ -13,6 +13,8 @@ Arrays = dict[str, Array]
 Int64s = npt.NDArray[np.int64]
 Rows = int | slice | Sequence[int] | npt.NDArray[Any]
 
+_DIGITS = re.compile(r"([0-9]+)")
+
 
 class Kind(IntEnum):
     """What an input's rows are. Stores hold these numbers."""
@@ -28,10 +30,16 @@ def row_id(path: str, name: str | int | None) -> str:
     return path if name is None else f"{path}:{name}"
 
 
-def natural_order(path: str) -> tuple[list[list[str | int]], str]:
-    """Sort key for source order: a folder at a time, 2 before 10."""
-    parts = (re.split(r"([0-9]+)", part) for part in path.split("/"))
-    return [[int(run) if n % 2 else run for n, run in enumerate(runs)] for runs in parts], path
+def natural_order(path: str) -> str:
+    """Return the sort key for source order: folder by folder, with 2 before 10."""
+    if "/" in path:
+        return "\0".join(map(natural_order, path.split("/")))
+    # A string sorts several times faster than a list of texts and numbers.
+    runs = _DIGITS.split(path)
+    for index in range(1, len(runs), 2):
+        digits = runs[index].lstrip("0")
+        runs[index] = f"\1{chr(len(digits))}{digits}"
+    return f"{''.join(runs)}\0{path}"
 
 
 def row_numbers(rows: Rows, length: int) -> Int64s:

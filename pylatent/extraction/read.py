@@ -148,9 +148,9 @@ def _describe(
     task: Task, opened: _OpenInput, versions: list[tuple[Stamp, int] | None], job: Job
 ) -> TaskData:
     source, rows = task.input, np.arange(task.start, task.stop)
+    labels = source.columns(rows)
     side_arrays = source.side_arrays() if task.start == 0 else {}
     unread = unread_text(source.unread()) if task.start == 0 else ""
-    labels = source.columns(rows)
     names = list(map(str, source.names(rows))) if source.kind == Kind.NAMED else []
     is_files, layout = source.kind == Kind.FILES, source.layout
     pieces = {}

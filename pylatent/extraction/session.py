@@ -73,7 +73,8 @@ class Session:
                 with status("Checking the encoder", quiet):
                     job = self._make_job(sample)
                 frames = sum(task.rows for task in plan.tasks) * job.frames_per_row
-                with progress_bar("Encoding", frames, "images", quiet) as self._advance:
+                unit = "views" if job.views else "images"
+                with progress_bar("Encoding", frames, unit, quiet) as self._advance:
                     launch(job, plan.tasks, self)
             if not self._is_up_to_date(plan):
                 self._begin()

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any, overload
 import numpy as np
 
 from ..common.episodes import LAYOUTS, check_action_order, layout_of_usual_names
-from ..common.rows import Array, Arrays, Int64s, LazyIds, Rows, grouped, row_numbers
+from ..common.rows import Array, Arrays, Int64s, Kind, LazyIds, Rows, grouped, row_id, row_numbers
 from ..errors import PylatentError
 from ..io.files import local_path
 from .episodes import Episode, find_windows
 from .files import INDEX, MANIFEST, checksum, damaged
 from .index import Index
 from .manifest import is_intact, read_manifest
-from .shard import Kind, Shard
+from .shard import Shard
 
 if TYPE_CHECKING:  # it imports torch, which reading as NumPy does not need
     from .torch_dataset import Item, StoreRows, StoreWindows
@@ -220,12 +220,13 @@ class Store:
         index = self._index
         owner = index.piece_input[piece]
         path, kind = index.input_path[owner], index.input_kind[owner]
-        if kind == Kind.SINGLE:
-            return [path] * len(offsets)
-        if kind == Kind.NAMED:
-            names = self._shard(int(index.piece_shard[piece])).texts("rows/name")
-            return [f"{path}:{names[row]}" for row in offsets + index.piece_row_in_shard[piece]]
-        return [f"{path}:{row}" for row in (offsets + index.piece_row_in_input[piece]).tolist()]
+        names: Sequence[str | int | None] = (offsets + index.piece_row_in_input[piece]).tolist()
+        if kind == Kind.FILES:
+            names = [None] * len(offsets)
+        elif kind == Kind.NAMED:
+            texts = self._shard(int(index.piece_shard[piece])).texts("rows/name")
+            names = [texts[row] for row in offsets + index.piece_row_in_shard[piece]]
+        return [row_id(path, name) for name in names]
 
     def _open_shard(self, number: int) -> Shard:
         try:
@@ -243,7 +244,7 @@ class Store:
         pieces = np.searchsorted(index.piece_starts, rows, "right") - 1
         in_shard = rows - index.piece_starts[pieces] + index.piece_row_in_shard[pieces]
         for shard, places in grouped(index.piece_shard[pieces]):
-            values[places] = self._shard(shard)[tensor][in_shard[places]]
+            values[places] = self._shard(shard).take(tensor, in_shard[places])
 
 
 class Field:
@@ -252,9 +253,11 @@ class Field:
     def __init__(self, store: Store, name: str) -> None:
         self._store = store
         self.name = name
-        self._tensor = name if name in store.fields else f"labels/{name}"
         column = (store.manifest["label_fields"] | store.manifest["fields"])[name]
-        self.dtype = np.dtype(column["dtype"])
+        self.is_text = column["dtype"] == "str"
+        group = "" if name in store.fields else "texts/" if self.is_text else "labels/"
+        self._tensor = group + name
+        self.dtype = np.dtype(object if self.is_text else column["dtype"])
         self.shape = (len(store), *column["shape"])
 
     def __len__(self) -> int:

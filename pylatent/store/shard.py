@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from ..common.rows import Array, Arrays
-from ..common.rows import Kind as Kind
+from ..common.rows import Array, Arrays, Kind
 from ..io.atomic import publish
 from ..io.files import UNKNOWN, Stamp
 from .files import checksum, damaged, shard_file
@@ -141,6 +140,12 @@ class Shard(MappedFile):
                 name = name.removesuffix("_bytes")
                 columns[name] = np.array(list(self.texts(f"texts/{name}")), object)
         return columns
+
+    def take(self, key: str, rows: Array) -> Array | list[str]:
+        """Return some rows of a column of numbers or of text."""
+        if key.startswith("texts/"):
+            return list(map(self.texts(key).__getitem__, rows.tolist()))
+        return self[key][rows]
 
     def side_arrays(self, piece: int) -> Arrays:
         """Return the side arrays of the piece at that position."""

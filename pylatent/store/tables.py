@@ -7,9 +7,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from ..common.rows import Array
+from ..common.rows import Array, LazyIds
 from ..errors import PylatentError, import_extra
-from .reader import Store
+from .reader import Field, Store
 
 _BLOCK_BYTES = 32 << 20
 _BLOCK_ROWS = 1 << 16
@@ -34,12 +34,19 @@ def _names(store: Store) -> list[str]:
 
 def npy_columns(store: Store) -> Iterator[tuple[str, "NpyColumn"]]:
     """Yield the name and contents of each .npy file that an export has."""
+
+    def text_column(texts: Field | LazyIds) -> NpyColumn:
+        dtype = np.dtype(f"<U{max(1, *(max(map(len, texts[rows])) for rows in _blocks(store)))}")
+        return NpyColumn(dtype, (len(store),), (np.array(texts[r], dtype) for r in _blocks(store)))
+
     for name in _names(store):
         field = store[name]
-        yield name, NpyColumn(field.dtype, field.shape, map(field.__getitem__, _blocks(store)))
-    text = np.dtype(f"<U{max(map(len, store.ids))}")
-    ids = (np.array(store.ids[rows], text) for rows in _blocks(store))
-    yield "ids", NpyColumn(text, (len(store),), ids)
+        blocks = map(field.__getitem__, _blocks(store))
+        yield (
+            name,
+            text_column(field) if field.is_text else NpyColumn(field.dtype, field.shape, blocks),
+        )
+    yield "ids", text_column(store.ids)
     if store.has_episodes:
         starts = store.episode_starts
         yield "episode_starts", NpyColumn(starts.dtype, starts.shape, [starts])
@@ -72,19 +79,20 @@ def write_parquet(store: Store, file: IO[bytes]) -> None:
     """Write a table with an id column, and a column of nested lists for each field."""
     arrow, parquet = import_extra("pyarrow", "parquet"), import_extra("pyarrow.parquet", "parquet")
 
-    def nested(values: Array) -> Any:
+    def as_arrow(values: Array) -> Any:
+        if values.dtype == object:
+            # Parquet's text is UTF-8, which a file's name need not be.
+            raw = (text.encode(errors="surrogateescape") for text in values)
+            return arrow.array([x.decode(errors="backslashreplace") for x in raw], arrow.string())
         column = arrow.array(values.reshape(-1))
         for length in reversed(values.shape[1:]):
             column = arrow.FixedSizeListArray.from_arrays(column, length)
         return column
 
     def table(rows: slice) -> Any:
-        # Parquet's text is UTF-8, which a file's name need not be.
-        raw = (text.encode(errors="surrogateescape") for text in store.ids[rows])
-        ids = arrow.array([id.decode(errors="backslashreplace") for id in raw], arrow.string())
-        return arrow.table(
-            {"id": ids} | {name: nested(store[name][rows]) for name in _names(store)}
-        )
+        columns = {name: store[name][rows] for name in _names(store)}
+        columns = {"id": np.array(store.ids[rows], object)} | columns
+        return arrow.table({name: as_arrow(values) for name, values in columns.items()})
 
     with parquet.ParquetWriter(file, table(slice(0)).schema, use_dictionary=False) as writer:
         for rows in _blocks(store):

@@ -1,13 +1,14 @@
 """A store as a torch Dataset: its rows, or runs of frames within an episode."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
 from ..common.rows import Array, Arrays, Int64s, row_numbers
 
-Item = dict[str, torch.Tensor]
+Item = dict[str, Any]  # tensors, or for a column of text a string or a list of them
 Readers = Mapping[str, Callable[[Int64s], Array]]  # for each field, from row numbers to values
 
 
@@ -27,14 +28,22 @@ class StoreRows(torch.utils.data.Dataset[Item]):
     def __getitems__(self, numbers: Sequence[int]) -> list[Item]:
         """Read the items of a DataLoader's batch in one go."""
         batch = self._read(row_numbers(numbers, len(self)))
-        columns = (values.unbind() for values in batch.values())
+        columns = (
+            values.unbind() if torch.is_tensor(values) else values for values in batch.values()
+        )
         return [dict(zip(batch, item, strict=True)) for item in zip(*columns, strict=True)]
 
     def _read(self, rows: Int64s, /) -> Item:
         item = {name: torch.as_tensor(read(rows)).float() for name, read in self._latents.items()}
         if self.sample:  # torch's generator, unlike NumPy's, differs by worker and by epoch
             item["z"] = item["mu"] + torch.randn_like(item["mu"]) * (item["logvar"] / 2).exp()
-        return item | {name: torch.as_tensor(read(rows)) for name, read in self._labels.items()}
+        return item | {name: _as_label(read(rows)) for name, read in self._labels.items()}
+
+
+def _as_label(values: Array | str) -> Any:
+    if isinstance(values, str):
+        return values
+    return values.tolist() if values.dtype == object else torch.as_tensor(values)
 
 
 class StoreWindows(StoreRows):

@@ -33,8 +33,10 @@ def test_the_summary_info_and_verify_say_what_was_found_and_ignored(tmp_path):
         command("info", source, *options),
         command("verify", out),
     ]
+    steps = "Loading", "Listing", "Checking", "Encoding", "Verifying"
     for result in results:
-        assert (result.returncode, result.stderr) == (0, "")
+        assert result.returncode == 0
+        assert all(line.startswith(steps) for line in result.stderr.splitlines())
         assert {
             "Ignored: 1 (excluded): train/cat/a-mask.png",
             "Ignored: 2 (hidden or system file): .git/a, .git/b/c",

@@ -172,7 +172,13 @@ def test_the_manifest_records_the_recipe_and_each_run(tmp_path):
     assert manifest["recipe"]["preprocessing"]["max_value"] == 255
     runs = [(run["settings"]["batch_size"], run["frames_encoded"]) for run in manifest["runs"]]
     assert runs == [(5, 256), (9, 0)]
-    assert list(manifest["runs"][0]["stage_seconds"]) == ["prepare", "read", "encode", "write"]
+    assert list(manifest["runs"][0]["stage_seconds"]) == [
+        "prepare",
+        "read",
+        "decode",
+        "encode",
+        "write",
+    ]
 
 
 @pytest.mark.parametrize("damage", ["cut short", "bad checksum at the end of a stream", "channels"])
@@ -222,7 +228,7 @@ def test_infinite_latents_are_never_stored(tmp_path):
         tmp_path / "a.npz",
         obs=np.zeros((3, 64, 64, 3), np.uint8) + np.uint8([0, 0, 255])[:, None, None, None],
     )
-    with pytest.raises(PylatentError, match=r"a\.npz: frame 2 gives NaN or infinity"):
+    with pytest.raises(PylatentError, match=r"a\.npz:2: gives NaN or infinity"):
         extract(tmp_path / "a.npz", model, tmp_path / "out")
     assert not list((tmp_path / "out/shards").iterdir())
 

@@ -99,14 +99,14 @@ def test_rows_of_a_rotten_file_go_when_it_is_restored_with_its_old_time(job):
     assert job.run() == 25
 
 
-def test_a_passing_fault_late_in_a_long_input_keeps_its_earlier_rows(job, monkeypatch):
-    def labels(one, start, stop):
-        if start == 20:
+def test_a_transient_fault_late_in_a_long_input_keeps_its_earlier_rows(job, monkeypatch):
+    def columns(episode, rows):
+        if rows[:1].tolist() == [20]:
             raise OSError(errno.ESTALE, "Stale file handle")
         return {}
 
     with monkeypatch.context() as patch:
-        patch.setattr(Rollout, "labels", labels)
+        patch.setattr(Rollout, "columns", columns)
         with pytest.raises(PylatentError, match="Stale file handle"):
             job.run(overwrite=True, allow_skips=True)
     assert job.run() == 5

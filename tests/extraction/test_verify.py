@@ -30,12 +30,12 @@ def command(*arguments):
     return result.stdout
 
 
-def test_what_is_at_hand_is_checked_and_the_rest_is_said(store, tmp_path):
+def test_what_is_available_is_checked_and_the_rest_is_said(store, tmp_path):
     assert "29 rows encoded again" in command("verify", store.path)
     (tmp_path / "vae").rename(tmp_path / "model")
-    assert "Model: not at hand" in command("verify", store.path)
+    assert "Model: not available" in command("verify", store.path)
     (tmp_path / "in").rename(tmp_path / "source")
-    assert "Source: not at hand" in command("verify", store.path)
+    assert "Source: not available" in command("verify", store.path)
     options = "--source", tmp_path / "source", "--model", tmp_path / "model", "--sample", 3
     assert "3 rows encoded again" in command("verify", store.path, *options)
 

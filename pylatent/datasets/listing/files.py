@@ -1,7 +1,6 @@
 """Listing a source's files."""
 
 import os
-import re
 from bisect import bisect
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
@@ -10,6 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from ...common import accounting
 from ...common.accounting import Tally
+from ...common.rows import natural_order
 from ...errors import PylatentError, cause
 from .exclusion import Exclusion
 
@@ -20,7 +20,6 @@ _SYSTEM_NAMES = frozenset(
 )
 # An ignored folder with more files counts as one, since .snapshot may hold copies of a whole disk.
 _MAX_COUNTED = 10_000
-_DIGITS = re.compile(r"([0-9]+)")
 
 K = TypeVar("K")
 _Tree = dict[str, list[str]]  # the sorted names in each folder; a folder's name ends in a slash
@@ -97,18 +96,6 @@ def find_empty_folders(folders: Iterable[str], files: Iterable[str]) -> list[str
             used.add(folder)
             folder = folder_of(folder)
     return [folder for folder in folders if folder not in used]
-
-
-def natural_order(path: str) -> str:
-    """Return the sort key for source order: folder by folder, with 2 before 10."""
-    if "/" in path:
-        return "\0".join(map(natural_order, path.split("/")))
-    # A string sorts several times faster than a list of texts and numbers.
-    runs = _DIGITS.split(path)
-    for index in range(1, len(runs), 2):
-        digits = runs[index].lstrip("0")
-        runs[index] = f"\1{chr(len(digits))}{digits}"
-    return f"{''.join(runs)}\0{path}"
 
 
 def in_source_order(paths: list[str], more: Iterable[str]) -> list[str]:

@@ -1,5 +1,6 @@
 import os
 import pickle
+import re
 import struct
 import zlib
 
@@ -11,7 +12,6 @@ from PIL import Image
 from sources import decoded, encoded, read_forwards, tar, write, write_files
 
 from pylatent import PylatentError, open_dataset
-from pylatent.common.rows import natural_order
 from pylatent.datasets.listing.files import list_files
 from pylatent.images.fit import Fitting
 from pylatent.io.files import content_hash
@@ -63,9 +63,19 @@ def test_an_images_hash_is_of_the_bytes_that_were_read(tmp_path):
 def test_the_listing_is_in_natural_order(tmp_path):
     rng = np.random.default_rng(0)
     names = {"".join(rng.choice([*"01259aB-_ é"], rng.integers(1, 6))) + "x" for _ in range(300)}
-    paths = [*names, *(f"{folder}/{name}" for folder in ("a", "a1", "a-", "9") for name in names)]
+    paths = [
+        *names,
+        *(f"{folder}/{name}" for folder in ("a", "a1", "a-", "9", "09") for name in names),
+    ]
     write_files(tmp_path, dict.fromkeys(paths, b""))
-    assert list_files(tmp_path).paths == sorted(paths, key=natural_order)
+
+    def by_numbers(path):
+        parts = ((re.split(r"([0-9]+)", part), part) for part in path.split("/"))
+        return [
+            ([int(x) if n % 2 else x for n, x in enumerate(runs)], part) for runs, part in parts
+        ]
+
+    assert list_files(tmp_path).paths == sorted(paths, key=by_numbers)
 
 
 def test_class_folders_are_torchvisions(tmp_path):
