@@ -9,11 +9,12 @@ from ..common.threads import serial_if_forked
 from ..errors import PylatentError, cause
 from .base import Device, Model
 from .checkpoints.detect import model_from
+from .checkpoints.read import Checkpoint
 from .checkpoints.specs import apply_specs
 from .names import Name, find_checkpoint, hub_names, split_hub
 from .zoo import ARCHITECTURES, HUBS
-from .zoo.taskonomy.decoder import LazyDecoder, TaskonomyDecoder, decoder_from, task_decoder
-from .zoo.taskonomy.midlevel import MidLevelEncoder
+from .zoo.taskonomy.decoder import TaskonomyDecoder, decoder_from, task_decoder
+from .zoo.taskonomy.encoder import MidLevelEncoder
 from .zoo.taskonomy.weights import Weights, locate, parse_tasks
 
 
@@ -57,12 +58,10 @@ def load_model(
     if decoder is not None:
         if not isinstance(model, MidLevelEncoder):
             raise PylatentError(f"{path}: is not one Taskonomy or FCN5 encoder. Give no decoder.")
-        if decoder_prefix:
-            model.lazy_decoder = LazyDecoder(partial(load_decoder, decoder, weights=weights))
-        else:
-            checkpoint = find_checkpoint(decoder)
-            checkpoint = checkpoint._replace(file=checkpoint.file.resolve())
-            model.lazy_decoder = LazyDecoder(partial(decoder_from, checkpoint))
+        if not decoder_prefix:  # checked now, and found later from any working folder
+            file, member = find_checkpoint(decoder)
+            decoder = str(Checkpoint(file.resolve(), member))
+        model.decoder_loader = partial(load_decoder, decoder, weights=weights)
     for note in model.notes:
         notes_log.warning(note)
     return model if trainable else model.freeze()

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 import numpy.typing as npt
 import torch
+from torch.utils._pytree import tree_map_only
 
 from ..common.messages import log
 from ..common.tensors import CPU
@@ -22,7 +23,7 @@ from ..io.files import local_path
 from .base import Device, Latents, Model
 from .checkpoints.detect import build_network
 from .checkpoints.read import MODEL_FILE, regular_file
-from .checkpoints.specs import SPECS_FILE, Folder, json_bytes, specs_with
+from .checkpoints.specs import SPECS_FILE, Folder, specs_with, write_json
 from .inference.copies import plain_copy
 from .inference.encodable import agree_on_noise
 from .inference.identity import is_stock
@@ -79,21 +80,11 @@ def _save_state(owner: Any, file: Path) -> None:
     if isinstance(owner, torch.nn.Module):
         for key, value in state.items():
             state[key] = value.cpu().contiguous() if torch.is_tensor(value) else value
-    else:
-        state = _without_numpy_scalars(state)
+    else:  # a schedule that uses np.cos leaves NumPy scalars, which torch.load refuses
+        state = tree_map_only(np.generic, np.generic.item, state)
     data = io.BytesIO()
     torch.save(state, data)
-    file.parent.mkdir(parents=True, exist_ok=True)
     publish(file, data.getvalue())
-
-
-def _without_numpy_scalars(value: Any) -> Any:
-    """Convert them: a schedule that uses np.cos leaves some, and torch.load refuses them."""
-    if type(value) is dict:
-        return {key: _without_numpy_scalars(member) for key, member in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(_without_numpy_scalars, value))
-    return value.item() if isinstance(value, np.generic) else value
 
 
 def _numbered_files(folder: Path, name: str) -> dict[int, Path]:
@@ -199,10 +190,7 @@ def load_checkpoints(
 
 def save_arrays(arrays: Mapping[str, npt.ArrayLike], file: Folder) -> None:
     """Write arrays as one JSON object of nested lists, which is how disvae keeps them."""
-    file = local_path(file)
-    text = json_bytes(dict(arrays), file)
-    file.parent.mkdir(parents=True, exist_ok=True)
-    publish(file, text)
+    write_json(dict(arrays), local_path(file))
 
 
 def load_arrays(file: Folder) -> dict[str, npt.NDArray[Any]]:

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import torch
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -12,11 +13,11 @@ from ..common.rows import Array, Int64s
 from ..errors import PylatentError
 from ..store import Store
 from .captions import caption, class_caption, inches, path_caption
-from .embedding import neighbour_map
 
 _MAX_VALUES = 16 * 2**20  # read from a field; a larger store is sampled
 _MAX_POINTS = 4000
 _MAX_NAMES = 20
+_COMPONENTS, _NEIGHBOURS, _RANDOM_PAIRS, _STEPS = 50, 12, 30, 300
 
 
 def store_figure(store: Store, seed: int) -> Figure:
@@ -101,3 +102,35 @@ def _draw_map(axes: Axes, places: Array, store: Store, rows: Int64s) -> list[str
     elif kind:
         axes.set_title(f"{axes.get_title()}\ncoloured by {kind}")
     return names
+
+
+def neighbour_map(rows: Array, seed: int) -> Array:
+    """Map (N, D) rows to (N, 2) points, keeping near rows near.
+
+    A VAE's active dimensions all have about the same variance, so principal components are only
+    the start: neighbours then attract, and random pairs repel.
+    """
+    rng, count = np.random.default_rng(seed), len(rows)
+    values = torch.from_numpy(rows - rows.mean(0)).float()
+    if values.shape[1] > 10 * _COMPONENTS:  # a random projection keeps distances, and saves time
+        values = values @ torch.from_numpy(rng.normal(size=(values.shape[1], 500))).float()
+    values = values @ torch.linalg.eigh(values.T @ values)[1].flip(1)[:, :_COMPONENTS]
+    points = torch.zeros(count, 2)
+    points[:, : values.shape[1]] = values[:, :2]
+    if count <= 2 * _NEIGHBOURS or not points.any():
+        return points.numpy()
+    # Each point is a complex number, which halves the number of operations.
+    places = torch.view_as_complex(points * (3 / points.std()))
+    near = torch.cdist(values, values).topk(_NEIGHBOURS + 1, largest=False).indices[:, 1:]
+    for step in range(_STEPS):
+        pull = places[near] - places[:, None]
+        pull /= 1 + _squared(pull)
+        push = places[:, None] - places[rng.integers(count, size=(count, _RANDOM_PAIRS))]
+        push /= (0.05 + _squared(push)) * (1 + _squared(push))
+        force = (pull.sum(1) + push.sum(1)).index_add_(0, near.flatten(), -pull.flatten())
+        places = places + force * (0.5 * (1 - step / _STEPS) ** 2)
+    return torch.view_as_real(places).numpy()
+
+
+def _squared(offsets: torch.Tensor) -> torch.Tensor:
+    return offsets.real.square() + offsets.imag.square()

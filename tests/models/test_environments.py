@@ -67,7 +67,7 @@ def test_a_vector_of_environments_is_encoded_with_its_final_observations(vae, mo
     assert (envs.single_observation_space.shape, envs.observation_space.shape) == ((32,), (3, 32))
     expected = example_latents(plain.reset(seed=5)[0])["logvar"]
     assert relative_error(envs.reset(seed=5)[0], expected) < 1e-5
-    (frames, *_, raw), (latents, *_, infos) = (one.step([0, 1, 0]) for one in (plain, envs))
+    (frames, *_, raw), (latents, *_, infos) = (env.step([0, 1, 0]) for env in (plain, envs))
     assert relative_error(latents, example_latents(frames)["logvar"]) < 1e-5
     assert latents in envs.observation_space
     if mode is gymnasium.vector.AutoresetMode.SAME_STEP:

@@ -87,7 +87,7 @@ class ToyHubModel(HubModel, Autoencoder):
 @pytest.fixture(autouse=True)
 def registered(monkeypatch):
     monkeypatch.setitem(zoo.HUBS, "toyhub", Hub(ToyHubModel))
-    monkeypatch.setitem(LIBRARIES, __name__, False)  # which a file inside pylatent needs not
+    monkeypatch.setitem(LIBRARIES, __name__, False)  # not needed for a file inside pylatent
     zoo.ARCHITECTURES.extend([ToyEncoder, ToyVAE])
     yield
     del zoo.ARCHITECTURES[-2:]

@@ -125,7 +125,7 @@ def test_the_last_whole_set_of_named_snapshots_is_restored(tmp_path):
     Snapshots(tmp_path, {"actor": fresh()["actor"]}).save(8)
     assert Snapshots(tmp_path, resumed).restore() == 4
     assert same_weights(resumed["actor"], trained["actor"])
-    torch.testing.assert_close(*(one["adam"].state_dict()["state"] for one in (resumed, trained)))
+    torch.testing.assert_close(*(run["adam"].state_dict()["state"] for run in (resumed, trained)))
     assert resumed["adam"].param_groups[0]["lr"] == 1e-3 * np.cos(1)
     with pytest.raises(ValueError, match="names must suit a file"):
         Snapshots(tmp_path, {"../actor": trained["actor"]})

@@ -16,9 +16,8 @@ from torch import nn
 from pylatent import PylatentError, extract
 from pylatent.models import FCN5, BurgessVAE, WorldModelsVAE, wrap_module
 from pylatent.models.inference import cache
-from pylatent.models.inference.convolution import FusedConvolution
+from pylatent.models.inference.convolution import FusedConvolution, suits_winograd
 from pylatent.models.inference.prepare import prepare_for_cpu, prepare_network
-from pylatent.models.inference.winograd import pays_off
 
 FRAMES = random_images(3, 64, 64, 3)
 
@@ -164,7 +163,7 @@ def test_fitted_shares_the_weights_and_refuses_what_the_network_cannot_take(vae)
 def test_winograds_convolution_equals_the_direct_sum(shape, relu):
     layer = nn.Conv2d(128, 136, 3, padding=1, bias=relu).requires_grad_(False)
     x = torch.randn(shape[0], 128, *shape[1:])
-    assert pays_off(layer, x)
+    assert suits_winograd(layer, x)
     fused, expected = FusedConvolution(layer), layer(x)
     fused.relu = relu
     assert relative_error(fused(x), expected.relu() if relu else expected) < 5e-6

@@ -106,12 +106,12 @@ def test_a_classifying_decoder_flattens_channels_last(tmp_path):
 def test_tasks_are_joined_in_the_order_asked(folder, normal):
     both = load_model("taskonomy:curvature, normal", weights=folder).fitted(64)
     curvature = load_model("taskonomy:curvature", weights=folder)
-    expected = torch.cat([one(scaled(SMALL))["features"] for one in (curvature, normal)], 1)
+    expected = torch.cat([task(scaled(SMALL))["features"] for task in (curvature, normal)], 1)
     assert relative_error(both.encode(SMALL)["features"], expected) < 1e-4
     assert both.recipe()["tasks"] == ["curvature", "normal"]
     raw = both.fitted()
     raw.group_norm = False
-    expected = torch.cat([one.unnormalized(scaled(SMALL)) for one in (curvature, normal)], 1)
+    expected = torch.cat([task.unnormalized(scaled(SMALL)) for task in (curvature, normal)], 1)
     assert relative_error(raw.encode(SMALL)["features"], expected) < 1e-4
     assert both.group_norm
 

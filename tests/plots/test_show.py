@@ -12,7 +12,7 @@ from pylatent.cli import app
 from pylatent.datasets.loader.ebm import EbmRecipe
 from pylatent.models import FCN5, wrap_module
 from pylatent.plots import captions, show
-from pylatent.plots.embedding import neighbour_map
+from pylatent.plots.latents import neighbour_map
 
 IMAGES = random_images(6, 64, 64, 3)
 NAMES = ["$\\nope$", "_under", "{0} %s"]
@@ -44,7 +44,7 @@ def test_each_class_has_a_line_under_its_own_name(tmp_path, folder):
     figure = show(folder, tmp_path / "a.png")
     assert [label.get_text() for label in figure.axes[0].get_yticklabels()] == NAMES
     for label, line in enumerate(cells(figure)):
-        assert {one.tobytes() for one in line} == {one.tobytes() for one in IMAGES[label::3]}
+        assert {x.tobytes() for x in line} == {x.tobytes() for x in IMAGES[label::3]}
     assert all(holds(tmp_path / "a.png", image) for image in IMAGES)
 
 
@@ -68,7 +68,7 @@ def test_a_compressed_file_is_not_kept_whole_for_a_few_samples(tmp_path):
     np.savez_compressed(tmp_path / "a.npz", images=IMAGES)
     data = open_dataset(tmp_path / "a.npz")
     (line,) = cells(show(data, rows=1, columns=2))
-    assert {one.tobytes() for one in line} < {one.tobytes() for one in IMAGES}
+    assert {x.tobytes() for x in line} < {x.tobytes() for x in IMAGES}
     assert data.inputs[0] not in data._cache
 
 
@@ -103,7 +103,7 @@ def test_each_input_stands_over_its_reconstruction(vae, order):
     model = vae.fitted(channel_order=order)
     figure = show(open_dataset(frames), model=model)
     inputs, outputs = cells(figure)
-    assert {one.tobytes() for one in inputs} == {one.tobytes() for one in frames}
+    assert {x.tobytes() for x in inputs} == {x.tobytes() for x in frames}
     decoded = model.reconstruct(inputs).permute(0, 2, 3, 1).numpy() * 255
     decoded = decoded[..., :: 1 if order == "rgb" else -1]
     np.testing.assert_allclose(outputs, decoded, atol=0.6)

@@ -79,7 +79,7 @@ def test_validation_images_are_never_trained_on():
     for data, runs in (open_dataset(IMAGES), 5), (open_dataset(EXAMPLES / "rollouts"), 2):
         kept, held = (set(loader.data.ids) for loader in split_loaders(data, settings, CPU))
         assert (len(held), kept ^ held) == (len(data) / 4, set(data.ids))
-        assert np.count_nonzero(np.diff([one in held for one in data.ids])) <= 2 * runs
+        assert np.count_nonzero(np.diff([id_ in held for id_ in data.ids])) <= 2 * runs
 
 
 def test_training_further_equals_one_run(tmp_path, unbroken):
@@ -235,7 +235,7 @@ def test_the_command_writes_a_model_that_extracts_as_it_was_trained(tmp_path, ar
     model = load_model(out)
     assert model.architecture == arch
     squares = (Image.fromarray(image[:, 4:24, ::-1]) for image in images)
-    pixels = np.stack([one.resize((side, side), Image.Resampling.BILINEAR) for one in squares])
+    pixels = np.stack([crop.resize((side, side), Image.Resampling.BILINEAR) for crop in squares])
     expected = model(torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255)["mu"]
     store = extract(source, out, tmp_path / "latents", quiet=True)
     np.testing.assert_allclose(store["mu"][:], expected, atol=1e-6)

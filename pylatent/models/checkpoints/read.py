@@ -65,23 +65,22 @@ def usual_weights(saved: object) -> tuple[str, Tensors]:
         if tensors := list(_tensors(members.get(name), 1, set())):
             return name, _unwrapped(tensors)
     # Under other names, as in {"vae": ...} or {"encoder": ..., "decoder": ...}, they are prefixes.
-    nested = [
-        (f"{name}.{key}", tensor)
-        for name, member in members.items()
-        for key, tensor in _tensors(member, 1, set())
-    ]
-    unnamed = max(list(_tensors(saved, 1, set())), nested, key=len)
+    unnamed = max(list(_tensors(saved, 1, set())), _nested(saved, 1), key=len)
     return "", _unwrapped(unnamed)
 
 
 def all_weights(saved: object) -> Tensors:
     """Return every tensor, under the dotted path that leads to it."""
-    nested = [
+    return [*_unwrapped(_tensors(saved, 1, set())), *_nested(saved, _MAX_DEPTH)]
+
+
+def _nested(saved: object, depth: int) -> Tensors:
+    """Return the tensors of the file's members, each behind its member's name."""
+    return [
         (f"{name}.{key}", tensor)
         for name, member in _named(saved)
-        for key, tensor in _unwrapped(_tensors(member, _MAX_DEPTH, set()))
+        for key, tensor in _unwrapped(_tensors(member, depth, set()))
     ]
-    return [*_unwrapped(_tensors(saved, 1, set())), *nested]
 
 
 def as_state(path: Path, saved: object, tensors: Tensors) -> dict[str, torch.Tensor]:

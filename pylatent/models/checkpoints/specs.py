@@ -49,10 +49,14 @@ def load_metadata(folder: Folder) -> dict[str, Any]:
 
 def save_metadata(metadata: Mapping[str, Any], folder: Folder) -> None:
     """Add to the folder's specs.json. Its other keys are kept."""
-    folder = local_path(folder)
-    text = json_bytes(load_metadata(folder) | dict(metadata), folder / SPECS_FILE, indent=4)
-    folder.mkdir(parents=True, exist_ok=True)
-    publish(folder / SPECS_FILE, text)
+    write_json(load_metadata(folder) | dict(metadata), local_path(folder) / SPECS_FILE, indent=4)
+
+
+def write_json(value: object, file: Path, indent: int | None = None) -> None:
+    """Write `json_bytes` atomically, and create the folder if need be."""
+    text = json_bytes(value, file, indent)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    publish(file, text)
 
 
 def json_bytes(value: object, file: Path, indent: int | None = None) -> bytes:
@@ -113,7 +117,7 @@ def remove_model_specs(folder: Path) -> None:
         kept |= {_EARLIER: specs[_EARLIER]} if kept and _EARLIER in specs else {}
         kept |= {_COPIES: specs[_COPIES]} if _COPIES in specs else {}
     if kept:
-        publish(folder / SPECS_FILE, json_bytes(kept, folder / SPECS_FILE, indent=4))
+        write_json(kept, folder / SPECS_FILE, indent=4)
     else:
         (folder / SPECS_FILE).unlink(missing_ok=True)
 
@@ -123,15 +127,14 @@ def apply_specs(model: Model, file: Path) -> None:
     if path := _described(file):
         _restore(model, _specs_for(path, load_metadata(path.parent)), path)
         return
+    twin, own = shallow_copy(model), file.with_name(MODEL_FILE)
     with suppress(PylatentError):  # a damaged specs.json is no concern of this file
         beside = load_metadata(file.parent)
         if beside and (specs := _specs_of_copy(file, beside, _originals(file.parent, beside))):
             _restore(model, specs, file)
             return
-    # The file may have been renamed by an owner who expects the folder's rule.
-    twin, own = shallow_copy(model), file.with_name(MODEL_FILE)
-    with suppress(PylatentError):  # that specs.json is no concern of this file
-        _restore(twin, _specs_for(own, load_metadata(file.parent)), own)
+        # The file may have been renamed by an owner who expects the folder's rule.
+        _restore(twin, _specs_for(own, beside), own)
     if (twin.input, twin.options()) != (model.input, model.options()):
         model.notes += (
             f"{file}: was loaded with the default settings, since the {SPECS_FILE} beside it "

@@ -5,23 +5,19 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import update_wrapper
 from types import CellType, FunctionType
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import nn
+
+from .identity import contents
 
 M = TypeVar("M", bound=nn.Module)
 
 # Layers that run the same in training and in eval mode, as all of pylatent's own do.
 _MODELESS = {
-    nn.Conv2d,
-    nn.ConvTranspose2d,
-    nn.GroupNorm,
-    nn.Linear,
-    nn.ModuleDict,
-    nn.ReLU,
-    nn.Sequential,
-}
+    nn.Conv2d, nn.ConvTranspose2d, nn.GroupNorm, nn.Linear, nn.ModuleDict, nn.ReLU, nn.Sequential,
+}  # fmt: skip
 
 
 def shallow_copy(module: M) -> M:
@@ -55,28 +51,12 @@ def private_copy(module: M, without: Iterable[nn.Module] = ()) -> M:
     stand_ins: dict[int, object] = {id(layer): None for layer in without}
     stand_ins |= {id(tensor): tensor.detach().clone() for tensor in _computed_weights(module)}
     twin = _deep_copy(module, stand_ins).eval()
-    for parameter in twin.parameters():
-        parameter.requires_grad_(False)
-    return twin
-
-
-def _contents(module: nn.Module) -> dict[int, Any]:
-    """Return its layers and their attributes by id, through dicts, lists and tuples."""
-    found: dict[int, Any] = {}
-    pending: list[object] = [module]
-    while pending:
-        if id(value := pending.pop()) not in found:
-            found[id(value)] = value
-            if isinstance(value, nn.Module):
-                pending += vars(value).values()
-            elif isinstance(value, dict | list | tuple):
-                pending += value.values() if isinstance(value, dict) else value
-    return found
+    return nn.Module.requires_grad_(twin, False)  # which a scripted module's own method refuses
 
 
 def _deep_copy(module: M, memo: dict[int, object]) -> M:
     """Deep-copy closures too, or a hook that closes over a layer would fill the original's."""
-    owned = _contents(module)
+    owned = {id(value): value for value in contents(module)}
     cells: list[CellType] = []
 
     def redirected(cell: CellType) -> CellType:
@@ -104,5 +84,4 @@ def _heeds_mode(layer: nn.Module) -> bool:
 
 def _computed_weights(module: nn.Module) -> list[torch.Tensor]:
     """Return tensors that deepcopy refuses, such as weight_norm's or what a hook has kept."""
-    values = _contents(module).values()
-    return [value for value in values if isinstance(value, torch.Tensor) and not value.is_leaf]
+    return [x for x in contents(module) if isinstance(x, torch.Tensor) and not x.is_leaf]

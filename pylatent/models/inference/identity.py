@@ -7,7 +7,7 @@ weights_hash        The weights are the same, in any process.
 """
 
 import enum
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from functools import lru_cache
 from itertools import chain
 from typing import Any, cast
@@ -76,6 +76,22 @@ def has_global_hooks() -> bool:
     return bool(hooks._global_forward_hooks or hooks._global_forward_pre_hooks)
 
 
+def contents(module: nn.Module, ignored: Collection[nn.Module] = ()) -> list[Any]:
+    """List a module, its layers and their attributes, through dicts, lists and tuples."""
+    found: list[Any] = []
+    pending: list[Any] = [module]
+    seen = set(map(id, ignored))
+    while pending:
+        if id(value := pending.pop()) not in seen:
+            seen.add(id(value))
+            found.append(value)
+            if isinstance(value, nn.Module):
+                pending.append(vars(value))
+            elif isinstance(value, dict | list | tuple):
+                pending += value.values() if isinstance(value, dict) else value
+    return found
+
+
 class Fingerprint:
     """A record of a module: every attribute by identity, and every weight by content.
 
@@ -83,10 +99,11 @@ class Fingerprint:
     """
 
     def __init__(self, module: nn.Module, ignored: Collection[nn.Module] = ()) -> None:
-        self._views: list[Iterable[object]] = []
-        self._empty: list[Iterable[object]] = []  # most of a module's tables, and quicker to check
-        self._tensors: list[torch.Tensor] = []
-        self._visit(module, set(map(id, ignored)))
+        found = contents(module, ignored)
+        tables = [value for value in found if isinstance(value, dict | list)]
+        self._empty = [table for table in tables if not table]  # most, and quicker to check
+        self._views: list[Any] = [x.values() if isinstance(x, dict) else x for x in tables if x]
+        self._tensors = [value for value in found if isinstance(value, torch.Tensor)]
         self._layers = [*module.modules()][1:]  # not the module itself, which must be free to die
         self._classes = [*map(type, module.modules())]
         self._values = list(chain.from_iterable(self._views))
@@ -94,23 +111,6 @@ class Fingerprint:
         self._addresses = [tensor.data_ptr() for tensor in self._tensors]
         self._memory = [_memory_of(tensor) for tensor in self._tensors]
         self._digest = _cpu.digest(self._memory, torch.get_num_threads())
-
-    def _visit(self, value: object, seen: set[int]) -> None:
-        if id(value) in seen:
-            return
-        seen.add(id(value))
-        if isinstance(value, torch.Tensor):
-            self._tensors.append(value)
-        elif isinstance(value, nn.Module):
-            self._visit(vars(value), seen)
-        elif isinstance(value, dict | list | tuple):
-            members = value.values() if isinstance(value, dict) else value
-            if not value:
-                self._empty.append(value)
-            elif not isinstance(value, tuple):
-                self._views.append(members)
-            for member in members:
-                self._visit(member, seen)
 
     def matches(self, module: nn.Module) -> bool:
         """Tell whether the module is still as it was."""

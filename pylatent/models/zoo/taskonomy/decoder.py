@@ -1,9 +1,8 @@
 """Taskonomy's decoders, from an encoder's un-normalised features to its task's output."""
 
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import nn
@@ -88,21 +87,6 @@ class TaskonomyDecoder(nn.Module):
         shape = (CHANNELS, 16, 16) if self.classifier else (CHANNELS, "H", "W")
         with precision_context(x.device):
             return decode_in_batches(self, x, "features", shape, _BATCH_SIZE)
-
-
-class LazyDecoder:
-    """A decoder that is loaded when it is first wanted. It is no part of the encoder's state."""
-
-    def __init__(self, load: Callable[[], TaskonomyDecoder]) -> None:
-        self._load = load
-        self._decoder: TaskonomyDecoder | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return LazyDecoder, (self._load,)
-
-    def __call__(self) -> TaskonomyDecoder:
-        self._decoder = self._decoder or self._load()
-        return self._decoder
 
 
 @serial_if_forked()

@@ -8,7 +8,7 @@ from torch import nn
 
 from ...base import State
 from .decoder import CHANNELS
-from .midlevel import MidLevelEncoder
+from .encoder import MidLevelEncoder
 
 # The `weights_hash` of side-tuning's TASK-distilled.pth, in all eight files that were compared.
 _PUBLISHED_WEIGHTS = "a1441a462e12fa8d35952c60d53ec0cf"

@@ -13,9 +13,8 @@ from ...checkpoints.detect import model_from
 from ...checkpoints.read import Checkpoint
 from ...inference.copies import shallow_copy
 from .decoder import CHANNELS
-from .encoder import TaskonomyEncoder
+from .encoder import INPUT, MidLevelEncoder, TaskonomyEncoder
 from .fcn5 import FCN5
-from .midlevel import INPUT, MidLevelEncoder
 from .weights import Weights, files_in, locate, parse_tasks, task_file
 
 
@@ -68,6 +67,7 @@ class TaskonomyEncoders(Model):
 
     @group_norm.setter
     def group_norm(self, value: bool) -> None:
+        """Turn every encoder's final GroupNorm on or off."""
         encoders = self._by_task()  # copies, because a `fitted` twin shares the present ones
         for encoder in encoders.values():
             encoder.group_norm = value
