@@ -1,9 +1,16 @@
-"""The error for bad files and folders."""
+"""The error for bad files and folders, and text that is safe to print in one."""
 
 import importlib
+import re
 from typing import Any
 
-from .common.messages import printable
+# Control characters, line separators, overrides of the writing direction, and bytes not in UTF-8.
+_UNPRINTABLE = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: object) -> str:
+    """Return `text` as one line, with whatever a terminal would act on written as an escape."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
 class PylatentError(ValueError):

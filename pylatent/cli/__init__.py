@@ -3,9 +3,12 @@
 Each command imports the library only when it runs, so that help needs no torch or NumPy.
 """
 
-from typing import Any
+import lazy_loader
 
 from .interrupts import quiet_interrupts
+
+# The Typer `app` is imported late, so that Ctrl-C is quiet during that too.
+__getattr__, *_ = lazy_loader.attach(__name__, submod_attrs={"commands": ["app"]})
 
 
 def main() -> None:
@@ -14,12 +17,3 @@ def main() -> None:
         from .commands import app
 
         app(prog_name="pylatent")
-
-
-def __getattr__(name: str) -> Any:
-    """Give the Typer `app`, which is imported late so that Ctrl-C is quiet during that too."""
-    if name != "app":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from .commands import app
-
-    return app

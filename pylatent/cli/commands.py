@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand, TyperGroup, TyperOption
 
-from ..common.messages import options_as_flags, printable, say, with_flags
-from ..errors import PylatentError, cause
+from ..common.messages import options_as_flags, say, with_flags
+from ..errors import PylatentError, cause, printable
 from .export import export
 from .extract import extract
 from .info import info
@@ -62,9 +62,9 @@ class _Commands(TyperGroup):
 
 def _print_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
+        from .. import __version__
 
-        say(f"pylatent {version('pylatent')}")
+        say(f"pylatent {__version__}")
         raise typer.Exit
 
 

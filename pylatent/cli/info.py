@@ -71,14 +71,13 @@ def _describe_source(path: str, options: dict[str, Any]) -> None:
 
 def _describe_installation() -> None:
     load_torch()
-    from importlib.metadata import version
-
     import torch
 
+    from .. import __version__
     from ..kernels.backends.cuda import gpu_problem
     from ..kernels.diagnosis import backend_problems
 
-    say(f"pylatent {version('pylatent')}")
+    say(f"pylatent {__version__}")
     say(f"torch {torch.__version__}, Python {platform.python_version()}")
     say(f"CPU: {platform.machine()}, {torch.get_num_threads()} threads")
     if reason := gpu_problem():

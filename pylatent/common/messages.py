@@ -12,8 +12,8 @@ import sys
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
 
-# Control characters, line separators, overrides of the writing direction, and bytes not in UTF-8.
-_UNPRINTABLE = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+from ..errors import printable as printable
+
 # Only as a word of its own, so that backticks within a file's name are left alone.
 _OPTION = re.compile(
     r"""(?<![^\s(]) `([a-z][a-z0-9_]*) (?: = ( (['"]) (?:\\.|(?!\3)[^\\])* \3 | [^`]+ ) )? `
@@ -22,11 +22,6 @@ _OPTION = re.compile(
 )
 
 _flags: Container[str] = ()
-
-
-def printable(text: object) -> str:
-    """Return `text` as one line, with whatever a terminal would act on written as an escape."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
 def counted(number: int, noun: str) -> str:

@@ -18,7 +18,8 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from .messages import printable, say
+from ..errors import printable
+from .messages import say
 
 _SECONDS_BETWEEN_LINES = 30
 

@@ -1,6 +1,7 @@
 """What needs no torch does not import it, and the lazy package still has every name."""
 
 import ast
+import pkgutil
 
 import pytest
 from helpers import EXAMPLES, ROOT, run_python
@@ -69,9 +70,16 @@ def test_every_name_and_subpackage_is_reachable_after_a_bare_import():
 
 
 def test_type_checkers_see_the_same_names():
-    nodes = ast.walk(ast.parse((ROOT / "pylatent/__init__.py").read_text()))
-    names = [a.name for node in nodes if isinstance(node, ast.ImportFrom) for a in node.names]
-    assert sorted(names) == sorted(pylatent.__all__)
+    imports = ast.parse((ROOT / "pylatent/__init__.pyi").read_text()).body
+    names = [a.asname for node in imports if node.module for a in node.names]
+    assert sorted(names) == sorted([*pylatent.__all__, "__version__"])
+
+
+def test_every_submodule_is_an_attribute_that_a_star_import_leaves_out():
+    names = {module.name for module in pkgutil.iter_modules(pylatent.__path__)}
+    public = {name for name in names if not name.startswith("_")}
+    assert "io" in public
+    assert public <= set(dir(pylatent)) - set(pylatent.__all__)
 
 
 def test_a_name_can_first_be_used_inside_a_compiled_function():
