@@ -76,7 +76,7 @@ def test_type_checkers_see_the_same_names():
 
 
 def test_every_submodule_is_an_attribute_that_a_star_import_leaves_out():
-    names = {module.name for module in pkgutil.iter_modules(pylatent.__path__)}
+    names = {module.name for module in pkgutil.iter_modules([str(ROOT / "pylatent")])}
     public = {name for name in names if not name.startswith("_")}
     assert "io" in public
     assert public <= set(dir(pylatent)) - set(pylatent.__all__)
