@@ -1,4 +1,4 @@
-"""Telling which format a source is in, and accounting for its other files."""
+"""Detecting a source's format, and accounting for its other files."""
 
 from dataclasses import replace
 
@@ -21,9 +21,9 @@ from .format import Format
 from .formats import FORMATS
 from .formats.images.collection import collection_format
 from .listing import kinds
-from .listing.files import Listing, folder_of, in_source_order, name_of
+from .listing.files import Listing, folder_of, merge_sorted, name_of
 from .listing.numbered import find_gaps
-from .listing.redundant import triage
+from .listing.redundant import mark_redundant_archives
 from .options import Options
 
 _COLLECTION = "images+webdataset"
@@ -45,16 +45,16 @@ def open_files(listing: Listing, format: str | None, options: Options) -> Datase
     name = _only_one(listing, found, {} if format else unreadable)
     refuse_unused(str(listing.source), name, options, ("split", *known[name].options))
     for other, paths in found.items():
-        listing.explain(ANOTHER_FORMAT, paths if other != name else ())
+        listing.mark_ignored(ANOTHER_FORMAT, paths if other != name else ())
     paths = found[name]
     if listing.source.is_dir():
         # Those that are unpacked or hold no image belong to their sets too.
         spare = [path for path, reason in listing.reasons.items() if reason != ANOTHER_FORMAT]
         shards = list(filter(archives.is_archive, paths + spare)) if name == "images" else paths
         missing, doubtful = (
-            [path for path in some if not listing.excludes(path)] for some in find_gaps(shards)
+            [path for path in gaps if not listing.excludes(path)] for gaps in find_gaps(shards)
         )
-        paths = in_source_order(paths, missing)
+        paths = merge_sorted(paths, missing)
         if doubtful:
             listing.notes.append(f"The numbering of the files skips {some_of(doubtful)}.")
     dataset = known[name].open(listing, paths, options)
@@ -67,7 +67,7 @@ def open_files(listing: Listing, format: str | None, options: Options) -> Datase
 def _files_by_format(
     listing: Listing, formats: list[Format], options: Options
 ) -> dict[str, list[str]]:
-    """Return the files that each format takes. The listing is told what kind the others are."""
+    """Return the files that each format takes. Mark the others as ignored."""
     found: dict[str, list[str]] = {}
     left = listing
     takes_images = any(format.name == "images" for format in formats)
@@ -85,9 +85,11 @@ def _files_by_format(
             is_readable = kind in (kinds.IMAGE, kinds.ARCHIVE, kinds.ARRAYS)
             listing.reasons[path] = ANOTHER_FORMAT if is_readable else kind
     packed = [path for path in collected if archives.is_archive(path)]
-    triage(listing, packed, sum(map(len, found.values())) + len(collected) - len(packed))
+    mark_redundant_archives(
+        listing, packed, sum(map(len, found.values())) + len(collected) - len(packed)
+    )
     collected = [path for path in collected if path not in listing.reasons]
-    if images := in_source_order(found.pop("images", []), collected):
+    if images := merge_sorted(found.pop("images", []), collected):
         found = {"images": images} | found
     return found
 
@@ -101,9 +103,9 @@ def _unreadable_data(listing: Listing) -> dict[str, list[str]]:
         # img2dataset writes a table of captions and addresses for each shard or numbered folder.
         shards = set(map(archives.without_suffix, listing.paths))
         shards |= {folder for folder in map(folder_of, listing.paths) if name_of(folder).isdigit()}
-        shards |= {path.rpartition(".")[0] for path in listing.ending_in(".tfrecord")}
+        shards |= {path.rpartition(".")[0] for path in listing.with_suffix(".tfrecord")}
         tables = [path for path in tables if path.rpartition(".")[0] not in shards]
-        if tables := [path for path in tables if not kinds.is_table_of_notes(path)]:
+        if tables := [path for path in tables if not kinds.is_metadata_table(path)]:
             data[kinds.PARQUET] = tables
     return data
 

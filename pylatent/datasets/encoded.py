@@ -10,7 +10,7 @@ from ..common.rows import Int64s
 from ..images.batch import Encoded
 from ..images.codecs.bitmap import BadImage
 from ..images.decode import MAX_FILE_BYTES
-from ..io.compression import is_compressed, open_unpacked
+from ..io.compression import is_compressed, open_decompressed
 from ..io.files import File
 from .cache import Cache
 from .input import Chunk, Input, Read
@@ -82,8 +82,10 @@ class EncodedInput(Input):
 
         def read(rows: Int64s, to_end: bool) -> Iterator[Chunk]:
             with self.file.wrap_errors():
-                for some, images in read_images(read_row, rows):
-                    yield Chunk(some, Encoded(images, self.options.pixel_range, self.turns_upright))
+                for chunk_rows, images in read_images(read_row, rows):
+                    yield Chunk(
+                        chunk_rows, Encoded(images, self.options.pixel_range, self.turns_upright)
+                    )
 
         with self._open_stream(cache) as stream:
             read_image = self.image_reader(stream)
@@ -103,4 +105,4 @@ class EncodedInput(Input):
                 if cache.has_room_for(size):
                     return io.BytesIO(cache.get(self, size, inflate))
             self.file.check_unchanged()
-            return open_unpacked(self.file.path)
+            return open_decompressed(self.file.path)

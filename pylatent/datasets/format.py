@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from .dataset import Dataset
 from .listing.files import Listing
-from .listing.splits import by_split, choose
+from .listing.splits import by_split, select_splits
 from .options import Options
 
 Find = Callable[[Listing, Options], list[str]]
@@ -25,7 +25,7 @@ class Format(NamedTuple):
 
 def by_suffix(*suffixes: str) -> Find:
     """Return a `Format.find` that takes the files whose names end so, in any case."""
-    return lambda listing, _: listing.ending_in(*suffixes)
+    return lambda listing, _: listing.with_suffix(*suffixes)
 
 
 def choose_files(
@@ -35,5 +35,5 @@ def choose_files(
 
     Broken links are added, so that they fail by name.
     """
-    splits = by_split(paths := listing.and_broken_links(paths))
-    return choose(listing.source, paths, splits, options.split), list(splits)
+    splits = by_split(paths := listing.with_broken_links(paths))
+    return select_splits(listing.source, paths, splits, options.split), list(splits)

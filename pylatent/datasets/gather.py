@@ -90,8 +90,8 @@ class InputTable:
     def columns(self, names: Mapping[str, Column]) -> Arrays:
         """Return every row of the dataset's columns, which are read once."""
         if self._columns is None:
-            each = [source.columns(np.arange(source.rows)) for source in self.inputs if names]
-            self._columns = {name: np.concatenate([some[name] for some in each]) for name in names}
+            parts = [source.columns(np.arange(source.rows)) for source in self.inputs if names]
+            self._columns = {name: np.concatenate([part[name] for part in parts]) for name in names}
         return self._columns
 
     def gather(self, numbers: Int64s, fitting: Fitting, keep: bool) -> Frames:

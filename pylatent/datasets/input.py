@@ -116,7 +116,7 @@ class Input(ABC):
         """Return an input of just those rows, which keep their ids."""
         return _Selection(self, rows)
 
-    # The rest tells a rerun whether stored rows are still valid.
+    # A rerun uses the rest to check that stored rows are still valid.
 
     @property
     def paths(self) -> Sequence[str]:

@@ -50,7 +50,7 @@ def is_zip(stream: IO[bytes]) -> bool:
 
 
 class Location(NamedTuple):
-    """Where a member lies in its archive."""
+    """Where a member is in its archive."""
 
     offset: int  # of its bytes in a tar, and of its header in a zip
     size: int
@@ -105,10 +105,10 @@ def walk(
             except Exception as error:  # each codec raises its own
                 if is_from_system(error):
                     raise
-                yield member._replace(problem=damage(error)), stream
+                yield member._replace(problem=damage_message(error)), stream
 
 
-def damage(error: Exception) -> str:
+def damage_message(error: Exception) -> str:
     """Return the message for a member that raised `error`."""
     return f"is damaged or unreadable ({cause(error)}). Restore it, or leave it out with `exclude`."
 

@@ -36,7 +36,7 @@ def is_compressed(file: Path) -> bool:
         return _codec(opened) is not None
 
 
-def open_unpacked(file: Path) -> IO[bytes]:
+def open_decompressed(file: Path) -> IO[bytes]:
     """Open a file for reading, and decompress it if necessary."""
     with file.open("rb") as opened:
         codec = _codec(opened)
@@ -49,12 +49,12 @@ def decompressed(stream: IO[bytes]) -> IO[bytes]:
     return codec.open(stream) if codec else stream
 
 
-def unpack_alike(first: Path, second: Path) -> bool:
+def same_content(first: Path, second: Path) -> bool:
     """Return whether two files decompress to the same bytes. False if either is damaged."""
     try:
         if not (first.is_file() and second.is_file()):  # opening a pipe would hang
             return False
-        with open_unpacked(first) as left, open_unpacked(second) as right:
+        with open_decompressed(first) as left, open_decompressed(second) as right:
             while block := left.read(_BLOCK_BYTES):
                 if block != right.read(_BLOCK_BYTES):
                     return False

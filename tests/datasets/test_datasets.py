@@ -65,18 +65,18 @@ def as_extracted(data):
 @pytest.mark.parametrize("loaded", [False, True])
 @pytest.mark.parametrize("rows", [slice(2, 9), [11, 0, 6, 4], LABELS == 1, slice(None)])
 def test_a_subset_keeps_ids_and_labels_for_indexing_and_extraction(data, rows, loaded):
-    some = (data.in_memory() if loaded else data).subset(rows)
-    assert some.ids == np.array(data.ids)[rows].tolist()
-    assert_same_array(some[:], IMAGES[rows])
-    assert_same_array(some.labels, LABELS[rows])
-    assert some.nbytes == IMAGES[rows].nbytes
-    assert_same_array(some.subset([2, 1]).in_memory().frames, IMAGES[rows][[2, 1]])
-    extracted = as_extracted(some.fitted_to(Fitting(4, 4, 1)))
-    assert sorted(extracted) == sorted(some.ids)
-    frames, labels = zip(*(extracted[name] for name in some.ids), strict=True)
+    subset = (data.in_memory() if loaded else data).subset(rows)
+    assert subset.ids == np.array(data.ids)[rows].tolist()
+    assert_same_array(subset[:], IMAGES[rows])
+    assert_same_array(subset.labels, LABELS[rows])
+    assert subset.nbytes == IMAGES[rows].nbytes
+    assert_same_array(subset.subset([2, 1]).in_memory().frames, IMAGES[rows][[2, 1]])
+    extracted = as_extracted(subset.fitted_to(Fitting(4, 4, 1)))
+    assert sorted(extracted) == sorted(subset.ids)
+    frames, labels = zip(*(extracted[name] for name in subset.ids), strict=True)
     assert_same_array(np.stack(frames), Fitting(4, 4, 1).apply(IMAGES[rows]))
     assert list(labels) == LABELS[rows].tolist()
-    assert some.recipe != some.subset(slice(1, None)).recipe
+    assert subset.recipe != subset.subset(slice(1, None)).recipe
 
 
 def test_repeats_can_be_indexed_but_not_extracted(data):
@@ -95,8 +95,8 @@ def test_repeats_can_be_indexed_but_not_extracted(data):
 def test_rows_are_grouped_by_class(data):
     groups = data.by_class()
     assert list(groups) == [0, 1, 2]
-    for label, some in groups.items():
-        assert_same_array(some[:], IMAGES[label == LABELS])
+    for label, subset in groups.items():
+        assert_same_array(subset[:], IMAGES[label == LABELS])
     with pytest.raises(PylatentError, match="no labels"):
         open_dataset(IMAGES).by_class()
 
@@ -135,7 +135,7 @@ def test_uncompressed_files_are_mapped_without_running_out_of_descriptors(tmp_pa
     monkeypatch.delattr(npz, "read_whole")
     episodes = [write_episode(tmp_path / f"{n}.npz", 2, n, "ctallec") for n in range(20)]
     data, before = open_dataset(tmp_path), len(list(Path("/dev/fd").iterdir()))
-    assert_same_array(data[1::2], np.stack([one["observations"][1] for one in episodes]))
+    assert_same_array(data[1::2], np.stack([episode["observations"][1] for episode in episodes]))
     assert len(list(Path("/dev/fd").iterdir())) - before <= 4
 
 
@@ -283,9 +283,9 @@ def test_a_file_saved_again_is_not_read_by_its_old_header(tmp_path, name):
     model = wrap_module(torch.nn.Identity(), size=8)
     save_rows(file := tmp_path / name, 5)
     data = open_dataset(file)
-    some = data.subset([1, 3])
+    subset = data.subset([1, 3])
     save_rows(file, 12)
-    for stale, out in (data, tmp_path / "all"), (some, tmp_path / "some"):
+    for stale, out in (data, tmp_path / "all"), (subset, tmp_path / "some"):
         with pytest.raises(PylatentError, match="changed since it was opened"):
             extract(stale, model, out)
         with pytest.raises(PylatentError, match="changed since it was opened") as raised:

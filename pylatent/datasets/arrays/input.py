@@ -87,13 +87,15 @@ class ArrayInput(Input):
                 # Only a stream is read by ranges, which take in the rows between those wanted.
                 spread = rows - rows[:1] if whole is None else np.arange(len(rows))
                 for _, positions in grouped(spread // self._chunk_rows):
-                    some = rows[positions]
+                    wanted = rows[positions]
                     if whole is not None:
-                        values = whole[some]
+                        values = whole[wanted]
                     else:
-                        values = read_range(int(some[0]), int(some[-1]) + 1)
-                        values = values if len(values) == len(some) else values[some - some[0]]
-                    yield Chunk(some, pixels.convert(values), pixels.max_value)
+                        values = read_range(int(wanted[0]), int(wanted[-1]) + 1)
+                        values = (
+                            values if len(values) == len(wanted) else values[wanted - wanted[0]]
+                        )
+                    yield Chunk(wanted, pixels.convert(values), pixels.max_value)
                 if to_end and whole is None:
                     read_range(self.rows, self.rows)
 

@@ -18,7 +18,7 @@ from ...common.accounting import METADATA, UNPACKED
 from ...common.rows import Array, Arrays, natural_order
 from ...errors import PylatentError
 from ...images.pixels import BYTES
-from ...io.compression import open_unpacked
+from ...io.compression import open_decompressed
 from ...io.files import File
 from ...io.pickles import plain, read_dict
 from ..arrays.input import ArrayInput, uint8_dataset
@@ -26,8 +26,8 @@ from ..arrays.storage import MAX_LOADED_BYTES, LoadedArray, StoredArray
 from ..dataset import Dataset
 from ..format import Format
 from ..input import Column
-from ..listing.files import Listing, folder_of, joined, name_of
-from ..listing.splits import by_split, choose, split_in_name
+from ..listing.files import Listing, folder_of, join_path, name_of
+from ..listing.splits import by_split, select_splits, split_in_name
 from ..options import Options
 from . import npz
 
@@ -51,11 +51,11 @@ class _Family:
     def find(self, listing: Listing, options: Options) -> list[str]:
         named = re.compile(f"(?:^|/)(?:{self.batch}|{self.archive})$", re.IGNORECASE)
         paths = list(filter(named.search, listing.paths))
-        # Nothing else tells CIFAR-100's `train` and `test` from any other file.
+        # Nothing else distinguishes CIFAR-100's `train` and `test` from any other file.
         bare = [path for path in paths if name_of(path).lower() in ("train", "test")]
-        homes = {path: (listing.root / path).absolute().parent for path in bare}
-        others = {p for p, home in homes.items() if "cifar" not in home.name.lower()}
-        return [p for p in paths if p not in others or (homes[p] / self.meta).exists()]
+        folders = {path: (listing.root / path).absolute().parent for path in bare}
+        others = {p for p, folder in folders.items() if "cifar" not in folder.name.lower()}
+        return [p for p in paths if p not in others or (folders[p] / self.meta).exists()]
 
     def open(self, listing: Listing, paths: list[str], options: Options) -> Dataset:
         files = self._files(listing, paths)
@@ -69,14 +69,16 @@ class _Family:
                 "Name the folder of one copy."
             )
         splits = by_split(batches, lambda path: split_in_name(name_of(path)) or "train")
-        inputs = [files[path] for path in choose(listing.source, batches, splits, options.split)]
+        inputs = [
+            files[path] for path in select_splits(listing.source, batches, splits, options.split)
+        ]
         columns = {name: Column("int64") for name in self.labels}
         dataset = uint8_dataset(listing.source, inputs, list(splits), columns)
         for meta in (batch for path, batch in files.items() if path not in batches):
             try:
                 with meta.file.wrap_errors():
                     dataset.classes = plain(meta.read()[self.names_key]).astype(str).tolist()
-                listing.explain(METADATA, [meta.path])
+                listing.mark_ignored(METADATA, [meta.path])
             except PylatentError as error:
                 listing.notes.append(f"{error} Until then the classes have no names.")
         return dataset
@@ -96,9 +98,9 @@ class _Family:
             for member, offset in members.items():
                 name = name_of(member)
                 if re.fullmatch(f"{self.batch}|{self.meta}", name) and name not in unpacked:
-                    path = joined(folder_of(archive), member.removeprefix("./"))
+                    path = join_path(folder_of(archive), member.removeprefix("./"))
                     files[path] = _Batch(self, file, path, member, offset)
-            listing.explain(UNPACKED, [archive] if len(files) == before else [])
+            listing.mark_ignored(UNPACKED, [archive] if len(files) == before else [])
         names = set(map(name_of, files))
         numbered = [match for path in files if (match := _NUMBERED.fullmatch(path))]
         for match in numbered if listing.source.is_dir() else ():
@@ -148,7 +150,7 @@ def _members(archive: Path) -> dict[str, int]:
     if archive.suffix.lower() == ".zip":
         with zipfile.ZipFile(archive) as zipped:
             return dict.fromkeys(zipped.namelist(), 0)
-    with open_unpacked(archive) as stream, tarfile.open(fileobj=stream, mode="r:") as tar:
+    with open_decompressed(archive) as stream, tarfile.open(fileobj=stream, mode="r:") as tar:
         members = {member.name: member.offset_data for member in tar if member.isfile()}
         while stream.read(1 << 20):  # gzip's checksum is at the end
             pass
@@ -182,7 +184,7 @@ class _Batch(ArrayInput):
             with zipfile.ZipFile(self.file.path) as archive, archive.open(self._member) as stream:
                 yield stream
         else:
-            with open_unpacked(self.file.path) as stream:
+            with open_decompressed(self.file.path) as stream:
                 stream.seek(self._offset)
                 yield stream
 

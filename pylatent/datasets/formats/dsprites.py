@@ -16,7 +16,7 @@ from ..dataset import Dataset
 from ..format import Format
 from ..input import CLASS_COLUMN, Column
 from ..listing.files import Listing, name_of
-from ..listing.splits import choose
+from ..listing.splits import select_splits
 from ..options import Options
 from . import npz
 
@@ -47,7 +47,7 @@ SUBSETS = {
 
 
 def _find(listing: Listing, options: Options) -> list[str]:
-    paths = [] if options.key else listing.ending_in(".npz")
+    paths = [] if options.key else listing.with_suffix(".npz")
     named = [path for path in paths if "dsprite" in name_of(path).lower()]
     wanted = {"imgs"} if named else {"imgs", "latents_classes", "latents_values"}
     likely = named or paths[:1] * (len(paths) == 1)
@@ -57,7 +57,7 @@ def _find(listing: Listing, options: Options) -> list[str]:
 def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
     if len(paths) > 1:
         raise PylatentError(f"{listing.source}: holds both {paths[0]} and {paths[1]}. Name one.")
-    (path,) = choose(listing.source, paths, {}, options.split)
+    (path,) = select_splits(listing.source, paths, {}, options.split)
     known = dataclasses.replace(options, layout="NHW", pixel_range=options.pixel_range or UNIT)
     array = _DSprites(File(listing.root / path), path, known)
     has_factors = {"latents_classes", "latents_values"} <= set(npz.names_in(array.file.path))

@@ -47,7 +47,7 @@ class _Hdf5Array(StoredArray):
 
     def check(self) -> None:
         if self._elsewhere:
-            raise ValueError(f"the data of {self._name} lies in other files, which are not read")
+            raise ValueError(f"the data of {self._name} is in other files, which are not read")
         if not self._is_written:
             raise self.unfilled()
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from ...common.accounting import COPY
 from ...common.rows import Array, Arrays
 from ...errors import PylatentError
-from ...io.compression import is_compressed, open_unpacked, unpack_alike
+from ...io.compression import is_compressed, open_decompressed, same_content
 from ...io.files import File
 from ..arrays.input import ArrayInput, infer_dataset
 from ..arrays.storage import MAX_DEFLATE_RATIO, FileArray, ReadRange, StoredArray, read_forwards
@@ -18,8 +18,8 @@ from ..dataset import Dataset
 from ..format import Format
 from ..input import CLASS_COLUMN
 from ..listing.exclusion import Exclusion
-from ..listing.files import Listing, folder_of, joined, name_of
-from ..listing.splits import by_split, choose, split_in_name
+from ..listing.files import Listing, folder_of, join_path, name_of
+from ..listing.splits import by_split, select_splits, split_in_name
 from ..options import Options
 
 _NAME = re.compile(
@@ -55,28 +55,28 @@ def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
     copies = []
     for path in sorted(paths, key=len):
         file = listing.root / path
-        first = first_copies.setdefault((_home(file), _stem(file)), path)
-        copies += [path] if first != path and unpack_alike(listing.root / first, file) else []
-    listing.explain(COPY, copies)
+        first = first_copies.setdefault((_set_folder(file), _stem(file)), path)
+        copies += [path] if first != path and same_content(listing.root / first, file) else []
+    listing.mark_ignored(COPY, copies)
     paths = [path for path in paths if path not in copies and _rank(listing.root / path) >= 3]
     if not paths:
         raise PylatentError(f"{listing.source}: has labels, but no idx3 file of images. Add it.")
     splits = by_split(paths, lambda path: split_in_name(name_of(path)))
-    if several := next((some for some in splits.values() if len(some) > 1), None):
+    if several := next((files for files in splits.values() if len(files) > 1), None):
         raise PylatentError(
             f"{listing.source}: holds several data sets ({several[0]} and {several[1]}). "
             "Name the folder or the file of one."
         )
     inputs = [
         _Idx(listing.root / path, path, options, listing.excludes)
-        for path in choose(listing.source, paths, splits, options.split)
+        for path in select_splits(listing.source, paths, splits, options.split)
     ]
     labelled = any(array.file.companions for array in inputs)
     return infer_dataset(listing.source, inputs, list(splits), CLASS_COLUMN if labelled else {})
 
 
-def _home(file: Path) -> Path:
-    """Some archivers unpack each file into a folder of its own name."""
+def _set_folder(file: Path) -> Path:
+    """Return the data set's folder. Some archivers put each file in a folder of its own name."""
     return file.parent.parent if _NAME.fullmatch(file.parent.name) else file.parent
 
 
@@ -84,10 +84,10 @@ class _Idx(ArrayInput):
     def __init__(self, file: Path, path: str, options: Options, excludes: Exclusion) -> None:
         stem, rank = _stem(file), _rank(file)
         layout = options.layout or ("NHW" if rank == 3 else None)
-        home, wanted = _home(file), stem.replace("images", "labels")
-        beside = [*home.iterdir(), *home.glob("*idx*/*")] if wanted != stem else []
+        folder, wanted = _set_folder(file), stem.replace("images", "labels")
+        beside = [*folder.iterdir(), *folder.glob("*idx*/*")] if wanted != stem else []
         labels = [other for other in beside if _stem(other) == wanted and not other.is_dir()]
-        labels = [other for other in labels if not excludes(joined(folder_of(path), other.name))]
+        labels = [other for other in labels if not excludes(join_path(folder_of(path), other.name))]
         labels.sort(key=lambda other: (len(str(other)), other))
         super().__init__(File(file, *labels[:1]), path, dataclasses.replace(options, layout=layout))
 
@@ -103,7 +103,7 @@ class _Idx(ArrayInput):
 
 
 def _locate(file: Path) -> StoredArray:
-    with open_unpacked(file) as stream:
+    with open_decompressed(file) as stream:
         zeros, kind, rank = struct.unpack(">HBB", stream.read(4))
         if zeros or kind not in _DTYPES or not rank:
             raise ValueError("it does not start as an idx file does")
@@ -132,7 +132,7 @@ class _Gzipped(StoredArray):
 
     @contextmanager
     def _rows(self) -> Iterator[ReadRange]:
-        with open_unpacked(self._file) as stream:
+        with open_decompressed(self._file) as stream:
             yield read_forwards(stream, self._offset, self.shape, self.dtype)
 
 

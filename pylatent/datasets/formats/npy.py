@@ -19,7 +19,7 @@ from ..arrays.labels import label_names
 from ..arrays.storage import FileArray, StoredArray, strides_of
 from ..dataset import Dataset
 from ..format import Format, by_suffix, choose_files
-from ..listing.files import Listing, folder_of, joined, name_of
+from ..listing.files import Listing, folder_of, join_path, name_of
 from ..options import Options
 
 _Header = tuple[tuple[int, ...], bool, np.dtype[Any]]
@@ -41,7 +41,7 @@ def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
     def neighbours(folder: str) -> dict[str, str]:
         """Return a folder's .npy files, by their path in lower case without its suffix."""
         files = (listing.root / folder).glob("*.[nN][pP][yY]")
-        beside = (joined(folder, file.name) for file in files)
+        beside = (join_path(folder, file.name) for file in files)
         return {path[:-4].lower(): path for path in beside if not listing.excludes(path)}
 
     def labels_of(path: str) -> list[str]:
@@ -51,7 +51,7 @@ def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
 
     counts = Counter(map(folder_of, paths))
     labels = {path: labels_of(path) for path in paths}
-    taken = {path for some in labels.values() for path in some}
+    taken = {path for files in labels.values() for path in files}
     chosen, splits = choose_files(listing, [path for path in paths if path not in taken], options)
     inputs = [
         _Npy(File(*(listing.root / name for name in (path, *labels.get(path, ())))), path, options)

@@ -16,7 +16,7 @@ from ..arrays.storage import FileArray, HeldArray, StoredArray
 from ..dataset import Dataset
 from ..format import Format
 from ..listing.files import Listing
-from ..listing.splits import choose, split_in_name
+from ..listing.splits import select_splits, split_in_name
 from ..options import Options
 
 # Sprites is one file, split by position.
@@ -26,7 +26,7 @@ _MAX_LOOKS = 32
 
 def _find(listing: Listing, options: Options) -> list[str]:
     """Skip checkpoints. Among very many files, a checkpoint fails when it is read instead."""
-    paths = listing.ending_in(".pt", ".pth")
+    paths = listing.with_suffix(".pt", ".pth")
     if len(paths) > _MAX_LOOKS:
         return paths
     return [path for path in paths if not _is_checkpoint(listing.root / path)]
@@ -49,7 +49,7 @@ def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
     is_sprites = whole.stored_shape == (32, 32, 3) and len(whole) >= _SPLITS["test"].stop
     splits = {name: list(rows) for name, rows in _SPLITS.items() if is_sprites}
     whole.splits = list(splits)
-    rows = choose(listing.source, [], splits, options.split)
+    rows = select_splits(listing.source, [], splits, options.split)
     return whole.subset(rows) if rows else whole
 
 

@@ -30,7 +30,7 @@ _DREAMER = LAYOUTS["dreamer"]
 
 def _find(listing: Listing, options: Options) -> list[str]:
     """Take all .npz files, unless a sample of them holds other arrays and no episode."""
-    paths = [] if options.key else listing.ending_in(".npz")
+    paths = [] if options.key else listing.with_suffix(".npz")
     others = False
     for path in dict.fromkeys([*paths[:: len(paths) // _SAMPLE + 1], *paths[-1:]]):
         names = npz.names_in(listing.root / path)
@@ -152,8 +152,8 @@ class Rollout(ArrayInput):
         # by chance, if actions are whole numbers, that it takes floats or Dreamer's own flags.
         if not actions or not count or count != frames or actions.dtype.kind not in "biuf":
             return "dreamer-like"
-        is_telling = actions.dtype.kind == "f" or "is_first" in names
-        is_reset = is_telling and not npz.read_whole(archive, actions)[0].any()
+        is_conclusive = actions.dtype.kind == "f" or "is_first" in names
+        is_reset = is_conclusive and not npz.read_whole(archive, actions)[0].any()
         return "dreamer" if is_reset and "stepid" not in names else "dreamer-like"
 
 

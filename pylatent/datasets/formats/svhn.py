@@ -16,19 +16,21 @@ from ..dataset import Dataset
 from ..format import Format
 from ..input import CLASS_COLUMN
 from ..listing.files import Listing
-from ..listing.splits import by_split, choose
+from ..listing.splits import by_split, select_splits
 from ..options import Options
 
 
 def _find(listing: Listing, options: Options) -> list[str]:
-    return [path for path in listing.ending_in(".mat") if re.search(r"_32x32[^/]*$", path.lower())]
+    return [
+        path for path in listing.with_suffix(".mat") if re.search(r"_32x32[^/]*$", path.lower())
+    ]
 
 
 def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
     splits = by_split(paths)
     inputs = [
         _Digits(File(listing.root / path), path, Options(layout="HWCN", pixel_range=BYTES))
-        for path in choose(listing.source, paths, splits, options.split)
+        for path in select_splits(listing.source, paths, splits, options.split)
     ]
     return uint8_dataset(listing.source, inputs, list(splits), CLASS_COLUMN)
 

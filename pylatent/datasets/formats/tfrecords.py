@@ -14,14 +14,14 @@ from ...common.accounting import METADATA
 from ...common.rows import Arrays, Int64s
 from ...errors import Ambiguous, PylatentError, cause, import_extra
 from ...images.codecs.bitmap import BadImage
-from ...io.compression import open_unpacked
+from ...io.compression import open_decompressed
 from ...io.files import File
 from ..dataset import Dataset
 from ..encoded import EncodedInput
 from ..format import Format, choose_files
 from ..gather import InputTable
 from ..input import CLASS_COLUMN
-from ..listing.files import Listing, folder_of, in_source_order, joined, name_of
+from ..listing.files import Listing, folder_of, join_path, merge_sorted, name_of
 from ..listing.splits import by_split
 from ..options import Options
 
@@ -38,12 +38,12 @@ def _find(listing: Listing, options: Options) -> list[str]:
 
 
 def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
-    _example_type(), _checksum(b"")  # a missing extra is told once, not for each file
+    _example_type(), _checksum(b"")  # a missing extra is reported once, not for each file
     indexes = {folder: _counts(listing, folder) for folder in set(map(folder_of, paths))}
     # A file that index.json names and the folder lacks fails by name.
-    named = (joined(folder, name) for folder, counts in indexes.items() for name in counts)
+    named = (join_path(folder, name) for folder, counts in indexes.items() for name in counts)
     more = [path for path in named if listing.source.is_dir() and not listing.excludes(path)]
-    chosen, splits = choose_files(listing, in_source_order(paths, more), options)
+    chosen, splits = choose_files(listing, merge_sorted(paths, more), options)
     inputs = {path: _Records(File(listing.root / path), path, options) for path in chosen}
     groups = [chosen, *by_split(chosen).values()]
     is_labelled = any(_has_labels([inputs[path] for path in group]) for group in groups)
@@ -77,7 +77,7 @@ def _has_labels(inputs: list["_Records"]) -> bool:
 
 
 def _counts(listing: Listing, folder: str) -> dict[str, int]:
-    if listing.excludes(path := joined(folder, "index.json")):
+    if listing.excludes(path := join_path(folder, "index.json")):
         return {}
     file = listing.root / path
     try:
@@ -86,7 +86,7 @@ def _counts(listing: Listing, folder: str) -> dict[str, int]:
             raise ValueError("a count is no whole number")
     except (OSError, ValueError, AttributeError, RecursionError) as error:
         raise PylatentError(f"{file}: cannot be read ({cause(error)}). Remove it.") from error
-    listing.explain(METADATA, [path] if counts else [])
+    listing.mark_ignored(METADATA, [path] if counts else [])
     return {name: count for name, count in counts.items() if "/" not in name}
 
 
@@ -168,7 +168,7 @@ class _Records(EncodedInput):
         return extents
 
     def starts_with_a_label(self) -> bool:
-        with closing(self._scan()) as extents, open_unpacked(self.file.path) as stream:
+        with closing(self._scan()) as extents, open_decompressed(self.file.path) as stream:
             for offset, size in extents:
                 stream.seek(offset)
                 with suppress(BadImage):
@@ -212,7 +212,7 @@ class _Records(EncodedInput):
         if not self.is_labelled:
             return {}
         if len(unread := rows[self._known_labels[rows] == _UNREAD]):
-            with self.file.pinned(), open_unpacked(self.file.path) as stream:
+            with self.file.pinned(), open_decompressed(self.file.path) as stream:
                 read = self.image_reader(stream)
                 for row in unread.tolist():
                     with suppress(BadImage):
@@ -228,7 +228,7 @@ class _Records(EncodedInput):
 
     def _scan(self) -> Generator[tuple[int, int], None, None]:
         """Yield the extent of each payload with its checksum, without reading it."""
-        with open_unpacked(self.file.path) as stream:
+        with open_decompressed(self.file.path) as stream:
             while header := stream.read(_HEADER.size):
                 length, checksum = _HEADER.unpack(header.ljust(_HEADER.size))
                 if _checksum(header[:8]) != checksum:

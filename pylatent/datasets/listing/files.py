@@ -41,15 +41,15 @@ class Listing(NamedTuple):
     unpacked_members: dict[str, frozenset[str]]  # by partly unpacked archive
     packed_data: dict[str, list[str]]  # by kind: the members of archives that no format reads
 
-    def ending_in(self, *suffixes: str) -> list[str]:
+    def with_suffix(self, *suffixes: str) -> list[str]:
         """Return the paths with one of these lower-case suffixes, in any case."""
         return [path for path in self.paths if path.lower().endswith(suffixes)]
 
-    def and_broken_links(self, paths: list[str]) -> list[str]:
+    def with_broken_links(self, paths: list[str]) -> list[str]:
         """Return `paths` with the broken links merged in."""
-        return in_source_order(paths, self.broken_links)
+        return merge_sorted(paths, self.broken_links)
 
-    def explain(self, reason: str, paths: Iterable[str]) -> None:
+    def mark_ignored(self, reason: str, paths: Iterable[str]) -> None:
         """Record why these files are not inputs."""
         self.reasons.update(dict.fromkeys(paths, reason))
 
@@ -59,7 +59,7 @@ def is_hidden(name: str) -> bool:
     return name.startswith(".") or name in _SYSTEM_NAMES
 
 
-def is_in_litter(member: str) -> bool:
+def is_hidden_member(member: str) -> bool:
     """Return whether a member is hidden, or in a hidden folder. It may start with `../`."""
     return any(is_hidden(part) for part in member.split("/") if part not in (".", ".."))
 
@@ -74,7 +74,7 @@ def folder_of(path: str) -> str:
     return path.rpartition("/")[0]
 
 
-def joined(*parts: str) -> str:
+def join_path(*parts: str) -> str:
     """Join the non-empty parts into a relative path."""
     return "/".join(filter(None, parts))
 
@@ -98,7 +98,7 @@ def find_empty_folders(folders: Iterable[str], files: Iterable[str]) -> list[str
     return [folder for folder in folders if folder not in used]
 
 
-def in_source_order(paths: list[str], more: Iterable[str]) -> list[str]:
+def merge_sorted(paths: list[str], more: Iterable[str]) -> list[str]:
     """Merge `more` into `paths`, which are in source order already."""
     more = set(more)
     more.difference_update(paths if more else ())

@@ -76,7 +76,7 @@ def kind_of_file(root: Path, path: str) -> str:
     return UNREAD_IMAGE if looks_like_image(start) else NOT_IMAGE
 
 
-def is_table_of_notes(path: str) -> bool:
+def is_metadata_table(path: str) -> bool:
     """Return whether a Parquet file's name shows that it holds captions or latents, not images."""
     return re.fullmatch(r"(metadata|latents).*\.parquet", name_of(path).lower()) is not None
 

@@ -18,7 +18,7 @@ _MAX_PARTS = 1_000_000
 _MAX_SPREAD = 10
 
 
-def is_shard(path: str) -> bool:
+def has_shard_name(path: str) -> bool:
     """Return whether an archive's name only numbers it, as `shard-07.tar`, and names no class."""
     return _SHARD.fullmatch(archives.without_suffix(name_of(path))) is not None
 
@@ -41,7 +41,7 @@ def find_gaps(paths: Iterable[str]) -> tuple[list[str], list[str]]:
         elif re.fullmatch(r"0\d+", first[2]) and max(parts) - min(parts) < _MAX_SPREAD * len(parts):
             numbers = range(min(parts), max(parts))
             name = prefix + first[2] + first[3].partition(".")[0]
-            is_sure = is_shard(name) or bool(re.search(r"[-_.]\d{3}$", name))
+            is_sure = has_shard_name(name) or bool(re.search(r"[-_.]\d{3}$", name))
         else:
             continue
         suffix, width = of_total + first.groups()[-1], len(first[2])

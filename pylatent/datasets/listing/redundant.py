@@ -12,11 +12,11 @@ from ...common.messages import counted
 from ...images.signatures import HEAD_BYTES
 from ...io import archives
 from ...io.archives import Member
-from ...io.compression import open_unpacked, unpack_alike
+from ...io.compression import open_decompressed, same_content
 from ...io.files import content_hash
 from . import kinds
-from .files import Listing, folder_of, group_paths, is_in_litter, joined, name_of
-from .numbered import is_shard
+from .files import Listing, folder_of, group_paths, is_hidden_member, join_path, name_of
+from .numbered import has_shard_name
 
 # Comparing every byte of a larger archive would take minutes each time the source is opened. There,
 # files whose size follows from their content are the same if their names and sizes are.
@@ -26,11 +26,13 @@ _SIZED_BY_CONTENT = (".jpg", ".jpeg", ".png", ".webp", *archives.SUFFIXES)
 _FIRST_IMAGES = 256
 
 
-def triage(listing: Listing, paths: list[str], loose_files: int) -> None:
+def mark_redundant_archives(listing: Listing, paths: list[str], loose_files: int) -> None:
     """Record in `listing` which archives add no image, and what is unpacked of the others."""
-    listing.explain(accounting.COPY, list(_find_copies(listing, paths)))
+    listing.mark_ignored(accounting.COPY, list(_find_copies(listing, paths)))
     # There may be too many shards to open them all, and by themselves they cannot be unpacked.
-    candidates = [p for p in paths if p not in listing.reasons and (loose_files or not is_shard(p))]
+    candidates = [
+        p for p in paths if p not in listing.reasons and (loose_files or not has_shard_name(p))
+    ]
     if not candidates:
         return
     files = _FileIndex(listing)
@@ -42,7 +44,7 @@ def triage(listing: Listing, paths: list[str], loose_files: int) -> None:
             continue
         if not comparison.has_new_images:
             reason = accounting.UNPACKED if comparison.matched else accounting.NO_IMAGES
-            listing.explain(comparison.other_data or reason, [path])
+            listing.mark_ignored(comparison.other_data or reason, [path])
         elif members := comparison.in_place:
             listing.unpacked_members[path] = frozenset(members)
             listing.notes.append(
@@ -57,7 +59,7 @@ def _find_copies(listing: Listing, paths: list[str]) -> Iterable[str]:
     for path in sorted(paths, key=lambda path: not path.lower().endswith(".tar")):
         if (other := kept.setdefault(archives.without_suffix(path), path)) == path:
             continue
-        if unpack_alike(listing.root / other, listing.root / path):
+        if same_content(listing.root / other, listing.root / path):
             yield path
         else:
             listing.notes.append(f"{other} and {path} differ, so neither is taken for a copy.")
@@ -96,7 +98,7 @@ class _Comparison:
         self._is_huge = self.has_new_images = False
         # For each group of equal files, wherever they were moved to: how many members match it.
         self.matched: Counter[frozenset[str]] = Counter()
-        self.in_place: list[str] = []  # the members that lie where unpacking would put them
+        self.in_place: list[str] = []  # the members that are where unpacking would put them
         self.other_data: str | None = None
 
     def run(self, max_misses: int) -> None:
@@ -105,7 +107,7 @@ class _Comparison:
         if not file.is_file():  # opening a pipe would hang
             raise ValueError
         self._is_huge = file.stat().st_size > MAX_COMPARED_BYTES
-        with open_unpacked(file) as opened:
+        with open_decompressed(file) as opened:
             for member, stream in archives.walk(opened, self._should_enter):
                 kind = self._new_kind(member, stream)
                 if kind in (kinds.IMAGE, kinds.ARCHIVE):
@@ -119,7 +121,9 @@ class _Comparison:
         return not self._is_ignored(member) and not self._match(member, stream)[0]
 
     def _is_ignored(self, member: Member) -> bool:
-        return is_in_litter(member.path) or self._listing.excludes.member(self._path, member.path)
+        return is_hidden_member(member.path) or self._listing.excludes.member(
+            self._path, member.path
+        )
 
     def _new_kind(self, member: Member, stream: IO[bytes]) -> str | None:
         """Return a member's kind, unless the source has it already."""
@@ -146,6 +150,6 @@ class _Comparison:
             return False, head
         self.matched[same] += 1
         folders = folder_of(self._path), archives.without_suffix(self._path)
-        if any(joined(folder, member.path) in same for folder in folders):
+        if any(join_path(folder, member.path) in same for folder in folders):
             self.in_place.append(member.path)
         return True, head

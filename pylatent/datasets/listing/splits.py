@@ -43,7 +43,7 @@ def split_parts(split: str) -> list[str]:
     return [FOLDER_SPLITS.get(part, part) for part in parts]
 
 
-def chosen_splits(source: Path, splits: Collection[str], split: str) -> list[str]:
+def resolve_splits(source: Path, splits: Collection[str], split: str) -> list[str]:
     """Return the splits asked for, under the names that the source has for them."""
     chosen = []
     for name in split_parts(split):
@@ -56,13 +56,13 @@ def chosen_splits(source: Path, splits: Collection[str], split: str) -> list[str
     return chosen
 
 
-def choose(
+def select_splits(
     source: Path, everything: list[T], splits: Mapping[str, list[T]], split: str | None
 ) -> list[T]:
     """Return the items of the splits asked for, in that order, or `everything` for None."""
     if split is None:
         return everything
-    chosen = [item for name in chosen_splits(source, splits, split) for item in splits[name]]
+    chosen = [item for name in resolve_splits(source, splits, split) for item in splits[name]]
     _check_disjoint(source, split, chosen)
     return chosen
 

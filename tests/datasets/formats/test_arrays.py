@@ -78,9 +78,9 @@ def test_any_layout_and_memory_order_gives_the_same_frames(opened, order, cache_
         for rows in 3, -1, slice(None), slice(9, 2, -3), [10, 0, 7, 0], []:
             assert_same_array(data[rows], IMAGES[rows])
         assert_same_array(data.in_memory().frames, IMAGES)
-        one = pickle.loads(pickle.dumps(data.inputs[0]))
-        assert_same_array(read_forwards(one, Fitting(), start=4), IMAGES[4:])
-        assert data.ids[2] == f"{one.path}:2"
+        source = pickle.loads(pickle.dumps(data.inputs[0]))
+        assert_same_array(read_forwards(source, Fitting(), start=4), IMAGES[4:])
+        assert data.ids[2] == f"{source.path}:2"
 
 
 def test_floats_are_not_quantised(opened):
@@ -200,9 +200,9 @@ def test_files_of_several_splits_keep_their_labels_and_a_broken_one_fails_alone(
     np.save(tmp_path / "c.npy", IMAGES / 255)
     broken, good, floats, *_ = open_dataset(tmp_path).inputs
     assert_same_array(read_forwards(good, Fitting()), IMAGES)
-    for one, message in (broken, "a.npy: is damaged"), (floats, "c.npy: holds float64"):
+    for source, message in (broken, "a.npy: is damaged"), (floats, "c.npy: holds float64"):
         with pytest.raises(PylatentError, match=message):
-            read_forwards(one, Fitting())
+            read_forwards(source, Fitting())
 
 
 @pytest.mark.parametrize("labels", ["labels.npy", "digits_labels.npy"])

@@ -110,7 +110,7 @@ def test_no_two_threads_parse_a_header_at_once(tmp_path, monkeypatch):
     notes = np.array([(1, 2.5)], [("步", "i2"), ("é", "f4")])  # which takes version 3 of the format
     with pytest.warns(UserWarning, match="format 3.0"):
         np.savez(tmp_path / "a.npz", obs=np.zeros((3, 5, 7, 3), np.uint8), notes=notes)
-    (one,) = open_dataset(tmp_path).inputs
-    found = one.side_arrays()["notes"]
+    (episode,) = open_dataset(tmp_path).inputs
+    found = episode.side_arrays()["notes"]
     assert (found.dtype, found.tolist()) == (notes.dtype, [(1, 2.5)])
     assert set(locked) == {True}

@@ -138,7 +138,7 @@ def test_cifar_is_torchvisions_packed_or_not(tmp_path, classes, protocol):
 def test_batches_are_unpickled_for_neither_opening_nor_each_read(tmp_path, monkeypatch):
     write_files(tmp_path, cifar_files())
     reads, read = [], cifar._Batch.read
-    monkeypatch.setattr(cifar._Batch, "read", lambda one: reads.append(one.path) or read(one))
+    monkeypatch.setattr(cifar._Batch, "read", lambda batch: reads.append(batch.path) or read(batch))
     data = open_dataset(tmp_path)
     assert reads == ["cifar-10-batches-py/batches.meta"]
     data[::2], reads.clear()
@@ -163,8 +163,8 @@ def test_downsampled_imagenet_is_in_numeric_order_and_counts_from_0(tmp_path, fo
         random_images(11, 2, 3, 8, 8),
         np.linspace(1, 1000, 22, dtype=int).reshape(11, 2),
     )
-    for name, some, their_labels in zip(names, images, labels, strict=True):
-        saved = {"data": some.reshape(2, -1), "labels": list(their_labels), "mean": np.ones(192)}
+    for name, frames, their_labels in zip(names, images, labels, strict=True):
+        saved = {"data": frames.reshape(2, -1), "labels": list(their_labels), "mean": np.ones(192)}
         if form == "npz":
             np.savez(tmp_path / name, **saved)
         elif form == "pickles":

@@ -51,18 +51,18 @@ def test_frames_labels_ids_and_splits(tmp_path, name, set_threads):
     frames = np.concatenate([FRAMES[::-1], FRAMES])
     for rows in slice(None), [13, 2, 9, 2], 5:
         assert_same_array(data[rows], frames[rows])
-    one = pickle.loads(pickle.dumps(open_dataset(tmp_path).inputs[0]))
-    assert_same_array(read_forwards(one, Fitting(), start=2), FRAMES[2:])
-    assert one.columns(np.arange(1, 5))["labels"].tolist() == LABELS[1:5]
+    shard = pickle.loads(pickle.dumps(open_dataset(tmp_path).inputs[0]))
+    assert_same_array(read_forwards(shard, Fitting(), start=2), FRAMES[2:])
+    assert shard.columns(np.arange(1, 5))["labels"].tolist() == LABELS[1:5]
 
 
 @pytest.mark.parametrize("name", SHARDS)
 def test_a_broken_image_costs_only_its_row(tmp_path, name):
     write(tmp_path / name.format("a"), SHARDS[name]([*FILES[:4], FILES[4][:-60], *FILES[5:]]))
     data = open_dataset(tmp_path, size=(10, 12))
-    for some, rows, row in (data, range(7), 4), (data.subset([1, 4, 6]), [1, 4, 6], 1):
+    for chosen, rows, row in (data, range(7), 4), (data.subset([1, 4, 6]), [1, 4, 6], 1):
         bad = {}
-        frames = read_forwards(some.inputs[0], data.fitting, errors=bad)
+        frames = read_forwards(chosen.inputs[0], data.fitting, errors=bad)
         assert_same_array(frames, np.stack([FRAMES[n] for n in rows if n != 4]))
         assert list(bad) == [row]
         assert bad[row].startswith(f"{tmp_path}/{data.ids[4]}: is damaged")

@@ -16,8 +16,8 @@ from ....io import archives
 from ....io.archives import Location, MemberReader
 from ....io.files import File, Stamp
 from ...encoded import EncodedInput
-from ...listing.files import Listing, is_in_litter, name_of
-from ...listing.numbered import is_shard
+from ...listing.files import Listing, is_hidden_member, name_of
+from ...listing.numbered import has_shard_name
 from ...listing.splits import split_in_name
 from ...options import Options
 from .archive_index import ArchiveIndex, index_archive
@@ -48,7 +48,7 @@ class ImageArchive(EncodedInput):
             return index_archive(self.file.path, self.path, self.options, self._why_left_out)
 
     def _why_left_out(self, member: str) -> str | None:
-        if is_in_litter(member):
+        if is_hidden_member(member):
             return accounting.HIDDEN
         if member in self._unpacked:
             return accounting.COPY
@@ -56,14 +56,14 @@ class ImageArchive(EncodedInput):
 
     @property
     def folders(self) -> list[str]:
-        """The folder that each of `index.homes` stands for, below the archive's own."""
-        return self.as_unpacked([folder for folder, _ in self.index.homes])
+        """The folder that each of `index.folders` stands for, below the archive's own."""
+        return self.as_unpacked([folder for folder, _ in self.index.folders])
 
     def as_unpacked(self, folders: list[str]) -> list[str]:
         """Return its folders as they would be if the archives in it were unpacked."""
         own = archives.without_suffix(name_of(self.path))
         # A shard's name is no folder, inside it either. But `7.zip` may hold the class `7/`.
-        is_counted = is_shard(own) and len(own) > 2 and self.options.folders is None
+        is_counted = has_shard_name(own) and len(own) > 2 and self.options.folders is None
         return [_as_unpacked(folder, own if is_counted else "") for folder in folders]
 
     @cached_property
@@ -88,7 +88,7 @@ class ImageArchive(EncodedInput):
 
     @property
     def unpacked_bytes(self) -> int:
-        outermost = (parents[0] for _, parents in self.index.homes if parents)
+        outermost = (parents[0] for _, parents in self.index.folders if parents)
         return max([super().unpacked_bytes, *(place.offset + place.size for place in outermost)])
 
     def names(self, rows: Int64s) -> list[str]:
@@ -130,7 +130,7 @@ class ImageArchive(EncodedInput):
         def read(row: int) -> bytes:
             number = int(self._numbers[row])
             location = Location(*index.locations[number].tolist())
-            _, parents = index.homes[index.home_numbers[number]]
+            _, parents = index.folders[index.folder_numbers[number]]
             if not location.size:
                 if number in index.repeats:
                     raise BadImage("has the name of an earlier member. Rename one of the two.")
@@ -143,7 +143,7 @@ class ImageArchive(EncodedInput):
                 # A zip's members and nested archives are packed one by one, so the rest are valid.
                 if is_from_system(error) or not (parents or location.packed_size):
                     raise
-                raise BadImage(archives.damage(error)) from None
+                raise BadImage(archives.damage_message(error)) from None
 
         return read
 
@@ -153,7 +153,7 @@ def _as_unpacked(folder: str, archive: str) -> str:
     for part in folder.split("/"):
         if archives.is_archive(part):
             archive = archives.without_suffix(part)
-            parts.append("" if is_shard(archive) else archive)
+            parts.append("" if has_shard_name(archive) else archive)
         elif part != archive:
             parts.append(part)
         else:

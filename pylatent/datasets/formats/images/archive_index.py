@@ -16,7 +16,7 @@ from ....errors import Ambiguous, PylatentError
 from ....images.decode import MAX_FILE_BYTES
 from ....io import archives
 from ....io.archives import NOWHERE, Member, Parents
-from ....io.compression import open_unpacked
+from ....io.compression import open_decompressed
 from ...listing import kinds
 from ...listing.files import find_empty_folders, folder_of
 from ...options import Options
@@ -35,8 +35,10 @@ class ArchiveIndex(NamedTuple):
     keys: list[str]
     locations: Int64s  # (rows, 5), as `archives.Location`
     labels: Int64s  # from members such as `.cls`
-    homes: list[tuple[str, Parents]]  # each distinct folder, and the archives that it is nested in
-    home_numbers: Int64s  # each row's index in `homes`
+    folders: list[
+        tuple[str, Parents]
+    ]  # each distinct folder, and the archives that it is nested in
+    folder_numbers: Int64s  # each row's index in `folders`
     problems: dict[str, str]  # by key
     repeats: frozenset[int]  # the rows whose member has the name of an earlier one
     unread: Tally
@@ -54,7 +56,7 @@ class ArchiveIndex(NamedTuple):
 def index_archive(file: Path, path: str, options: Options, reason: SkipReason) -> ArchiveIndex:
     """Index the archive in `file`, whose path in the source is `path`."""
     indexer = _Indexer(file, path, options, reason)
-    with open_unpacked(file) as opened:
+    with open_decompressed(file) as opened:
         for member, stream in archives.walk(opened, lambda member, _: not reason(member.path)):
             indexer.add(member, stream)
     return indexer.index()
@@ -106,7 +108,7 @@ class _Indexer:
         elif kind not in (kinds.IMAGE, kinds.ARCHIVE, kinds.UNREAD_ARCHIVE):
             self._others += [path] if has_samples else []
             self._ignore(kind, path)
-            if kind in kinds.DATA and not kinds.is_table_of_notes(path):
+            if kind in kinds.DATA and not kinds.is_metadata_table(path):
                 self._data_kinds[path] = kind
         elif path in self._members:
             self._repeats[path] += 1
@@ -135,8 +137,8 @@ class _Indexer:
             raise Ambiguous(f"{self._file}: {error}") from None
         by_path = {sample.path: sample for sample in samples + self._loose_rows}
         rows, repeats = list[Sample](), list[int]()
-        locations, home_numbers, problems = [], [], {}
-        homes: dict[tuple[str, Parents], int] = {}
+        locations, folder_numbers, problems = [], [], {}
+        folders: dict[tuple[str, Parents], int] = {}
         for path, member in self._members.items():
             if (sample := by_path.get(path)) is None:
                 continue
@@ -146,16 +148,16 @@ class _Indexer:
             repeats += range(len(rows) + 1, len(rows) + 1 + copies)
             rows += [sample] * (1 + copies)
             locations += [NOWHERE if problem else member.location, *[NOWHERE] * copies]
-            home = homes.setdefault((folder_of(path), member.parents), len(homes))
-            home_numbers += [home] * (1 + copies)
+            number = folders.setdefault((folder_of(path), member.parents), len(folders))
+            folder_numbers += [number] * (1 + copies)
         excluded = "\0".join(self._excluded).encode(errors="surrogateescape")
         keys = {key_of(path) for path in by_path} if self._data_kinds else set()
         return ArchiveIndex(
             keys=[sample.key for sample in rows],
             locations=np.array(locations, np.int64).reshape(-1, len(NOWHERE)),
             labels=np.array([sample.label for sample in rows], np.int64),
-            homes=list(homes),
-            home_numbers=np.array(home_numbers, np.int64),
+            folders=list(folders),
+            folder_numbers=np.array(folder_numbers, np.int64),
             problems=problems,
             repeats=frozenset(repeats),
             unread=self._unread,

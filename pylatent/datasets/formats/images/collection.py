@@ -20,9 +20,9 @@ from ...dataset import Dataset
 from ...format import Format, by_suffix
 from ...gather import InputTable
 from ...input import Input
-from ...listing.files import Listing, folder_of, in_source_order, joined, name_of
-from ...listing.numbered import is_shard
-from ...listing.splits import by_split, choose, chosen_splits, split_in_name
+from ...listing.files import Listing, folder_of, join_path, merge_sorted, name_of
+from ...listing.numbered import has_shard_name
+from ...listing.splits import by_split, resolve_splits, select_splits, split_in_name
 from ...options import Options
 from .archive import ImageArchive
 from .celeba import CelebA, stem_of
@@ -55,9 +55,9 @@ def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
     labels = ImageLabels(listing, loose, list(packed.values()), celeba, options)
     dtd_splits = {} if celeba.partitions else read_dtd_splits(listing, loose)
     absent = [*_absent(listing, celeba, loose, labels.read), *listing.broken_links]
-    paths = in_source_order(paths, absent + [p for some in dtd_splits.values() for p in some])
+    paths = merge_sorted(paths, absent + [p for listed in dtd_splits.values() for p in listed])
     if dtd_splits:
-        splits, chosen = dtd_splits, choose(listing.source, paths, dtd_splits, options.split)
+        splits, chosen = dtd_splits, select_splits(listing.source, paths, dtd_splits, options.split)
     else:
         splits, chosen = _choose(listing, paths, packed, labels, options.split)
     for archive in packed.values():
@@ -101,7 +101,7 @@ def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
 def _absent(
     listing: Listing, celeba: CelebA, loose: list[str], packed: Iterable[ImageArchive]
 ) -> list[str]:
-    """Return where the images would lie that CelebA's lists name and the source lacks."""
+    """Return the expected paths of the images that CelebA lists and the source lacks."""
     if not celeba.names:
         return []
     present = {*map(stem_of, loose), *(stem_of(key) for x in packed for key in x.index.keys)}
@@ -112,7 +112,7 @@ def _absent(
         for stem, name in celeba.names.items()
         if stem not in present
     )
-    paths = (joined(folder_of(like), name) for name in names)
+    paths = (join_path(folder_of(like), name) for name in names)
     return [path for path in paths if not listing.excludes(path)]
 
 
@@ -123,7 +123,7 @@ def _choose(
     labels: ImageLabels,
     split: str | None,
 ) -> tuple[dict[str, list[str]], list[str]]:
-    """Return the splits and the chosen paths. An archive of several splits is told its rows."""
+    """Return the splits and the chosen paths. Set `chosen` in archives of several splits."""
     rows = {path: labels.splits_in(archive) for path, archive in packed.items()}
     splits: dict[str, list[str]] = {}
     unknown = []  # what cannot be read may hold any split, so it fails whichever is chosen
@@ -136,7 +136,7 @@ def _choose(
             unknown.append(path)
     if split is None:
         return splits, paths
-    wanted = chosen_splits(listing.source, by_split(unknown) | splits, split)
+    wanted = resolve_splits(listing.source, by_split(unknown) | splits, split)
     for path, names_in in rows.items():
         if len(set(names_in)) > 1:
             each = [np.flatnonzero(np.array(names_in, object) == name) for name in wanted]
@@ -171,7 +171,7 @@ def _notes(labels: ImageLabels) -> Iterable[str]:
     cases = Counter(map(str.casefold, labels.classes))
     if twins := [name for name in labels.classes if cases[name.casefold()] > 1]:
         yield f"These are separate classes, though they differ only in case: {some_of(twins)}."
-    named = [x.path for x in labels.read if not is_shard(x.path) and not any(x.folders)]
+    named = [x.path for x in labels.read if not has_shard_name(x.path) and not any(x.folders)]
     if len(named := [p for p in named if not split_in_name(p)]) > 1 and not labels.columns:
         yield (
             f"The names of {named[0]} and {named[1]} are not taken for classes. If they are "

@@ -89,12 +89,12 @@ def _are_splits(tops: dict[str, _Tree]) -> bool:
         return True
     if distinct > 1 and len(named) >= len(others):
         return True
-    alike = [name for name in others if inside & _tops(tops[name])]
+    similar = [name for name in others if inside & _tops(tops[name])]
     are_flat = not any(_tops(tops[name]) for name in others)
     if distinct > 1 and inside and are_flat:
         return True
-    if (len(inside) > 1 and (alike or are_flat)) or inside & set(others):
-        pair = f"{min(named)} and {(alike or others)[0]}"
+    if (len(inside) > 1 and (similar or are_flat)) or inside & set(others):
+        pair = f"{min(named)} and {(similar or others)[0]}"
         raise _ambiguous(f"{pair} may be splits or classes", "split/class")
     return False
 
@@ -130,7 +130,7 @@ def _classes_in_splits(tops: dict[str, _Tree]) -> _Tree:
 def _strip_wrappers(tree: _Tree) -> _Tree:
     while len(tops := _tops(tree)) == 1:
         deeper = _descend(tree)
-        is_bare = len(deeper) == len(tree)  # no image lies directly in it
+        is_bare = len(deeper) == len(tree)  # no image is directly in it
         is_wrapper = is_bare or len(_tops(deeper)) > 1 or _exact_splits(deeper)
         if _is_exact_split(min(tops)) or not is_wrapper:
             break

@@ -10,8 +10,8 @@ from ....common.rows import Arrays
 from ....errors import Ambiguous, PylatentError
 from ....io import archives
 from ...input import CLASS_COLUMN, Column
-from ...listing.files import Listing, folder_of, joined, name_of
-from ...listing.numbered import is_shard
+from ...listing.files import Listing, folder_of, join_path, name_of
+from ...listing.numbered import has_shard_name
 from ...listing.splits import by_split, split_in_name, split_of_folder
 from ...options import Options
 from .archive import ImageArchive
@@ -44,16 +44,21 @@ class ImageLabels:
         self.has_label_members = any(archive.index.has_labels for archive in self.read)
         if options.label_key and not self.has_label_members:
             raise Ambiguous(f"{listing.source}: has no {options.label_key}. Check `label_key`.")
-        # Each archive's folders in the source, by `index.homes`; a shard not read has one for all.
-        self._homes = {archive.path: _homes_of(archive, archive in self.read) for archive in packed}
+        # Each archive's folders in the source, by `index.folders`; a shard not read has one for all.
+        self._archive_folders = {
+            archive.path: _folders_in_source(archive, archive in self.read) for archive in packed
+        }
         self._unsharded = _without_shard_folders(listing, loose)
-        folders = {*self._unsharded.values(), *(f for some in self._homes.values() for f in some)}
+        folders = {
+            *self._unsharded.values(),
+            *(f for group in self._archive_folders.values() for f in group),
+        }
         known = (
-            self._homes[archive.path]
+            self._archive_folders[archive.path]
             for archive in packed
             if archive.is_flat or archive in self.read
         )
-        self._all_folders = {*self._unsharded.values(), *(f for some in known for f in some)}
+        self._all_folders = {*self._unsharded.values(), *(f for group in known for f in group)}
         empty = set(_empty_folders(listing, self.read))
         try:
             self._folders = found = read_folders(folders, empty, options.folders)
@@ -124,11 +129,11 @@ class ImageLabels:
         return columns
 
     def _rows(self, archive: ImageArchive) -> list[tuple[str, str]]:
-        homes = self._homes[archive.path]
-        if len(homes) == 1 and not (self._celeba.names and archive in self.read):
-            return [(homes[0], "")]
+        folders = self._archive_folders[archive.path]
+        if len(folders) == 1 and not (self._celeba.names and archive in self.read):
+            return [(folders[0], "")]
         index = archive.index
-        return list(zip(map(homes.__getitem__, index.home_numbers), index.keys, strict=True))
+        return list(zip(map(folders.__getitem__, index.folder_numbers), index.keys, strict=True))
 
     def _split(self, folder: str, name: str) -> str | None:
         partitions = self._celeba.partitions
@@ -148,7 +153,7 @@ def _read_archives(
     shards = {
         archive.path: archive
         for archive in packed
-        if len(packed) > _MOST_READ or is_shard(archive.path)
+        if len(packed) > _MOST_READ or has_shard_name(archive.path)
     }
     groups = [list(shards), list(shards)[::-1], *by_split(shards).values()]
     samples = {
@@ -186,22 +191,22 @@ def _valid(packed: Iterable[ImageArchive], most: int | None = None) -> list[Imag
     return found
 
 
-def _homes_of(archive: ImageArchive, is_read: bool) -> list[str]:
+def _folders_in_source(archive: ImageArchive, is_read: bool) -> list[str]:
     inner = archive.folders if is_read and not archive.is_flat else [""]
-    home = _home_of(archive.path, inner)
-    return [joined(home, folder) for folder in inner]
+    parent = _unpack_folder(archive.path, inner)
+    return [join_path(parent, folder) for folder in inner]
 
 
-def _home_of(archive: str, inner: list[str]) -> str:
+def _unpack_folder(archive: str, inner: list[str]) -> str:
     """Return the folder that an archive would be unpacked in, given the folders that it holds."""
-    home, name = folder_of(archive), archives.without_suffix(name_of(archive))
+    parent, name = folder_of(archive), archives.without_suffix(name_of(archive))
     if _WORDNET_ID.fullmatch(name):
-        return joined(home, name)
+        return join_path(parent, name)
     if not any(inner) or any(
-        split_of_folder(part) for f in (home, *inner) for part in f.split("/")
+        split_of_folder(part) for f in (parent, *inner) for part in f.split("/")
     ):
-        return home
-    return joined(home, _split_by_name(name) or "")
+        return parent
+    return join_path(parent, _split_by_name(name) or "")
 
 
 def _split_by_name(archive: str) -> str | None:
@@ -215,20 +220,22 @@ def _empty_folders(listing: Listing, packed: Iterable[ImageArchive]) -> Iterator
     # A broken link with no suffix most likely stands for a folder.
     yield from (path for path in listing.broken_links if "." not in name_of(path))
     yield from (
-        _home_of(path, [])
+        _unpack_folder(path, [])
         for path, why in listing.reasons.items()
         if why == NO_IMAGES and _WORDNET_ID.match(name_of(path))
     )
     for archive in packed:
-        home = _home_of(archive.path, archive.folders)
-        yield from (joined(home, f) for f in archive.as_unpacked(archive.index.empty_folders) if f)
+        parent = _unpack_folder(archive.path, archive.folders)
+        yield from (
+            join_path(parent, f) for f in archive.as_unpacked(archive.index.empty_folders) if f
+        )
 
 
 def _without_shard_folders(listing: Listing, loose: list[str]) -> dict[str, str]:
     """Map each folder of images to itself, or to its parent if it only keeps folders small."""
     examples = {folder_of(path): name_of(path) for path in loose}
     numbered = {folder for folder in examples if re.fullmatch(r"\d{5,}", name_of(folder))}
-    notes = set(listing.ending_in("_stats.json", ".parquet")) if numbered else set()
+    notes = set(listing.with_suffix("_stats.json", ".parquet")) if numbered else set()
 
     def is_img2dataset(folder: str) -> bool:
         has_notes = not notes.isdisjoint([f"{folder}_stats.json", f"{folder}.parquet"])

@@ -86,9 +86,9 @@ class ImageFiles(Input):
             versions[row] = stamp, _hash(data)
             return data
 
-        for some, images in read_images(read_row, rows):
-            found = [versions.get(row) for row in some.tolist()]
-            yield Chunk(some, Encoded(images, self._pixel_range), versions=found)
+        for chunk_rows, images in read_images(read_row, rows):
+            found = [versions.get(row) for row in chunk_rows.tolist()]
+            yield Chunk(chunk_rows, Encoded(images, self._pixel_range), versions=found)
 
     def _read_file(self, row: int) -> tuple[bytes, Stamp]:
         """Read a file in few system calls, since each gives up the GIL."""
