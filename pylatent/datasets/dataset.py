@@ -75,7 +75,8 @@ class Dataset:
     @property
     def ids(self) -> Sequence[str]:
         """Each row's id, made when it is asked for."""
-        return LazyIds(np.array([0, len(self)]), lambda _, n: self.table.ids(self._in_table(n)))
+        ids = LazyIds(self.table.starts, lambda n, rows: self.table.inputs[n].ids(rows))
+        return LazyIds(np.array([0, len(self)]), lambda _, rows: ids[self._in_table(rows)])
 
     @cached_property
     def columns(self) -> Arrays:

@@ -1,20 +1,24 @@
 """Reading and decoding rows in any order, from inputs that are best read forwards."""
 
 import threading
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
 from ..common.rows import Arrays, Int64s, Kind, by_owner, row_id
 from ..common.threads import parallel_map
-from ..errors import PylatentError
+from ..errors import Ambiguous, PylatentError
 from ..images.batch import Encoded, decode_batch, interleaved, other_shape
 from ..images.fit import Fitting, Frames
+from ..images.pixels import maybe_a_mask
 from .cache import Cache
 from .input import Chunk, Column, Input
+
+T = TypeVar("T", bound=Input)
 
 
 class Fitted(NamedTuple):
@@ -63,6 +67,23 @@ def read_frames(
             yield frames
 
 
+def refuse_masks(inputs: Iterable[T], find_masks: Callable[[T], Iterable[bool | None]]) -> None:
+    """Raise if the sampled pixels are all 0 and 1. One mask among photos is no such sign.
+
+    `find_masks` gives, for each sample of an input, whether it is a mask, or None if that is open.
+    """
+    masks = []
+    for source in inputs:
+        with suppress(PylatentError):  # it fails when it is read
+            for is_mask in find_masks(source):
+                if is_mask is False:
+                    return
+                if is_mask:
+                    masks.append(source)
+    if masks:
+        raise Ambiguous(f"{masks[0].file}: {maybe_a_mask()}")
+
+
 class InputTable:
     """A source's inputs laid end to end, so that each row has one number."""
 
@@ -79,13 +100,6 @@ class InputTable:
     def by_input(self, numbers: Int64s) -> list[tuple[Input, Int64s, Int64s]]:
         """Group rows by their input: that input, their positions, and their numbers in it."""
         return [(self.inputs[n], at, rows) for n, at, rows in by_owner(numbers, self.starts)]
-
-    def ids(self, numbers: Int64s) -> list[str]:
-        """Return those rows' ids."""
-        ids = np.empty(len(numbers), object)
-        for source, positions, rows in self.by_input(numbers):
-            ids[positions] = source.ids(rows)
-        return list(ids)
 
     def columns(self, names: Mapping[str, Column]) -> Arrays:
         """Return every row of the dataset's columns, which are read once."""

@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,12 +14,12 @@ from ...common.rows import Arrays, Int64s, grouped
 from ...errors import Ambiguous, PylatentError
 from ...images.batch import interleaved
 from ...images.fit import Frames
-from ...images.pixels import Pixels, as_nhwc, find_layout, maybe_a_mask
+from ...images.pixels import Pixels, as_nhwc, find_layout
 from ...io.files import File
 from ..cache import Cache
 from ..dataset import Dataset
 from ..format import choose_files
-from ..gather import InputTable
+from ..gather import InputTable, refuse_masks
 from ..input import Chunk, Column, Input, Read
 from ..listing.files import Listing
 from ..listing.splits import by_split
@@ -44,7 +44,7 @@ class _Header(NamedTuple):
 class ArrayInput(Input):
     """A file with an array of pixels. A format says where that array and its labels are."""
 
-    # Set while the source is opened, so that all its inputs agree.
+    # Set by the format or by `infer_dataset`, so that all of a source's inputs agree.
     label_columns: Mapping[str, Column] = {}
     classes: Sequence[str] = ()
     first: _Header | None = None  # of the first valid file
@@ -125,7 +125,7 @@ class ArrayInput(Input):
 
     @contextmanager
     def _range_reader(self, peek: bool = False) -> Iterator[ReadRange]:
-        """Read the stored values as NHWC."""
+        """Open the stored values for reading ranges of rows, as NHWC."""
         array, axes, *_ = self.header
         if "N" not in axes:
             image = as_nhwc(array.whole(), axes)
@@ -167,12 +167,8 @@ class ArrayInput(Input):
                 f"holds {array.dtype.name}, but other files hold {first.array.dtype.name}. "
                 "Save them alike, or read them separately."
             )
-        if (
-            first
-            and pixels.dtype == np.uint8
-            and pixels.white < 255
-            and shape[1:] != first.shape[1:]
-        ):
+        is_mask = pixels.dtype == np.uint8 and pixels.white < 255
+        if first and is_mask and shape[1:] != first.shape[1:]:
             raise self.file.error("its masks differ in size from other files'. Read it separately.")
         return _Header(array, axes, shape, pixels)
 
@@ -182,7 +178,7 @@ class ArrayInput(Input):
 
     @cached_property
     def _looks_like_masks(self) -> bool | None:
-        """None if it is all black. It reads only until a pixel is over 1, as most are."""
+        """Whether its brightest pixel is 1; None if all are black. It stops at the first over 1."""
         pixels, start, step, brightest = self.header.pixels, 0, 4, 0.0
         if not pixels.is_assumed:
             return False
@@ -211,15 +207,6 @@ class ArrayInput(Input):
             }
 
 
-def uint8_dataset(
-    source: Path, inputs: Sequence[ArrayInput], splits: Sequence[str], columns: Mapping[str, Column]
-) -> Dataset:
-    """Return the dataset of a format that says what its files hold, without reading any."""
-    for array in inputs:
-        array.label_columns = columns
-    return Dataset(source, InputTable(inputs), splits=splits, label_columns=columns)
-
-
 def infer_dataset(
     source: Path | None,
     inputs: Sequence[ArrayInput],
@@ -235,7 +222,8 @@ def infer_dataset(
     if doubts and not valid:
         raise doubts[0]
     first = (valid or inputs)[0].header  # if none is valid, this raises the first one's error
-    _refuse_masks([*valid, *inputs[:: -(-len(inputs) // _FILES_SAMPLED)]])
+    sample = [*valid, *inputs[:: -(-len(inputs) // _FILES_SAMPLED)]]
+    refuse_masks(sample, lambda array: [array._looks_like_masks])
     classes: Sequence[str] = ()
     for array in valid if columns is None else ():
         with array.file.wrap_errors():
@@ -261,7 +249,7 @@ def infer_dataset(
 
 
 def _first_valid(inputs: Sequence[ArrayInput], doubts: list[Ambiguous]) -> ArrayInput | None:
-    """Give up after a few that are ambiguous, since the rest will be too."""
+    """Return the first that opens. Give up after a few ambiguous ones, as the rest will be too."""
     before = len(doubts)
     for array in inputs:
         try:
@@ -274,15 +262,3 @@ def _first_valid(inputs: Sequence[ArrayInput], doubts: list[Ambiguous]) -> Array
         except PylatentError:  # it fails when it is read
             continue
     return None
-
-
-def _refuse_masks(inputs: Sequence[ArrayInput]) -> None:
-    """Raise if the pixels are all 0 and 1. One dark file among others is no such sign."""
-    masks = []
-    for array in inputs:
-        with suppress(PylatentError):  # it fails when it is read
-            if array._looks_like_masks is False:
-                return
-            masks += [array] if array._looks_like_masks else []
-    if masks:
-        raise Ambiguous(f"{masks[0].file}: {maybe_a_mask()}")

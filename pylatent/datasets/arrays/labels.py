@@ -1,14 +1,13 @@
 """Finding an array's labels, and bringing them to the columns of their dataset."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from ...common.rows import Array, Arrays
 from ...errors import Ambiguous
 from ..input import CLASS_COLUMN, Column
-from ..options import Options
 
 _FRAME_WORD = re.compile(r"(?<![a-z])(images?|imgs?|frames|data|x)(?![a-z])", re.IGNORECASE)
 _LABEL_WORDS = ("labels", "label", "y", "targets", "target")
@@ -24,34 +23,6 @@ def label_names(frames: str, alone: bool) -> set[str]:
     paired |= {f"{frames.lower()}{joint}labels" for joint in "_-"}
     plain = {folder + slash + word for word in _LABEL_WORDS if alone}
     return (paired | plain) - {frames.lower()}
-
-
-def choose_arrays(shapes: Mapping[str, Sequence[int]], options: Options) -> tuple[str, str | None]:
-    """Return the names of the frames and of their labels, among the arrays of one file."""
-
-    def listed(names: Iterable[str]) -> str:
-        return ", ".join(f"{name} {tuple(shapes[name])}" for name in list(names)[:8])
-
-    if not shapes:
-        raise Ambiguous("holds no plain array or tensor. Save the images as one.")
-    for option, name in ("`key`", options.key), ("`label_key`", options.label_key):
-        if name is not None and name not in shapes:
-            raise Ambiguous(f"has no array {name!r}, but {listed(shapes)}. Check {option}.")
-    ranks = [len(options.layout)] if options.layout else [3, 4]
-    candidates = [name for name, shape in shapes.items() if len(shape) in ranks]
-    if options.key is None and len(candidates) != 1:
-        raise Ambiguous(
-            f"holds {listed(candidates or shapes)}. Say which array has the images with `key`."
-            if candidates
-            else f"holds {listed(shapes)}, but images are {options.layout or '(N, H, W, C)'}. "
-            "Check `layout`, or move the file out of the source."
-        )
-    frames = options.key or candidates[0]
-    usual = label_names(frames, True)
-    labels = [options.label_key] if options.label_key else [n for n in shapes if n.lower() in usual]
-    if len(labels) > 1:
-        raise Ambiguous(f"holds {listed(labels)}. Say which has the labels with `label_key`.")
-    return frames, labels[0] if labels else None
 
 
 def _flat(values: Array) -> Array:

@@ -6,13 +6,15 @@ import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 import numpy.typing as npt
 
 from ...common.rows import Array
+from ...io.compression import open_decompressed
 
 ReadRange = Callable[[int, int], Array]
 
@@ -53,7 +55,11 @@ class StoredArray(ABC):
 
     def reader(self, axis: int) -> AbstractContextManager[ReadRange]:
         """Open it for reading ranges along an axis, forwards only."""
-        return nullcontext(_slicer(self.whole(), axis))
+        return self._loaded_reader(axis)
+
+    def _loaded_reader(self, axis: int) -> AbstractContextManager[ReadRange]:
+        array, before = self.whole(), (slice(None),) * axis
+        return nullcontext(lambda start, stop: array[(*before, slice(start, stop))])
 
     def peek(self, axis: int) -> AbstractContextManager[ReadRange]:
         """Open it like `reader`, when only the first rows may be wanted."""
@@ -66,10 +72,6 @@ class StoredArray(ABC):
     def unfilled(self) -> ValueError:
         """Return the error for a header that declares more data than there is."""
         return ValueError(f"it declares the shape {self.shape}, which its data does not fill")
-
-
-def _slicer(array: Array, axis: int) -> ReadRange:
-    return lambda start, stop: array[(slice(None),) * axis + (slice(start, stop),)]
 
 
 class HeldArray(StoredArray):
@@ -168,17 +170,36 @@ class FileArray(StoredArray):
         return np.ndarray(self.shape, self.dtype, pages, self._offset, self._strides)
 
 
-def read_forwards(
-    stream: IO[bytes], offset: int, shape: Sequence[int], dtype: np.dtype[Any]
-) -> ReadRange:
-    """Return a reader of a row-major array in a stream. The last row checks its checksum."""
-    row_bytes = math.prod(shape[1:]) * dtype.itemsize
+class StreamedArray(StoredArray):
+    """A row-major array in a compressed file. Reading its last row checks the file's checksum."""
 
-    def read(start: int, stop: int) -> Array:
-        if start == stop and (stop < shape[0] or stream.tell() > offset + stop * row_bytes):
-            return np.empty((0, *shape[1:]), dtype)
+    def __init__(self, file: Path, offset: int, shape: Sequence[int], dtype: npt.DTypeLike) -> None:
+        super().__init__(shape, dtype)
+        self._file, self._offset = file, offset
+
+    def _open(self) -> AbstractContextManager[IO[bytes]]:
+        return open_decompressed(self._file)
+
+    def _load(self) -> Array:
+        with self._open() as stream:
+            return self._read(stream, 0, self.shape[0])
+
+    def reader(self, axis: int) -> AbstractContextManager[ReadRange]:
+        return super().reader(axis) if axis else self._row_reader()
+
+    @contextmanager
+    def _row_reader(self) -> Iterator[ReadRange]:
+        with self._open() as stream:
+            yield partial(self._read, stream)
+
+    def _read(self, stream: IO[bytes], start: int, stop: int) -> Array:
+        rows, *row_shape = self.shape
+        row_bytes = math.prod(row_shape) * self.dtype.itemsize
+        position = self._offset + start * row_bytes
+        if start == stop and (stop < rows or stream.tell() > position):
+            return np.empty((0, *row_shape), self.dtype)
         # Not seek(), which turns zipfile's checksum off for stored members.
-        while (gap := offset + start * row_bytes - stream.tell()) > 0:
+        while (gap := position - stream.tell()) > 0:
             if not stream.read(min(gap, _SKIP_BYTES)):
                 raise ValueError("it is cut short")
         if gap < 0:
@@ -186,8 +207,6 @@ def read_forwards(
         data = stream.read(size := (stop - start) * row_bytes)
         if len(data) < size:
             raise ValueError("it is cut short")
-        if stop == shape[0] and stream.read(1):
-            raise ValueError(f"it holds more than the shape {tuple(shape)} that it declares")
-        return np.frombuffer(data, dtype).reshape(stop - start, *shape[1:])
-
-    return read
+        if stop == rows and stream.read(1):
+            raise ValueError(f"it holds more than the shape {self.shape} that it declares")
+        return np.frombuffer(data, self.dtype).reshape(stop - start, *row_shape)

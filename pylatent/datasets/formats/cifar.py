@@ -5,8 +5,7 @@ import math
 import re
 import tarfile
 import zipfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -21,13 +20,14 @@ from ...images.pixels import BYTES
 from ...io.compression import open_decompressed
 from ...io.files import File
 from ...io.pickles import plain, read_dict
-from ..arrays.input import ArrayInput, uint8_dataset
+from ..arrays.input import ArrayInput
 from ..arrays.storage import MAX_LOADED_BYTES, LoadedArray, StoredArray
 from ..dataset import Dataset
 from ..format import Format
+from ..gather import InputTable
 from ..input import Column
-from ..listing.files import Listing, folder_of, join_path, name_of
-from ..listing.splits import by_split, select_splits, split_in_name
+from ..listing.files import Listing, folder_of, group_paths, join_path, name_of
+from ..listing.splits import select_splits, split_in_name
 from ..options import Options
 from . import npz
 
@@ -47,6 +47,10 @@ class _Family:
     names_key: str = ""
     first_label: int = 0
     training_batches: int = 0  # if they are numbered
+
+    @property
+    def columns(self) -> dict[str, Column]:
+        return dict.fromkeys(self.labels, Column("int64"))
 
     def find(self, listing: Listing, options: Options) -> list[str]:
         named = re.compile(f"(?:^|/)(?:{self.batch}|{self.archive})$", re.IGNORECASE)
@@ -68,12 +72,10 @@ class _Family:
                 f"{listing.source}: holds a batch twice ({', '.join(twice[:3])}). "
                 "Name the folder of one copy."
             )
-        splits = by_split(batches, lambda path: split_in_name(name_of(path)) or "train")
-        inputs = [
-            files[path] for path in select_splits(listing.source, batches, splits, options.split)
-        ]
-        columns = {name: Column("int64") for name in self.labels}
-        dataset = uint8_dataset(listing.source, inputs, list(splits), columns)
+        splits = group_paths(batches, lambda path: split_in_name(name_of(path)) or "train")
+        chosen = select_splits(listing.source, batches, splits, options.split)
+        table = InputTable([files[path] for path in chosen])
+        dataset = Dataset(listing.source, table, splits=list(splits), label_columns=self.columns)
         for meta in (batch for path, batch in files.items() if path not in batches):
             try:
                 with meta.file.wrap_errors():
@@ -93,8 +95,7 @@ class _Family:
         unpacked = set(map(name_of, loose))
         for archive in archives:
             file, before = listing.root / archive, len(files)
-            with File(file).wrap_errors():
-                members = _members(file) if len(loose) < self.files else {}
+            members = _members(file) if len(loose) < self.files else {}
             for member, offset in members.items():
                 name = name_of(member)
                 if re.fullmatch(f"{self.batch}|{self.meta}", name) and name not in unpacked:
@@ -147,13 +148,14 @@ IMAGENET = Format(
 
 def _members(archive: Path) -> dict[str, int]:
     """Return each file in an archive, with its offset if that is a tar."""
-    if archive.suffix.lower() == ".zip":
-        with zipfile.ZipFile(archive) as zipped:
-            return dict.fromkeys(zipped.namelist(), 0)
-    with open_decompressed(archive) as stream, tarfile.open(fileobj=stream, mode="r:") as tar:
-        members = {member.name: member.offset_data for member in tar if member.isfile()}
-        while stream.read(1 << 20):  # gzip's checksum is at the end
-            pass
+    with File(archive).wrap_errors():
+        if archive.suffix.lower() == ".zip":
+            with zipfile.ZipFile(archive) as zipped:
+                return {info.filename: 0 for info in zipped.infolist() if not info.is_dir()}
+        with open_decompressed(archive) as stream, tarfile.open(fileobj=stream, mode="r:") as tar:
+            members = {member.name: member.offset_data for member in tar if member.isfile()}
+            while stream.read(1 << 20):  # gzip's checksum is at the end
+                pass
     return members
 
 
@@ -161,6 +163,7 @@ class _Batch(ArrayInput):
     def __init__(self, family: _Family, file: Path, path: str, member: str = "", offset: int = 0):
         super().__init__(File(file), path, _PLANAR_BYTES)
         self._family, self._member, self._offset = family, member, offset
+        self.label_columns = family.columns
 
     def find_frames(self) -> StoredArray:
         return LoadedArray(self._summary[0], np.uint8, self._load_frames)
@@ -169,40 +172,36 @@ class _Batch(ArrayInput):
         return self._summary[1]
 
     def read(self) -> dict[str, Any]:
-        with self._opened() as stream:
-            if not self.path.lower().endswith(".npz"):
-                return read_dict(stream)
-            with zipfile.ZipFile(io.BytesIO(stream.read())) as archive:
-                members = {name: npz.describe(archive, name) for name in ("data", "labels")}
-                return {name: npz.read_whole(archive, x) for name, x in members.items()}
-
-    @contextmanager
-    def _opened(self) -> Iterator[IO[bytes]]:
         if self.file.path.stat().st_size > MAX_LOADED_BYTES:
             raise self.file.error("is over the limit of 8 GiB for a batch. Split it.")
         if self._member and not self._offset:
             with zipfile.ZipFile(self.file.path) as archive, archive.open(self._member) as stream:
-                yield stream
-        else:
-            with open_decompressed(self.file.path) as stream:
-                stream.seek(self._offset)
-                yield stream
+                return self._parse(stream)
+        with open_decompressed(self.file.path) as stream:
+            stream.seek(self._offset)
+            return self._parse(stream)
+
+    def _parse(self, stream: IO[bytes]) -> dict[str, Any]:
+        if not self.path.lower().endswith(".npz"):
+            return read_dict(stream)
+        with zipfile.ZipFile(io.BytesIO(stream.read())) as archive:
+            members = {name: npz.describe(archive, name) for name in ("data", "labels")}
+            return {name: npz.read_whole(archive, x) for name, x in members.items()}
 
     def _load_frames(self) -> Array:
         return _planes(self.read())
 
     @cached_property
     def _summary(self) -> tuple[tuple[int, ...], Arrays]:
-        """A pickle has no header, so it is read for its shape and labels, and let go."""
+        """Its shape and labels. A pickle has no header, so all of it is read for them."""
         saved, family = self.read(), self._family
         shape = _planes(saved).shape
         if family.labels["labels"] not in saved:
             raise ValueError(f"it has no {family.labels['labels']}")
-        labels = {}
-        for name, key in family.labels.items():
-            labels[name] = (
-                plain(saved[key]).astype(np.int64) if key in saved else np.full(shape[0], -1)
-            )
+        labels = {
+            name: plain(saved[key]).astype(np.int64) if key in saved else np.full(shape[0], -1)
+            for name, key in family.labels.items()
+        }
         if labels["labels"].min(initial=1) < family.first_label:
             raise ValueError(f"its labels do not count from {family.first_label}")
         labels["labels"] -= family.first_label

@@ -2,7 +2,7 @@
 
 import copy
 from contextlib import AbstractContextManager
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -31,8 +31,7 @@ def open_array(images: Any, labels: Any, options: Options) -> Dataset:
     held = _Held(_as_numpy(images), None if labels is None else _as_numpy(labels), options)
     dataset = infer_dataset(None, [held])
     held.columns(np.arange(0))  # a wrong number of labels is best reported now
-    members = {field.name: getattr(dataset, field.name) for field in fields(dataset)}
-    return replace(_HeldDataset(**members), format=NAME)
+    return replace(_HeldDataset(**vars(dataset)), format=NAME)
 
 
 def _as_numpy(values: Any) -> Array:
@@ -91,9 +90,8 @@ class _HeldDataset(Dataset):
         if self.selection is not None or self.memory is not None or not isinstance(held, _Held):
             return super().in_memory()
         with held.file.wrap_errors():
-            whole = Chunk(
-                np.arange(held.rows), held.header.pixels.convert(held.values), self.max_value
-            )
+            pixels = held.header.pixels.convert(held.values)
+        whole = Chunk(np.arange(held.rows), pixels, self.max_value)
         return replace(self, memory=decode_chunk(held, whole, self.fitting).frames)
 
     def fitted_to(self, rule: Fitting) -> Dataset:

@@ -3,23 +3,22 @@
 import dataclasses
 import re
 import struct
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from ...common.accounting import COPY
-from ...common.rows import Array, Arrays
+from ...common.rows import Arrays
 from ...errors import PylatentError
 from ...io.compression import is_compressed, open_decompressed, same_content
 from ...io.files import File
 from ..arrays.input import ArrayInput, infer_dataset
-from ..arrays.storage import MAX_DEFLATE_RATIO, FileArray, ReadRange, StoredArray, read_forwards
+from ..arrays.storage import MAX_DEFLATE_RATIO, FileArray, StoredArray, StreamedArray
 from ..dataset import Dataset
 from ..format import Format
 from ..input import CLASS_COLUMN
 from ..listing.exclusion import Exclusion
-from ..listing.files import Listing, folder_of, join_path, name_of
-from ..listing.splits import by_split, select_splits, split_in_name
+from ..listing.files import Listing, folder_of, group_paths, join_path, name_of
+from ..listing.splits import select_splits, split_in_name
 from ..options import Options
 
 _NAME = re.compile(
@@ -51,17 +50,18 @@ def _rank(file: Path) -> int:
 
 def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
     # torchvision keeps each file both gzipped and plain. The plain one is faster.
-    first_copies: dict[tuple[Path, str], str] = {}
+    kept: dict[tuple[Path, str], Path] = {}
     copies = []
     for path in sorted(paths, key=len):
         file = listing.root / path
-        first = first_copies.setdefault((_set_folder(file), _stem(file)), path)
-        copies += [path] if first != path and same_content(listing.root / first, file) else []
+        first = kept.setdefault((_set_folder(file), _stem(file)), file)
+        if first != file and same_content(first, file):
+            copies.append(path)
     listing.mark_ignored(COPY, copies)
     paths = [path for path in paths if path not in copies and _rank(listing.root / path) >= 3]
     if not paths:
         raise PylatentError(f"{listing.source}: has labels, but no idx3 file of images. Add it.")
-    splits = by_split(paths, lambda path: split_in_name(name_of(path)))
+    splits = group_paths(paths, lambda path: split_in_name(name_of(path)))
     if several := next((files for files in splits.values() if len(files) > 1), None):
         raise PylatentError(
             f"{listing.source}: holds several data sets ({several[0]} and {several[1]}). "
@@ -109,31 +109,14 @@ def _locate(file: Path) -> StoredArray:
             raise ValueError("it does not start as an idx file does")
         shape, offset = struct.unpack(f">{rank}I", stream.read(4 * rank)), stream.tell()
     if is_compressed(file):
-        return _Gzipped(file, offset, shape, _DTYPES[kind])
+        streamed = StreamedArray(file, offset, shape, _DTYPES[kind])
+        if streamed.nbytes > file.stat().st_size * MAX_DEFLATE_RATIO:
+            raise streamed.unfilled()
+        return streamed
     array = FileArray(file, offset, shape, _DTYPES[kind])
     if offset + array.nbytes < file.stat().st_size:
         raise ValueError(f"it holds more than the shape {shape} that it declares")
     return array
-
-
-class _Gzipped(StoredArray):
-    def __init__(self, file: Path, offset: int, shape: Sequence[int], dtype: str) -> None:
-        super().__init__(shape, dtype)
-        self._file, self._offset = file, offset
-        if self.nbytes > file.stat().st_size * MAX_DEFLATE_RATIO:
-            raise self.unfilled()
-
-    def _load(self) -> Array:
-        with self.reader(0) as read:
-            return read(0, self.shape[0])
-
-    def reader(self, axis: int) -> AbstractContextManager[ReadRange]:
-        return super().reader(axis) if axis else self._rows()
-
-    @contextmanager
-    def _rows(self) -> Iterator[ReadRange]:
-        with open_decompressed(self._file) as stream:
-            yield read_forwards(stream, self._offset, self.shape, self.dtype)
 
 
 MNIST = Format(

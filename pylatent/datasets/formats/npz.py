@@ -2,10 +2,10 @@
 
 import math
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import deflate
 import numpy as np
@@ -13,14 +13,7 @@ import numpy as np
 from ...common.rows import Array
 from ...io.archives import data_offset
 from ..arrays.container import CONTAINER_OPTIONS, Container
-from ..arrays.storage import (
-    MAX_DEFLATE_RATIO,
-    FileArray,
-    ReadRange,
-    StoredArray,
-    read_forwards,
-    strides_of,
-)
+from ..arrays.storage import MAX_DEFLATE_RATIO, FileArray, ReadRange, StreamedArray, strides_of
 from ..format import Format, by_suffix
 from .npy import never_loaded, read_header
 
@@ -68,7 +61,9 @@ def read_whole(archive: zipfile.ZipFile, member: Member) -> Array:
     if member.dtype.hasobject:
         raise never_loaded(info.filename)
     if info.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-        data: bytes | bytearray = _stored_bytes(archive, info)
+        assert archive.fp is not None
+        archive.fp.seek(data_offset(archive.fp, info.header_offset))
+        data: bytes | bytearray = archive.fp.read(info.compress_size)
         if info.compress_type == zipfile.ZIP_DEFLATED:
             data = deflate.deflate_decompress(data, info.file_size)
         if deflate.crc32(data) != info.CRC:
@@ -79,57 +74,47 @@ def read_whole(archive: zipfile.ZipFile, member: Member) -> Array:
     return np.ndarray(member.shape, member.dtype, data, member.header_bytes, order=order)  # type: ignore[arg-type]
 
 
-def _stored_bytes(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> bytes:
-    assert archive.fp is not None
-    archive.fp.seek(data_offset(archive.fp, info.header_offset))
-    return archive.fp.read(info.compress_size)
-
-
-class NpzArray(StoredArray):
+class NpzArray(StreamedArray):
     """An array in an .npz file."""
 
     def __init__(self, file: Path, member: Member) -> None:
-        super().__init__(member.shape, member.dtype)
-        self._file, self._member = file, member
+        super().__init__(file, member.header_bytes, member.shape, member.dtype)
+        self._member = member
+
+    @contextmanager
+    def _open(self) -> Iterator[IO[bytes]]:
+        with zipfile.ZipFile(self._file) as archive, archive.open(self._member.info) as stream:
+            yield stream
 
     def _load(self) -> Array:
         with zipfile.ZipFile(self._file) as archive:
             return read_whole(archive, self._member)
 
     def reader(self, axis: int) -> AbstractContextManager[ReadRange]:
-        return super().reader(axis) if axis else self._rows(stream=False)
+        is_small = self._member.info.file_size <= MAX_WHOLE_BYTES
+        return self._loaded_reader(axis) if is_small else self.peek(axis)
 
     def peek(self, axis: int) -> AbstractContextManager[ReadRange]:
-        return super().reader(axis) if axis else self._rows(stream=True)
-
-    @contextmanager
-    def _rows(self, stream: bool) -> Iterator[ReadRange]:
-        member = self._member
-        size = member.info.file_size
-        if member.column_major and size > MAX_COLUMN_MAJOR_BYTES:
+        if not self._member.column_major:
+            return super().reader(axis)
+        if axis == 0 and self._member.info.file_size > MAX_COLUMN_MAJOR_BYTES:
             raise ValueError("its frames are column-major and over 2 GiB: use np.ascontiguousarray")
-        if (size <= MAX_WHOLE_BYTES and not stream) or member.column_major:
-            whole = self._load()
-            yield lambda start, stop: whole[start:stop]
-        else:
-            with zipfile.ZipFile(self._file) as archive, archive.open(member.info) as opened:
-                yield read_forwards(opened, member.header_bytes, member.shape, member.dtype)
+        return self._loaded_reader(axis)
 
     def in_place(self) -> FileArray | None:
         info = self._member.info
         if info.compress_type != zipfile.ZIP_STORED:
             return None
-        with zipfile.ZipFile(self._file) as archive:
-            with archive.open(info) as stream:  # to the end, which proves its checksum
-                while stream.read(4 << 20):
-                    pass
-            assert archive.fp is not None
-            offset = data_offset(archive.fp, info.header_offset) + self._member.header_bytes
+        with self._open() as stream:  # to the end, which proves its checksum
+            while stream.read(4 << 20):
+                pass
+        with self._file.open("rb") as opened:
+            offset = data_offset(opened, info.header_offset) + self._offset
         strides = strides_of(self.shape, self.dtype.itemsize, self._member.column_major)
         return FileArray(self._file, offset, self.shape, self.dtype, strides)
 
 
-def locate_arrays(file: Path) -> dict[str, StoredArray]:
+def locate_arrays(file: Path) -> dict[str, NpzArray]:
     """Return where each of a file's arrays is."""
     with zipfile.ZipFile(file) as archive:
         return {name: NpzArray(file, describe(archive, name)) for name in array_names(archive)}
@@ -145,7 +130,7 @@ def names_in(file: Path) -> list[str]:
 
 
 class _NpzFile(Container):
-    def find_arrays(self) -> Mapping[str, StoredArray]:
+    def find_arrays(self) -> dict[str, NpzArray]:
         return locate_arrays(self.file.path)
 
 

@@ -10,14 +10,17 @@ import numpy as np
 from ...common.rows import Array, Arrays
 from ...images.pixels import BYTES
 from ...io.files import File
-from ..arrays.input import ArrayInput, uint8_dataset
+from ..arrays.input import ArrayInput
 from ..arrays.storage import MAX_DEFLATE_RATIO, LoadedArray, StoredArray
 from ..dataset import Dataset
 from ..format import Format
+from ..gather import InputTable
 from ..input import CLASS_COLUMN
 from ..listing.files import Listing
 from ..listing.splits import by_split, select_splits
 from ..options import Options
+
+_MATLAB_BYTES = Options(layout="HWCN", pixel_range=BYTES)
 
 
 def _find(listing: Listing, options: Options) -> list[str]:
@@ -28,11 +31,9 @@ def _find(listing: Listing, options: Options) -> list[str]:
 
 def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
     splits = by_split(paths)
-    inputs = [
-        _Digits(File(listing.root / path), path, Options(layout="HWCN", pixel_range=BYTES))
-        for path in select_splits(listing.source, paths, splits, options.split)
-    ]
-    return uint8_dataset(listing.source, inputs, list(splits), CLASS_COLUMN)
+    chosen = select_splits(listing.source, paths, splits, options.split)
+    table = InputTable([_Digits(File(listing.root / path), path, _MATLAB_BYTES) for path in chosen])
+    return Dataset(listing.source, table, splits=list(splits), label_columns=CLASS_COLUMN)
 
 
 def _load(file: Path, name: str, shape: tuple[int, ...] | None = None) -> Array:
@@ -44,6 +45,8 @@ def _load(file: Path, name: str, shape: tuple[int, ...] | None = None) -> Array:
 
 
 class _Digits(ArrayInput):
+    label_columns = CLASS_COLUMN
+
     def find_frames(self) -> StoredArray:
         from scipy.io import whosmat
 

@@ -1,7 +1,7 @@
 """Recognising splits such as train and val in names, and selecting them."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import TypeVar
 
@@ -30,11 +30,9 @@ def split_of_folder(name: str) -> str | None:
     return FOLDER_SPLITS.get(name.lower()) or split_in_name(name)
 
 
-def by_split(
-    paths: Iterable[str], split_of: Callable[[str], str | None] = split_in_name
-) -> dict[str, list[str]]:
-    """Group paths by their split. Those that have none are dropped."""
-    return group_paths(paths, lambda path: split_of(path) or None)
+def by_split(paths: Iterable[str]) -> dict[str, list[str]]:
+    """Group paths by the split that they name. Those that name none are dropped."""
+    return group_paths(paths, split_in_name)
 
 
 def split_parts(split: str) -> list[str]:

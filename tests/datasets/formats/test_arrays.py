@@ -271,7 +271,7 @@ def test_hdf5_data_in_other_files_is_not_read(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as opened:
         external = [(str(tmp_path / "other"), 0, IMAGES.nbytes)]
         opened.create_dataset("images", IMAGES.shape, np.uint8, external=external)
-    with pytest.raises(PylatentError, match="lies in other files"):
+    with pytest.raises(PylatentError, match="is in other files"):
         open_dataset(tmp_path)
 
 

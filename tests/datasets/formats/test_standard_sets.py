@@ -177,6 +177,15 @@ def test_downsampled_imagenet_is_in_numeric_order_and_counts_from_0(tmp_path, fo
     assert_same_array(data.labels, labels.ravel() - 1)
 
 
+def test_a_folder_in_a_zip_of_batches_is_not_taken_for_the_class_names(tmp_path):
+    batch = pickle.dumps({"data": random_images(2, 192), "labels": [1, 2]})
+    with zipfile.ZipFile(tmp_path / "Imagenet8_val.zip", "w") as archive:
+        archive.mkdir("val")
+        archive.writestr("val/val_data", batch)
+    data = open_dataset(tmp_path)
+    assert (data.ids, data.notes) == (["val/val_data:0", "val/val_data:1"], [])
+
+
 def test_svhn_is_torchvisions(tmp_path):
     write_svhn(tmp_path)
     for split in "train", "test", "extra":

@@ -3,22 +3,20 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from itertools import groupby
 
 import numpy as np
 
 from ....common.accounting import some_of
-from ....errors import Ambiguous, PylatentError
+from ....errors import PylatentError
 from ....images import signatures
 from ....images.batch import Encoded
 from ....images.decode import looks_like_mask
-from ....images.pixels import maybe_a_mask
 from ....io import archives
 from ....io.files import File
 from ...dataset import Dataset
 from ...format import Format, by_suffix
-from ...gather import InputTable
+from ...gather import InputTable, refuse_masks
 from ...input import Input
 from ...listing.files import Listing, folder_of, join_path, merge_sorted, name_of
 from ...listing.numbered import has_shard_name
@@ -81,7 +79,8 @@ def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
         step = -(-len(chosen) // _MASKS_SAMPLED)
         # Both of each pair, since masks often alternate with their photos.
         sampled = {path: None for at in range(0, len(chosen), step) for path in chosen[at : at + 2]}
-        _refuse_masks(as_inputs(list(sampled), 1), max(_MASKS_SAMPLED // len(chosen), 2))
+        rows = max(_MASKS_SAMPLED // len(chosen), 2)
+        refuse_masks(as_inputs(list(sampled), 1), lambda source: _find_masks(source, rows))
     listing.notes.extend(_notes(labels))
     for archive in labels.read:
         for kind, member in archive.index.other_data.items():
@@ -146,21 +145,14 @@ def _choose(
     return splits, list(dict.fromkeys(chosen))
 
 
-def _refuse_masks(inputs: Iterable[Input], rows: int) -> None:
-    """Raise if each input's first rows are all 0 and 1. One mask among photos is no such sign."""
-    mask: Input | None = None
-    for source in inputs:
-        with suppress(PylatentError), source.open() as read:  # a bad one fails when it is read
-            for row in range(min(rows, source.rows)):
-                for chunk in read(np.array([row]), False):
-                    assert isinstance(chunk.images, Encoded)
-                    (data,) = chunk.images.data
-                    is_mask = looks_like_mask(data) if isinstance(data, bytes) else None
-                    if is_mask is False:
-                        return
-                    mask = mask or (source if is_mask else None)
-    if mask:
-        raise Ambiguous(f"{mask.file}: {maybe_a_mask()}")
+def _find_masks(source: Input, rows: int) -> Iterator[bool | None]:
+    """Yield whether each of an input's first rows is a mask."""
+    with source.open() as read:
+        for row in range(min(rows, source.rows)):
+            (chunk,) = read(np.array([row]), False)
+            assert isinstance(chunk.images, Encoded)
+            (data,) = chunk.images.data
+            yield looks_like_mask(data) if isinstance(data, bytes) else None
 
 
 def _notes(labels: ImageLabels) -> Iterable[str]:

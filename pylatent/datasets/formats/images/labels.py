@@ -44,7 +44,7 @@ class ImageLabels:
         self.has_label_members = any(archive.index.has_labels for archive in self.read)
         if options.label_key and not self.has_label_members:
             raise Ambiguous(f"{listing.source}: has no {options.label_key}. Check `label_key`.")
-        # Each archive's folders in the source, by `index.folders`; a shard not read has one for all.
+        # Where each of `index.folders` is in the source. A shard that is not read has one for all.
         self._archive_folders = {
             archive.path: _folders_in_source(archive, archive in self.read) for archive in packed
         }
