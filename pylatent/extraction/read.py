@@ -10,19 +10,22 @@ from typing import NamedTuple
 import numpy as np
 
 from ..common.rows import Arrays, Kind
+from ..datasets.gather import decode_chunk
 from ..datasets.input import Chunk, Input, Read
 from ..errors import PylatentError
 from ..images.batch import Encoded
+from ..images.fit import Fitting, Frames
 from ..io.files import Stamp
 from ..store.shard import Piece
-from .job import Job, unread_text
-from .plan import Task, Unit
+from .job import Failure, Job, unread_text
+from .plan import Plan, Task, Unit
 
 # How much of an input is read before it is needed. The rest of a longer one is streamed.
 _BYTES_AHEAD = 32 << 20
 # What one thread decodes at a time: this many image files, or this many bytes of fitted frames.
 _DECODED_IMAGES = 32
 _DECODED_BYTES = 8 << 20
+_ROWS_SAMPLED = 128  # of each input, until one has a frame for the self-check
 
 
 class TaskData(NamedTuple):
@@ -174,3 +177,23 @@ def _describe(
                 unread=unread,
             )
     return TaskData(pieces, labels, names, side_arrays)
+
+
+def sample_frames(plan: Plan, fitting: Fitting, most: int) -> tuple[Frames | None, list[Failure]]:
+    """Return a few frames of the first input that has any, and the failures before it."""
+    failures = list(plan.failures)
+    for source in dict.fromkeys(task.input for task in plan.tasks if task.rows):
+        rows = np.arange(min(source.rows, _ROWS_SAMPLED))
+        step = -(-len(rows) // most)
+        try:
+            # Spread out, since episodes often start with dark frames; then all the others.
+            for some in rows[::step], rows[rows % step > 0]:
+                with source.open() as read:
+                    for chunk in read(some, False):
+                        frames, errors, _ = decode_chunk(source, chunk, fitting)
+                        if len(frames):
+                            return frames[:most].copy(), failures
+                        failures += [Failure.of(source, errors[row], row) for row in errors]
+        except PylatentError as error:
+            failures.append(Failure.of(source, error))
+    return None, failures

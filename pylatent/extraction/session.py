@@ -11,21 +11,20 @@ from ..common.ranks import Rank
 from ..common.rows import Arrays
 from ..common.tensors import CPU
 from ..datasets import Dataset
-from ..datasets.gather import decode_chunk
 from ..datasets.input import InputsByPath
 from ..errors import PylatentError, failed
-from ..images.fit import Fitting, Frames
+from ..images.fit import Frames
 from ..models import Model
 from ..store.lock import StoreLock, in_use
 from ..store.manifest import Manifest, is_intact, json_hash, read_manifest, write_manifest
 from ..store.shard import Piece
 from ..store.writer import StoreWriter, existing_manifest
 from .augment import Views
-from .distributed import ranks
-from .distributed.launch import launch
+from .distributed import launch, ranks
 from .encoders import SAMPLE_FRAMES, Checked, reference_latents
 from .job import Failure, Job, LabelHasher, UnitResult, failure_messages
 from .plan import Plan, plan_work
+from .read import sample_frames
 from .record import RunRecord, record_unread, renumbering_notes
 from .resume import migration
 from .resume.prune import refuse_to_drop_rows
@@ -33,7 +32,6 @@ from .resume.scan import OtherStore, ValidPieces, scan_store, stored_paths
 from .settings import Settings
 
 _RUNS_KEPT = 256
-_ROWS_SAMPLED = 128  # of each input, until one has a frame for the self-check
 
 
 class Session:
@@ -144,17 +142,16 @@ class Session:
     def _sample(self, plan: Plan) -> Frames:
         """Return frames for the self-check. Raise if the store would end up with no rows."""
         dataset, count = self._dataset, min(SAMPLE_FRAMES, self._model.batch_size_on(CPU))
-        sample = _first_frames(plan, dataset.fitting, count)
-        if isinstance(sample, np.ndarray):
+        sample, failures = sample_frames(plan, dataset.fitting, count)
+        if sample is not None:
             return sample
         if not any(piece.rows for piece in self._valid.values()):
-            if self._is_rank:  # other ranks may have more luck
-                sample = _first_frames(
-                    plan_work(dataset, self._valid.values(), Rank()), dataset.fitting, 1
-                )
-            if not isinstance(sample, np.ndarray):
+            if self._is_rank:  # other ranks' shares may have rows
+                whole = plan_work(dataset, self._valid.values(), Rank())
+                sample, failures = sample_frames(whole, dataset.fitting, 1)
+            if sample is None:
                 nothing = f"{dataset.source or 'the source'}: holds no frames. Name another source."
-                raise failed(failure_messages(sample)) if sample else PylatentError(nothing)
+                raise failed(failure_messages(failures)) if failures else PylatentError(nothing)
         return np.zeros((1, *self._model.input.shape), dataset.dtype)
 
     def _make_job(self, sample: Frames) -> Job:
@@ -274,23 +271,3 @@ class Session:
 
 def _failed_whole(failures: Iterable[Failure]) -> set[str]:
     return {failure.path for failure in failures if failure.row is None}
-
-
-def _first_frames(plan: Plan, fitting: Fitting, most: int) -> Frames | list[Failure]:
-    """Return a few frames of the first input that has any, or else why none has."""
-    failures = list(plan.failures)
-    for source in dict.fromkeys(task.input for task in plan.tasks if task.rows):
-        rows = np.arange(min(source.rows, _ROWS_SAMPLED))
-        step = -(-len(rows) // most)
-        try:
-            # Spread out, since episodes often start with dark frames; then all the others.
-            for some in rows[::step], rows[rows % step > 0]:
-                with source.open() as read:
-                    for chunk in read(some, False):
-                        frames, errors, _ = decode_chunk(source, chunk, fitting)
-                        if len(frames):
-                            return frames[:most].copy()
-                        failures += [Failure.of(source, errors[row], row) for row in errors]
-        except PylatentError as error:
-            failures.append(Failure.of(source, error))
-    return failures

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -27,7 +26,7 @@ from .augment import Views
 from .encoders import reference_latents
 from .record import as_json, record_unread
 from .resume import migration
-from .resume.recheck import stored_error, tolerance_of
+from .resume.recheck import spread, stored_error, tolerance_of
 from .resume.scan import ValidPieces, differences, valid_pieces
 
 _PRUNE = "Restore it, or run the extraction again with `prune=True`."
@@ -117,12 +116,8 @@ def _matching_model(store: Store, model: Model | Name | None) -> Model:
         differences(migration.comparable(recipe, False)["model"], as_json(network.recipe()))
     ):
         raise PylatentError(f"{store.path}: was made with {'; '.join(found)}. Name that model.")
-    rule: dict[str, Any] = {
-        field.name: tuple(value) if isinstance(value, list) else value
-        for field in dataclasses.fields(InputSpec)
-        for value in [recipe["preprocessing"][field.name]]
-    }
-    network.input = InputSpec(**rule)
+    rule = recipe["preprocessing"]
+    network.input = InputSpec(**{x.name: rule[x.name] for x in dataclasses.fields(InputSpec)})
     return network
 
 
@@ -134,7 +129,7 @@ def _sample_error(store: Store, dataset: Dataset, model: Model, count: int) -> f
     background = recipe["preprocessing"].get("background", "none")
     fitting = dataclasses.replace(model.input.fitting, background=background)
     inputs, worst = InputsByPath(dataset.inputs), 0.0
-    sampled = np.unique(np.linspace(0, len(store) - 1, count).round().astype(np.int64))
+    sampled = spread(len(store), count)
     for owner, places, _ in by_owner(sampled, index.input_starts):
         source, rows = inputs[index.input_path[owner]], sampled[places]
         pieces = np.searchsorted(index.piece_starts, rows, "right") - 1

@@ -14,8 +14,7 @@ from multiprocessing.connection import Connection
 from queue import SimpleQueue
 
 from ..encoders import DeviceSpec
-from .remote import WorkerSlot
-from .worker import serve
+from .worker import WorkerSlot, serve
 
 _WORKER = "from pylatent.extraction.distributed.processes import main; main()"
 

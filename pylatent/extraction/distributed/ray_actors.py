@@ -16,8 +16,7 @@ from ...errors import PylatentError, cause, import_extra
 from ...store.files import LOCK
 from ..encoders import DeviceSpec
 from ..settings import Devices, device_names
-from .remote import WorkerSlot
-from .worker import serve
+from .worker import WorkerSlot, serve
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from ...errors import PylatentError, cause
 from ..job import Failure, Job, UnitResult
 from ..pipeline import Listener
 from ..plan import Unit
-from .remote import Events, RemoteWorker, WorkerSlot
+from .worker import Events, RemoteWorker, WorkerSlot
 
 # After this much silence from a worker, idle ones do its units too. The first result counts.
 STALL_SECONDS = 10.0

@@ -82,11 +82,11 @@ def _samples(
     paths = [path for path in inputs if path in earliest]
     are_files = all(piece.kind == Kind.FILES for _, piece in earliest.values())
     chosen = [
-        paths[n] for n in _spread(len(paths), count if are_files else min(count, _MOST_INPUTS))
+        paths[n] for n in spread(len(paths), count if are_files else min(count, _MOST_INPUTS))
     ]
     for path in chosen:
         name, piece = earliest[path]
-        offsets = _spread(piece.rows, count // len(chosen))
+        offsets = spread(piece.rows, count // len(chosen))
         with suppress(PylatentError):
             earlier = takewhile(piece.__ne__, writer.shards[name])
             rows = sum(other.rows for other in earlier) + offsets
@@ -96,6 +96,6 @@ def _samples(
             yield np.concatenate(list(frames)), stored
 
 
-def _spread(length: int, most: int) -> Int64s:
-    """Return increasing numbers below `length`, the last one among them."""
+def spread(length: int, most: int) -> Int64s:
+    """Return at most that many evenly spread rows, the last one among them."""
     return np.unique(np.linspace(length - 1, 0, min(most, length)).round().astype(np.int64))
