@@ -10,7 +10,7 @@ import typer
 from pylatent.images.fit import Frames
 from pylatent.models import Model
 from pylatent.models.inference.precision import PRECISIONS
-from pylatent.models.inference.prepare import cpu_encoder
+from pylatent.models.inference.prepare import prepare_for_cpu
 from pylatent.models.native import native_encoder
 
 from .harness.contest import (
@@ -35,7 +35,7 @@ PEERS = EAGER, COMPILED, ORT, OPENVINO
 
 
 def as_in_extraction(model: Model, workers: int, dtype: torch.dtype = torch.float32) -> Run:
-    encode = cpu_encoder(model, dtype)
+    encode = prepare_for_cpu(model, dtype).run
     setting = Setting(model.batch_size_on(model.device), workers)
     return in_torch_batches(lambda frames: [*encode(frames, 255.0).values()], setting)
 

@@ -12,7 +12,7 @@ from ..datasets import Dataset, open_dataset
 from ..datasets.listing.exclusion import Exclusion
 from ..errors import PylatentError
 from ..models import Model, load_model
-from ..models.inference.copies import in_eval_mode, plain_copy
+from ..models.inference.copies import cpu_copy, in_eval_mode
 from ..models.names import absolute_name
 
 Name = str | os.PathLike[str]
@@ -70,4 +70,4 @@ def cpu_eval_model(model: Model) -> Model:
         raise PylatentError(
             f"the model's weights are {dtypes.pop()}. Pass it in float32, and choose a `precision`."
         )
-    return in_eval_mode(model) if model.device == CPU else plain_copy(model)
+    return in_eval_mode(model) if model.device == CPU else cpu_copy(model)

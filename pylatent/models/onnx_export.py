@@ -18,7 +18,7 @@ from ..kernels import preprocess
 from ..kernels.constants import channel_constants
 from .base import Function, InputSpec, Latents, Model
 from .checkpoints.specs import Folder, json_bytes
-from .inference.copies import plain_copy
+from .inference.copies import cpu_copy
 from .inference.precision import precision_context
 from .loading import load_model
 from .names import Name
@@ -39,7 +39,7 @@ def export_onnx(
         raise PylatentError(
             f"`max_value={max_value!r}`: must be above 0, and goes with `uint8=True`."
         )
-    model = plain_copy(model if isinstance(model, Model) else load_model(model))
+    model = cpu_copy(model if isinstance(model, Model) else load_model(model))
     folder, spec = local_path(out), model.input
     encode, decoding = model.export_functions()
     if not decoding and (stale := folder / "decoder.onnx").exists():

@@ -24,7 +24,7 @@ from .base import Device, Latents, Model
 from .checkpoints.detect import build_network
 from .checkpoints.read import MODEL_FILE, regular_file
 from .checkpoints.specs import SPECS_FILE, Folder, specs_with, write_json
-from .inference.copies import plain_copy
+from .inference.copies import cpu_copy
 from .inference.encodable import agree_on_noise
 from .inference.identity import is_stock
 from .loading import load_model
@@ -61,7 +61,7 @@ def _loads_differently(model: Model, file: Path) -> bool:
     kind = next(kind for kind in type(model).__mro__ if kind in ARCHITECTURES)
     try:
         with torch.random.fork_rng(devices=[]), serial_if_forked():
-            changed = plain_copy(model)
+            changed = cpu_copy(model)
             rebuilt = build_network(kind, file, changed.state_dict(), CPU).eval()
             vars(rebuilt).update(model.options())
 

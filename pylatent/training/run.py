@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ..common.messages import say
 from ..common.progress import progress_bar, status
 from ..datasets import Dataset, open_dataset
 from ..errors import PylatentError
@@ -101,7 +102,7 @@ def _training_data(
     with status("Listing the source", quiet):
         data = open_dataset(source, **options)
     if data.split is None and len(data.splits) > 1 and "train" in data.splits:
-        _say("Training on the train split. The split option chooses others.", quiet)
+        _say("Training on the train split. `split` chooses others.", quiet)
         return _training_data(source, options | {"split": "train"}, quiet)
     return data
 
@@ -130,4 +131,4 @@ def _summary(losses: dict[str, float]) -> str:
 
 def _say(text: str, quiet: bool) -> None:
     if not quiet:
-        print(text, flush=True)
+        say(text)

@@ -19,7 +19,7 @@ from pylatent.extraction import plan
 from pylatent.extraction.encoders import CpuEncoder
 from pylatent.models import InputSpec, Model
 from pylatent.models.inference.precision import precision_context
-from pylatent.models.inference.prepare import fast_copy
+from pylatent.models.inference.prepare import prepare_network
 
 ROLLOUTS = EXAMPLES / "rollouts"
 
@@ -120,7 +120,7 @@ class WithBatchNorm(Model):
 
 def test_batch_norm_is_folded_and_the_users_model_is_untouched(tmp_path):
     model = WithBatchNorm()
-    folded = fast_copy(model, torch.device("cpu"), torch.float32)
+    folded = prepare_network(model, torch.device("cpu"), torch.float32).run
     assert not any(isinstance(layer, torch.nn.BatchNorm2d) for layer in folded.modules())
     store = extract(ROLLOUTS, model, tmp_path)
     assert (model.training, model.norm.num_batches_tracked) == (True, 0)

@@ -40,7 +40,7 @@ def in_eval_mode(module: M) -> M:
     return _deep_copy(module, {id(tensor): tensor for tensor in shared}).eval()
 
 
-def plain_copy(module: M) -> M:
+def cpu_copy(module: M) -> M:
     """Make a `private_copy` in float32 on the CPU."""
     return private_copy(module).to("cpu").float()
 

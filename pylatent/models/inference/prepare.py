@@ -93,16 +93,6 @@ def prepare_network(
     return Prepared(network, name, tuple(fallbacks))
 
 
-def cpu_encoder(model: Encodable, dtype: torch.dtype = torch.float32) -> Encode:
-    """Return the encoder of `prepare_for_cpu` alone."""
-    return prepare_for_cpu(model, dtype).run
-
-
-def fast_copy(model: Encodable, device: torch.device, dtype: torch.dtype) -> nn.Module:
-    """Return the network of `prepare_network` alone."""
-    return prepare_network(model, device, dtype).run
-
-
 def _layer_by_layer(network: nn.Module, onednn: bool) -> nn.Module:
     for layer in filter(is_fusable, network.modules() if onednn else ()):
         vars(layer)["forward"] = FusedConvolution(layer).forward
