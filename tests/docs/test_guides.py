@@ -143,7 +143,8 @@ def test_diffusion_latents(hub):
     # Each class has one photo, so the labels give the order of the shuffled batch.
     chosen = page["batch"]["labels"], page["view"]
     config = network.config
-    z = page["z"] / config.scaling_factor + (config.shift_factor or 0)    assert relative_error(z, page["batch"]["z"][[0, 1], page["view"]]) < 1e-5
+    z = page["z"] / config.scaling_factor + (config.shift_factor or 0)
+    assert relative_error(z, page["batch"]["z"][[0, 1], page["view"]]) < 1e-5
     rounding = mu[chosen].abs() / 1024
     assert ((z - mu[chosen]).abs() < 5 * std[chosen] + rounding).all()
     assert not torch.equal(page["batch"]["z"], page["batch"]["mu"])
