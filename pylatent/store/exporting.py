@@ -17,7 +17,7 @@ from ..io.atomic import replacing, writing_to
 from ..io.files import local_path
 from .files import LITTER
 from .reader import Store, open_store
-from .tables import npy_columns, write_npy, write_parquet
+from .tables import write_npy, write_parquet
 
 _STAGING = "pylatent-unfinished-export"
 
@@ -73,14 +73,16 @@ def _to_parquet(store: Store, file: Path) -> None:
         write_parquet(store, opened)
 
 
+def _write_npy(store: Store, folder: Path) -> None:
+    write_npy(store, lambda name: (folder / name).open("xb"))
+
+
 def _write_npz(store: Store, folder: Path) -> None:
     if store.has_episodes:
         _write_episodes(store, folder)
-        return
-    with zipfile.ZipFile(folder / "latents.npz", "x") as archive:
-        for name, column in npy_columns(store):
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                column.write(member)
+    else:
+        with zipfile.ZipFile(folder / "latents.npz", "x") as archive:
+            write_npy(store, partial(archive.open, mode="w", force_zip64=True))
 
 
 def _write_episodes(store: Store, folder: Path) -> None:
@@ -116,6 +118,6 @@ def _save(file: Path, arrays: Arrays) -> None:
 
 FORMATS: dict[str, Callable[[Store, Path], None]] = {
     "npz": partial(_to_folder, _write_npz),
-    "npy": partial(_to_folder, write_npy),
+    "npy": partial(_to_folder, _write_npy),
     "parquet": _to_parquet,
 }

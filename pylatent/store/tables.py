@@ -1,8 +1,7 @@
 """A store's rows as .npy files or a Parquet file, a block at a time."""
 
 import math
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 import numpy as np
@@ -32,47 +31,24 @@ def _names(store: Store) -> list[str]:
     return names
 
 
-def npy_columns(store: Store) -> Iterator[tuple[str, "NpyColumn"]]:
-    """Yield the name and contents of each .npy file that an export has."""
-
-    def text_column(texts: Field | LazyIds) -> NpyColumn:
-        dtype = np.dtype(f"<U{max(1, *(max(map(len, texts[rows])) for rows in _blocks(store)))}")
-        return NpyColumn(dtype, (len(store),), (np.array(texts[r], dtype) for r in _blocks(store)))
-
-    for name in _names(store):
-        field = store[name]
-        blocks = map(field.__getitem__, _blocks(store))
-        yield (
-            name,
-            text_column(field) if field.is_text else NpyColumn(field.dtype, field.shape, blocks),
-        )
-    yield "ids", text_column(store.ids)
+def write_npy(store: Store, create: Callable[[str], IO[bytes]]) -> None:
+    """Write each field, the ids and any episode starts as .npy files that `create` opens."""
+    columns: dict[str, Field | LazyIds] = {name: store[name] for name in _names(store)}
+    columns["ids"] = store.ids
+    for name, column in columns.items():
+        if isinstance(column, Field) and not column.is_text:
+            dtype, shape = column.dtype, column.shape
+        else:
+            longest = (max(map(len, column[rows])) for rows in _blocks(store))
+            dtype, shape = np.dtype(f"<U{max([1, *longest])}"), (len(store),)
+        with create(f"{name}.npy") as file:
+            header = {"descr": dtype.str, "fortran_order": False, "shape": shape}
+            np.lib.format.write_array_header_1_0(file, header)
+            for rows in _blocks(store):
+                file.write(np.asarray(column[rows], dtype).tobytes())
     if store.has_episodes:
-        starts = store.episode_starts
-        yield "episode_starts", NpyColumn(starts.dtype, starts.shape, [starts])
-
-
-class NpyColumn:
-    """An array that is written in the .npy format without being held in memory."""
-
-    def __init__(
-        self, dtype: np.dtype[Any], shape: tuple[int, ...], blocks: Iterable[Array]
-    ) -> None:
-        self._header = {"descr": dtype.str, "fortran_order": False, "shape": shape}
-        self._blocks = blocks
-
-    def write(self, file: IO[bytes]) -> None:
-        """Write the header, then each block."""
-        np.lib.format.write_array_header_1_0(file, self._header)
-        for block in self._blocks:
-            file.write(block.tobytes())
-
-
-def write_npy(store: Store, folder: Path) -> None:
-    """Write a .npy file for each field, and for the ids and episode starts."""
-    for name, column in npy_columns(store):
-        with (folder / f"{name}.npy").open("xb") as file:
-            column.write(file)
+        with create("episode_starts.npy") as file:
+            np.save(file, store.episode_starts)
 
 
 def write_parquet(store: Store, file: IO[bytes]) -> None:
