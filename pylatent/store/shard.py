@@ -106,8 +106,8 @@ class Shard(MappedFile):
 
     def check(self) -> None:
         """Read the whole file, and raise unless it is what was written."""
-        if checksum(self._file) != self._file.stem:
-            raise damaged(self._file, "it fails its checksum")
+        if checksum(self.file) != self.file.stem:
+            raise damaged(self.file, "it fails its checksum")
 
     def pieces(self) -> list[Piece]:
         """Return its pieces, in the order of its rows."""

@@ -5,6 +5,7 @@ import json
 import mmap
 import os
 import stat
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
@@ -43,28 +44,18 @@ class _MemoryMap:
     thousands of shards, and a process often only 1,024 descriptors.
     """
 
-    _unmap = _libc.munmap
-    _address = -1
-
     def __init__(self, file: Path) -> None:
-        descriptor = os.open(file, os.O_RDONLY | os.O_NONBLOCK)  # or a pipe would hang
-        try:
-            status = os.fstat(descriptor)
-            if not stat.S_ISREG(status.st_mode):
-                raise damaged(file, "it is a pipe, device or folder")
-            if not (size := status.st_size):
+        if not stat.S_ISREG(file.stat().st_mode):  # opening a pipe would hang
+            raise damaged(file, "it is a pipe, device or folder")
+        with file.open("rb", buffering=0) as opened:
+            if not (size := opened.seek(0, os.SEEK_END)):
                 raise damaged(file, "it is empty")
-            self._size = size
-            self._address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_PRIVATE, descriptor, 0)
-            if self._address == -1:
-                raise OSError(code := ctypes.get_errno(), os.strerror(code), str(file))
-        finally:
-            os.close(descriptor)
-        self.__array_interface__ = {"data": (self._address, True), "shape": (size,), "typestr": "B"}
-
-    def __del__(self) -> None:
-        if self._address != -1:
-            self._unmap(self._address, self._size)
+            address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_PRIVATE, opened.fileno(), 0)
+        if address == -1:
+            raise OSError(code := ctypes.get_errno(), os.strerror(code), str(file))
+        # Not at exit, when another thread may still be reading.
+        weakref.finalize(self, _libc.munmap, address, size).atexit = False
+        self.__array_interface__ = {"data": (address, True), "shape": (size,), "typestr": "B"}
 
 
 class MappedFile:
@@ -74,7 +65,7 @@ class MappedFile:
     """
 
     def __init__(self, file: Path) -> None:
-        self._file = file
+        self.file = file
         self._arrays: Arrays = {}
         try:
             content = np.asarray(_MemoryMap(file))
@@ -107,7 +98,7 @@ class MappedFile:
                     raise ValueError("a negative length")  # which NumPy would fill in
                 self._arrays[name] = values.reshape(entry["shape"])
             except _BAD_HEADER as error:
-                raise damaged(self._file, f"it has no valid {name}") from error
+                raise damaged(self.file, f"it has no valid {name}") from error
         return self._arrays[name]
 
     def texts(self, name: str) -> "TextColumn":

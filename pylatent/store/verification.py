@@ -6,7 +6,7 @@ import numpy as np
 
 from ..common.rows import Kind
 from ..errors import PylatentError
-from .files import INDEX, damaged, shard_file
+from .files import INDEX, damaged
 from .index import Index, NotExactlyOnce, build_index
 from .manifest import json_hash
 from .reader import Store
@@ -41,10 +41,10 @@ def store_problems(store: Store, shards: dict[str, list[Piece]]) -> Iterator[str
 
 
 def _checked_pieces(store: Store, name: str) -> list[Piece]:
-    shard, file, manifest = Shard(store.path, name), shard_file(store.path, name), store.manifest
+    shard, manifest = Shard(store.path, name), store.manifest
     shard.check()
     if shard.metadata.get("recipe") != json_hash(manifest["recipe"]):
-        raise damaged(file, "it is not of the manifest's recipe")
+        raise damaged(shard.file, "it is not of the manifest's recipe")
     pieces = shard.pieces()
     rows = sum(piece.rows for piece in pieces)
     for arrays, columns in (
@@ -56,13 +56,13 @@ def _checked_pieces(store: Store, name: str) -> list[Piece]:
             for name, c in columns.items()
         }
         if {name: (values.dtype, values.shape) for name, values in arrays.items()} != wanted:
-            raise damaged(file, "its fields are not those of the manifest")
+            raise damaged(shard.file, "its fields are not those of the manifest")
     if not all(np.isfinite(values).all() for values in shard.latents().values()):
-        raise damaged(file, "it holds NaN or infinity")
-    for part in shard.parts() if any(piece.kind == Kind.NAMED for piece in pieces) else ():
-        if len(set(part.names)) < len(part.names):
+        raise damaged(shard.file, "it holds NaN or infinity")
+    for piece in pieces:
+        if piece.kind == Kind.NAMED and len(set(shard.row_names(piece))) < piece.rows:
             raise PylatentError(
-                f"{store.path}: two rows of {part.pieces[0].path} have the same id. "
+                f"{store.path}: two rows of {piece.path} have the same id. "
                 "Give its samples distinct names, and extract again."
             )
     return pieces
