@@ -5,7 +5,7 @@ Each command imports the library only when it runs, so that help needs no torch 
 
 import lazy_loader
 
-from .interrupts import quiet_interrupts
+from .startup import quiet_interrupts
 
 # The Typer `app` is imported late, so that Ctrl-C is quiet during that too.
 __getattr__, *_ = lazy_loader.attach(__name__, submod_attrs={"commands": ["app"]})

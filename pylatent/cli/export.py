@@ -13,8 +13,8 @@ def export(
     out: Annotated[Path, option("PATH", "A new or empty folder; for parquet, a new file.")],
 ) -> None:
     """Write a store's latents as files that other tools read."""
-    from ..store import exporting, open_store
+    from ..store import exporting, open_store, summary
 
     opened = open_store(store)
     exporting.export(opened, to, out)
-    say(f"Exported {counted(len(opened), 'frame' if opened.has_episodes else 'image')} to {out}")
+    say(f"Exported {counted(len(opened), summary.row_noun(opened))} to {out}")

@@ -1,15 +1,11 @@
-import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from ..common.messages import counted, notes_in_summary, say
 from .sources import MODEL_HELP, SOURCE_PANEL, GroupNorm, Weights, option, with_source_options
-from .startup import start_long_job
-
-if TYPE_CHECKING:
-    from ..store import Store
+from .startup import long_job
 
 _SKIPS_SHOWN = 20
 _HARDWARE, _LATENTS = "Hardware", "Latents"
@@ -87,18 +83,14 @@ def extract(
     source_options: dict[str, Any],
 ) -> None:
     """Encode every image of SOURCE into a store. Run it again to resume or update."""
-    start_long_job(context, quiet)
-    from ..extraction import extract
-    from ..extraction.settings import find_share
-    from ..store.summary import findings
-
     if not quiet:
         context.with_resource(notes_in_summary())
-    try:
+    with long_job(quiet, resumable=True):
+        from ..extraction import extract
+        from ..extraction.settings import find_share
+        from ..store.summary import describe_run
+
         store = extract(**context.params)  # whose keywords are the options
-    except KeyboardInterrupt:
-        say("Interrupted. Run it again, without --overwrite, to resume.", err=True)
-        os._exit(130)  # a normal exit aborts if a thread is still inside torch
     own_share = str(find_share(share))
     run = [run for run in store.manifest["runs"] if run["settings"]["share"] == own_share][-1]
     if dropped := run["inputs_dropped"]:
@@ -109,35 +101,4 @@ def extract(
     for skip in skips:
         say(f"{'skipped' if allow_skips else 'failed in another share'}: {skip}", err=True)
     if not quiet:
-        unit = "frame" if store.has_episodes else "image"
-        say(_contents(store, str(out), own_share), *findings(store), *_work(run, unit))
-
-
-def _contents(store: "Store", name: str, share: str) -> str:
-    if not store.manifest["complete"]:
-        return f"Share {share} is stored. {name} stays unfinished until all the others are too."
-    fields = ", ".join(
-        f"{field} {store[field].shape}" for field in store.fields + store.label_fields
-    )
-    rows = counted(len(store), "image")
-    if store.has_episodes:
-        rows = f"{counted(len(store), 'frame')} of {counted(store.manifest['episodes'], 'episode')}"
-    return f"{name} holds {rows}: {fields}"
-
-
-def _work(run: dict[str, Any], unit: str) -> list[str]:
-    from ..store.summary import describe_encoder
-
-    frames, seconds, settings = run["frames_encoded"], run["seconds"], run["settings"]
-    if not frames:
-        return ["Nothing needed encoding."]
-    stages = ", ".join(f"{stage} {time:.2f} s" for stage, time in run["stage_seconds"].items())
-    rate = f"{frames / seconds:,.{0 if frames > 100 * seconds else 2}f}"
-    where = ",".join(settings["devices"]) + (" under Ray" if settings["ray"] else "")
-    return [
-        f"Encoded {counted(frames, unit)} in {seconds:.2f} s: {rate} {unit}s/s",
-        *describe_encoder(run),
-        f"On {where} in {settings['precision']}, "
-        f"within {run['error_from_float32']:.1e} of the plain float32 model",
-        f"Time by stage (they overlap): {stages}",
-    ]
+        say(*describe_run(store, str(out), run))

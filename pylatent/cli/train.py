@@ -5,7 +5,7 @@ import typer
 
 from ..common.messages import say
 from .sources import option, with_source_options
-from .startup import start_long_job
+from .startup import long_job
 
 
 @with_source_options
@@ -41,14 +41,10 @@ def train(
     quiet: Annotated[bool, typer.Option("--quiet", help="Show no progress or losses.")] = False,
 ) -> None:
     """Train a beta-VAE on SOURCE. Run it again to resume, or to train further."""
-    start_long_job(context, quiet)
-    from ..training import train
+    with long_job(quiet, resumable=True):
+        from ..training import train
 
-    try:
         # The options are the function's keywords. Those that were not given keep its defaults.
         train(**{name: value for name, value in context.params.items() if value not in (None, ())})
-    except KeyboardInterrupt:
-        say("Interrupted. Run it again, without --overwrite, to resume.", err=True)
-        raise typer.Exit(130) from None
     if not quiet:
         say(f"The model is in {out}")

@@ -5,11 +5,10 @@ import typer
 
 from ..common.messages import say
 from .sources import option
-from .startup import start_long_job
+from .startup import long_job
 
 
 def verify(
-    context: typer.Context,
     store: Annotated[Path, typer.Argument(metavar="STORE", help="The store to check.")],
     source: Annotated[
         Path | None, option("PATH", "Where its source is now.", "where it was")
@@ -21,7 +20,7 @@ def verify(
     quiet: Annotated[bool, typer.Option("--quiet", help="Show no progress.")] = False,
 ) -> None:
     """Check that a store is undamaged, and has one row for each image of its source."""
-    start_long_job(context, quiet)
-    from ..extraction import verify
+    with long_job(quiet):
+        from ..extraction import verify
 
-    say(*verify(store, source, model, sample=sample))
+        say(*verify(store, source, model, sample=sample))

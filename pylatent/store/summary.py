@@ -1,4 +1,4 @@
-"""A store in a few lines, finished or not."""
+"""A store, finished or not, and a run of an extraction into it, in a few lines."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -45,7 +45,7 @@ def describe(folder: Path) -> list[str]:
         "Labels": _columns(manifest["label_fields"]),
         "Model": f"{manifest['model']['name'] or 'a Python object'} ({model.pop('architecture')})",
     }
-    lines = _titled(contents) + findings(store)
+    lines = _titled(contents) + _findings(store)
     if first := next(iter(failures.values()), None):
         title = "Skipped" if manifest["complete"] else "Failed"
         lines.append(f"{title}: {len(failures):,}, listed in manifest.json. The first: {first}")
@@ -60,19 +60,53 @@ def describe(folder: Path) -> list[str]:
         f"format version {manifest['format_version']}",
     }
     for run in manifest["runs"][-1:]:
-        encoded = counted(run["frames_encoded"], "frame" if store.has_episodes else "image")
+        encoded = counted(run["frames_encoded"], row_noun(store))
         details["Last run"] = f"{run['started']}, encoded {encoded} in {run['seconds']:.2f} s"
-    encoder = describe_encoder(next((r for r in manifest["runs"][::-1] if "encoder" in r), {}))
-    return [*lines, "", *_titled(details), *encoder]
+    encoders = [_encoder(run) for run in manifest["runs"] if "encoder" in run]
+    return [*lines, "", *_titled(details), *(encoders[-1] if encoders else [])]
 
 
-def describe_encoder(run: dict[str, Any]) -> list[str]:
+def describe_run(store: Store, name: str, run: dict[str, Any]) -> list[str]:
+    """Return what the store `name` holds after `run`, and how much that encoded, and how."""
+    frames, seconds, settings = run["frames_encoded"], run["seconds"], run["settings"]
+    lines = [_contents(store, name, settings["share"]), *_findings(store)]
+    if not frames:
+        return [*lines, "Nothing needed encoding."]
+    stages = ", ".join(f"{stage} {time:.2f} s" for stage, time in run["stage_seconds"].items())
+    noun, rate = row_noun(store), f"{frames / seconds:,.{0 if frames > 100 * seconds else 2}f}"
+    where = ",".join(settings["devices"]) + (" under Ray" if settings["ray"] else "")
+    return [
+        *lines,
+        f"Encoded {counted(frames, noun)} in {seconds:.2f} s: {rate} {noun}s/s",
+        *_encoder(run),
+        f"On {where} in {settings['precision']}, "
+        f"within {run['error_from_float32']:.1e} of the plain float32 model",
+        f"Time by stage (they overlap): {stages}",
+    ]
+
+
+def row_noun(store: Store) -> str:
+    """Return what messages call one of the store's rows."""
+    return "frame" if store.has_episodes else "image"
+
+
+def _contents(store: Store, name: str, share: str) -> str:
+    if not store.manifest["complete"]:
+        return f"Share {share} is stored. {name} stays unfinished until all the others are too."
+    rows = counted(len(store), row_noun(store))
+    if store.has_episodes:
+        rows += f" of {counted(store.manifest['episodes'], 'episode')}"
+    shapes = (f"{field} {store[field].shape}" for field in store.fields + store.label_fields)
+    return f"{name} holds {rows}: {', '.join(shapes)}"
+
+
+def _encoder(run: dict[str, Any]) -> list[str]:
     """Return lines that name the encoder that `run` used, and say why no faster one was."""
     fallbacks = [f"Encoder fallback: {reason}" for reason in run.get("encoder_fallbacks", [])]
     return _titled({"Encoder": run.get("encoder")}) + fallbacks
 
 
-def findings(store: Store) -> list[str]:
+def _findings(store: Store) -> list[str]:
     """Return a line for each thing that was found in the source, decided about it or left out."""
     manifest = store.manifest
     lines = describe_labels(manifest.get("splits", []), manifest["classes"])
