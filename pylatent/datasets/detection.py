@@ -1,30 +1,21 @@
 """Detecting a source's format, and accounting for its other files."""
 
 from dataclasses import replace
+from itertools import filterfalse
 
 from ..common import accounting
-from ..common.accounting import (
-    ANOTHER_FORMAT,
-    BROKEN_LINK,
-    EXCLUDED,
-    METADATA,
-    NOT_IMAGE,
-    OTHER_SPLIT,
-    Tally,
-    some_of,
-)
+from ..common.accounting import ANOTHER_FORMAT, Tally, some_of
 from ..common.rows import Kind
 from ..errors import PylatentError
 from ..io import archives
 from .dataset import Dataset
-from .format import Format
+from .format import Format, Options
 from .formats import FORMATS
 from .formats.images.collection import collection_format
 from .listing import kinds
-from .listing.files import Listing, folder_of, merge_sorted, name_of
+from .listing.files import Listing, folder_of, group_paths, merge_sorted, name_of
 from .listing.numbered import find_gaps
 from .listing.redundant import mark_redundant_archives
-from .options import Options
 
 _COLLECTION = "images+webdataset"
 _TO_UNPACK = (kinds.ARRAYS, kinds.UNREAD_ARCHIVE)
@@ -38,25 +29,18 @@ def open_files(listing: Listing, format: str | None, options: Options) -> Datase
         raise PylatentError(
             f"format is {format!r}. Use one of {', '.join(known)} or {_COLLECTION}."
         )
-    found = _files_by_format(listing, [known[name] for name in names], options)
+    formats = [known[name] for name in names]
+    found = _files_by_format(listing, formats, options)
     unreadable = _unreadable_data(listing)
     if not found:
-        raise _nothing_found(listing, [known[name] for name in names], unreadable)
-    name = _only_one(listing, found, {} if format else unreadable)
-    refuse_unused(str(listing.source), name, options, ("split", *known[name].options))
+        raise _nothing_found(listing, formats, unreadable)
+    name = _choose_format(listing, found, {} if format else unreadable)
+    options.refuse_unused(listing.source, name, ("split", *known[name].options))
     for other, paths in found.items():
         listing.mark_ignored(ANOTHER_FORMAT, paths if other != name else ())
     paths = found[name]
     if listing.source.is_dir():
-        # Those that are unpacked or hold no image belong to their sets too.
-        spare = [path for path, reason in listing.reasons.items() if reason != ANOTHER_FORMAT]
-        shards = list(filter(archives.is_archive, paths + spare)) if name == "images" else paths
-        missing, doubtful = (
-            [path for path in gaps if not listing.excludes(path)] for gaps in find_gaps(shards)
-        )
-        paths = merge_sorted(paths, missing)
-        if doubtful:
-            listing.notes.append(f"The numbering of the files skips {some_of(doubtful)}.")
+        paths = _with_missing_parts(listing, name, paths)
     dataset = known[name].open(listing, paths, options)
     if listing.packed_data and not format:
         raise _several_formats(listing, {name: paths}, listing.packed_data)
@@ -85,20 +69,29 @@ def _files_by_format(
             is_readable = kind in (kinds.IMAGE, kinds.ARCHIVE, kinds.ARRAYS)
             listing.reasons[path] = ANOTHER_FORMAT if is_readable else kind
     packed = [path for path in collected if archives.is_archive(path)]
-    mark_redundant_archives(
-        listing, packed, sum(map(len, found.values())) + len(collected) - len(packed)
-    )
+    loose_files = sum(map(len, found.values())) + len(collected) - len(packed)
+    mark_redundant_archives(listing, packed, loose_files)
     collected = [path for path in collected if path not in listing.reasons]
     if images := merge_sorted(found.pop("images", []), collected):
         found = {"images": images} | found
     return found
 
 
+def _with_missing_parts(listing: Listing, format: str, paths: list[str]) -> list[str]:
+    """Return `paths` with the files that their numbered sets lack, so that those fail by name."""
+    # Those that are unpacked or hold no image belong to their sets too.
+    spare = [path for path, reason in listing.reasons.items() if reason != ANOTHER_FORMAT]
+    parts = filter(archives.is_archive, paths + spare) if format == "images" else paths
+    missing, doubtful = (list(filterfalse(listing.excludes, gaps)) for gaps in find_gaps(parts))
+    if doubtful:
+        listing.notes.append(f"The numbering of the files skips {some_of(doubtful)}.")
+    return merge_sorted(paths, missing)
+
+
 def _unreadable_data(listing: Listing) -> dict[str, list[str]]:
     """Return the files that may hold images, in a form that no format reads, by their kind."""
-    data: dict[str, list[str]] = {}
-    for path in sorted(path for path, kind in listing.reasons.items() if kind in kinds.DATA):
-        data.setdefault(listing.reasons[path], []).append(path)
+    paths = sorted(path for path, kind in listing.reasons.items() if kind in kinds.DATA)
+    data = group_paths(paths, listing.reasons.get)
     if tables := data.pop(kinds.PARQUET, None):
         # img2dataset writes a table of captions and addresses for each shard or numbered folder.
         shards = set(map(archives.without_suffix, listing.paths))
@@ -120,7 +113,7 @@ def _nothing_found(
             f"{listing.source}: holds nothing that pylatent reads ({kind}). {remedy}."
         )
     problem = "holds nothing that pylatent reads" if listing.paths else "is empty"
-    if EXCLUDED in listing.unlisted:
+    if accounting.EXCLUDED in listing.unlisted:
         problem += " but for what is excluded"
     wanted = "; ".join(format.description for format in formats)
     return PylatentError(f"{listing.source}: {problem}. Name a folder with one of: {wanted}.")
@@ -137,21 +130,18 @@ def _account(listing: Listing, in_splits: list[str], dataset: Dataset) -> Tally:
     for path in listing.paths:
         if path in inputs or (file := listing.root / path) in read:
             continue
-        reason = OTHER_SPLIT if path in unchosen else NOT_IMAGE
-        reason = BROKEN_LINK if path in listing.broken_links else listing.reasons.get(path, reason)
-        accounting.add(unread, METADATA if file in metadata else reason, path)
+        if file in metadata:
+            reason = accounting.METADATA
+        elif path in listing.broken_links:
+            reason = accounting.BROKEN_LINK
+        else:
+            default = accounting.OTHER_SPLIT if path in unchosen else accounting.NOT_IMAGE
+            reason = listing.reasons.get(path, default)
+        accounting.add(unread, reason, path)
     return accounting.merged([listing.unlisted, unread])
 
 
-def refuse_unused(source: str, format: str, options: Options, used: tuple[str, ...]) -> None:
-    """Raise if an option was given that is not among those that the format uses."""
-    if unused := options.given().keys() - used:
-        raise PylatentError(
-            f"{source}: is read as {format}, which takes no `{min(unused)}`. Leave that out."
-        )
-
-
-def _only_one(
+def _choose_format(
     listing: Listing, found: dict[str, list[str]], unreadable: dict[str, list[str]]
 ) -> str:
     distinct = [format.name for format in FORMATS if format.is_distinct and format.name in found]
@@ -165,7 +155,7 @@ def _only_one(
 def _several_formats(
     listing: Listing, found: dict[str, list[str]], unreadable: dict[str, list[str]]
 ) -> PylatentError:
-    named = {_format_name(name, paths): paths for name, paths in found.items()}
+    named = {collection_format(x) if name == "images" else name: x for name, x in found.items()}
     each = (f"{name} ({len(x):,}, such as {x[0]})" for name, x in (named | unreadable).items())
     unpack = " To read such an archive, unpack it first." * any(k in unreadable for k in _TO_UNPACK)
     return PylatentError(
@@ -173,7 +163,3 @@ def _several_formats(
         f"{' or '.join(f'`format={name!r}`' for name in named)}, "
         f"or leave files out with `exclude`.{unpack}"
     )
-
-
-def _format_name(name: str, paths: list[str]) -> str:
-    return collection_format(paths) if name == "images" else name

@@ -13,8 +13,8 @@ from ..images.decode import MAX_FILE_BYTES
 from ..io.compression import is_compressed, open_decompressed
 from ..io.files import File
 from .cache import Cache
+from .format import Options
 from .input import Chunk, Input, Read
-from .options import Options
 
 # A chunk is large enough to keep many cores decoding, and small enough to hold several.
 _CHUNK_ROWS = 128
@@ -28,8 +28,11 @@ def read_images(read: ReadImage, rows: Int64s) -> Iterator[tuple[Int64s, list[by
     images: list[bytes | Exception] = []
     size = 0
     for stop, row in enumerate(rows.tolist(), 1):
-        images.append(image := read(row))
-        size += len(image) if isinstance(image, bytes) else 0
+        try:
+            images.append(image := read(row))
+            size += len(image) if isinstance(image, bytes) else 0
+        except BadImage as error:
+            images.append(error)
         if size > _CHUNK_BYTES or len(images) == _CHUNK_ROWS or stop == len(rows):
             yield rows[stop - len(images) : stop], images
             images, size = [], 0
@@ -74,25 +77,18 @@ class EncodedInput(Input):
 
     @contextmanager
     def open(self, cache: Cache | None = None) -> Iterator[Read]:
-        def read_row(row: int) -> bytes | Exception:
-            try:
-                return read_image(row)
-            except BadImage as error:
-                return error
-
         def read(rows: Int64s, to_end: bool) -> Iterator[Chunk]:
             with self.file.wrap_errors():
-                for chunk_rows, images in read_images(read_row, rows):
-                    yield Chunk(
-                        chunk_rows, Encoded(images, self.options.pixel_range, self.turns_upright)
-                    )
+                for chunk_rows, images in read_images(read_image, rows):
+                    encoded = Encoded(images, self.options.pixel_range, self.turns_upright)
+                    yield Chunk(chunk_rows, encoded)
 
         with self._open_stream(cache) as stream:
             read_image = self.image_reader(stream)
             yield read
 
     def _open_stream(self, cache: Cache | None) -> IO[bytes]:
-        """A compressed file is cached inflated, but not decoded."""
+        """Open the file. A compressed one is cached inflated, but not decoded."""
 
         def inflate() -> bytes:
             with self._open_stream(None) as stream:

@@ -1,12 +1,40 @@
-"""`Format`: how a format finds its files in a source, and opens them."""
+"""`Format`: how a format finds its files in a source, and opens them with the user's options."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
 
+from ..errors import PylatentError
+from ..images.pixels import Range
 from .dataset import Dataset
 from .listing.files import Listing
 from .listing.splits import by_split, select_splits
-from .options import Options
+
+
+@dataclass(frozen=True)
+class Options:
+    """The options of `open_dataset` that formats look at, parsed."""
+
+    split: str | None = None
+    subset: str | None = None
+    key: str | None = None
+    label_key: str | None = None
+    layout: str | None = None
+    pixel_range: Range | None = None
+    folders: tuple[str, ...] | None = None
+
+    def given(self) -> dict[str, Any]:
+        """Return those that are set."""
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    def refuse_unused(self, source: Path | str, format: str, used: tuple[str, ...]) -> None:
+        """Raise if an option was given that is not among those that the format uses."""
+        if unused := self.given().keys() - used:
+            raise PylatentError(
+                f"{source}: is read as {format}, which takes no `{min(unused)}`. Leave that out."
+            )
+
 
 Find = Callable[[Listing, Options], list[str]]
 

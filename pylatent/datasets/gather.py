@@ -70,7 +70,7 @@ def read_frames(
 def refuse_masks(inputs: Iterable[T], find_masks: Callable[[T], Iterable[bool | None]]) -> None:
     """Raise if the sampled pixels are all 0 and 1. One mask among photos is no such sign.
 
-    `find_masks` gives, for each sample of an input, whether it is a mask, or None if that is open.
+    `find_masks` gives, for each sample of an input, whether it is a mask, or None if it is unclear.
     """
     masks = []
     for source in inputs:

@@ -1,6 +1,8 @@
 """`open_dataset`: from a path or an array to a dataset."""
 
+import math
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,15 +15,16 @@ from ..common.accounting import ANOTHER_FORMAT, with_examples
 from ..common.messages import notes_log
 from ..errors import PylatentError
 from ..images.fit import Fitting
+from ..images.pixels import Range
 from ..io.files import local_path
 from .dataset import Dataset
-from .detection import open_files, refuse_unused
+from .detection import open_files
 from .downloads import download_into
+from .format import Options
 from .formats.memory import open_array
 from .listing.exclusion import Exclusion, Globs
 from .listing.files import list_files
 from .listing.splits import split_parts
-from .options import Options, parse_folders, parse_layout, parse_range
 
 
 def open_dataset(
@@ -50,7 +53,7 @@ def open_dataset(
 
     split: such as "test" or "train+test". Without it, every split is read.
     subset: one of dSprites' factor subsets.
-    format, key, label_key, layout, pixel_range, folders: say what the files leave open.
+    format, key, label_key, layout, pixel_range, folders: say what the files do not show.
     exclude: globs on relative paths, for files to leave out.
     background: the colour under transparent pixels, white by default; "none" drops alpha.
     labels: for an array in memory.
@@ -62,9 +65,9 @@ def open_dataset(
         subset=subset,
         key=key,
         label_key=label_key,
-        layout=None if layout is None else parse_layout(layout),
-        pixel_range=None if pixel_range is None else parse_range(pixel_range),
-        folders=None if folders is None else parse_folders(folders),
+        layout=None if layout is None else _parse_layout(layout),
+        pixel_range=None if pixel_range is None else _parse_range(pixel_range),
+        folders=None if folders is None else _parse_folders(folders),
     )
     asked: dict[str, Any] = {"size": size, "channels": channels, "fit": fit, "resize": resize}
     asked |= {"channel_order": channel_order, "background": background}
@@ -84,7 +87,7 @@ def open_dataset(
             raise TypeError(
                 "format, download and exclude are for a path, not for an array in memory"
             )
-        refuse_unused("array", "an array", options, ("layout", "pixel_range"))
+        options.refuse_unused("array", "an array", ("layout", "pixel_range"))
         dataset = open_array(path, labels, options)
     # Folders decide only labels and which files are read, and a rerun follows both.
     recipe = {**dataset.recipe, **replace(options, folders=None).given()}
@@ -105,3 +108,41 @@ def _open_path(source: Path, format: str | None, options: Options, excludes: Exc
     if (source / "manifest.json").is_file() and any(source.glob("shards/*.safetensors")):
         raise PylatentError(f"{source}: is a store of latents. Name a source of images.")
     return open_files(list_files(source, excludes), format, options)
+
+
+def _parse_layout(layout: str) -> str:
+    """Return the names of an array's axes in upper case."""
+    axes = layout.upper()
+    if len(set(axes)) != len(axes) or not set("HW") <= set(axes) <= set("NHWC"):
+        raise PylatentError(
+            f"layout is {layout!r}. Name each axis with one of N, H, W and C, as in NCHW or NHW."
+        )
+    return axes
+
+
+def _parse_folders(folders: str) -> tuple[str, ...]:
+    """Return what each level of folders is, from the source down."""
+    levels = tuple(level.strip() for level in folders.lower().strip("/").split("/"))
+    if levels == ("none",):
+        return ()
+    named = [level for level in levels if level != "any"]
+    if not named or len(set(named)) < len(named) or not set(named) <= {"split", "class"}:
+        raise PylatentError(
+            f"folders is {folders!r}. Name each level split, class or any, as in split/class; or "
+            "say none."
+        )
+    return levels
+
+
+def _parse_range(given: str | Sequence[float]) -> Range:
+    """Return the values of black and white."""
+    try:
+        parts = re.split(r",|(?<=\d)-", given) if isinstance(given, str) else given
+        low, high = map(float, parts)
+    except (TypeError, ValueError):
+        low = high = math.nan
+    if not -math.inf < low < high < math.inf:
+        raise PylatentError(
+            f"pixel_range is {given!r}. Give the values of black and white, as in 0,255 or -1,1."
+        )
+    return low, high

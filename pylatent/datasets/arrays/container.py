@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from ...common.accounting import OTHER_ARRAY, Tally, tally_of
 from ...common.rows import Arrays
 from ...errors import Ambiguous
-from ..options import Options
+from ..format import Options
 from .input import ArrayInput
 from .labels import label_names
 from .storage import StoredArray

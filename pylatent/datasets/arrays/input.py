@@ -18,12 +18,11 @@ from ...images.pixels import Pixels, as_nhwc, find_layout
 from ...io.files import File
 from ..cache import Cache
 from ..dataset import Dataset
-from ..format import choose_files
+from ..format import Options, choose_files
 from ..gather import InputTable, refuse_masks
 from ..input import Chunk, Column, Input, Read
 from ..listing.files import Listing
 from ..listing.splits import by_split
-from ..options import Options
 from .labels import class_names, column_of, columns_of
 from .storage import FileArray, ReadRange, StoredArray
 
@@ -92,9 +91,8 @@ class ArrayInput(Input):
                         values = whole[wanted]
                     else:
                         values = read_range(int(wanted[0]), int(wanted[-1]) + 1)
-                        values = (
-                            values if len(values) == len(wanted) else values[wanted - wanted[0]]
-                        )
+                        if len(values) > len(wanted):
+                            values = values[wanted - wanted[0]]
                     yield Chunk(wanted, pixels.convert(values), pixels.max_value)
                 if to_end and whole is None:
                     read_range(self.rows, self.rows)

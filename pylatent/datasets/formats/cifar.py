@@ -23,12 +23,11 @@ from ...io.pickles import plain, read_dict
 from ..arrays.input import ArrayInput
 from ..arrays.storage import MAX_LOADED_BYTES, LoadedArray, StoredArray
 from ..dataset import Dataset
-from ..format import Format
+from ..format import Format, Options
 from ..gather import InputTable
 from ..input import Column
 from ..listing.files import Listing, folder_of, group_paths, join_path, name_of
 from ..listing.splits import select_splits, split_in_name
-from ..options import Options
 from . import npz
 
 _PLANAR_BYTES = Options(layout="NCHW", pixel_range=BYTES)

@@ -13,11 +13,10 @@ from ...io.files import File
 from ..arrays.input import ArrayInput, infer_dataset
 from ..arrays.storage import StoredArray
 from ..dataset import Dataset
-from ..format import Format
+from ..format import Format, Options
 from ..input import CLASS_COLUMN, Column
 from ..listing.files import Listing, name_of
 from ..listing.splits import select_splits
-from ..options import Options
 from . import npz
 
 FACTORS = ("color", "shape", "scale", "orientation", "x", "y")

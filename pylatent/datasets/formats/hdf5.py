@@ -25,7 +25,7 @@ def _opened(file: Path) -> Any:
 
 class _Hdf5File(Container):
     def find_arrays(self) -> dict[str, StoredArray]:
-        """Links are not followed, so that all that is read comes from this file."""
+        """Return its arrays. Links are not followed, so all that is read is in this file."""
         arrays: dict[str, StoredArray] = {}
 
         def visit(name: str, node: Any) -> None:

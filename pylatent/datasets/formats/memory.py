@@ -19,9 +19,9 @@ from ..arrays.input import ArrayInput, infer_dataset
 from ..arrays.storage import HeldArray, StoredArray
 from ..cache import Cache
 from ..dataset import Dataset
+from ..format import Options
 from ..gather import InputTable, decode_chunk
 from ..input import Chunk
-from ..options import Options
 
 NAME = "array"  # of the format, and in place of a path in ids and errors
 
@@ -85,7 +85,7 @@ class _Held(ArrayInput):
 
 class _HeldDataset(Dataset):
     def in_memory(self) -> Dataset:
-        """Where nothing needs converting, `frames` is a view of the user's array."""
+        """Return it with `frames`, which is a view of the user's array if nothing is converted."""
         (held,) = self.table.inputs
         if self.selection is not None or self.memory is not None or not isinstance(held, _Held):
             return super().in_memory()
@@ -95,7 +95,7 @@ class _HeldDataset(Dataset):
         return replace(self, memory=decode_chunk(held, whole, self.fitting).frames)
 
     def fitted_to(self, rule: Fitting) -> Dataset:
-        """The array may have been changed since it was last hashed."""
+        """Return it fitted, and to be hashed again: the user may have changed the array."""
         held = copy.copy(self.table.inputs[0])
         vars(held).pop("_hash", None)
         return replace(super().fitted_to(rule), table=InputTable([held]))

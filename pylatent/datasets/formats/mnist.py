@@ -14,12 +14,11 @@ from ...io.files import File
 from ..arrays.input import ArrayInput, infer_dataset
 from ..arrays.storage import MAX_DEFLATE_RATIO, FileArray, StoredArray, StreamedArray
 from ..dataset import Dataset
-from ..format import Format
+from ..format import Format, Options
 from ..input import CLASS_COLUMN
 from ..listing.exclusion import Exclusion
 from ..listing.files import Listing, folder_of, group_paths, join_path, name_of
 from ..listing.splits import select_splits, split_in_name
-from ..options import Options
 
 _NAME = re.compile(
     r"(.*?)[-._](?:idx(\d)?(?:[-._](?:u?byte|short|int|float|double))?|ubyte)(\.gz)?", re.IGNORECASE
@@ -54,7 +53,7 @@ def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
     copies = []
     for path in sorted(paths, key=len):
         file = listing.root / path
-        first = kept.setdefault((_set_folder(file), _stem(file)), file)
+        first = kept.setdefault((_dataset_folder(file), _stem(file)), file)
         if first != file and same_content(first, file):
             copies.append(path)
     listing.mark_ignored(COPY, copies)
@@ -75,7 +74,7 @@ def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
     return infer_dataset(listing.source, inputs, list(splits), CLASS_COLUMN if labelled else {})
 
 
-def _set_folder(file: Path) -> Path:
+def _dataset_folder(file: Path) -> Path:
     """Return the data set's folder. Some archivers put each file in a folder of its own name."""
     return file.parent.parent if _NAME.fullmatch(file.parent.name) else file.parent
 
@@ -84,7 +83,7 @@ class _Idx(ArrayInput):
     def __init__(self, file: Path, path: str, options: Options, excludes: Exclusion) -> None:
         stem, rank = _stem(file), _rank(file)
         layout = options.layout or ("NHW" if rank == 3 else None)
-        folder, wanted = _set_folder(file), stem.replace("images", "labels")
+        folder, wanted = _dataset_folder(file), stem.replace("images", "labels")
         beside = [*folder.iterdir(), *folder.glob("*idx*/*")] if wanted != stem else []
         labels = [other for other in beside if _stem(other) == wanted and not other.is_dir()]
         labels = [other for other in labels if not excludes(join_path(folder_of(path), other.name))]

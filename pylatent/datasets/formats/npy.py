@@ -18,9 +18,8 @@ from ..arrays.input import ArrayInput, infer_dataset
 from ..arrays.labels import label_names
 from ..arrays.storage import FileArray, StoredArray, strides_of
 from ..dataset import Dataset
-from ..format import Format, by_suffix, choose_files
+from ..format import Format, Options, by_suffix, choose_files
 from ..listing.files import Listing, folder_of, join_path, name_of
-from ..options import Options
 
 _Header = tuple[tuple[int, ...], bool, np.dtype[Any]]
 _PLAIN_HEADER = re.compile(

@@ -121,7 +121,7 @@ def locate_arrays(file: Path) -> dict[str, NpzArray]:
 
 
 def names_in(file: Path) -> list[str]:
-    """Return the arrays' names, to tell formats apart. A damaged file has none, and fails later."""
+    """Return the arrays' names, to detect the format. A damaged file has none, and fails later."""
     with suppress(Exception):
         if file.is_file():
             with zipfile.ZipFile(file) as archive:

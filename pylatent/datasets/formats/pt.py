@@ -14,10 +14,9 @@ from ...io.torch_file import Place, locate_tensors
 from ..arrays.container import CONTAINER_OPTIONS, Container
 from ..arrays.storage import FileArray, HeldArray, StoredArray
 from ..dataset import Dataset
-from ..format import Format
+from ..format import Format, Options
 from ..listing.files import Listing
 from ..listing.splits import select_splits, split_in_name
-from ..options import Options
 
 # Sprites is one file, split by position.
 _SPLITS = {"train": range(45_000), "val": range(45_000, 50_000), "test": range(50_000, 55_000)}
@@ -25,7 +24,7 @@ _MAX_LOOKS = 32
 
 
 def _find(listing: Listing, options: Options) -> list[str]:
-    """Skip checkpoints. Among very many files, a checkpoint fails when it is read instead."""
+    """Return the .pt files but for checkpoints. Among very many, those fail when read instead."""
     paths = listing.with_suffix(".pt", ".pth")
     if len(paths) > _MAX_LOOKS:
         return paths
@@ -79,7 +78,7 @@ class _TorchFile(Container):
 
 
 def _plain_or_opaque(value: object) -> object:
-    """Notes such as a list of boxes are refused only if they are taken for the labels."""
+    """Return `plain(value)`. A list of boxes, say, fails only if it is taken for the labels."""
     try:
         return plain(value)
     except ValueError:

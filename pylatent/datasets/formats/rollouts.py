@@ -17,10 +17,9 @@ from ...io.files import File
 from ..arrays.input import ArrayInput
 from ..arrays.storage import HeldArray, StoredArray
 from ..dataset import Dataset
-from ..format import Format, choose_files
+from ..format import Format, Options, choose_files
 from ..gather import InputTable
 from ..listing.files import Listing
-from ..options import Options
 from . import npz
 
 MAX_SIDE_BYTES = 1 << 30
@@ -42,13 +41,13 @@ def _find(listing: Listing, options: Options) -> list[str]:
 
 
 def _frame_names(names: list[str]) -> list[str]:
-    """`image` is too common a name to mean frames without actions, or beside other frames."""
+    """Return the names of frames. `image` is so common that it counts only alone, with actions."""
     found = [name for name in FRAME_NAMES if name in names and name != _DREAMER.frames]
     return found or [_DREAMER.frames] * (_DREAMER.frames in names and "action" in names)
 
 
 def _is_dreamers(file: Path, options: Options) -> bool:
-    """Other images than uint8 (T, H, W, C) are read as plain arrays, which take more forms."""
+    """Return whether `image` is uint8 (T, H, W, C). Any other form is read as a plain array."""
     if options.layout or options.pixel_range or options.label_key:
         return False
     with suppress(Exception), zipfile.ZipFile(file) as archive:  # a damaged one fails when read
@@ -97,6 +96,7 @@ class Rollout(ArrayInput):
     def side_arrays(self) -> Arrays:
         with self.file.wrap_errors(), zipfile.ZipFile(self.file.path) as archive:
             members = self._side_members(archive)
+            # This saves `unread` from opening the file again.
             self._pickled = [name for name, member in members.items() if member.dtype.hasobject]
             for name in self._pickled:
                 log.warning(

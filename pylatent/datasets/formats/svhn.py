@@ -13,12 +13,11 @@ from ...io.files import File
 from ..arrays.input import ArrayInput
 from ..arrays.storage import MAX_DEFLATE_RATIO, LoadedArray, StoredArray
 from ..dataset import Dataset
-from ..format import Format
+from ..format import Format, Options
 from ..gather import InputTable
 from ..input import CLASS_COLUMN
 from ..listing.files import Listing
 from ..listing.splits import by_split, select_splits
-from ..options import Options
 
 _MATLAB_BYTES = Options(layout="HWCN", pixel_range=BYTES)
 

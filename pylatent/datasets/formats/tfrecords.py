@@ -18,12 +18,11 @@ from ...io.compression import open_decompressed
 from ...io.files import File
 from ..dataset import Dataset
 from ..encoded import EncodedInput
-from ..format import Format, choose_files
+from ..format import Format, Options, choose_files
 from ..gather import InputTable
 from ..input import CLASS_COLUMN
 from ..listing.files import Listing, folder_of, join_path, merge_sorted, name_of
 from ..listing.splits import by_split
-from ..options import Options
 
 # A TensorFlow checkpoint is named like a shard: model.data-00000-of-00001.
 _NAME = re.compile(r"((?<!\.data)-\d+-of-\d+|\.tfrec(ords?)?)(\.gz)?$", re.IGNORECASE)
@@ -208,7 +207,7 @@ class _Records(EncodedInput):
         return image
 
     def columns(self, rows: Int64s) -> Arrays:
-        """The labels of rows that were read are known. The others' records are read for them."""
+        """Return the labels. Only the records that have not been read yet are read for them."""
         if not self.is_labelled:
             return {}
         if len(unread := rows[self._known_labels[rows] == _UNREAD]):

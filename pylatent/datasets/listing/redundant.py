@@ -30,9 +30,8 @@ def mark_redundant_archives(listing: Listing, paths: list[str], loose_files: int
     """Record in `listing` which archives add no image, and what is unpacked of the others."""
     listing.mark_ignored(accounting.COPY, list(_find_copies(listing, paths)))
     # There may be too many shards to open them all, and by themselves they cannot be unpacked.
-    candidates = [
-        p for p in paths if p not in listing.reasons and (loose_files or not has_shard_name(p))
-    ]
+    distinct = (path for path in paths if path not in listing.reasons)
+    candidates = [path for path in distinct if loose_files or not has_shard_name(path)]
     if not candidates:
         return
     files = _FileIndex(listing)
@@ -121,9 +120,8 @@ class _Comparison:
         return not self._is_ignored(member) and not self._match(member, stream)[0]
 
     def _is_ignored(self, member: Member) -> bool:
-        return is_hidden_member(member.path) or self._listing.excludes.member(
-            self._path, member.path
-        )
+        excludes = self._listing.excludes
+        return is_hidden_member(member.path) or excludes.member(self._path, member.path)
 
     def _new_kind(self, member: Member, stream: IO[bytes]) -> str | None:
         """Return a member's kind, unless the source has it already."""

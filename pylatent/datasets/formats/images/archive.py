@@ -16,10 +16,10 @@ from ....io import archives
 from ....io.archives import Location, MemberReader
 from ....io.files import File, Stamp
 from ...encoded import EncodedInput
+from ...format import Options
 from ...listing.files import Listing, is_hidden_member, name_of
 from ...listing.numbered import has_shard_name
 from ...listing.splits import split_in_name
-from ...options import Options
 from .archive_index import ArchiveIndex, index_archive
 
 
@@ -44,10 +44,9 @@ class ImageArchive(EncodedInput):
     @cached_property
     def index(self) -> ArchiveIndex:
         """All its rows, chosen or not."""
-        with self.file.pinned():
-            return index_archive(self.file.path, self.path, self.options, self._why_left_out)
+        return index_archive(self.file, self.path, self.options, self._skip_reason)
 
-    def _why_left_out(self, member: str) -> str | None:
+    def _skip_reason(self, member: str) -> str | None:
         if is_hidden_member(member):
             return accounting.HIDDEN
         if member in self._unpacked:
@@ -117,9 +116,8 @@ class ImageArchive(EncodedInput):
     @cached_property
     def _choice(self) -> bytes:
         chosen = None if self.chosen is None else self.chosen.tolist()
-        return xxhash.xxh3_64_digest(
-            ascii([self._excludes.globs, sorted(self._unpacked), chosen]).encode()
-        )
+        choice = [self._excludes.globs, sorted(self._unpacked), chosen]
+        return xxhash.xxh3_64_digest(ascii(choice).encode())
 
     def content_hash(self) -> int:
         return super().content_hash() ^ self.index.excluded_hash

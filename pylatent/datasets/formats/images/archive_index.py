@@ -3,7 +3,6 @@
 from codecs import BOM_UTF8
 from collections import Counter
 from collections.abc import Callable
-from pathlib import Path
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -12,14 +11,14 @@ import xxhash
 from ....common import accounting
 from ....common.accounting import Tally
 from ....common.rows import Int64s
-from ....errors import Ambiguous, PylatentError
 from ....images.decode import MAX_FILE_BYTES
 from ....io import archives
 from ....io.archives import NOWHERE, Member, Parents
 from ....io.compression import open_decompressed
+from ....io.files import File
+from ...format import Options
 from ...listing import kinds
 from ...listing.files import find_empty_folders, folder_of
-from ...options import Options
 from . import webdataset
 from .webdataset import Sample, key_of
 
@@ -53,27 +52,23 @@ class ArchiveIndex(NamedTuple):
         return bool((self.labels >= 0).any())
 
 
-def index_archive(file: Path, path: str, options: Options, reason: SkipReason) -> ArchiveIndex:
+def index_archive(file: File, path: str, options: Options, reason: SkipReason) -> ArchiveIndex:
     """Index the archive in `file`, whose path in the source is `path`."""
     indexer = _Indexer(file, path, options, reason)
-    with open_decompressed(file) as opened:
+    with file.pinned(), open_decompressed(file.path) as opened:
         for member, stream in archives.walk(opened, lambda member, _: not reason(member.path)):
             indexer.add(member, stream)
     return indexer.index()
 
 
 class _Indexer:
-    def __init__(self, file: Path, path: str, options: Options, reason: SkipReason) -> None:
+    def __init__(self, file: File, path: str, options: Options, reason: SkipReason) -> None:
         self._file, self._path, self._reason = file, path, reason
         self._field = options.key and options.key.lower()
         label_key = options.label_key
         self._label_fields = [label_key.lower()] if label_key else webdataset.LABEL_FIELDS
         self._members: dict[str, Member] = {}  # in their order
-        self._images: list[str] = []
-        self._other_images: list[str] = []
-        self._others: list[str] = []
-        self._excluded: list[str] = []
-        self._labels: dict[str, tuple[str, int]] = {}
+        self._roles = webdataset.Members(self._field)
         self._loose_rows: list[Sample] = []  # not WebDataset samples, so keyed by their path
         self._repeats: Counter[str] = Counter()
         self._folders: list[str] = []
@@ -87,7 +82,7 @@ class _Indexer:
             return
         if reason:
             if reason != accounting.HIDDEN and kinds.kind_by_name(path) != accounting.NOT_IMAGE:
-                self._excluded.append(path)
+                self._roles.excluded.append(path)
             self._ignore(reason, path)
             return
         # A zip is a packed folder, unless an option says that it has samples.
@@ -95,7 +90,7 @@ class _Indexer:
         is_chosen = self._field and webdataset.is_field(path, self._field)
         name = webdataset.without_field(path, self._label_fields) if has_samples else None
         if name is not None and not is_chosen:
-            self._labels[name] = path, self._label(member, stream)
+            self._roles.labels[name] = path, self._label(member, stream)
             self._members.setdefault(path, member)
             self._ignore(accounting.METADATA, path)
             return
@@ -103,39 +98,27 @@ class _Indexer:
         if kind == kinds.UNREAD_ARCHIVE:
             member = member._replace(problem="is an archive that pylatent cannot read. Unpack it.")
         if kind == kinds.IMAGE and self._field and not is_chosen:
-            self._other_images.append(path)
+            self._roles.other_images.append(path)
             self._ignore(accounting.OTHER_IMAGE, path)
         elif kind not in (kinds.IMAGE, kinds.ARCHIVE, kinds.UNREAD_ARCHIVE):
-            self._others += [path] if has_samples else []
+            self._roles.others += [path] if has_samples else []
             self._ignore(kind, path)
             if kind in kinds.DATA and not kinds.is_metadata_table(path):
                 self._data_kinds[path] = kind
         elif path in self._members:
             self._repeats[path] += 1
         elif kind == kinds.IMAGE and has_samples:
-            self._images.append(path)
+            self._roles.images.append(path)
         else:
             self._loose_rows.append(Sample(path, path))
         self._members.setdefault(path, member)
 
     def index(self) -> ArchiveIndex:
-        if self._other_images and not self._images:
-            raise PylatentError(
-                f"{self._file}: holds no *.{self._field}. Check `key`, or leave it out with "
-                "`exclude`."
+        if self._roles.other_images and not self._roles.images:
+            raise self._file.error(
+                f"holds no *.{self._field}. Check `key`, or leave it out with `exclude`."
             )
-        try:
-            samples = webdataset.group_samples(
-                self._images,
-                self._labels,
-                self._others,
-                self._other_images,
-                self._excluded,
-                self._field,
-            )
-        except Ambiguous as error:
-            raise Ambiguous(f"{self._file}: {error}") from None
-        by_path = {sample.path: sample for sample in samples + self._loose_rows}
+        by_path = {sample.path: sample for sample in self._roles.samples() + self._loose_rows}
         rows, repeats = list[Sample](), list[int]()
         locations, folder_numbers, problems = [], [], {}
         folders: dict[tuple[str, Parents], int] = {}
@@ -150,7 +133,7 @@ class _Indexer:
             locations += [NOWHERE if problem else member.location, *[NOWHERE] * copies]
             number = folders.setdefault((folder_of(path), member.parents), len(folders))
             folder_numbers += [number] * (1 + copies)
-        excluded = "\0".join(self._excluded).encode(errors="surrogateescape")
+        excluded = "\0".join(self._roles.excluded).encode(errors="surrogateescape")
         keys = {key_of(path) for path in by_path} if self._data_kinds else set()
         return ArchiveIndex(
             keys=[sample.key for sample in rows],
@@ -174,9 +157,7 @@ class _Indexer:
         text = archives.open_member(stream, member.location).read(_MAX_LABEL_BYTES)
         text = text.removeprefix(BOM_UTF8).strip()
         if not text.isdigit() and text != b"-1":
-            raise PylatentError(
-                f"{self._file}: {member.path} is not a class's number. Count from 0."
-            )
+            raise self._file.error(f"{member.path} is not a class's number. Count from 0.")
         return int(text)
 
 

@@ -10,9 +10,10 @@ from operator import getitem, not_
 from pathlib import Path
 from typing import TypeVar
 
+from ....common.accounting import METADATA
 from ....errors import PylatentError, cause
 from ....images.signatures import SUFFIXES
-from ...listing.files import name_of
+from ...listing.files import Listing, name_of
 
 T = TypeVar("T")
 
@@ -61,8 +62,22 @@ def read_lines(file: Path) -> Iterator[tuple[int, str]]:
     return ((n, line.strip()) for n, line in enumerate(text.splitlines(), 1) if line.strip())
 
 
+def find_celeba(listing: Listing) -> CelebA:
+    """Read CelebA's lists, in the source or beside its folder of images. There may be none."""
+    names = (name + suffix for name in _READERS for suffix in (".txt", ".csv"))
+    files = {listing.root / path: [path] for path in listing.with_suffix(*names)}
+    if listing.source.is_dir() and (folder := listing.source.absolute()).name.startswith("img_"):
+        beside = sorted([*folder.parent.glob("*.txt"), *folder.parent.glob("*.csv")])
+        files |= {file: [] for file in beside if not listing.excludes(file.name)}
+    chosen: list[Path] = []
+    for name in _READERS:
+        chosen += [file for file in files if file.stem.lower() == name][:1]
+    listing.mark_ignored(METADATA, (path for file in chosen for path in files[file]))
+    return read_celeba(chosen)
+
+
 def read_celeba(files: Sequence[Path]) -> CelebA:
-    """Read the files whose stem is in `LIST_NAMES`. Two copies of a list must not contradict."""
+    """Read the files that are named as CelebA's lists. Two copies of one must agree."""
     celeba = CelebA()
     for file in files:
         if (name := file.stem.lower()) in _READERS:
@@ -235,4 +250,3 @@ _READERS = {
     "list_attr_celeba": _add_attributes,
     "identity_celeba": _add_identities,
 }
-LIST_NAMES = tuple(_READERS)

@@ -1,35 +1,32 @@
 """A collection of images: loose files, tars and zips, read together."""
 
 import os
-from collections import Counter
+import re
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 
 import numpy as np
 
-from ....common.accounting import some_of
-from ....errors import PylatentError
+from ....common.accounting import METADATA
 from ....images import signatures
 from ....images.batch import Encoded
 from ....images.decode import looks_like_mask
 from ....io import archives
 from ....io.files import File
 from ...dataset import Dataset
-from ...format import Format, by_suffix
+from ...format import Format, Options, by_suffix
 from ...gather import InputTable, refuse_masks
 from ...input import Input
 from ...listing.files import Listing, folder_of, join_path, merge_sorted, name_of
-from ...listing.numbered import has_shard_name
 from ...listing.splits import by_split, resolve_splits, select_splits, split_in_name
-from ...options import Options
 from .archive import ImageArchive
-from .celeba import CelebA, stem_of
+from .celeba import CelebA, find_celeba, read_lines, stem_of
 from .labels import ImageLabels
-from .lists import find_celeba, read_dtd_splits
 from .loose import GROUP_FILES, ImageFiles
 
-# A source that has this many masks and no other image, as far as is looked, is one of masks.
+# About this many images are sampled to see whether the source holds only masks.
 _MASKS_SAMPLED = 64
+_DTD_LIST = re.compile(r"(.*/|)labels/(train|val|test)(\d+)\.txt")
 
 
 def collection_format(paths: list[str]) -> str:
@@ -40,10 +37,7 @@ def collection_format(paths: list[str]) -> str:
 
 def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
     if (options.key or options.label_key) and not any(map(archives.is_archive, paths)):
-        option = "`key`" if options.key else "`label_key`"
-        raise PylatentError(
-            f"{listing.source}: is read as images, which takes no {option}. Leave that out."
-        )
+        options.refuse_unused(listing.source, "images", ("split", "pixel_range", "folders"))
     packed = {
         path: ImageArchive(File(listing.root / path), path, options, listing)
         for path in filter(archives.is_archive, paths)
@@ -51,18 +45,16 @@ def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
     loose = [path for path in paths if path not in packed]
     celeba = find_celeba(listing)
     labels = ImageLabels(listing, loose, list(packed.values()), celeba, options)
-    dtd_splits = {} if celeba.partitions else read_dtd_splits(listing, loose)
+    dtd_splits = {} if celeba.partitions else _read_dtd_splits(listing, loose)
     absent = [*_absent(listing, celeba, loose, labels.read), *listing.broken_links]
     paths = merge_sorted(paths, absent + [p for listed in dtd_splits.values() for p in listed])
     if dtd_splits:
         splits, chosen = dtd_splits, select_splits(listing.source, paths, dtd_splits, options.split)
     else:
-        splits, chosen = _choose(listing, paths, packed, labels, options.split)
+        splits, chosen = _select_paths(listing, paths, packed, labels, options.split)
     for archive in packed.values():
-        archive.has_label_members, archive.listed = (
-            labels.has_label_members,
-            labels.labels_in(archive),
-        )
+        archive.has_label_members = labels.has_label_members
+        archive.listed = labels.labels_in(archive)
     root = os.fspath(listing.root)
 
     def as_inputs(paths: list[str], group_files: int) -> Iterator[Input]:
@@ -81,7 +73,7 @@ def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
         sampled = {path: None for at in range(0, len(chosen), step) for path in chosen[at : at + 2]}
         rows = max(_MASKS_SAMPLED // len(chosen), 2)
         refuse_masks(as_inputs(list(sampled), 1), lambda source: _find_masks(source, rows))
-    listing.notes.extend(_notes(labels))
+    listing.notes.extend(labels.notes())
     for archive in labels.read:
         for kind, member in archive.index.other_data.items():
             listing.packed_data.setdefault(kind, []).append(f"{archive.path}/{member}")
@@ -97,6 +89,25 @@ def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
     )
 
 
+def _read_dtd_splits(listing: Listing, paths: list[str]) -> dict[str, list[str]]:
+    """Read DTD's splits. Of its ten partitions `train` is the first, `train2` the second, etc."""
+    splits = {}
+    for match in filter(None, map(_DTD_LIST.fullmatch, listing.with_suffix(".txt"))):
+        folder, split, partition = match.groups()
+        lines = read_lines(listing.root / match[0])
+        named = (f"{folder}images/{line}".replace("\\", "/") for _, line in lines)
+        listed = dict.fromkeys(path for path in named if not listing.excludes(path))
+        found = dict.fromkeys(path for path in paths if path in listed)
+        if not found:  # another kind of file, such as a detector's boxes for train1.jpg
+            continue
+        listing.mark_ignored(METADATA, [match[0]])
+        # An image that is listed but absent fails by name.
+        splits[split + partition] = list(found | listed)
+        if partition == "1":
+            splits[split] = splits[split + partition]
+    return splits
+
+
 def _absent(
     listing: Listing, celeba: CelebA, loose: list[str], packed: Iterable[ImageArchive]
 ) -> list[str]:
@@ -104,8 +115,7 @@ def _absent(
     if not celeba.names:
         return []
     present = {*map(stem_of, loose), *(stem_of(key) for x in packed for key in x.index.keys)}
-    listed = (path for path in loose if stem_of(path) in celeba.names)
-    like = next(listed, "")
+    like = next((path for path in loose if stem_of(path) in celeba.names), "")
     names = (
         stem + name_of(like).removeprefix(stem_of(like)) if like else name_of(name)
         for stem, name in celeba.names.items()
@@ -115,7 +125,7 @@ def _absent(
     return [path for path in paths if not listing.excludes(path)]
 
 
-def _choose(
+def _select_paths(
     listing: Listing,
     paths: list[str],
     packed: dict[str, ImageArchive],
@@ -130,8 +140,7 @@ def _choose(
         names = dict.fromkeys(rows.get(path) or [labels.split_of(path)])
         for name in filter(None, names):
             splits.setdefault(name, []).append(path)
-        is_damaged = path in packed and not packed[path].is_flat and packed[path] not in labels.read
-        if not any(names) and (is_damaged or path in listing.broken_links):
+        if not any(names) and (path in labels.damaged or path in listing.broken_links):
             unknown.append(path)
     if split is None:
         return splits, paths
@@ -153,22 +162,6 @@ def _find_masks(source: Input, rows: int) -> Iterator[bool | None]:
             assert isinstance(chunk.images, Encoded)
             (data,) = chunk.images.data
             yield looks_like_mask(data) if isinstance(data, bytes) else None
-
-
-def _notes(labels: ImageLabels) -> Iterable[str]:
-    if empty := labels.empty_classes:
-        yield f"These classes have no images, but keep their numbers: {some_of(empty)}."
-    if folders := [folder or "the top one" for folder in labels.unlabelled_folders]:
-        yield f"The label is -1 in these folders, which are not classes: {some_of(folders)}."
-    cases = Counter(map(str.casefold, labels.classes))
-    if twins := [name for name in labels.classes if cases[name.casefold()] > 1]:
-        yield f"These are separate classes, though they differ only in case: {some_of(twins)}."
-    named = [x.path for x in labels.read if not has_shard_name(x.path) and not any(x.folders)]
-    if len(named := [p for p in named if not split_in_name(p)]) > 1 and not labels.columns:
-        yield (
-            f"The names of {named[0]} and {named[1]} are not taken for classes. If they are "
-            "classes, put each in a folder of its name."
-        )
 
 
 # Detection adds zips, tars and images of unknown suffix to IMAGES, so that all are read together.

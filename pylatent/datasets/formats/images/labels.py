@@ -1,19 +1,20 @@
 """The split and labels of each image in a collection, from its folder and from lists."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from ....common.accounting import NO_IMAGES
+from ....common.accounting import NO_IMAGES, some_of
 from ....common.rows import Arrays
 from ....errors import Ambiguous, PylatentError
 from ....io import archives
+from ...format import Options
 from ...input import CLASS_COLUMN, Column
 from ...listing.files import Listing, folder_of, join_path, name_of
 from ...listing.numbered import has_shard_name
 from ...listing.splits import by_split, split_in_name, split_of_folder
-from ...options import Options
 from .archive import ImageArchive
 from .celeba import CelebA, stem_of
 from .folders import Folders, read_folders
@@ -45,20 +46,10 @@ class ImageLabels:
         if options.label_key and not self.has_label_members:
             raise Ambiguous(f"{listing.source}: has no {options.label_key}. Check `label_key`.")
         # Where each of `index.folders` is in the source. A shard that is not read has one for all.
-        self._archive_folders = {
-            archive.path: _folders_in_source(archive, archive in self.read) for archive in packed
-        }
+        self._in_archives = {x.path: _folders_in_source(x, x in self.read) for x in packed}
         self._unsharded = _without_shard_folders(listing, loose)
-        folders = {
-            *self._unsharded.values(),
-            *(f for group in self._archive_folders.values() for f in group),
-        }
-        known = (
-            self._archive_folders[archive.path]
-            for archive in packed
-            if archive.is_flat or archive in self.read
-        )
-        self._all_folders = {*self._unsharded.values(), *(f for group in known for f in group)}
+        self.damaged = {x.path for x in packed if not x.is_flat and x not in self.read}
+        folders = set(self._unsharded.values()).union(*self._in_archives.values())
         empty = set(_empty_folders(listing, self.read))
         try:
             self._folders = found = read_folders(folders, empty, options.folders)
@@ -86,16 +77,25 @@ class ImageLabels:
         names = self._celeba.attribute_names
         return columns | ({"attributes": Column("int8", (len(names),))} if names else {})
 
-    @property
-    def empty_classes(self) -> list[str]:
-        """The classes whose folders hold no image."""
-        used = set(self._folders.labels.values())
-        return [name for number, name in enumerate(self.classes) if number not in used]
-
-    @property
-    def unlabelled_folders(self) -> list[str]:
-        """The folders that have images and no class, where others have one."""
-        return sorted(self._all_folders - self._folders.labels.keys()) if self.classes else []
+    def notes(self) -> Iterator[str]:
+        """Yield what a user may not expect about the classes that were found."""
+        labels = self._folders.labels
+        used = set(labels.values())
+        if empty := [name for number, name in enumerate(self.classes) if number not in used]:
+            yield f"These classes have no images, but keep their numbers: {some_of(empty)}."
+        valid = (folders for path, folders in self._in_archives.items() if path not in self.damaged)
+        unlabelled = set(self._unsharded.values()).union(*valid) - labels.keys()
+        if self.classes and (folders := [folder or "the top one" for folder in sorted(unlabelled)]):
+            yield f"The label is -1 in these folders, which are not classes: {some_of(folders)}."
+        cases = Counter(map(str.casefold, self.classes))
+        if twins := [name for name in self.classes if cases[name.casefold()] > 1]:
+            yield f"These are separate classes, though they differ only in case: {some_of(twins)}."
+        named = [x.path for x in self.read if not has_shard_name(x.path) and not any(x.folders)]
+        if len(named := [p for p in named if not split_in_name(p)]) > 1 and not self.columns:
+            yield (
+                f"The names of {named[0]} and {named[1]} are not taken for classes. If they are "
+                "classes, put each in a folder of its name."
+            )
 
     def split_of(self, path: str) -> str | None:
         """Return a loose image's split."""
@@ -118,7 +118,7 @@ class ImageLabels:
         return self._columns(self._rows(archive), has_class)
 
     def _columns(self, rows: list[tuple[str, str]], has_class: bool) -> Arrays:
-        """Each row is given by its folder and its name."""
+        """Return the columns of rows, each given by its folder and its name."""
         columns = Arrays()
         if has_class:
             columns["labels"] = np.array([self._class(*row) for row in rows], np.int64)
@@ -129,7 +129,7 @@ class ImageLabels:
         return columns
 
     def _rows(self, archive: ImageArchive) -> list[tuple[str, str]]:
-        folders = self._archive_folders[archive.path]
+        folders = self._in_archives[archive.path]
         if len(folders) == 1 and not (self._celeba.names and archive in self.read):
             return [(folders[0], "")]
         index = archive.index
@@ -166,14 +166,12 @@ def _read_archives(
     needs_all = has_classes or has_splits if options.folders is None else any(options.folders)
     if needs_all or needs_names or (options.label_key and not has_label_members):
         return dict.fromkeys(_valid(packed))
-    if options.folders is None and not has_label_members:
-        for archive in shards.values():
-            archive.expected_folders = folders | {""}
     for archive in shards.values():
         archive.is_flat = True
-    return samples | dict.fromkeys(
-        _valid(archive for archive in packed if archive.path not in shards)
-    )
+        if options.folders is None and not has_label_members:
+            archive.expected_folders = folders | {""}
+    others = (archive for archive in packed if archive.path not in shards)
+    return samples | dict.fromkeys(_valid(others))
 
 
 def _valid(packed: Iterable[ImageArchive], most: int | None = None) -> list[ImageArchive]:
@@ -202,15 +200,14 @@ def _unpack_folder(archive: str, inner: list[str]) -> str:
     parent, name = folder_of(archive), archives.without_suffix(name_of(archive))
     if _WORDNET_ID.fullmatch(name):
         return join_path(parent, name)
-    if not any(inner) or any(
-        split_of_folder(part) for f in (parent, *inner) for part in f.split("/")
-    ):
+    parts = (part for folder in (parent, *inner) for part in folder.split("/"))
+    if not any(inner) or any(map(split_of_folder, parts)):
         return parent
     return join_path(parent, _split_by_name(name) or "")
 
 
 def _split_by_name(archive: str) -> str | None:
-    """`train_test.zip` is of neither split."""
+    """Return the split in an archive's path. `train_test.zip` is of neither."""
     named = {split_in_name(word) for word in re.split(r"[\W_]", name_of(archive))} - {None}
     return split_in_name(archive) if len(named) < 2 else None
 
@@ -226,9 +223,8 @@ def _empty_folders(listing: Listing, packed: Iterable[ImageArchive]) -> Iterator
     )
     for archive in packed:
         parent = _unpack_folder(archive.path, archive.folders)
-        yield from (
-            join_path(parent, f) for f in archive.as_unpacked(archive.index.empty_folders) if f
-        )
+        inner = archive.as_unpacked(archive.index.empty_folders)
+        yield from (join_path(parent, folder) for folder in inner if folder)
 
 
 def _without_shard_folders(listing: Listing, loose: list[str]) -> dict[str, str]:

@@ -30,17 +30,12 @@ class ImageFiles(Input):
     def __init__(
         self, root: str, paths: Sequence[str], columns: Arrays, pixel_range: Range | None
     ) -> None:
-        self.path = paths[0]
-        self._root, self._paths, self._columns, self._pixel_range = (
-            root,
-            paths,
-            columns,
-            pixel_range,
-        )
+        self._root, self._paths, self.path = root, paths, paths[0]
+        self._columns, self._pixel_range = columns, pixel_range
 
     @property
     def file(self) -> File:  # type: ignore[override]
-        """Made only when it is asked for, since a Path is slow to make."""
+        """The first file. It is made only when asked for, since a Path is slow to make."""
         return self._file(0)
 
     @property

@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ....errors import Ambiguous
@@ -47,46 +48,44 @@ def without_field(path: str, fields: Iterable[str]) -> str | None:
     return next((path[: -len(f) - 1] for f in fields if lowered.endswith(f".{f}")), None)
 
 
-def is_field(path: str, field: str) -> bool:
-    """Return whether `field` is a member's whole suffix. `jpg` is not that of `1.depth.jpg`."""
-    return without_field(path, [field]) in (key_of(path), _before_first_dot(path))
+def is_field(path: str, name: str) -> bool:
+    """Return whether `name` is a member's whole suffix. `jpg` is not that of `1.depth.jpg`."""
+    return without_field(path, [name]) in (key_of(path), _before_first_dot(path))
 
 
-def group_samples(
-    images: Sequence[str],
-    labels: Mapping[str, tuple[str, int]],
-    others: Sequence[str],
-    other_images: Sequence[str],
-    excluded: Sequence[str],
-    field: str | None,
-) -> list[Sample]:
-    """Return a sample for each image, and one with a problem for each that lacks its image.
+@dataclass
+class Members:
+    """The paths in an archive that may belong to samples, by their role."""
 
-    Args:
-        images: distinct paths. With `field`, those that have it; the rest are `other_images`.
-        labels: each label member's path and value, by its name without the suffix.
-        others: the members that are neither, such as captions.
-        excluded: the images that are left out on purpose, whose samples are not missed.
-    """
-    keys = [path[: -len(field) - 1] for path in images] if field else list(map(key_of, images))
-    present = {*keys, *map(key_of, excluded)}
-    if len(set(keys)) < len(keys):
-        keys = _unique_keys(images, keys)
-    samples, used = [], set()
-    for key, path in zip(keys, images, strict=True):
-        names = (_stem(path), key, key_of(path), _before_first_dot(path)) if labels else ()
-        name = next(filter(labels.__contains__, names), None)
-        samples.append(Sample(key, path, -1 if name is None else labels[name][1]))
-        used.add(name)
-    unused = {path: label for name, (path, label) in labels.items() if name not in used}
-    for path in [*unused, *other_images, *_orphans(others, present)]:
-        if (key := key_of(path)) not in present and _before_first_dot(path) not in present:
-            present.add(key)
-            problem = (
-                f"its {field or 'image'} is missing. Add it, or use `exclude={name_of(path)!r}`."
-            )
-            samples.append(Sample(key, path, unused.get(path, -1), problem))
-    return samples
+    image_field: str | None  # the field of the images, if the user has named one
+    images: list[str] = field(default_factory=list)  # distinct
+    other_images: list[str] = field(default_factory=list)  # of other fields
+    # Each label member's path and value, by its name without the suffix.
+    labels: dict[str, tuple[str, int]] = field(default_factory=dict)
+    others: list[str] = field(default_factory=list)  # such as captions
+    excluded: list[str] = field(default_factory=list)  # images whose samples are not missed
+
+    def samples(self) -> list[Sample]:
+        """Return a sample for each image, and one with a problem for each that lacks its image."""
+        images, labels, suffix = self.images, self.labels, self.image_field
+        keys = [path[: -len(suffix) - 1] for path in images] if suffix else [*map(key_of, images)]
+        present = {*keys, *map(key_of, self.excluded)}
+        if len(set(keys)) < len(keys):
+            keys = _unique_keys(images, keys)
+        samples, used = [], set()
+        for key, path in zip(keys, images, strict=True):
+            names = (_stem(path), key, key_of(path), _before_first_dot(path)) if labels else ()
+            name = next(filter(labels.__contains__, names), None)
+            samples.append(Sample(key, path, -1 if name is None else labels[name][1]))
+            used.add(name)
+        unused = {path: label for name, (path, label) in labels.items() if name not in used}
+        for path in [*unused, *self.other_images, *_orphans(self.others, present)]:
+            if (key := key_of(path)) not in present and _before_first_dot(path) not in present:
+                present.add(key)
+                remedy = f"Add it, or use `exclude={name_of(path)!r}`."
+                problem = f"its {suffix or 'image'} is missing. {remedy}"
+                samples.append(Sample(key, path, unused.get(path, -1), problem))
+        return samples
 
 
 def _orphans(others: Sequence[str], keys: set[str]) -> list[str]:
