@@ -12,7 +12,7 @@ import sys
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
 
-from ..errors import printable as printable
+from ..errors import printable
 
 # Only as a word of its own, so that backticks within a file's name are left alone.
 _OPTION = re.compile(

@@ -17,7 +17,7 @@ from ..common.rows import Arrays, Int64s, Kind, LazyIds, Rows, grouped, row_numb
 from ..errors import PylatentError
 from ..images.fit import Fitting, Frames
 from .gather import InputTable, read_frames
-from .input import Column, Input
+from .input import Column, Input, InputsByPath
 
 
 @dataclass(eq=False, repr=False)
@@ -121,6 +121,16 @@ class Dataset:
             source.select(rows) if is_cut or len(rows) < source.rows else source
             for source, rows in groups
         ]
+
+    @cached_property
+    def by_path(self) -> InputsByPath:
+        """The input behind each path that a store would hold."""
+        return InputsByPath(self.inputs)
+
+    @property
+    def has_episodes(self) -> bool:
+        """Whether the source's rows are frames of episodes, rather than separate images."""
+        return any(source.kind == Kind.EPISODE for source in self.table.inputs[:1])
 
     def all_unread(self) -> Tally:
         """Return `unread` with what the inputs hold besides their rows, which opens each."""

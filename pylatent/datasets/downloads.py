@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import PylatentError, cause
-from ..io.atomic import publish
+from ..io.atomic import write_atomic
 from ..io.download import fetch
 from .listing.files import is_hidden, list_files, name_of
 from .listing.splits import split_parts
@@ -99,4 +99,4 @@ def _unpack(file: Path) -> None:
             is_wanted = len(parts) == 2 and all(parts) and not any(map(is_hidden, parts))
             if is_wanted and member.isfile() and (stream := archive.extractfile(member)):
                 (file.parent / parts[0]).mkdir(exist_ok=True)
-                publish(file.parent / member.name, stream.read())
+                write_atomic(file.parent / member.name, stream.read())

@@ -14,7 +14,7 @@ from ..common.threads import parallel_map
 from ..errors import Ambiguous, PylatentError
 from ..images.batch import Encoded, decode_batch, interleaved, other_shape
 from ..images.fit import Fitting, Frames
-from ..images.pixels import maybe_a_mask
+from ..images.pixels import mask_error
 from .cache import Cache
 from .input import Chunk, Column, Input
 
@@ -81,7 +81,7 @@ def refuse_masks(inputs: Iterable[T], find_masks: Callable[[T], Iterable[bool | 
                 if is_mask:
                     masks.append(source)
     if masks:
-        raise Ambiguous(f"{masks[0].file}: {maybe_a_mask()}")
+        raise Ambiguous(f"{masks[0].file}: {mask_error()}")
 
 
 class InputTable:

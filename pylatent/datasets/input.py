@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -180,7 +181,11 @@ class InputsByPath(Mapping[str, Input]):
     """The input behind each stored path. A group of image files is split only when asked."""
 
     def __init__(self, inputs: Sequence[Input]) -> None:
-        self._owners = {path: owner for owner in inputs for path in owner.paths}
+        self._inputs = inputs
+
+    @cached_property
+    def _owners(self) -> dict[str, Input]:
+        return {path: owner for owner in self._inputs for path in owner.paths}
 
     def __getitem__(self, path: str) -> Input:
         owner = self._owners[path]

@@ -10,7 +10,6 @@ from ..common import accounting
 from ..common.episodes import check_action_order
 from ..common.messages import notes_log
 from ..common.progress import status
-from ..common.rows import Kind
 from ..common.threads import serial_if_forked
 from ..errors import PylatentError, failed
 from ..images.fit import Size
@@ -101,7 +100,7 @@ def extract(
             dataset, reopening = as_dataset(source, source_options)
         dataset = dataset.fitted_to(network.input.fitting)
         network = network.with_fitting(dataset.fitting)
-        if action_order and not any(x.kind == Kind.EPISODE for x in dataset.table.inputs):
+        if action_order and not dataset.has_episodes:
             raise PylatentError(
                 f"{dataset.source or 'array'}: is read as {dataset.format}, which has no actions. "
                 "Leave out `action_order`."

@@ -11,7 +11,6 @@ from ..common.ranks import Rank
 from ..common.rows import Arrays
 from ..common.tensors import CPU
 from ..datasets import Dataset
-from ..datasets.input import InputsByPath
 from ..errors import PylatentError, failed
 from ..images.fit import Frames
 from ..models import Model
@@ -27,8 +26,7 @@ from .plan import Plan, plan_work
 from .read import sample_frames
 from .record import RunRecord, record_unread, renumbering_notes
 from .resume import migration
-from .resume.prune import refuse_to_drop_rows
-from .resume.scan import OtherStore, ValidPieces, scan_store, stored_paths
+from .resume.scan import OtherStore, ValidPieces, refuse_to_drop_rows, scan_store, stored_paths
 from .settings import Settings
 
 _RUNS_KEPT = 256
@@ -71,8 +69,10 @@ class Session:
                 with status("Checking the encoder", quiet):
                     job = self._make_job(sample)
                 frames = sum(task.rows for task in plan.tasks) * job.frames_per_row
-                unit = "views" if job.views else "images"
-                with progress_bar("Encoding", frames, unit, quiet) as self._advance:
+                unit = "frames" if self._dataset.has_episodes else "images"
+                with progress_bar(
+                    "Encoding", frames, "views" if job.views else unit, quiet
+                ) as self._advance:
                     launch(job, plan.tasks, self)
             if not self._is_up_to_date(plan):
                 self._begin()
@@ -240,7 +240,7 @@ class Session:
         ):
             return failures
         # A transient failure must not cost stored rows, unless they are to be pruned.
-        stored, inputs = stored_paths(self._writer.shards), InputsByPath(self._dataset.inputs)
+        stored, inputs = stored_paths(self._writer.shards), self._dataset.by_path
         # A broken link to a folder is listed in the place of that folder's files.
         transient = [failure for failure in failures if failure.is_transient]
         stored |= {
@@ -254,7 +254,7 @@ class Session:
         ]
 
     def _drop_stale_rows(self, failures: list[Failure]) -> None:
-        inputs, failed_whole = InputsByPath(self._dataset.inputs), _failed_whole(failures)
+        inputs, failed_whole = self._dataset.by_path, _failed_whole(failures)
         self._record.inputs_dropped = sum(
             p not in inputs for p in stored_paths(self._writer.shards)
         )

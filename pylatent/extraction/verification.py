@@ -13,7 +13,6 @@ from ..common.rows import by_owner, row_id
 from ..common.threads import serial_if_forked
 from ..datasets import Dataset
 from ..datasets.gather import read_frames
-from ..datasets.input import InputsByPath
 from ..errors import PylatentError, failed
 from ..io.files import UNKNOWN
 from ..models import InputSpec, Model
@@ -89,7 +88,7 @@ def _source_problems(
     remedy, failures = "Run the extraction again.", store.manifest["failures"]
     for difference in differences(store.manifest["recipe"]["reading"], as_json(dataset.recipe)):
         yield f"{store.path}: was read with {difference}. Open the source as the extraction did."
-    stored, inputs = set(), InputsByPath(dataset.inputs)
+    stored, inputs = set(), dataset.by_path
     for shard, pieces in shards.items():
         for piece in pieces:
             stored.add(piece.path)
@@ -128,7 +127,7 @@ def _sample_error(store: Store, dataset: Dataset, model: Model, count: int) -> f
     tolerance = tolerance_of(recipe)
     background = recipe["preprocessing"].get("background", "none")
     fitting = dataclasses.replace(model.input.fitting, background=background)
-    inputs, worst = InputsByPath(dataset.inputs), 0.0
+    inputs, worst = dataset.by_path, 0.0
     sampled = spread(len(store), count)
     for owner, places, _ in by_owner(sampled, index.input_starts):
         source, rows = inputs[index.input_path[owner]], sampled[places]

@@ -86,7 +86,7 @@ class Pixels(NamedTuple):
             )
 
 
-def maybe_a_mask() -> Ambiguous:
+def mask_error() -> Ambiguous:
     """Return the error for uint8 images whose values are all 0 or 1."""
     return Ambiguous(
         "its pixels are all 0 or 1. Say `pixel_range='0,1'` if 1 is white, "

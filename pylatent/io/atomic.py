@@ -13,7 +13,7 @@ PARTIAL_FILES = ".pylatent-*.partial"  # what a killed writer leaves behind
 
 
 @contextmanager
-def writing_to(path: Path) -> Iterator[None]:
+def wrap_write_errors(path: Path) -> Iterator[None]:
     """Turn an OSError in the block into a PylatentError that names `path`."""
     try:
         yield
@@ -24,10 +24,10 @@ def writing_to(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def replacing(file: Path) -> Iterator[IO[bytes]]:
+def open_atomic(file: Path) -> Iterator[IO[bytes]]:
     """Open a temporary file that atomically replaces `file` if the block succeeds."""
     partial = file.with_name(PARTIAL_FILES.replace("*", secrets.token_hex(8)))
-    with writing_to(file):
+    with wrap_write_errors(file):
         try:
             with partial.open("xb") as opened:
                 yield opened
@@ -45,7 +45,7 @@ def replacing(file: Path) -> Iterator[IO[bytes]]:
             os.close(folder)
 
 
-def publish(file: Path, data: bytes) -> None:
+def write_atomic(file: Path, data: bytes) -> None:
     """Write `data` to `file` atomically."""
-    with replacing(file) as opened:
+    with open_atomic(file) as opened:
         opened.write(data)

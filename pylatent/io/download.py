@@ -8,7 +8,7 @@ from urllib.request import urlopen
 
 from ..common.progress import progress_bar
 from ..errors import PylatentError, cause
-from .atomic import replacing
+from .atomic import open_atomic
 
 _TIMEOUT_SECONDS = 60
 
@@ -17,7 +17,7 @@ def fetch(url: str, file: Path, algorithm: str, digest: str) -> None:
     """Download `url` to `file`. Keep it only if hashlib's `algorithm` gives the hex `digest`."""
     file.parent.mkdir(parents=True, exist_ok=True)
     hasher = hashlib.new(algorithm, usedforsecurity=False)
-    with replacing(file) as opened:
+    with open_atomic(file) as opened:
         for block in _blocks(url, file):
             hasher.update(block)
             opened.write(block)

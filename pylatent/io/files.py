@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from ..common.messages import printable
-from ..errors import Ambiguous, PylatentError, cause
+from ..errors import Ambiguous, PylatentError, cause, printable
 
 # For a stamp from format version 1, or from another machine, whose inode numbers may differ.
 UNKNOWN = 0

@@ -19,7 +19,7 @@ class _Dtype:
 
 
 class _Array:
-    """An array as the pickle describes it. NumPy sees none of it until `plain` has checked it."""
+    """An array as the pickle describes it. NumPy sees it only once `to_array` has checked it."""
 
     def __init__(self, data: Any = b"", dtype: Any = None, shape: Any = (), order: Any = "C"):
         self.parts = data, dtype, shape, order
@@ -33,10 +33,10 @@ def _text(value: Any) -> str:
     return value.decode("latin1") if isinstance(value, bytes) else str(value)
 
 
-def plain(value: Any) -> Any:
+def to_array(value: Any) -> Any:
     """Convert an unpickled array, list or tuple to a NumPy array. Return other values as is."""
     if isinstance(value, list | tuple):
-        items = [plain(item) if isinstance(item, _Array) else item for item in value]
+        items = [to_array(item) if isinstance(item, _Array) else item for item in value]
         scalars = int | float | str | bytes
         if not all(isinstance(item, scalars) or getattr(item, "size", 0) == 1 for item in items):
             raise ValueError("it holds a list of something other than numbers or names")
@@ -91,7 +91,7 @@ class _ArrayUnpickler(Unpickler):
 
 
 def read_dict(stream: IO[bytes]) -> dict[str, Any]:
-    """Read a dict pickled by Python 2 or 3, with str keys. Convert its values with `plain`."""
+    """Read a dict pickled by Python 2 or 3, with str keys. Convert its values with `to_array`."""
     saved = _ArrayUnpickler(stream, encoding="bytes").load()
     if not isinstance(saved, dict):
         raise ValueError("it is a pickle, but not of a dict")

@@ -36,7 +36,7 @@ _STORAGE_DTYPES = {
 }
 
 
-class Place(NamedTuple):
+class TensorLocation(NamedTuple):
     """Where a tensor lies in its storage, in elements."""
 
     key: str
@@ -52,7 +52,7 @@ def read_torch_file(path: Path) -> object:
 
 
 def locate_tensors(path: Path) -> tuple[object, dict[str, int]]:
-    """Return the saved object with a `Place` for each tensor, and each storage's file offset."""
+    """Return the saved object with a location for each tensor, and each storage's offset."""
     return _load(path, _TensorLocator)
 
 
@@ -159,11 +159,13 @@ class _TensorLocator(_TensorReader):
     def find_class(self, module: str, name: str) -> Any:
         return numpy_stand_in(module, name) or super().find_class(module, name)
 
-    def _storage(self, key: str, dtype: torch.dtype, count: int, start: int) -> Place:
+    def _storage(self, key: str, dtype: torch.dtype, count: int, start: int) -> TensorLocation:
         self.storages[key] = count * dtype.itemsize
-        return Place(key, dtype, start)
+        return TensorLocation(key, dtype, start)
 
-    def _tensor(self, storage: Place, offset: int, shape: Any, strides: Any) -> Place:
+    def _tensor(
+        self, storage: TensorLocation, offset: int, shape: Any, strides: Any
+    ) -> TensorLocation:
         start = storage.start + offset
         last = start + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
         if all(shape) and not 0 <= last * storage.dtype.itemsize < self.storages[storage.key]:

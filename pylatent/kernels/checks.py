@@ -138,7 +138,7 @@ def _looks_channels_first(shape: Sequence[int]) -> bool:
     return (0 < channels <= 4 and side >= 8) or (0 < channels <= 16 and side >= 64)
 
 
-def mean_for(shape: Sequence[int], mean: PerChannel) -> PerChannel:
+def per_channel_mean(shape: Sequence[int], mean: PerChannel) -> PerChannel:
     """Return `mean` in a form that `preprocess` accepts even if this HWC shape looks like CHW."""
     if _looks_channels_first(shape) and np.size(hashable(mean)) == 1:
         return (float(np.ravel(hashable(mean))[0]),) * shape[-1]

@@ -8,7 +8,7 @@ import torch
 
 from ..common.tensors import Images
 from ..images.fit import Fitting
-from ..kernels.checks import mean_for
+from ..kernels.checks import per_channel_mean
 from ..kernels.constants import channel_constants
 
 
@@ -34,7 +34,7 @@ class InputSpec:
             values = torch.as_tensor(getattr(self, name), dtype=torch.float64, device="cpu")
             numbers = tuple(values.flatten().tolist()) if values.ndim else values.item()
             object.__setattr__(self, name, numbers)
-        object.__setattr__(self, "mean", mean_for(self.shape, self.mean))
+        object.__setattr__(self, "mean", per_channel_mean(self.shape, self.mean))
         channel_constants(self.mean, self.std, 255.0, 0, self.shape)
         self.fitting.check(self.shape)
 

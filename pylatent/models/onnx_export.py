@@ -12,7 +12,7 @@ from torch import nn
 
 from ..common.tensors import CPU
 from ..errors import PylatentError, cause, import_extra
-from ..io.atomic import publish
+from ..io.atomic import write_atomic
 from ..io.files import local_path
 from ..kernels import preprocess
 from ..kernels.constants import channel_constants
@@ -66,7 +66,7 @@ def export_onnx(
                 "The model must be one that torch.export can trace, and under 2 GiB."
             ) from error
     for file, data in files.items():
-        publish(file, data)
+        write_atomic(file, data)
     return list(files)
 
 

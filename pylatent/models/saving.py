@@ -18,7 +18,7 @@ from ..common.messages import log
 from ..common.tensors import CPU
 from ..common.threads import serial_if_forked
 from ..errors import PylatentError, cause
-from ..io.atomic import publish, replacing
+from ..io.atomic import open_atomic, write_atomic
 from ..io.files import local_path
 from .base import Device, Latents, Model
 from .checkpoints.detect import build_network
@@ -49,7 +49,7 @@ def save_model(model: Model, folder: Folder, metadata: Mapping[str, Any] | None 
         )
     folder.mkdir(parents=True, exist_ok=True)
     # Written first and renamed last, so that a full disk never leaves weights with an old rule.
-    with replacing(folder / SPECS_FILE) as opened:
+    with open_atomic(folder / SPECS_FILE) as opened:
         opened.write(specs)
         opened.flush()
         _save_state(model, folder / MODEL_FILE)
@@ -84,7 +84,7 @@ def _save_state(owner: Any, file: Path) -> None:
         state = tree_map_only(np.generic, np.generic.item, state)
     data = io.BytesIO()
     torch.save(state, data)
-    publish(file, data.getvalue())
+    write_atomic(file, data.getvalue())
 
 
 def _numbered_files(folder: Path, name: str) -> dict[int, Path]:
@@ -145,7 +145,7 @@ class Snapshots:
             layers = module.modules() if isinstance(module, torch.nn.Module) else ()
             models: Any = [layer for layer in layers if isinstance(layer, tuple(ARCHITECTURES))]
             if len(models) == 1:
-                publish(self.folder / SPECS_FILE, specs_with(models[0], file, {}))
+                write_atomic(self.folder / SPECS_FILE, specs_with(models[0], file, {}))
             _save_state(module, file)
         self._last_saved = monotonic()
 

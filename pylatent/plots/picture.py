@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from ..datasets import Dataset, open_dataset
 from ..datasets.loader.ebm import EbmRecipe
 from ..errors import PylatentError
-from ..io.atomic import replacing
+from ..io.atomic import open_atomic
 from ..io.files import local_path
 from ..kernels import Preprocess
 from ..models import Model, load_model
@@ -85,7 +85,7 @@ def show(
                 figure = reconstruction_figure(data, _as_autoencoder(model), rows or 3, *grid)
         if file:
             file.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(file) as opened:
+            with open_atomic(file) as opened:
                 figure.savefig(opened, format=file.suffix[1:].lower())
     return figure
 

@@ -13,7 +13,7 @@ from ..common.episodes import FRAME_FIRST, LAYOUTS, action_order_of, describe_ac
 from ..common.messages import log
 from ..common.rows import Arrays
 from ..errors import PylatentError
-from ..io.atomic import replacing, writing_to
+from ..io.atomic import open_atomic, wrap_write_errors
 from ..io.files import local_path
 from .files import LITTER
 from .reader import Store, open_store
@@ -33,7 +33,7 @@ def export(store: Store | str | os.PathLike[str], to: str, out: str | os.PathLik
             f"{path}: is inside the store's source, where its files would pass for inputs. "
             "Set `out` to a folder elsewhere."
         )
-    with writing_to(path):
+    with wrap_write_errors(path):
         FORMATS[to](store, path)
     if store.has_episodes and to != "npz":
         log.warning("%s: has no actions or other side arrays. Export to npz for those.", path)
@@ -69,7 +69,7 @@ def _to_parquet(store: Store, file: Path) -> None:
         raise PylatentError(f"{file}: exists. Set `out` to a new file.")
     store.check()
     file.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(file) as opened:
+    with open_atomic(file) as opened:
         write_parquet(store, opened)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from ..errors import PylatentError
-from ..io.atomic import writing_to
+from ..io.atomic import wrap_write_errors
 from .files import LOCK, TURN
 
 _POLL_SECONDS = 0.5
@@ -24,7 +24,7 @@ class StoreLock(ExitStack):
         self._folder, self._shared = folder, shared
 
     def __enter__(self) -> Self:
-        with ExitStack() as files, writing_to(self._folder):
+        with ExitStack() as files, wrap_write_errors(self._folder):
             self._folder.mkdir(parents=True, exist_ok=True)
             # Open for writing, which NFS asks of an exclusive lock.
             self._lock = files.enter_context((self._folder / LOCK).open("a+b"))

@@ -9,7 +9,7 @@ import xxhash
 
 from ..common.accounting import Count
 from ..errors import PylatentError, cause
-from ..io.atomic import publish
+from ..io.atomic import write_atomic
 from .files import MANIFEST
 
 FORMAT = "pylatent-store"
@@ -87,4 +87,4 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
     manifest = manifest | {"checksum": json_hash(manifest | {"checksum": ""})}
     text = json.dumps(manifest, indent=2, ensure_ascii=False) + "\n"
     # A file name that is not UTF-8 holds lone surrogates; this writes them as JSON escapes.
-    publish(folder / MANIFEST, text.encode(errors="backslashreplace"))
+    write_atomic(folder / MANIFEST, text.encode(errors="backslashreplace"))

@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 
 from ..common.rows import Array, Arrays, Kind
-from ..io.atomic import publish
+from ..io.atomic import write_atomic
 from ..io.files import UNKNOWN, Stamp
 from .files import checksum, damaged, shard_file
 from .tensors import MappedFile, serialize, text_arrays
@@ -88,7 +88,7 @@ def write_shard(folder: Path, recipe_hash: str, parts: Sequence[Part]) -> str:
                 arrays[f"side_npy/{number}/{name}"] = _npy_bytes(array)
     data = serialize(arrays, {"recipe": recipe_hash})
     name = xxhash.xxh3_128_hexdigest(data)
-    publish(shard_file(folder, name), data)
+    write_atomic(shard_file(folder, name), data)
     return name
 
 

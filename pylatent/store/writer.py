@@ -10,7 +10,7 @@ import xxhash
 
 from ..common.rows import Arrays, Kind
 from ..errors import PylatentError
-from ..io.atomic import PARTIAL_FILES, publish
+from ..io.atomic import PARTIAL_FILES, write_atomic
 from .files import INDEX, LITTER, LOCK, MANIFEST, SHARDS, TURN, checksum, shard_file, shard_names
 from .index import build_index
 from .manifest import Manifest, read_manifest, write_manifest
@@ -108,7 +108,7 @@ class StoreWriter:
         manifest["index_checksum"] = xxhash.xxh3_128_hexdigest(data)
         if checksum(self.folder / INDEX) != manifest["index_checksum"]:
             write_manifest(self.folder, manifest | {"complete": False})
-            publish(self.folder / INDEX, data)
+            write_atomic(self.folder / INDEX, data)
         manifest["rows"] = int(index["piece_starts"][-1])
         manifest["inputs"] = len(index["input_kind"])
         manifest["episodes"] = int(np.sum(index["input_kind"] == Kind.EPISODE))

@@ -11,7 +11,7 @@ import filelock
 import torch
 
 from ..errors import PylatentError, cause
-from ..io.atomic import PARTIAL_FILES, publish, replacing
+from ..io.atomic import PARTIAL_FILES, open_atomic, write_atomic
 from ..models import Snapshots, load_model, save_model
 from ..models.checkpoints.read import MODEL_FILE, regular_file
 from ..models.checkpoints.specs import SPECS_FILE, record_copies, remove_model_specs
@@ -79,7 +79,7 @@ class RunFolder:
         }
         data = io.BytesIO()  # torch would turn a full disk's OSError into one of its own
         torch.save(state, data)
-        with replacing(self.path / STATE) as opened:
+        with open_atomic(self.path / STATE) as opened:
             opened.write(data.getbuffer())
             if len(self.losses) == 1:  # only now, so that a run that fails sooner replaces nothing
                 record_copies(self.path, self.trainer.average)
@@ -97,7 +97,7 @@ class RunFolder:
         rows = [["epoch", *self.losses[0]]]
         for epoch, losses in enumerate(self.losses, 1):
             rows.append([str(epoch), *(f"{value:.4f}" for value in losses.values())])
-        publish(self.path / LOSSES, "".join(",".join(row) + "\n" for row in rows).encode())
+        write_atomic(self.path / LOSSES, "".join(",".join(row) + "\n" for row in rows).encode())
 
     def _model_files(self) -> list[Path]:
         return sorted(file for file in self.path.iterdir() if _RUN_FILES.fullmatch(file.name))

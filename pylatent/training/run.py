@@ -99,7 +99,7 @@ def _training_data(
         if options:
             raise TypeError(f"train: {min(options)} is for a path, not an open dataset")
         return source
-    with status("Listing the source", quiet):
+    with status("Listing files", quiet):
         data = open_dataset(source, **options)
     if data.split is None and len(data.splits) > 1 and "train" in data.splits:
         _say("Training on the train split. `split` chooses others.", quiet)

@@ -24,9 +24,6 @@ def trainable_architectures() -> dict[str, type[VAE]]:
     return {kind.architecture: kind for kind in sorted(vaes, key=lambda kind: kind.architecture)}
 
 
-ARCHITECTURES = trainable_architectures()
-
-
 def choose_device(device: str | torch.device | None) -> torch.device:
     """Return the device that was asked for, or else a GPU if there is one."""
     gpus = [f"cuda:{number}" for number in range(torch.cuda.device_count())]
@@ -65,7 +62,7 @@ def new_model(arch: str, latent_size: int, data: Dataset, seed: int) -> tuple[VA
 def split_loaders(data: Dataset, settings: Settings, device: torch.device) -> tuple[Loader, Loader]:
     """Return the loaders for training and for validation."""
     # Neighbouring frames are near copies, so those of episodes are held out in blocks.
-    blocks = np.arange(len(data)) // (_EPISODE_BLOCK if data.format == "rollouts" else 1)
+    blocks = np.arange(len(data)) // (_EPISODE_BLOCK if data.has_episodes else 1)
     order = np.random.default_rng(settings.seed % 2**64).permutation(blocks[-1] + 1)
     rows = np.argsort(order[blocks], kind="stable")
     kept = max(1, len(rows) - math.ceil(len(rows) * settings.validation))

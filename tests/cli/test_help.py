@@ -13,7 +13,7 @@ from pylatent.extraction.settings import STORE_DTYPES
 from pylatent.images.fit import CHANNEL_ORDERS, FILTERS, FITS
 from pylatent.models.inference.precision import PRECISIONS
 from pylatent.store.exporting import FORMATS
-from pylatent.training.setup import ARCHITECTURES
+from pylatent.training.setup import trainable_architectures
 
 COMMANDS = typer.main.get_command(app).commands
 
@@ -30,7 +30,7 @@ COMMANDS = typer.main.get_command(app).commands
         ("extract", "store_dtype", STORE_DTYPES),
         ("extract", "subset", SUBSETS),
         ("export", "to", FORMATS),
-        ("train", "arch", ARCHITECTURES),
+        ("train", "arch", trainable_architectures()),
     ],
 )
 def test_help_lists_the_choices_that_the_library_has(command, option, table):

@@ -14,7 +14,7 @@ from ...common.rows import Arrays, Int64s, grouped
 from ...errors import Ambiguous, PylatentError
 from ...images.batch import interleaved
 from ...images.fit import Frames
-from ...images.pixels import Pixels, as_nhwc, find_layout
+from ...images.pixels import Pixels, Range, as_nhwc, find_layout
 from ...io.files import File
 from ..cache import Cache
 from ..dataset import Dataset
@@ -43,6 +43,9 @@ class _Header(NamedTuple):
 class ArrayInput(Input):
     """A file with an array of pixels. A format says where that array and its labels are."""
 
+    # What the format knows of its arrays. The user's options come first.
+    axes: str | None = None  # such as NCHW
+    pixel_range: Range | None = None
     # Set by the format or by `infer_dataset`, so that all of a source's inputs agree.
     label_columns: Mapping[str, Column] = {}
     classes: Sequence[str] = ()
@@ -146,10 +149,10 @@ class ArrayInput(Input):
         with self.file.pinned():
             array = self.find_frames()
             array.check()
-            pixels = Pixels.of(array.dtype, self.options.pixel_range)
+            pixels = Pixels.of(array.dtype, self.options.pixel_range or self.pixel_range)
             # Frames shaped like the first file's have its axes, however few they are.
             usual = first.axes if first and array.shape[1:] == first.array.shape[1:] else None
-            axes = self.options.layout or usual or find_layout(array.shape)
+            axes = self.options.layout or self.axes or usual or find_layout(array.shape)
         if len(axes) != len(array.shape):
             raise self.file.error(
                 f"has the shape {array.shape}, which is not {axes}. Check `layout`."

@@ -19,7 +19,7 @@ from ...errors import PylatentError
 from ...images.pixels import BYTES
 from ...io.compression import open_decompressed
 from ...io.files import File
-from ...io.pickles import plain, read_dict
+from ...io.pickles import read_dict, to_array
 from ..arrays.input import ArrayInput
 from ..arrays.storage import MAX_LOADED_BYTES, LoadedArray, StoredArray
 from ..dataset import Dataset
@@ -30,7 +30,6 @@ from ..listing.files import Listing, folder_of, group_paths, join_path, name_of
 from ..listing.splits import select_splits, split_in_name
 from . import npz
 
-_PLANAR_BYTES = Options(layout="NCHW", pixel_range=BYTES)
 _NUMBERED = re.compile(r"(.*_)(\d\d?)(\.npz|)")
 
 
@@ -78,7 +77,7 @@ class _Family:
         for meta in (batch for path, batch in files.items() if path not in batches):
             try:
                 with meta.file.wrap_errors():
-                    dataset.classes = plain(meta.read()[self.names_key]).astype(str).tolist()
+                    dataset.classes = to_array(meta.read()[self.names_key]).astype(str).tolist()
                 listing.mark_ignored(METADATA, [meta.path])
             except PylatentError as error:
                 listing.notes.append(f"{error} Until then the classes have no names.")
@@ -159,8 +158,10 @@ def _members(archive: Path) -> dict[str, int]:
 
 
 class _Batch(ArrayInput):
+    axes, pixel_range = "NCHW", BYTES
+
     def __init__(self, family: _Family, file: Path, path: str, member: str = "", offset: int = 0):
-        super().__init__(File(file), path, _PLANAR_BYTES)
+        super().__init__(File(file), path, Options())
         self._family, self._member, self._offset = family, member, offset
         self.label_columns = family.columns
 
@@ -198,7 +199,7 @@ class _Batch(ArrayInput):
         if family.labels["labels"] not in saved:
             raise ValueError(f"it has no {family.labels['labels']}")
         labels = {
-            name: plain(saved[key]).astype(np.int64) if key in saved else np.full(shape[0], -1)
+            name: to_array(saved[key]).astype(np.int64) if key in saved else np.full(shape[0], -1)
             for name, key in family.labels.items()
         }
         if labels["labels"].min(initial=1) < family.first_label:
@@ -208,7 +209,7 @@ class _Batch(ArrayInput):
 
 
 def _planes(saved: dict[str, Any]) -> Array:
-    data = plain(saved.get("data"))
+    data = to_array(saved.get("data"))
     if not isinstance(data, np.ndarray) or data.dtype != np.uint8 or data.ndim != 2:
         raise ValueError("its data is not a uint8 array with an image a row")
     side = math.isqrt(data.shape[1] // 3)

@@ -1,6 +1,5 @@
 """dSprites: pixels of 0 and 1, six factors, and the subsets in which one factor varies."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -57,8 +56,7 @@ def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
     if len(paths) > 1:
         raise PylatentError(f"{listing.source}: holds both {paths[0]} and {paths[1]}. Name one.")
     (path,) = select_splits(listing.source, paths, {}, options.split)
-    known = dataclasses.replace(options, layout="NHW", pixel_range=options.pixel_range or UNIT)
-    array = _DSprites(File(listing.root / path), path, known)
+    array = _DSprites(File(listing.root / path), path, options)
     has_factors = {"latents_classes", "latents_values"} <= set(npz.names_in(array.file.path))
     columns = CLASS_COLUMN | {
         "latents_classes": Column("int64", (6,)),
@@ -83,6 +81,8 @@ def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
 
 class _DSprites(ArrayInput):
     """Its `metadata` is a pickle, and is never loaded."""
+
+    axes, pixel_range = "NHW", UNIT
 
     def find_frames(self) -> StoredArray:
         return npz.locate_arrays(self.file.path)["imgs"]

@@ -1,6 +1,5 @@
 """MNIST's idx files, gzipped or not."""
 
-import dataclasses
 import re
 import struct
 from contextlib import suppress
@@ -81,14 +80,13 @@ def _dataset_folder(file: Path) -> Path:
 
 class _Idx(ArrayInput):
     def __init__(self, file: Path, path: str, options: Options, excludes: Exclusion) -> None:
-        stem, rank = _stem(file), _rank(file)
-        layout = options.layout or ("NHW" if rank == 3 else None)
+        stem, self.axes = _stem(file), "NHW" if _rank(file) == 3 else None
         folder, wanted = _dataset_folder(file), stem.replace("images", "labels")
         beside = [*folder.iterdir(), *folder.glob("*idx*/*")] if wanted != stem else []
         labels = [other for other in beside if _stem(other) == wanted and not other.is_dir()]
         labels = [other for other in labels if not excludes(join_path(folder_of(path), other.name))]
         labels.sort(key=lambda other: (len(str(other)), other))
-        super().__init__(File(file, *labels[:1]), path, dataclasses.replace(options, layout=layout))
+        super().__init__(File(file, *labels[:1]), path, options)
 
     def find_frames(self) -> StoredArray:
         return _locate(self.file.path)

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from ...errors import Ambiguous
-from ...io.pickles import plain
-from ...io.torch_file import Place, locate_tensors
+from ...io.pickles import to_array
+from ...io.torch_file import TensorLocation, locate_tensors
 from ..arrays.container import CONTAINER_OPTIONS, Container
 from ..arrays.storage import FileArray, HeldArray, StoredArray
 from ..dataset import Dataset
@@ -55,7 +55,7 @@ def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
 class _TorchFile(Container):
     def find_arrays(self) -> Mapping[str, StoredArray]:
         saved, offsets = locate_tensors(self.file.path)
-        if isinstance(saved, list | tuple) and not isinstance(saved, Place):
+        if isinstance(saved, list | tuple) and not isinstance(saved, TensorLocation):
             saved = dict(
                 zip(("images", "labels"), saved, strict=True)
                 if len(saved) == 2
@@ -65,7 +65,7 @@ class _TorchFile(Container):
             saved = {"images": saved}
         arrays: dict[str, StoredArray] = {}
         for name, value in saved.items():
-            if isinstance(value, Place):
+            if isinstance(value, TensorLocation):
                 if value.dtype == torch.bfloat16:
                     raise Ambiguous(f"{name} is bfloat16, which has rounded it. Save float32.")
                 dtype = np.dtype(str(value.dtype).removeprefix("torch."))
@@ -78,9 +78,9 @@ class _TorchFile(Container):
 
 
 def _plain_or_opaque(value: object) -> object:
-    """Return `plain(value)`. A list of boxes, say, fails only if it is taken for the labels."""
+    """Return `to_array(value)`. A list of boxes, say, fails only if it is taken for the labels."""
     try:
-        return plain(value)
+        return to_array(value)
     except ValueError:
         return np.array(None)
 

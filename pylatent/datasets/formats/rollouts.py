@@ -58,8 +58,7 @@ def _is_dreamers(file: Path, options: Options) -> bool:
 
 def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
     chosen, splits = choose_files(listing, paths, options)
-    known = Options(layout="NHWC", pixel_range=BYTES)
-    inputs = [Rollout(File(listing.root / path), path, known) for path in chosen]
+    inputs = [Rollout(File(listing.root / path), path, options) for path in chosen]
     return Dataset(listing.source, InputTable(inputs), splits=splits)
 
 
@@ -72,7 +71,7 @@ class _Contents(NamedTuple):
 class Rollout(ArrayInput):
     """An episode: its frames, and side arrays such as actions and rewards."""
 
-    kind = Kind.EPISODE
+    kind, axes, pixel_range = Kind.EPISODE, "NHWC", BYTES
 
     @property
     def layout(self) -> str:

@@ -19,8 +19,6 @@ from ..input import CLASS_COLUMN
 from ..listing.files import Listing
 from ..listing.splits import by_split, select_splits
 
-_MATLAB_BYTES = Options(layout="HWCN", pixel_range=BYTES)
-
 
 def _find(listing: Listing, options: Options) -> list[str]:
     return [
@@ -31,7 +29,7 @@ def _find(listing: Listing, options: Options) -> list[str]:
 def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
     splits = by_split(paths)
     chosen = select_splits(listing.source, paths, splits, options.split)
-    table = InputTable([_Digits(File(listing.root / path), path, _MATLAB_BYTES) for path in chosen])
+    table = InputTable([_Digits(File(listing.root / path), path, options) for path in chosen])
     return Dataset(listing.source, table, splits=list(splits), label_columns=CLASS_COLUMN)
 
 
@@ -44,7 +42,7 @@ def _load(file: Path, name: str, shape: tuple[int, ...] | None = None) -> Array:
 
 
 class _Digits(ArrayInput):
-    label_columns = CLASS_COLUMN
+    axes, pixel_range, label_columns = "HWCN", BYTES, CLASS_COLUMN
 
     def find_frames(self) -> StoredArray:
         from scipy.io import whosmat

@@ -13,7 +13,7 @@ from ...common.ranks import training_rank
 from ...common.rows import Int64s
 from ...common.tensors import CPU
 from ...kernels import Preprocess
-from ...kernels.checks import mean_for
+from ...kernels.checks import per_channel_mean
 from ...kernels.memory import to_device
 from ..dataset import Dataset
 from .ebm import EbmRecipe
@@ -157,7 +157,7 @@ def bind_transform(transform: Module, data: Dataset, train: bool, seed: int) -> 
         if isinstance(part, Preprocess):
             part.seed = part.seed or seed
             if len(data) and not data.is_encoded:
-                part.mean = mean_for(data.frame_shape, part.mean)
+                part.mean = per_channel_mean(data.frame_shape, part.mean)
             white = part.max_value or 255
             if is_recipe or white == 255:
                 part.max_value = data.max_value

@@ -3,7 +3,6 @@
 from ...common.ranks import Rank
 from ...common.rows import Kind
 from ...datasets import Dataset, Input
-from ...datasets.input import InputsByPath
 from ...store.manifest import Manifest
 from ...store.writer import StoreWriter
 from ..job import Failure
@@ -15,7 +14,7 @@ def note_failures(
     manifest: Manifest, share: Rank, dataset: Dataset, failures: list[Failure]
 ) -> None:
     """Put a rank's failures in the manifest, each with the stamp of the file that failed."""
-    inputs, suffix = InputsByPath(dataset.inputs if failures else ()), f"/{share.world_size}"
+    inputs, suffix = dataset.by_path, f"/{share.world_size}"
     same_job = {key: notes for key, notes in manifest["shares"].items() if key.endswith(suffix)}
     same_job[str(share)] = [[*failure, _stamp(inputs[failure.path])] for failure in failures]
     manifest["shares"] = {key: notes for key, notes in same_job.items() if notes}
@@ -28,7 +27,7 @@ def work_of_all(
     writer.read_shards(checksums=False)
     valid = reusable_pieces(writer, dataset, trust_stamps=True)
     tasks, failures = plan_work(dataset, valid.values(), Rank())
-    inputs = InputsByPath([task.input for task in tasks])
+    inputs = dataset.by_path
     noted = {
         (path, row): Failure(path, row, message, is_transient)
         for notes in manifest["shares"].values()

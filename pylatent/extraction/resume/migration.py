@@ -10,7 +10,7 @@ from ...common.rows import Kind
 from ...datasets import Dataset, Input
 from ...datasets.formats.images.archive import ImageArchive
 from ...errors import PylatentError
-from ...kernels.checks import mean_for
+from ...kernels.checks import per_channel_mean
 from ...store.files import shard_names
 from ...store.manifest import Manifest, json_hash
 from ...store.shard import Shard
@@ -71,7 +71,7 @@ def comparable(recipe: Recipe, is_encoded: bool) -> Recipe:
     if is_encoded and drops_alpha(recipe):
         recipe = _with_background(recipe, "none")
     rule = recipe["preprocessing"]
-    mean = mean_for((rule["height"], rule["width"], rule["channels"]), rule["mean"])
+    mean = per_channel_mean((rule["height"], rule["width"], rule["channels"]), rule["mean"])
     return recipe | {"model": model, "preprocessing": rule | {"mean": np.asarray(mean).tolist()}}
 
 

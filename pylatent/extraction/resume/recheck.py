@@ -11,7 +11,6 @@ from ...common.rows import Array, Arrays, Int64s, Kind
 from ...common.tensors import CPU
 from ...datasets import Dataset
 from ...datasets.gather import read_frames
-from ...datasets.input import InputsByPath
 from ...errors import PylatentError
 from ...images.fit import Frames
 from ...models import Model
@@ -78,7 +77,7 @@ def _samples(
     for name, piece in sorted(pieces, key=lambda entry: entry[1].start):
         if piece.rows:
             earliest.setdefault(piece.path, (name, piece))
-    inputs = InputsByPath(dataset.inputs if earliest else ())
+    inputs = dataset.by_path
     paths = [path for path in inputs if path in earliest]
     are_files = all(piece.kind == Kind.FILES for _, piece in earliest.values())
     chosen = [

@@ -4,15 +4,15 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache, lru_cache, partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
 
-from ...common.accounting import MORE_FRAMES
-from ...common.rows import Kind
+from ...common.accounting import MORE_FRAMES, some_of
+from ...common.messages import counted
+from ...common.rows import Kind, row_id
 from ...datasets import Dataset, Input
-from ...datasets.input import InputsByPath
 from ...errors import PylatentError
 from ...io.files import UNKNOWN
 from ...models import Model
@@ -56,7 +56,7 @@ def scan_store(
     strict = moved and (previous or not valid)
     if strict:
         lost -= _with_same_content(dataset, writer.shards, lost)
-    if lost and (strict or stored.isdisjoint(InputsByPath(dataset.inputs))):
+    if lost and (strict or stored.isdisjoint(dataset.by_path)):
         raise OtherStore(
             f"{folder}: was made from another source{f', {before}' if before else ''} "
             f"({min(lost)} is missing or different here). {_REMEDY}"
@@ -73,7 +73,7 @@ def _with_same_content(dataset: Dataset, shards: Shards, paths: set[str]) -> set
     """Return those of `paths` that are the stored files, though their rows are read otherwise."""
     hashes = {piece.path: piece.content_hash for pieces in shards.values() for piece in pieces}
     same = set()
-    inputs = InputsByPath(dataset.inputs if paths else ())
+    inputs = dataset.by_path
     for path in filter(paths.__contains__, inputs):
         with suppress(OSError, PylatentError):
             if inputs[path].content_hash() != hashes[path]:
@@ -101,7 +101,7 @@ def reusable_pieces(writer: StoreWriter, dataset: Dataset, trust_stamps: bool) -
     """Return the valid pieces, except those of version 1 that are better encoded again."""
     shards: Shards = writer.shards
     if old := {p.path for some in shards.values() for p in some if p.ctime_inode == UNKNOWN}:
-        inputs = InputsByPath(dataset.inputs)
+        inputs = dataset.by_path
         redone = {path for path in old if path in inputs and migration.may_be_misread(inputs[path])}
         shards = {
             name: [p for p in some if p.ctime_inode != UNKNOWN or p.path not in redone]
@@ -112,7 +112,7 @@ def reusable_pieces(writer: StoreWriter, dataset: Dataset, trust_stamps: bool) -
 
 def valid_pieces(folder: Path, dataset: Dataset, shards: Shards, trust_stamps: bool) -> ValidPieces:
     """Return the pieces whose input is unchanged, with no row in two of them."""
-    inputs, hash_labels = InputsByPath(dataset.inputs if shards else ()), LabelHasher(dataset)
+    inputs, hash_labels = dataset.by_path, LabelHasher(dataset)
     by_path: dict[str, list[tuple[str, Piece]]] = {}
     for shard, pieces in shards.items():
         for piece in pieces:
@@ -168,3 +168,40 @@ def _has_same_rows(source: Input, piece: Piece, shard: Shard) -> bool:
         return False
     rows = np.arange(piece.start, piece.stop)
     return piece.kind != Kind.NAMED or shard.row_names(piece) == source.names(rows)
+
+
+def refuse_to_drop_rows(folder: Path, dataset: Dataset, shards: Shards, valid: ValidPieces) -> None:
+    """Raise if the store has rows of files or members that have gone, as after a failed mount."""
+    kept = {piece.path for piece in valid.values()}
+    doubtful: dict[str, list[tuple[str, Piece]]] = {}
+    for shard, piece in ((shard, piece) for shard, some in shards.items() for piece in some):
+        if piece.rows and piece.path not in kept:
+            doubtful.setdefault(piece.path, []).append((shard, piece))
+    inputs = dataset.by_path
+    gone: dict[str, int] = {}
+    for path, stored in sorted(doubtful.items()):
+        if path in inputs and not inputs[path].file.is_missing:
+            gone |= dict.fromkeys(_lost_members(folder, inputs[path], stored), 1)
+        # A broken link to a folder is listed in the place of its files, and fails by name.
+        elif inputs.keys().isdisjoint(map(str, PurePosixPath(path).parents)):
+            gone[path] = sum(piece.rows for _, piece in stored)
+    if gone:
+        raise PylatentError(
+            f"{folder}: holds {counted(sum(gone.values()), 'row')} of {counted(len(gone), 'file')} "
+            f"that the source has lost or that this command leaves out ({some_of(list(gone))}). "
+            "Nothing was changed. Restore the files, or drop their rows with `prune=True`."
+        )
+
+
+def _lost_members(folder: Path, source: Input, stored: list[tuple[str, Piece]]) -> list[str]:
+    """Return the stored ids that an archive no longer has."""
+    first = stored[0][1]
+    with suppress(OSError, PylatentError):  # then it fails by name, and its rows stay
+        if first.kind != Kind.NAMED:
+            return []
+        if first.ctime_inode == UNKNOWN and first.content_hash == source.content_hash():
+            return []  # version 1 had other keys for the same members
+        present = set(source.names(np.arange(source.rows)))
+        names = (name for shard, piece in stored for name in Shard(folder, shard).row_names(piece))
+        return [row_id(source.path, name) for name in names if name not in present]
+    return []

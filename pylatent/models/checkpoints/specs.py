@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 from ...errors import PylatentError, cause
-from ...io.atomic import publish
+from ...io.atomic import write_atomic
 from ...io.files import content_hash, local_path
 from ..base import VAE, InputSpec, Model
 from ..inference.copies import shallow_copy
@@ -56,7 +56,7 @@ def write_json(value: object, file: Path, indent: int | None = None) -> None:
     """Write `json_bytes` atomically, and create the folder if need be."""
     text = json_bytes(value, file, indent)
     file.parent.mkdir(parents=True, exist_ok=True)
-    publish(file, text)
+    write_atomic(file, text)
 
 
 def json_bytes(value: object, file: Path, indent: int | None = None) -> bytes:
