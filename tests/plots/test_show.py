@@ -69,7 +69,7 @@ def test_a_compressed_file_is_not_kept_whole_for_a_few_samples(tmp_path):
     data = open_dataset(tmp_path / "a.npz")
     (line,) = cells(show(data, rows=1, columns=2))
     assert {x.tobytes() for x in line} < {x.tobytes() for x in IMAGES}
-    assert data.inputs[0] not in data._cache
+    assert data.inputs[0] not in data.table.cache
 
 
 @pytest.mark.parametrize(
