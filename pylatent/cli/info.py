@@ -55,9 +55,9 @@ def _describe_source(path: str, options: dict[str, Any]) -> None:
 
     data = open_dataset(path, **options)
     images = counted(len(data), "image")
-    inputs = counted(sum(len(source.paths) for source in data.inputs), "input")
+    inputs = counted(sum(len(source.paths) for source in data.inputs), "file")
     lines = [
-        f"Source: {data.format}, {images} of {inputs}",
+        f"Source: {data.format}, {images} in {inputs}",
         f"First image: {data.dtype} {data[0].shape}, from 0 to {data.max_value:g}",
         f"Labels: {', '.join(data.label_columns) or 'none'}",
         *describe_labels(data.splits, data.classes),

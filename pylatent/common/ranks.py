@@ -32,7 +32,7 @@ def parse_rank(text: str, origin: str) -> Rank:
 def launcher_rank() -> Rank:
     """Return the rank that torchrun's or Slurm's variables give, or else 0 of 1."""
     pairs = [("RANK", "WORLD_SIZE")]
-    # Under `srun `pty`` only one task has the terminal, and the others end at once.
+    # Under `srun --pty` only one task has the terminal, and the others end at once.
     if "SLURM_PTY_PORT" not in os.environ:
         pairs.append(("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"))
         # sbatch gives its script these two as well, though that runs only once.

@@ -88,13 +88,14 @@ def _shared_pool(threads: int) -> ThreadPoolExecutor:
 os.register_at_fork(after_in_child=_shared_pool.cache_clear)  # a child has none of the threads
 
 
-def parallel_map(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    """Map a function that releases the GIL over as many threads as torch uses, in order.
+def usable_threads() -> int:
+    """Return torch's thread count, or 1 on a thread that is already one of several in a map."""
+    return 1 if threading.current_thread().name.startswith(_MAP_THREAD) else torch.get_num_threads()
 
-    A thread that is already one of several in such a map, or in an `ordered_map`, works alone.
-    """
-    threads = torch.get_num_threads()
-    if threads == 1 or len(items) < 2 or threading.current_thread().name.startswith(_MAP_THREAD):
+
+def parallel_map(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """Map a function that releases the GIL over the usable threads, in order."""
+    if len(items) < 2 or (threads := usable_threads()) == 1:
         return [function(item) for item in items]
     step = min(-(-len(items) // (threads * _SLICES_PER_THREAD)), _MAX_SLICE)
     slices = _shared_pool(threads).map(

@@ -189,7 +189,7 @@ class Dataset:
         channels = self.asked_fitting.get("channels")
         if rule.channels and channels not in (None, rule.channels):
             raise PylatentError(
-                f"channels is {channels}, but the model takes {rule.channels}. "
+                f"`channels` is {channels}, but the model takes {rule.channels}. "
                 "Leave the option out."
             )
         fitting = rule.overridden(**self.asked_fitting)

@@ -27,7 +27,7 @@ def open_files(listing: Listing, format: str | None, options: Options) -> Datase
     names = _COLLECTION.split("+") if format == _COLLECTION else [format] if format else list(known)
     if not set(names) <= known.keys():
         raise PylatentError(
-            f"format is {format!r}. Use one of {', '.join(known)} or {_COLLECTION}."
+            f"`format` is {format!r}. Use one of {', '.join(known)} or {_COLLECTION}."
         )
     formats = [known[name] for name in names]
     found = _files_by_format(listing, formats, options)

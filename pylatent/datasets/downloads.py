@@ -68,7 +68,10 @@ def download_into(folder: Path, name: str | bool, split: str | None, url: str | 
     name = folder.name if name is True else str(name)
     download = DOWNLOADS.get(re.sub("[-_ ]", "", name.lower()))
     if download is None:
-        raise PylatentError(f"{name!r} cannot be downloaded. Use one of {', '.join(DOWNLOADS)}.")
+        raise PylatentError(
+            f"`download` is {name!r}, which cannot be downloaded. "
+            f"Use one of {', '.join(DOWNLOADS)}."
+        )
     splits = split_parts(split) if split else _BOTH
     known = dict.fromkeys(split for remote in download.files for split in remote.splits)
     if unknown := set(splits) - known.keys():

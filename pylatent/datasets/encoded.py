@@ -2,23 +2,31 @@
 
 import io
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import IO
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Self
+
+import numpy as np
+import numpy.typing as npt
 
 from ..common.rows import Int64s
+from ..common.threads import usable_threads
+from ..errors import PylatentError
 from ..images.batch import Encoded
 from ..images.codecs.bitmap import BadImage
 from ..images.decode import MAX_FILE_BYTES
 from ..io.compression import is_compressed, open_decompressed
-from ..io.files import File
 from .cache import Cache
-from .format import Options
-from .input import Chunk, Input, Read
+from .dataset import Dataset
+from .file_input import FileInput, infer_columns
+from .gather import InputTable
+from .input import Chunk, Read
 
-# A chunk is large enough to keep many cores decoding, and small enough to hold several.
-_CHUNK_ROWS = 128
-_CHUNK_BYTES = 64 << 20
+# A chunk has this much for each thread that may decode it.
+CHUNK_IMAGES = 32
+CHUNK_BYTES = 4 << 20
 
 ReadImage = Callable[[int], bytes | Exception]
 
@@ -26,31 +34,51 @@ ReadImage = Callable[[int], bytes | Exception]
 def read_images(read: ReadImage, rows: Int64s) -> Iterator[tuple[Int64s, list[bytes | Exception]]]:
     """Yield rows with their encoded images, a chunk at a time."""
     images: list[bytes | Exception] = []
-    size = 0
+    size, threads = 0, usable_threads()
     for stop, row in enumerate(rows.tolist(), 1):
         try:
             images.append(image := read(row))
             size += len(image) if isinstance(image, bytes) else 0
         except BadImage as error:
             images.append(error)
-        if size > _CHUNK_BYTES or len(images) == _CHUNK_ROWS or stop == len(rows):
+        if (
+            size > CHUNK_BYTES * threads
+            or len(images) == CHUNK_IMAGES * threads
+            or stop == len(rows)
+        ):
             yield rows[stop - len(images) : stop], images
             images, size = [], 0
 
 
-class EncodedInput(Input):
+class EncodedInput(FileInput):
     """A file, compressed or not, in which each row is a range of bytes."""
 
     turns_upright = True
 
-    def __init__(self, file: File, path: str, options: Options) -> None:
-        super().__init__(file, path)
-        self.options = options
+    @classmethod
+    def infer_dataset(
+        cls, source: Path, inputs: Sequence[Self], splits: Sequence[str], unchosen: Iterable[Self]
+    ) -> Dataset:
+        """Return a dataset whose columns are those of the first valid file."""
+        for first in inputs:
+            with suppress(PylatentError):  # it fails when it is read
+                infer_columns(inputs, [first], unchosen)
+                break
+        columns, classes = inputs[0].label_columns, inputs[0].classes
+        table = InputTable(inputs)
+        return Dataset(
+            source, table, is_encoded=True, label_columns=columns, classes=classes, splits=splits
+        )
 
-    @property
     @abstractmethod
+    def find_extents(self) -> npt.ArrayLike:
+        """Return each row's offset and length in the unpacked file."""
+
+    @cached_property
     def extents(self) -> Int64s:
-        """Each row's offset and length in the unpacked file, as an (N, 2) array."""
+        """The result of `find_extents`, as an (N, 2) array."""
+        with self.file.pinned():
+            return np.asarray(self.find_extents(), np.int64).reshape(-1, 2)
 
     @property
     def rows(self) -> int:

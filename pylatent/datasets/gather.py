@@ -7,10 +7,9 @@ from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 import numpy as np
-import torch
 
 from ..common.rows import Arrays, Int64s, Kind, by_owner, row_id
-from ..common.threads import parallel_map
+from ..common.threads import parallel_map, usable_threads
 from ..errors import Ambiguous, PylatentError
 from ..images.batch import Encoded, decode_batch, interleaved, other_shape
 from ..images.fit import Fitting, Frames
@@ -42,6 +41,9 @@ def decode_chunk(source: Input, chunk: Chunk, fitting: Fitting) -> Fitted:
         }
         return Fitted(frames, named, [rows[at] for at in animated])
     try:
+        fitting.check(
+            (source.rows, *chunk.images.shape[1:])
+        )  # so that an error has the file's shape
         return Fitted(fitting.apply(chunk.images, chunk.max_value), {}, [])
     except ValueError as error:
         remedy = "Save the frames that way" if source.layout else "Check `layout` and `fit`"
@@ -51,7 +53,7 @@ def decode_chunk(source: Input, chunk: Chunk, fitting: Fitting) -> Fitted:
 def row_error(source: Input, row: int, problem: str) -> PylatentError:
     """Return an error that names one row by its file, and by its name in that file."""
     if source.kind == Kind.FILES:
-        return source.select(np.array([row])).file.error(problem)
+        return source.part(row).file.error(problem)
     return PylatentError(f"{row_id(str(source.file), source.names(np.array([row]))[0])}: {problem}")
 
 
@@ -131,8 +133,15 @@ class InputTable:
                 made[0][firsts[positions[done : done + len(frames)]]] = interleaved(frames)
                 done += len(frames)
 
-        groups = self.by_input(distinct)
-        if len(groups) >= torch.get_num_threads():
+        groups, threads = self.by_input(distinct), usable_threads()
+        if are_files := groups[0][0].kind == Kind.FILES:  # which any thread can read, in any part
+            step = -(-len(distinct) // (4 * threads))
+            groups = [
+                (source, positions[part], rows[part])
+                for source, positions, rows in groups
+                for part in _slices(len(rows), step if source.kind == Kind.FILES else len(rows))
+            ]
+        if are_files or len(groups) >= threads:
             parallel_map(fill, groups)
         else:  # each spreads its own work over the cores
             for group in groups:
@@ -141,3 +150,7 @@ class InputTable:
             repeats = np.flatnonzero(firsts[copies] != np.arange(len(numbers)))
             made[0][repeats] = made[0][firsts[copies[repeats]]]
         return made[0]
+
+
+def _slices(length: int, step: int) -> list[slice]:
+    return [slice(start, start + step) for start in range(0, length, step)]

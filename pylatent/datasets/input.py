@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
 import xxhash
 
 from ..common.accounting import Tally
@@ -124,6 +123,10 @@ class Input(ABC):
         """The paths that its rows are stored under: its own, or for Kind.FILES each row's."""
         return [self.path]
 
+    def part(self, number: int) -> "Input":
+        """Return the input of just the rows that are stored under `paths[number]`."""
+        return self
+
     def stamp(self) -> Stamp:
         """Return a value that is cheap to get, and changes whenever its rows may have."""
         return self.file.stamp()
@@ -189,7 +192,7 @@ class InputsByPath(Mapping[str, Input]):
 
     def __getitem__(self, path: str) -> Input:
         owner = self._owners[path]
-        return owner.select(np.array([owner.paths.index(path)])) if len(owner.paths) > 1 else owner
+        return owner.part(owner.paths.index(path))
 
     def __contains__(self, path: object) -> bool:
         return path in self._owners

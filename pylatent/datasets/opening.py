@@ -74,14 +74,15 @@ def open_dataset(
     asked = {name: value for name, value in asked.items() if value is not None}
     fitting = Fitting().overridden(**asked)
     if download_from and not download:
-        raise PylatentError("download_from is given, but not what to fetch. Add `download`.")
+        raise PylatentError("`download_from` is given, but not what to fetch. Add `download`.")
     if isinstance(path, str | os.PathLike):
         if labels is not None:
             raise TypeError("labels is for an array in memory; a file's are found by label_key")
         source = local_path(path)
         if download:
             download_into(source, download, options.split, download_from)
-        dataset = _open_path(source, format, options, Exclusion(exclude or ()))
+        check_source(source)
+        dataset = open_files(list_files(source, Exclusion(exclude or ())), format, options)
     else:
         if format or download or exclude:
             raise TypeError(
@@ -102,12 +103,12 @@ def open_dataset(
     return dataset
 
 
-def _open_path(source: Path, format: str | None, options: Options, excludes: Exclusion) -> Dataset:
+def check_source(source: Path) -> None:
+    """Raise if nothing is at the path, or if a store is."""
     if not source.exists():
         raise PylatentError(f"{source}: no such file or folder. Check the source's path.")
     if (source / "manifest.json").is_file() and any(source.glob("shards/*.safetensors")):
         raise PylatentError(f"{source}: is a store of latents. Name a source of images.")
-    return open_files(list_files(source, excludes), format, options)
 
 
 def _parse_layout(layout: str) -> str:
@@ -115,7 +116,7 @@ def _parse_layout(layout: str) -> str:
     axes = layout.upper()
     if len(set(axes)) != len(axes) or not set("HW") <= set(axes) <= set("NHWC"):
         raise PylatentError(
-            f"layout is {layout!r}. Name each axis with one of N, H, W and C, as in NCHW or NHW."
+            f"`layout` is {layout!r}. Name each axis with one of N, H, W and C, as in NCHW or NHW."
         )
     return axes
 
@@ -128,7 +129,7 @@ def _parse_folders(folders: str) -> tuple[str, ...]:
     named = [level for level in levels if level != "any"]
     if not named or len(set(named)) < len(named) or not set(named) <= {"split", "class"}:
         raise PylatentError(
-            f"folders is {folders!r}. Name each level split, class or any, as in split/class; or "
+            f"`folders` is {folders!r}. Name each level split, class or any, as in split/class; or "
             "say none."
         )
     return levels
@@ -143,6 +144,6 @@ def _parse_range(given: str | Sequence[float]) -> Range:
         low = high = math.nan
     if not -math.inf < low < high < math.inf:
         raise PylatentError(
-            f"pixel_range is {given!r}. Give the values of black and white, as in 0,255 or -1,1."
+            f"`pixel_range` is {given!r}. Give the values of black and white, as in 0,255 or -1,1."
         )
     return low, high

@@ -1,5 +1,6 @@
 """`extract`: from its arguments to a session."""
 
+import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -11,6 +12,7 @@ from ..common.episodes import check_action_order
 from ..common.messages import notes_log
 from ..common.progress import status
 from ..common.threads import serial_if_forked
+from ..datasets.opening import check_source
 from ..errors import PylatentError, failed
 from ..images.fit import Size
 from ..io.files import local_path
@@ -69,6 +71,8 @@ def extract(
     """
     folder, own_share = local_path(out), find_share(share)
     existing_manifest(folder)
+    if isinstance(source, str | os.PathLike) and not source_options.get("download"):
+        check_source(local_path(source))  # before a large model is loaded
     check_action_order(action_order)
     if ray and own_share.world_size > 1:
         raise PylatentError("`ray`: needs one process, not ranks. Run it once, with `share='0/1'`.")

@@ -16,7 +16,7 @@ import torch
 from ..common.rows import Arrays, Int64s
 from ..common.threads import Stages, use_one_core
 from ..datasets.gather import decode_chunk
-from ..errors import PylatentError
+from ..images.batch import Encoded
 from ..images.fit import Frames
 from .encoders import Checked, CpuEncoder, DeviceSpec, Encoder, check_encoder
 from .gpu import GpuEncoder
@@ -93,14 +93,11 @@ def _decode(job: Job, item: TaskChunk) -> Batch:
         return Batch(unit, np.arange(0), [], is_last=True)
     task = unit.tasks[position]
     rows, shift = chunk.rows, unit.starts[position] - task.start
-    try:
+    if isinstance(frames := chunk.images, Encoded):
         frames, errors, animated = decode_chunk(task.input, chunk, job.fitting)
-    except PylatentError as error:
-        unit.task_errors.setdefault(position, error)
-        return Batch(unit, np.arange(0), [], is_last=False)
-    unit.animated.update(row + shift for row in animated)
-    unit.row_errors.update({row + shift: error for row, error in errors.items()})
-    rows = np.setdiff1d(rows, list(errors)) if errors else rows
+        unit.animated.update(row + shift for row in animated)
+        unit.row_errors.update({row + shift: error for row, error in errors.items()})
+        rows = np.setdiff1d(rows, list(errors)) if errors else rows
     numbers = rows + shift
     if job.views:
         frames = job.views.apply(frames, task.input.ids(rows))

@@ -1,4 +1,4 @@
-"""The read stage: a unit's rows as chunks of pixels or of encoded images."""
+"""The read stage: a unit's rows as chunks of encoded images, or of fitted pixels."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..common.rows import Arrays, Kind
+from ..datasets import encoded
 from ..datasets.gather import decode_chunk
 from ..datasets.input import Chunk, Input, Read
 from ..errors import PylatentError
@@ -22,9 +23,8 @@ from .plan import Plan, Task, Unit
 
 # How much of an input is read before it is needed. The rest of a longer one is streamed.
 _BYTES_AHEAD = 32 << 20
-# What one thread decodes at a time: this many image files, or this many bytes of fitted frames.
-_DECODED_IMAGES = 32
-_DECODED_BYTES = 8 << 20
+_ENCODED_WEIGHT = 4  # less is needed of image files, which take far longer to decode than to read
+_FITTED_BYTES = 8 << 20  # what a chunk may come to once it is fitted, with its views
 _ROWS_SAMPLED = 128  # of each input, until one has a frame for the self-check
 
 
@@ -86,7 +86,8 @@ class TaskReader(NamedTuple):
         ready, size = list[TaskChunk](), 0
         while size < _BYTES_AHEAD and not self.continues and (item := next(self.chunks, None)):
             ready.append(item)
-            size += item.chunk.nbytes if item.chunk else 0
+            if chunk := item.chunk:
+                size += chunk.nbytes * (_ENCODED_WEIGHT if isinstance(chunk.images, Encoded) else 1)
         ready.reverse()  # so that each is let go as soon as it is taken
         return chain((ready.pop() for _ in range(len(ready))), self.chunks)
 
@@ -126,13 +127,11 @@ class _OpenInput(ExitStack):
 
 def _read_task(unit: OpenUnit, position: int, opened: _OpenInput, job: Job) -> Iterator[TaskChunk]:
     task = unit.tasks[position]
-    most = max(_DECODED_BYTES // (math.prod(job.sample.shape[1:]) * job.frames_per_row), 1)
     versions: list[tuple[Stamp, int] | None] = []
     try:
         for chunk in () if opened.error else opened.read(task):
             versions += chunk.versions
-            is_encoded = isinstance(chunk.images, Encoded)
-            for part in chunk.split(min(most, _DECODED_IMAGES) if is_encoded else most):
+            for part in _in_parts(task.input, chunk, job):
                 yield TaskChunk(unit, position, part)
         if not opened.error:
             with task.input.file.wrap_errors():
@@ -145,6 +144,17 @@ def _read_task(unit: OpenUnit, position: int, opened: _OpenInput, job: Job) -> I
         opened.close()
     if position == len(unit.tasks) - 1:
         yield TaskChunk(unit, position, None)
+
+
+def _in_parts(source: Input, chunk: Chunk, job: Job) -> Iterator[Chunk]:
+    """Split a chunk into what one thread should take at a time."""
+    most = max(_FITTED_BYTES // (math.prod(job.sample.shape[1:]) * job.frames_per_row), 1)
+    if isinstance(chunk.images, Encoded):
+        by_bytes = len(chunk.rows) * encoded.CHUNK_BYTES // max(chunk.nbytes, 1) + 1
+        return chunk.split(min(most, by_bytes, encoded.CHUNK_IMAGES))
+    # Pixels are fitted at once, so that many large frames can be read ahead in little memory.
+    parts = chunk.split(most)
+    return (part._replace(images=decode_chunk(source, part, job.fitting).frames) for part in parts)
 
 
 def _describe(

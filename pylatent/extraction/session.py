@@ -1,6 +1,7 @@
 """One run: check the store, plan, encode what is missing, and finish."""
 
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -54,6 +55,8 @@ class Session:
         self._lock = StoreLock(folder, shared=self._is_rank)
         self._record = RunRecord(settings)
         self._valid: ValidPieces = {}
+        self._display = ExitStack()  # holds a status, and then `_bar`
+        self._bar = progress_bar("Encoding", None, "images", quiet=True)
         self._advance: Callable[[int], None] = lambda frames: None
         self._has_begun = self._was_complete = False
 
@@ -66,14 +69,7 @@ class Session:
                 self._record.failures += plan.failures
                 sample = self._sample(plan)
             if plan.tasks or not self._manifest["fields"]:
-                with status("Checking the encoder", quiet):
-                    job = self._make_job(sample)
-                frames = sum(task.rows for task in plan.tasks) * job.frames_per_row
-                unit = "frames" if self._dataset.has_episodes else "images"
-                with progress_bar(
-                    "Encoding", frames, "views" if job.views else unit, quiet
-                ) as self._advance:
-                    launch(job, plan.tasks, self)
+                self._encode(plan, sample, quiet)
             if not self._is_up_to_date(plan):
                 self._begin()
             blocking = self._end_share() if self._is_rank else self._end(self._record.failures)
@@ -83,8 +79,20 @@ class Session:
                 self._lock.wait_for_other_ranks()  # torchrun ends them all when one fails
         return blocking
 
+    def _encode(self, plan: Plan, sample: Frames, quiet: bool) -> None:
+        with self._display as display:
+            display.enter_context(status("Checking the encoder", quiet))
+            job = self._make_job(sample)
+            frames = sum(task.rows for task in plan.tasks) * job.frames_per_row
+            unit = "views" if job.views else "frames" if self._dataset.has_episodes else "images"
+            self._bar = progress_bar("Encoding", frames, unit, quiet)
+            launch(job, plan.tasks, self)
+
     def ready(self, checked: Checked) -> None:
         """Start changing the store, now that an encoder works. See `pipeline.Listener`."""
+        if not self._record.checks:  # only now, so that the set-up is not in the bar's rate
+            self._display.close()
+            self._advance = self._display.enter_context(self._bar)
         self._record.checks.append(checked)
         self._begin()
 

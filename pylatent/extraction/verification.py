@@ -9,6 +9,7 @@ import numpy as np
 
 from ..common import accounting
 from ..common.messages import counted
+from ..common.progress import status
 from ..common.rows import by_owner, row_id
 from ..common.threads import serial_if_forked
 from ..datasets import Dataset
@@ -46,7 +47,8 @@ def verify(
     store = open_store(store.path if isinstance(store, Store) else store)
     manifest = store.manifest
     shards: dict[str, list[Piece]] = {}
-    _raise_any(store_problems(store, shards))
+    with status("Checking the store"):
+        _raise_any(store_problems(store, shards))
     lines = [
         f"Checksums: {counted(len(shards), 'shard')} valid, with no NaN or infinity",
         f"Counts and ids: {counted(len(store), 'row')} of "
@@ -59,8 +61,9 @@ def verify(
         lines += accounting.describe(manifest.get("ignored", {}), manifest.get("metadata"))
         return [*lines, "Source: not available, so not compared. Name it with `source`"]
     named = not isinstance(source, Dataset) and options
-    dataset, _ = as_dataset(path if source is None else source, options if named else {})
-    valid = valid_pieces(store.path, dataset, shards, trust_stamps=False)
+    with status("Checking the source"):
+        dataset, _ = as_dataset(path if source is None else source, options if named else {})
+        valid = valid_pieces(store.path, dataset, shards, trust_stamps=False)
     _raise_any(_source_problems(store, shards, dataset, valid))
     now = manifest.copy()
     record_unread(now, dataset, valid.values())
@@ -73,7 +76,8 @@ def verify(
             raise
         return [*lines, f"Model: not available, so nothing was encoded again. {error}"]
     count = min(max(sample, 0), len(store))
-    worst = _sample_error(store, dataset, network, count)
+    with status("Encoding a sample again"):
+        worst = _sample_error(store, dataset, network, count)
     return [*lines, f"Sample: {counted(count, 'row')} encoded again, within {worst:.1e}"]
 
 

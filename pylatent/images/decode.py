@@ -54,11 +54,10 @@ def decode(
         raise BadImage(f"is over the limit of {MAX_PIXELS:,} pixels. Save it smaller.") from None
     except UnidentifiedImageError:
         problem = "is not an image that Pillow reads" if data else "is empty"
-        raise BadImage(f"{problem}. Convert it, or leave it out with `exclude`.") from None
+        raise BadImage(f"{problem}. Convert it, or move it out of the source.") from None
     except Exception as error:  # each of Pillow's decoders raises its own
         raise BadImage(
-            f"is damaged or unreadable ({cause(error)}). "
-            "Restore it, or leave it out with `exclude`."
+            f"is damaged or unreadable ({cause(error)}). Restore it, or move it out of the source."
         ) from error
     try:
         frame = fitting.apply_to_image(image)

@@ -25,7 +25,9 @@ _STAGING = "pylatent-unfinished-export"
 def export(store: Store | str | os.PathLike[str], to: str, out: str | os.PathLike[str]) -> None:
     """Write `store` as the format `to`. `out` is a new or empty folder; for parquet, a file."""
     if to not in FORMATS:
-        raise PylatentError(f"cannot export to {to!r}. Choose from: {', '.join(FORMATS)}.")
+        raise PylatentError(
+            f"`to` is {to!r}, which export does not know. Choose from: {', '.join(FORMATS)}."
+        )
     store = store if isinstance(store, Store) else open_store(store)
     path, source = local_path(out), store.manifest["source"]["path"]
     if source and to != "parquet" and path.resolve().is_relative_to(source):

@@ -50,11 +50,13 @@ class Store:
         if not self.manifest["complete"]:  # a rank's store, which the others may since have ended
             self.manifest = read_manifest(self.path)
         if not self.manifest["complete"]:
-            failed = next(iter(self.manifest["failures"]), None)
-            raise PylatentError(
-                f"{self.path}: the store is unfinished{f' ({failed} failed)' if failed else ''}. "
-                "Run the same extraction again to finish it."
-            )
+            problem = ". Run the same extraction again to finish it."
+            if failed := next(iter(self.manifest["failures"]), None):
+                problem = (
+                    f" ({failed} failed). Restore or exclude that and run the same extraction "
+                    "again, or run it with `allow_skips=True`."
+                )
+            raise PylatentError(f"{self.path}: the store is unfinished{problem}")
         return Index(self.path)
 
     @functools.cached_property

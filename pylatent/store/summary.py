@@ -32,7 +32,8 @@ def describe(folder: Path) -> list[str]:
                 if shard.metadata.get("recipe") == json_hash(recipe):
                     rows += int((shard["pieces/stop"] - shard["pieces/start"]).sum())
     if not manifest["complete"]:
-        state = f"unfinished, with {counted(rows, 'row')} so far. The same extraction finishes it"
+        remedy = "See what failed, below" if failures else "The same extraction finishes it"
+        state = f"unfinished, with {counted(rows, 'row')} so far. {remedy}"
     elif store.has_episodes:
         episodes = counted(manifest["episodes"], "episode")
         state = f"finished, with {counted(manifest['rows'], 'row')} of {episodes}"
@@ -73,11 +74,13 @@ def describe_run(store: Store, name: str, run: dict[str, Any]) -> list[str]:
     if not frames:
         return [*lines, "Nothing needed encoding."]
     stages = ", ".join(f"{stage} {time:.2f} s" for stage, time in run["stage_seconds"].items())
-    noun, rate = row_noun(store), f"{frames / seconds:,.{0 if frames > 100 * seconds else 2}f}"
+    setup = run["stage_seconds"]["prepare"]
+    speed, noun = frames / (seconds - setup), row_noun(store)
+    rate = f"{speed:,.{0 if speed > 100 else 2}f} {noun}s/s after {setup:.2f} s of set-up"
     where = ",".join(settings["devices"]) + (" under Ray" if settings["ray"] else "")
     return [
         *lines,
-        f"Encoded {counted(frames, noun)} in {seconds:.2f} s: {rate} {noun}s/s",
+        f"Encoded {counted(frames, noun)} in {seconds:.2f} s: {rate}",
         *_encoder(run),
         f"On {where} in {settings['precision']}, "
         f"within {run['error_from_float32']:.1e} of the plain float32 model",

@@ -119,7 +119,7 @@ def _check_options(settings: Settings, latent_size: int, epochs: int, snapshot_e
         ("snapshot_every", snapshot_every, snapshot_every >= 0, "0 or more"),
     ):
         if not is_valid:
-            raise PylatentError(f"`{option}={value}`: is out of range. Give a number {wanted}.")
+            raise PylatentError(f"`{option}={value}`: is out of range. It must be {wanted}.")
 
 
 def _summary(losses: dict[str, float]) -> str:

@@ -29,7 +29,7 @@ def test_extract_shows_progress_and_a_summary_and_export_follows(tmp_path):
     assert re.fullmatch(
         r"\[b\]é holds 256 frames of 2 episodes: mu \(256, 32\), logvar \(256, 32\)\n"
         r"Action order: frame-first \(2 in the zhoubin layout\)\n"
-        r"Encoded 256 frames in .* s: .* frames/s\n"
+        r"Encoded 256 frames in .* s: .* frames/s after .* s of set-up\n"
         r"(Encoder.*\n)*"
         r"On \S+ in fp32, within .* of the plain float32 model\n"
         r"Time by stage .*read .* s, encode .* s, write .* s\n",

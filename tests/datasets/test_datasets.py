@@ -30,6 +30,7 @@ from pylatent.cli.sources import SOURCE_OPTIONS, with_source_options
 from pylatent.common.rows import Kind
 from pylatent.datasets import cache
 from pylatent.datasets.formats import npz
+from pylatent.datasets.formats.images import collection
 from pylatent.extraction.job import Failure
 from pylatent.images import resize
 from pylatent.images.fit import Fitting
@@ -157,9 +158,10 @@ def test_a_subset_that_comes_to_mean_other_rows_of_a_file_is_extracted_anew(tmp_
         np.testing.assert_allclose(store["mu"][1:], vae.encode(IMAGES[rows])["mu"], atol=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["files", "shard", "array"])
+@pytest.mark.parametrize("kind", ["files", "groups", "shard", "array"])
 def test_decoding_and_resizing_run_side_by_side(tmp_path, kind, set_threads, monkeypatch):
-    set_threads(2)
+    set_threads(4 if kind == "groups" else 2)
+    monkeypatch.setattr(collection, "GROUP_FILES", 1 if kind == "groups" else 64)
     images = random_images(2, 300, 300, 3)
     files = {f"{number}.png": encoded(image) for number, image in enumerate(images)}
     write_files(tmp_path, {"a.tar": tar(files)} if kind == "shard" else files)

@@ -1,5 +1,6 @@
 """The input for files of several named arrays, such as .npz and HDF5."""
 
+import re
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping
 
@@ -8,9 +9,10 @@ from ...common.rows import Arrays
 from ...errors import Ambiguous
 from ..format import Options
 from .input import ArrayInput
-from .labels import label_names
 from .storage import StoredArray
 
+_FRAME_WORD = re.compile(r"(?<![a-z])(images?|imgs?|frames|data|x)(?![a-z])", re.IGNORECASE)
+_LABEL_WORDS = ("labels", "label", "y", "targets", "target")
 CONTAINER_OPTIONS = ("key", "label_key", "layout", "pixel_range")
 
 
@@ -63,3 +65,15 @@ def _choose(arrays: Mapping[str, StoredArray], options: Options) -> list[str]:
     if len(labels) > 1:
         raise Ambiguous(f"holds {listed(labels)}. Say which has the labels with `label_key`.")
     return [frames, *labels]
+
+
+def label_names(frames: str, alone: bool) -> set[str]:
+    """Return the usual names, in lower case, of the labels of the array named `frames`.
+
+    That is `y_train` for `x_train`, `a_labels` for `a`, and just `labels` if it is `alone`.
+    """
+    folder, slash, name = frames.lower().rpartition("/")
+    paired = {folder + slash + _FRAME_WORD.sub(word, name) for word in _LABEL_WORDS}
+    paired |= {f"{frames.lower()}{joint}labels" for joint in "_-"}
+    plain = {folder + slash + word for word in _LABEL_WORDS if alone}
+    return (paired | plain) - {frames.lower()}

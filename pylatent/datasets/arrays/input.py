@@ -2,28 +2,25 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from ...common.rows import Arrays, Int64s, grouped
+from ...common.rows import Int64s, grouped
 from ...errors import Ambiguous, PylatentError
 from ...images.batch import interleaved
 from ...images.fit import Frames
 from ...images.pixels import Pixels, Range, as_nhwc, find_layout
-from ...io.files import File
 from ..cache import Cache
 from ..dataset import Dataset
-from ..format import Options, choose_files
+from ..file_input import FileInput, infer_columns
 from ..gather import InputTable, refuse_masks
-from ..input import Chunk, Column, Input, Read
-from ..listing.files import Listing
+from ..input import Chunk, Read
 from ..listing.splits import by_split
-from .labels import class_names, column_of, columns_of
 from .storage import FileArray, ReadRange, StoredArray
 
 # No chunk is larger than this, unless one frame is.
@@ -40,45 +37,21 @@ class _Header(NamedTuple):
     pixels: Pixels
 
 
-class ArrayInput(Input):
+class ArrayInput(FileInput):
     """A file with an array of pixels. A format says where that array and its labels are."""
 
     # What the format knows of its arrays. The user's options come first.
     axes: str | None = None  # such as NCHW
     pixel_range: Range | None = None
-    # Set by the format or by `infer_dataset`, so that all of a source's inputs agree.
-    label_columns: Mapping[str, Column] = {}
-    classes: Sequence[str] = ()
     first: _Header | None = None  # of the first valid file
-
-    def __init__(self, file: File, path: str, options: Options) -> None:
-        super().__init__(file, path)
-        self.options = options
-
-    @classmethod
-    def open_all(cls, listing: Listing, paths: list[str], options: Options) -> Dataset:
-        """Open each path as an input of this class. It serves as a `Format.open`."""
-        chosen, splits = choose_files(listing, paths, options)
-        inputs = [cls(File(listing.root / path), path, options) for path in chosen]
-        return infer_dataset(listing.source, inputs, splits)
 
     @abstractmethod
     def find_frames(self) -> StoredArray:
         """Return where the pixels are, from the file's header."""
 
-    def find_labels(self) -> Arrays:
-        """Return a value for each row, by column. The column "labels" holds the classes."""
-        return {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_labels"}
-
     @property
     def rows(self) -> int:
         return self.header.shape[0]
-
-    def columns(self, rows: Int64s) -> Arrays:
-        return {name: values[rows] for name, values in self._labels.items()}
 
     @contextmanager
     def open(self, cache: Cache | None = None) -> Iterator[Read]:
@@ -194,59 +167,41 @@ class ArrayInput(Input):
                 start, step = stop, step * 4
         return bool(brightest == 1) if brightest else None
 
-    @cached_property
-    def _labels(self) -> Arrays:
-        with self.file.pinned():
-            found = self.find_labels()
-            if found and not self.label_columns:
-                raise self.file.error(
-                    "has labels, but the first file has none. Give all of them some."
-                )
-            return {
-                name: column_of(found, name, column, self.rows, self.classes)
-                for name, column in self.label_columns.items()
-            }
-
-
-def infer_dataset(
-    source: Path | None,
-    inputs: Sequence[ArrayInput],
-    splits: Sequence[str] = (),
-    columns: Mapping[str, Column] | None = None,
-) -> Dataset:
-    """Return a dataset whose dtype and columns are those of each split's first valid file."""
-    by_path = {array.path: array for array in inputs}
-    groups = [list(by_path), *by_split(by_path).values()]
-    doubts: list[Ambiguous] = []
-    firsts = (_first_valid([by_path[path] for path in group], doubts) for group in groups)
-    valid = [array for array in dict.fromkeys(firsts) if array]
-    if doubts and not valid:
-        raise doubts[0]
-    first = (valid or inputs)[0].header  # if none is valid, this raises the first one's error
-    sample = [*valid, *inputs[:: -(-len(inputs) // _FILES_SAMPLED)]]
-    refuse_masks(sample, lambda array: [array._looks_like_masks])
-    classes: Sequence[str] = ()
-    for array in valid if columns is None else ():
-        with array.file.wrap_errors():
-            if found := array.find_labels():
-                columns, classes = columns_of(found), class_names(found)
-                break
-    for array in inputs:
-        array.label_columns, array.classes = columns or {}, classes
-        if len(inputs) > 1:
+    @classmethod
+    def infer_dataset(
+        cls,
+        source: Path | None,
+        inputs: Sequence[Self],
+        splits: Sequence[str] = (),
+        unchosen: Iterable[Self] = (),
+    ) -> Dataset:
+        """Return a dataset whose dtype and columns are those of each split's first valid file."""
+        by_path = {array.path: array for array in inputs}
+        groups = [list(by_path), *by_split(by_path).values()]
+        doubts: list[Ambiguous] = []
+        firsts = (_first_valid([by_path[path] for path in group], doubts) for group in groups)
+        valid = [array for array in dict.fromkeys(firsts) if array]
+        if doubts and not valid:
+            raise doubts[0]
+        first = (valid or inputs)[0].header  # if none is valid, this raises the first one's error
+        sample: list[ArrayInput] = [*valid, *inputs[:: -(-len(inputs) // _FILES_SAMPLED)]]
+        refuse_masks(sample, lambda array: [array._looks_like_masks])
+        if not inputs[0].label_columns:
+            infer_columns(inputs, valid, unchosen)
+        for array in inputs if len(inputs) > 1 else ():
             array.first = first
             if array not in valid[:1]:  # to be compared with the first
                 vars(array).pop("header", None)
-    return Dataset(
-        source,
-        InputTable(inputs),
-        stored_dtype=first.pixels.dtype,
-        stored_shape=first.shape[1:],
-        max_value=first.pixels.max_value,
-        label_columns=columns or {},
-        classes=classes,
-        splits=splits,
-    )
+        return Dataset(
+            source,
+            InputTable(inputs),
+            stored_dtype=first.pixels.dtype,
+            stored_shape=first.shape[1:],
+            max_value=first.pixels.max_value,
+            label_columns=inputs[0].label_columns,
+            classes=inputs[0].classes,
+            splits=splits,
+        )
 
 
 def _first_valid(inputs: Sequence[ArrayInput], doubts: list[Ambiguous]) -> ArrayInput | None:

@@ -9,7 +9,7 @@ from ...common.rows import Array, Arrays
 from ...errors import PylatentError
 from ...images.pixels import UNIT
 from ...io.files import File
-from ..arrays.input import ArrayInput, infer_dataset
+from ..arrays.input import ArrayInput
 from ..arrays.storage import StoredArray
 from ..dataset import Dataset
 from ..format import Format, Options
@@ -64,13 +64,14 @@ def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
     }
     if options.subset is not None:
         if options.subset not in SUBSETS:
-            raise PylatentError(f"subset is {options.subset!r}. Use one of {', '.join(SUBSETS)}.")
+            raise PylatentError(f"`subset` is {options.subset!r}. Use one of {', '.join(SUBSETS)}.")
         if not has_factors:
             raise array.file.error(
                 "has no latents_classes, so it has no subsets. Leave out `subset`."
             )
         columns["targets"] = Column("float64", (SUBSETS[options.subset].width,))
-    dataset = infer_dataset(listing.source, [array], (), columns if has_factors else {})
+    array.label_columns = columns if has_factors else {}
+    dataset = _DSprites.infer_dataset(listing.source, [array])
     dataset.classes = ("square", "ellipse", "heart") if has_factors else ()
     if options.subset is None:
         return dataset

@@ -15,7 +15,7 @@ from ...common.rows import Array, Arrays
 from ...images.fit import Fitting, Frames
 from ...images.pixels import as_nhwc
 from ...io.files import File, Stamp
-from ..arrays.input import ArrayInput, infer_dataset
+from ..arrays.input import ArrayInput
 from ..arrays.storage import HeldArray, StoredArray
 from ..cache import Cache
 from ..dataset import Dataset
@@ -29,7 +29,7 @@ NAME = "array"  # of the format, and in place of a path in ids and errors
 def open_array(images: Any, labels: Any, options: Options) -> Dataset:
     """Return an array or tensor as a dataset, without copying it."""
     held = _Held(_as_numpy(images), None if labels is None else _as_numpy(labels), options)
-    dataset = infer_dataset(None, [held])
+    dataset = _Held.infer_dataset(None, [held])
     held.columns(np.arange(0))  # a wrong number of labels is best reported now
     return replace(_HeldDataset(**vars(dataset)), format=NAME)
 

@@ -10,7 +10,7 @@ from ...common.rows import Arrays
 from ...errors import PylatentError
 from ...io.compression import is_compressed, open_decompressed, same_content
 from ...io.files import File
-from ..arrays.input import ArrayInput, infer_dataset
+from ..arrays.input import ArrayInput
 from ..arrays.storage import MAX_DEFLATE_RATIO, FileArray, StoredArray, StreamedArray
 from ..dataset import Dataset
 from ..format import Format, Options
@@ -69,8 +69,9 @@ def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
         _Idx(listing.root / path, path, options, listing.excludes)
         for path in select_splits(listing.source, paths, splits, options.split)
     ]
-    labelled = any(array.file.companions for array in inputs)
-    return infer_dataset(listing.source, inputs, list(splits), CLASS_COLUMN if labelled else {})
+    for array in inputs if any(array.file.companions for array in inputs) else ():
+        array.label_columns = CLASS_COLUMN
+    return _Idx.infer_dataset(listing.source, inputs, list(splits))
 
 
 def _dataset_folder(file: Path) -> Path:

@@ -13,12 +13,11 @@ import numpy as np
 
 from ...common.rows import Arrays
 from ...errors import Ambiguous
-from ...io.files import File
-from ..arrays.input import ArrayInput, infer_dataset
-from ..arrays.labels import label_names
+from ..arrays.container import label_names
+from ..arrays.input import ArrayInput
 from ..arrays.storage import FileArray, StoredArray, strides_of
 from ..dataset import Dataset
-from ..format import Format, Options, by_suffix, choose_files
+from ..format import Format, Options, by_suffix
 from ..listing.files import Listing, folder_of, join_path, name_of
 
 _Header = tuple[tuple[int, ...], bool, np.dtype[Any]]
@@ -51,12 +50,7 @@ def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
     counts = Counter(map(folder_of, paths))
     labels = {path: labels_of(path) for path in paths}
     taken = {path for files in labels.values() for path in files}
-    chosen, splits = choose_files(listing, [path for path in paths if path not in taken], options)
-    inputs = [
-        _Npy(File(*(listing.root / name for name in (path, *labels.get(path, ())))), path, options)
-        for path in chosen
-    ]
-    return infer_dataset(listing.source, inputs, splits)
+    return _Npy.open_all(listing, [path for path in paths if path not in taken], options, labels)
 
 
 def read_header(stream: IO[bytes]) -> _Header:

@@ -5,7 +5,7 @@ import re
 import struct
 from collections.abc import Callable, Generator
 from contextlib import closing, suppress
-from functools import cache, cached_property
+from functools import cache
 from typing import IO, Any
 
 import numpy as np
@@ -153,11 +153,9 @@ class _Records(EncodedInput):
                     return self.declared
         return len(self.extents)
 
-    @cached_property
-    def extents(self) -> Int64s:
-        with self.file.pinned():
-            extents = np.array(list(self._scan()), np.int64).reshape(-1, 2)
-        if not len(extents) and self.declared is None:
+    def find_extents(self) -> list[tuple[int, int]]:
+        extents = list(self._scan())
+        if not extents and self.declared is None:
             raise self.file.error("is empty. Restore it, or leave it out with `exclude`.")
         if self.declared not in (None, len(extents)):
             raise self.file.error(

@@ -62,6 +62,8 @@ class Loader:
         if labels is not None and labels not in data.label_columns:
             known = ", ".join(data.label_columns) or "none"
             raise ValueError(f"Loader: the data has no labels named {labels!r}; it has {known}")
+        if labels is not None and data.label_columns[labels].dtype == "str":
+            raise ValueError(f"Loader: labels must be numbers, but {labels!r} is text")
         self.data, self.batch_size, self.train = data, batch_size, train
         self.transform = Preprocess() if transform is None else transform
         self.device, self.seed = torch.device(device), index(seed)

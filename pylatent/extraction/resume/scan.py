@@ -94,6 +94,9 @@ def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> Iterato
         if isinstance(old, dict) and isinstance(new, dict):
             yield from differences(old, new)
         elif old != new:
+            old, new = (
+                x.get("names", x) if isinstance(x, dict) else x for x in (old, new)
+            )  # views
             yield f"{key} {old}, not {new}"
 
 

@@ -321,3 +321,12 @@ def test_notes_beside_tensors_matter_only_as_labels(tmp_path):
 def test_labels_saved_as_bytes_are_utf_8():
     data = open_dataset(random_images(2, 8, 8, 3), labels=["é".encode(), b"a"])
     assert (data.classes, data.labels.tolist()) == (["a", "é"], [1, 0])
+
+
+def test_every_split_gives_a_class_name_the_same_number(tmp_path):
+    names = {"train": ["cat", "dog", "emu"], "test": ["dog", "emu", "ant"]}
+    for split, labels in names.items():
+        np.savez(tmp_path / f"{split}.npz", images=IMAGES[:3], labels=labels)
+    for split, expected in ("train", [1, 2, 3]), ("test", [2, 3, 0]), (None, [2, 3, 0, 1, 2, 3]):
+        data = open_dataset(tmp_path, split=split, layout="NHWC")
+        assert (data.classes, data.labels.tolist()) == (["ant", "cat", "dog", "emu"], expected)

@@ -9,7 +9,7 @@ import xxhash
 
 from ....common import accounting
 from ....common.accounting import Tally
-from ....common.rows import Arrays, Int64s, Kind
+from ....common.rows import Arrays, Int64s, Kind, row_id
 from ....errors import is_from_system
 from ....images.codecs.bitmap import BadImage
 from ....io import archives
@@ -81,8 +81,7 @@ class ImageArchive(EncodedInput):
             )
         return np.arange(len(index.keys)) if self.chosen is None else self.chosen
 
-    @cached_property
-    def extents(self) -> Int64s:
+    def find_extents(self) -> Int64s:
         return self.index.locations[self._numbers, :2]
 
     @property
@@ -106,7 +105,7 @@ class ImageArchive(EncodedInput):
     def unread(self) -> Tally:
         index = self.index
         others = np.setdiff1d(np.arange(len(index.keys)), self._numbers).tolist()
-        names = (f"{self.path}:{index.keys[number]}" for number in others)
+        names = (row_id(self.path, index.keys[number]) for number in others)
         return index.unread | accounting.tally_of(accounting.OTHER_SPLIT, names)
 
     def stamp(self) -> Stamp:

@@ -4,11 +4,13 @@ import os
 import stat
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from itertools import chain
 from pathlib import Path
 
 import xxhash
 
 from ....common.rows import Arrays, Int64s, Kind
+from ....common.threads import parallel_map, usable_threads
 from ....errors import PylatentError
 from ....images.batch import Encoded
 from ....images.decode import MAX_FILE_BYTES
@@ -56,6 +58,10 @@ class ImageFiles(Input):
         paths = [self._paths[row] for row in rows.tolist()]
         return ImageFiles(self._root, paths, self.columns(rows), self._pixel_range)
 
+    def part(self, number: int) -> "ImageFiles":
+        columns = {name: values[number : number + 1] for name, values in self._columns.items()}
+        return ImageFiles(self._root, [self._paths[number]], columns, self._pixel_range)
+
     def stamp(self) -> Stamp:
         return Stamp.of([os.stat(f"{self._root}/{self.path}")])  # noqa: PTH116
 
@@ -74,14 +80,18 @@ class ImageFiles(Input):
         def read_row(row: int) -> bytes | Exception:
             try:
                 data, stamp = self._read_file(row)
-            except OSError as error:
-                return self._file(row).unreadable(error)
             except PylatentError as error:
                 return error
+            except (OSError, ValueError) as error:  # the second from a listed name with a NUL in it
+                return self._file(row).unreadable(error)
             versions[row] = stamp, _hash(data)
             return data
 
-        for chunk_rows, images in read_images(read_row, rows):
+        # A file for each thread at a time, since one stream is slow on a network file system.
+        numbers, step = rows.tolist(), usable_threads()
+        steps = (numbers[start : start + step] for start in range(0, len(numbers), step))
+        results = chain.from_iterable(parallel_map(read_row, some) for some in steps)
+        for chunk_rows, images in read_images(lambda _: next(results), rows):
             found = [versions.get(row) for row in chunk_rows.tolist()]
             yield Chunk(chunk_rows, Encoded(images, self._pixel_range), versions=found)
 
