@@ -41,13 +41,12 @@ def decode_chunk(source: Input, chunk: Chunk, fitting: Fitting) -> Fitted:
         }
         return Fitted(frames, named, [rows[at] for at in animated])
     try:
-        fitting.check(
-            (source.rows, *chunk.images.shape[1:])
-        )  # so that an error has the file's shape
         return Fitted(fitting.apply(chunk.images, chunk.max_value), {}, [])
     except ValueError as error:
         remedy = "Save the frames that way" if source.layout else "Check `layout` and `fit`"
-        raise source.file.error(f"{error}. {remedy}, or use another model.") from None
+        shape = chunk.images.shape
+        problem = str(error).replace(str(shape), str((source.rows, *shape[1:])))  # not the chunk's
+        raise source.file.error(f"{problem}. {remedy}, or use another model.") from None
 
 
 def row_error(source: Input, row: int, problem: str) -> PylatentError:

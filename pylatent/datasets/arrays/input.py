@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from ...common.rows import Int64s, grouped
+from ...common.rows import Int64s
 from ...errors import Ambiguous, PylatentError
 from ...images.batch import interleaved
 from ...images.fit import Frames
@@ -59,17 +59,17 @@ class ArrayInput(FileInput):
 
         def read(rows: Int64s, to_end: bool) -> Iterator[Chunk]:
             with self.file.wrap_errors():
-                # Only a stream is read by ranges, which take in the rows between those wanted.
-                spread = rows - rows[:1] if whole is None else np.arange(len(rows))
-                for _, positions in grouped(spread // self._chunk_rows):
-                    wanted = rows[positions]
+                start, step = 0, self._chunk_rows
+                while start < len(rows):
                     if whole is not None:
-                        values = whole[wanted]
-                    else:
-                        values = read_range(int(wanted[0]), int(wanted[-1]) + 1)
-                        if len(values) > len(wanted):
-                            values = values[wanted - wanted[0]]
+                        values = whole[wanted := rows[start : start + step]]
+                    else:  # a stream is read by ranges, which take in the rows between those wanted
+                        first = int(rows[start])
+                        wanted = rows[start : rows.searchsorted(first + step)]
+                        values = read_range(first, int(wanted[-1]) + 1)
+                        values = values if len(values) == len(wanted) else values[wanted - first]
                     yield Chunk(wanted, pixels.convert(values), pixels.max_value)
+                    start += len(wanted)
                 if to_end and whole is None:
                     read_range(self.rows, self.rows)
 
