@@ -26,12 +26,13 @@ class Fitted(NamedTuple):
     frames: Frames  # of the rows that did not fail
     errors: dict[int, PylatentError]
     animated: list[int]
+    versions: Int64s = np.empty((0, 4), np.int64)  # of each of the chunk's rows, for Kind.FILES
 
 
 def decode_chunk(source: Input, chunk: Chunk, fitting: Fitting) -> Fitted:
     """Decode and fit a chunk. Each bad image gets an error that names it; a bad array raises."""
     if isinstance(chunk.images, Encoded):
-        frames, errors, animated = decode_batch(chunk.images, fitting)
+        frames, errors, animated, versions = decode_batch(chunk.images, fitting)
         rows = chunk.rows.tolist()
         named = {
             rows[at]: error
@@ -39,7 +40,7 @@ def decode_chunk(source: Input, chunk: Chunk, fitting: Fitting) -> Fitted:
             else row_error(source, rows[at], str(error))
             for at, error in errors.items()
         }
-        return Fitted(frames, named, [rows[at] for at in animated])
+        return Fitted(frames, named, [rows[at] for at in animated], versions)
     try:
         return Fitted(fitting.apply(chunk.images, chunk.max_value), {}, [])
     except ValueError as error:
@@ -62,7 +63,7 @@ def read_frames(
     """Yield increasing rows of an input as fitted frames. A bad image raises."""
     with source.open(cache) as read:
         for chunk in read(rows, to_end):
-            frames, errors, _ = decode_chunk(source, chunk, fitting)
+            frames, errors, *_ = decode_chunk(source, chunk, fitting)
             if errors:
                 raise errors[min(errors)]
             yield frames

@@ -32,7 +32,6 @@ class Chunk(NamedTuple):
     rows: Int64s
     images: Frames | Encoded
     max_value: float = 255.0
-    versions: Sequence[tuple[Stamp, int] | None] = ()  # for Kind.FILES, with each content hash
 
     @property
     def nbytes(self) -> int:
@@ -42,7 +41,7 @@ class Chunk(NamedTuple):
         return self.images.nbytes
 
     def split(self, most: int) -> Iterator["Chunk"]:
-        """Yield it in parts of at most that many rows. The parts have no `versions`."""
+        """Yield it in parts of at most that many rows."""
         for start in range(0, len(self.rows), most):
             images, part = self.images, slice(start, start + most)
             if isinstance(images, Encoded):

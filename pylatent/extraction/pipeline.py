@@ -94,7 +94,8 @@ def _decode(job: Job, item: TaskChunk) -> Batch:
     task = unit.tasks[position]
     rows, shift = chunk.rows, unit.starts[position] - task.start
     if isinstance(frames := chunk.images, Encoded):
-        frames, errors, animated = decode_chunk(task.input, chunk, job.fitting)
+        frames, errors, animated, versions = decode_chunk(task.input, chunk, job.fitting)
+        unit.versions[rows + shift] = versions
         unit.animated.update(row + shift for row in animated)
         unit.row_errors.update({row + shift: error for row, error in errors.items()})
         rows = np.setdiff1d(rows, list(errors)) if errors else rows

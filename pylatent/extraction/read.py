@@ -31,7 +31,7 @@ _ROWS_SAMPLED = 128  # of each input, until one has a frame for the self-check
 class TaskData(NamedTuple):
     """All that a shard holds of a task, except its latents."""
 
-    pieces: dict[int, Piece]  # by first row: one, or one for each image file that could be read
+    piece: Piece | None  # image files get one each, once they are decoded
     labels: Arrays
     names: list[str]
     side_arrays: Arrays
@@ -52,6 +52,10 @@ class OpenUnit:
     row_errors: dict[int, PylatentError] = field(default_factory=dict)
     animated: set[int] = field(default_factory=set)  # the rows with further frames or pages
     latents: Arrays = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        # For rows that are image files: the stamp and the content hash of what was decoded.
+        self.versions = np.zeros((self.starts[-1], 4), np.int64)
 
 
 class TaskChunk(NamedTuple):
@@ -127,15 +131,13 @@ class _OpenInput(ExitStack):
 
 def _read_task(unit: OpenUnit, position: int, opened: _OpenInput, job: Job) -> Iterator[TaskChunk]:
     task = unit.tasks[position]
-    versions: list[tuple[Stamp, int] | None] = []
     try:
         for chunk in () if opened.error else opened.read(task):
-            versions += chunk.versions
             for part in _in_parts(task.input, chunk, job):
                 yield TaskChunk(unit, position, part)
         if not opened.error:
             with task.input.file.wrap_errors():
-                unit.data[position] = _describe(task, opened, versions, job)
+                unit.data[position] = _describe(task, opened, job)
     except PylatentError as error:
         opened.error = error
     if opened.error:
@@ -157,36 +159,30 @@ def _in_parts(source: Input, chunk: Chunk, job: Job) -> Iterator[Chunk]:
     return (part._replace(images=decode_chunk(source, part, job.fitting).frames) for part in parts)
 
 
-def _describe(
-    task: Task, opened: _OpenInput, versions: list[tuple[Stamp, int] | None], job: Job
-) -> TaskData:
+def _describe(task: Task, opened: _OpenInput, job: Job) -> TaskData:
     source, rows = task.input, np.arange(task.start, task.stop)
     labels = source.columns(rows)
+    if task.stamp is None:
+        return TaskData(None, labels, [], {})
     side_arrays = source.side_arrays() if task.start == 0 else {}
     unread = unread_text(source.unread()) if task.start == 0 else ""
     names = list(map(str, source.names(rows))) if source.kind == Kind.NAMED else []
-    is_files, layout = source.kind == Kind.FILES, source.layout
-    pieces = {}
-    for row, version in enumerate(
-        [opened.version(task.stamp)] if task.stamp else versions, task.start
-    ):
-        if version:
-            stamp, content_hash = version
-            pieces[row] = Piece(
-                path=source.paths[row] if is_files else source.path,
-                layout=layout,
-                kind=source.kind.value,
-                start=0 if is_files else task.start,
-                stop=1 if is_files else task.stop,
-                input_rows=1 if is_files else source.rows,
-                size=stamp.size,
-                mtime_ns=stamp.mtime_ns,
-                ctime_inode=stamp.ctime_inode,
-                content_hash=content_hash,
-                labels_hash=job.hash_labels(source, row),
-                unread=unread,
-            )
-    return TaskData(pieces, labels, names, side_arrays)
+    stamp, content_hash = opened.version(task.stamp)
+    piece = Piece(
+        path=source.path,
+        layout=source.layout,
+        kind=source.kind.value,
+        start=task.start,
+        stop=task.stop,
+        input_rows=source.rows,
+        size=stamp.size,
+        mtime_ns=stamp.mtime_ns,
+        ctime_inode=stamp.ctime_inode,
+        content_hash=content_hash,
+        labels_hash=job.hash_labels(source),
+        unread=unread,
+    )
+    return TaskData(piece, labels, names, side_arrays)
 
 
 def sample_frames(plan: Plan, fitting: Fitting, most: int) -> tuple[Frames | None, list[Failure]]:
@@ -200,7 +196,7 @@ def sample_frames(plan: Plan, fitting: Fitting, most: int) -> tuple[Frames | Non
             for some in rows[::step], rows[rows % step > 0]:
                 with source.open() as read:
                     for chunk in read(some, False):
-                        frames, errors, _ = decode_chunk(source, chunk, fitting)
+                        frames, errors, *_ = decode_chunk(source, chunk, fitting)
                         if len(frames):
                             return frames[:most].copy(), failures
                         failures += [Failure.of(source, errors[row], row) for row in errors]

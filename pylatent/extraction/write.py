@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..common.accounting import MORE_FRAMES, tally_of
-from ..common.rows import Arrays, Kind
+from ..common.rows import Arrays, Int64s, Kind
 from ..datasets.gather import row_error
 from ..errors import PylatentError
 from ..store.shard import Part, Piece, slice_columns, write_shard
@@ -34,9 +34,10 @@ def write_unit(job: Job, unit: OpenUnit) -> UnitResult:
         else:
             failures += [Failure.of(task.input, errors[row - shift], row) for row in bad]
             data = unit.data[position]
-            _note_animations(task, data, [row + shift for row in _between(animated, first, stop)])
+            own = _pieces_by_row(job, task, data, unit.versions[first:stop])
+            _note_animations(task, own, [row + shift for row in _between(animated, first, stop)])
             latents = slice_columns(unit.latents, slice(first, stop))
-            parts += _good_part(task, data, latents, bad)
+            parts += _good_part(task, data, own, latents, bad)
     if not parts:
         return UnitResult({}, failures, 0)
     pieces = [piece for part in parts for piece in part.pieces]
@@ -65,22 +66,50 @@ def _non_finite_errors(job: Job, unit: OpenUnit) -> dict[int, PylatentError]:
     return errors
 
 
-def _note_animations(task: Task, data: TaskData, rows: list[int]) -> None:
+def _pieces_by_row(job: Job, task: Task, data: TaskData, versions: Int64s) -> dict[int, Piece]:
+    """Return a task's pieces by their first rows: one, or one for each image file."""
+    if data.piece:
+        return {task.start: data.piece}
+    source = task.input
+    return {
+        row: Piece(
+            path=source.paths[row],
+            layout="",
+            kind=Kind.FILES.value,
+            start=0,
+            stop=1,
+            input_rows=1,
+            size=size,
+            mtime_ns=mtime_ns,
+            ctime_inode=ctime_inode,
+            content_hash=content_hash,
+            labels_hash=job.hash_labels(source, row),
+            unread="",
+        )
+        for row, (size, mtime_ns, ctime_inode, content_hash) in enumerate(
+            versions.tolist(), task.start
+        )
+    }
+
+
+def _note_animations(task: Task, pieces: dict[int, Piece], rows: list[int]) -> None:
     """Add those rows to what their pieces hold unread."""
     by_piece = {row: [row] for row in rows} if task.input.kind == Kind.FILES else {task.start: rows}
     for first, own in by_piece.items() if rows else ():
-        piece = data.pieces[first]
+        piece = pieces[first]
         unread = json.loads(piece.unread or "{}") | tally_of(
             MORE_FRAMES, task.input.ids(np.array(own))
         )
-        data.pieces[first] = piece._replace(unread=unread_text(unread))
+        pieces[first] = piece._replace(unread=unread_text(unread))
 
 
-def _good_part(task: Task, data: TaskData, latents: Arrays, bad: list[int]) -> list[Part]:
-    pieces, labels, names = list(data.pieces.values()), data.labels, data.names
+def _good_part(
+    task: Task, data: TaskData, by_row: dict[int, Piece], latents: Arrays, bad: list[int]
+) -> list[Part]:
+    pieces, labels, names = list(by_row.values()), data.labels, data.names
     if bad:
         if task.input.kind == Kind.FILES:
-            pieces = [piece for row, piece in data.pieces.items() if row not in bad]
+            pieces = [piece for row, piece in by_row.items() if row not in bad]
         else:
             pieces = list(_split_around(pieces[0], bad))
         good = np.delete(np.arange(task.rows), np.array(bad) - task.start)

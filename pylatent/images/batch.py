@@ -6,17 +6,20 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..common.rows import Int64s
 from ..common.threads import parallel_map
+from ..errors import PylatentError
 from .codecs.bitmap import BadImage
 from .decode import decode
+from .files import read_file
 from .fit import Fitting, Frames
 from .pixels import Range
 
 
 class Encoded(NamedTuple):
-    """The bytes of some image files, with an error in place of each that could not be read."""
+    """Some image files: each one's bytes, its path, or the error that reading it gave."""
 
-    data: Sequence[bytes | Exception]
+    data: Sequence[bytes | str | Exception]
     pixel_range: Range | None = None
     upright: bool = True  # whether to follow EXIF's orientation
 
@@ -27,18 +30,24 @@ class Decoded(NamedTuple):
     frames: Frames  # without the images that failed
     errors: dict[int, Exception]
     animated: list[int]  # the images that have further frames or pages, which are not read
+    versions: Int64s  # (N, 4): the `Version` of each image that was given by its path
 
 
 def decode_batch(images: Encoded, fitting: Fitting) -> Decoded:
     """Decode and fit images on all cores. One that is damaged fails alone."""
     animated: list[int] = []
+    versions = np.zeros((len(images.data), 4), np.int64)
 
     def decode_at(position: int) -> Frames | Exception:
         if isinstance(data := images.data[position], Exception):
             return data
         try:
+            if isinstance(data, str):
+                data, versions[position] = read_file(data)
             note = partial(animated.append, position)
             return decode(data, fitting, images.pixel_range, images.upright, note)
+        except PylatentError as error:
+            return error
         except BadImage as error:
             return BadImage(str(error))  # without its traceback, which holds the pixels
 
@@ -53,7 +62,7 @@ def decode_batch(images: Encoded, fitting: Fitting) -> Decoded:
             frames.append(result)
     shape = frames[0].shape if frames else fitting.shape_of((1, 1, 3))
     batch = np.array(frames, fitting.dtype_of(np.uint8, False, 255)).reshape(-1, *shape)
-    return Decoded(batch, errors, sorted(animated))
+    return Decoded(batch, errors, sorted(animated), versions)
 
 
 def other_shape(shape: Sequence[int], others: Sequence[int]) -> str:

@@ -157,7 +157,7 @@ def read_forwards(source, fitting, start=0, step=3, errors=None):
     with source.open() as read:
         for rows in np.split(np.arange(start, source.rows), range(step, source.rows - start, step)):
             for chunk in read(rows, rows[-1] == source.rows - 1):
-                frames, bad, _ = decode_chunk(source, chunk, fitting)
+                frames, bad, *_ = decode_chunk(source, chunk, fitting)
                 if bad and errors is None:
                     raise bad[min(bad)]
                 parts.append(frames)

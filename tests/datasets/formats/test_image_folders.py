@@ -12,6 +12,7 @@ from PIL import Image
 from sources import decoded, encoded, read_forwards, tar, write, write_files
 
 from pylatent import PylatentError, open_dataset
+from pylatent.datasets.gather import decode_chunk
 from pylatent.datasets.listing.files import list_files
 from pylatent.images.fit import Fitting
 from pylatent.io.files import content_hash
@@ -55,8 +56,9 @@ def test_an_images_hash_is_of_the_bytes_that_were_read(tmp_path):
     (group,), before = open_dataset(tmp_path).inputs, content_hash(file)
     with group.open() as read:
         (chunk,) = read(np.arange(1), True)
-        write(file, encoded(GREY))
-        assert chunk.versions[0][1] == before
+    versions = decode_chunk(group, chunk, Fitting()).versions
+    write(file, encoded(GREY))
+    assert versions.tolist()[0][3] == before
     assert group.content_hash() == content_hash(file) != before
 
 

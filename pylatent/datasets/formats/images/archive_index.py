@@ -34,9 +34,7 @@ class ArchiveIndex(NamedTuple):
     keys: list[str]
     locations: Int64s  # (rows, 5), as `archives.Location`
     labels: Int64s  # from members such as `.cls`
-    folders: list[
-        tuple[str, Parents]
-    ]  # each distinct folder, and the archives that it is nested in
+    folders: list[tuple[str, Parents]]  # each distinct folder, and the archives it is in
     folder_numbers: Int64s  # each row's index in `folders`
     problems: dict[str, str]  # by key
     repeats: frozenset[int]  # the rows whose member has the name of an earlier one

@@ -11,6 +11,7 @@ from ....common.accounting import METADATA
 from ....images import signatures
 from ....images.batch import Encoded
 from ....images.decode import looks_like_mask
+from ....images.files import read_file
 from ....io import archives
 from ....io.files import File
 from ...dataset import Dataset
@@ -161,6 +162,7 @@ def _find_masks(source: Input, rows: int) -> Iterator[bool | None]:
             (chunk,) = read(np.array([row]), False)
             assert isinstance(chunk.images, Encoded)
             (data,) = chunk.images.data
+            data = read_file(data)[0] if isinstance(data, str) else data
             yield looks_like_mask(data) if isinstance(data, bytes) else None
 
 

@@ -1,23 +1,16 @@
 """Loose image files, which are listed in columns and read in groups."""
 
 import os
-import stat
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from itertools import chain
 from pathlib import Path
 
-import xxhash
-
 from ....common.rows import Arrays, Int64s, Kind
-from ....common.threads import parallel_map, usable_threads
-from ....errors import PylatentError
 from ....images.batch import Encoded
-from ....images.decode import MAX_FILE_BYTES
+from ....images.files import read_file
 from ....images.pixels import Range
 from ....io.files import File, Stamp
 from ...cache import Cache
-from ...encoded import read_images
 from ...input import Chunk, Input, Read
 
 # Enough to make an input's own cost negligible; few enough to share a small job between workers.
@@ -66,7 +59,7 @@ class ImageFiles(Input):
         return Stamp.of([os.stat(f"{self._root}/{self.path}")])  # noqa: PTH116
 
     def content_hash(self) -> int:
-        return _hash(self._read_file(0)[0])
+        return read_file(f"{self._root}/{self.path}")[1][-1]
 
     def listed_labels(self, row: int) -> bytes:
         return b"".join(values[row].tobytes() for values in self._columns.values())
@@ -75,45 +68,6 @@ class ImageFiles(Input):
         return File(Path(self._root, self._paths[row]))
 
     def _read(self, rows: Int64s, to_end: bool) -> Iterator[Chunk]:
-        versions: dict[int, tuple[Stamp, int]] = {}
-
-        def read_row(row: int) -> bytes | Exception:
-            try:
-                data, stamp = self._read_file(row)
-            except PylatentError as error:
-                return error
-            except (OSError, ValueError) as error:  # the second from a listed name with a NUL in it
-                return self._file(row).unreadable(error)
-            versions[row] = stamp, _hash(data)
-            return data
-
-        # A file for each thread at a time, since one stream is slow on a network file system.
-        numbers, step = rows.tolist(), usable_threads()
-        steps = (numbers[start : start + step] for start in range(0, len(numbers), step))
-        results = chain.from_iterable(parallel_map(read_row, some) for some in steps)
-        for chunk_rows, images in read_images(lambda _: next(results), rows):
-            found = [versions.get(row) for row in chunk_rows.tolist()]
-            yield Chunk(chunk_rows, Encoded(images, self._pixel_range), versions=found)
-
-    def _read_file(self, row: int) -> tuple[bytes, Stamp]:
-        """Read a file in few system calls, since each gives up the GIL."""
-        descriptor = os.open(f"{self._root}/{self._paths[row]}", os.O_RDONLY | os.O_NONBLOCK)
-        try:
-            status = os.fstat(descriptor)
-            if not stat.S_ISREG(status.st_mode):
-                self._file(row).check_regular()
-            if status.st_size > MAX_FILE_BYTES:
-                raise self._file(row).error("is over the limit of 1 GiB. Save it smaller.")
-            data = os.read(descriptor, status.st_size)
-            while len(data) < status.st_size and (more := os.read(descriptor, 1 << 20)):
-                data += more
-            after = os.fstat(descriptor)
-        finally:
-            os.close(descriptor)
-        if (after.st_size, after.st_mtime_ns) != (status.st_size, status.st_mtime_ns):
-            raise self._file(row).changed("during the run. Run the command again.")
-        return data, Stamp.of([status])
-
-
-def _hash(data: bytes) -> int:
-    return int.from_bytes(xxhash.xxh3_64_digest(data), signed=True)
+        """Yield paths: the call that decodes the files also reads and hashes them."""
+        paths = [f"{self._root}/{self._paths[row]}" for row in rows.tolist()]
+        yield Chunk(rows, Encoded(paths, self._pixel_range))
