@@ -98,6 +98,10 @@ class Input(ABC):
             return [row_id(self.paths[row], None) for row in rows.tolist()]
         return [row_id(self.path, name) for name in self.names(rows)]
 
+    def file_at(self, row: int) -> str | None:
+        """Return the absolute path of the image file that is that row, if the row is one."""
+        return None
+
     def side_arrays(self) -> Arrays:
         """Return what an episode holds besides frames, such as its actions."""
         return {}

@@ -47,6 +47,9 @@ class ImageFiles(Input):
     def columns(self, rows: Int64s) -> Arrays:
         return {name: values[rows] for name, values in self._columns.items()}
 
+    def file_at(self, row: int) -> str:
+        return f"{self._root}/{self._paths[row]}"
+
     def select(self, rows: Int64s) -> "ImageFiles":
         paths = [self._paths[row] for row in rows.tolist()]
         return ImageFiles(self._root, paths, self.columns(rows), self._pixel_range)
@@ -69,5 +72,5 @@ class ImageFiles(Input):
 
     def _read(self, rows: Int64s, to_end: bool) -> Iterator[Chunk]:
         """Yield paths: the call that decodes the files also reads and hashes them."""
-        paths = [f"{self._root}/{self._paths[row]}" for row in rows.tolist()]
+        paths = [self.file_at(row) for row in rows.tolist()]
         yield Chunk(rows, Encoded(paths, self._pixel_range))
