@@ -131,7 +131,7 @@ def test_telemetry_is_off_before_either_runtime_loads():
 
 
 def test_the_gpu_benchmarks_run_on_a_cpu_without_the_peers_packages(monkeypatch):
-    for module in "onnx", "onnxruntime", "openvino", "torchvision", "kornia", "cv2":
+    for module in "onnx", "onnxruntime", "openvino", "torchvision", "kornia", "cv2", "nvidia.dali":
         monkeypatch.setitem(sys.modules, module, None)
     encoder = gpu.encoder(SUBJECTS["Burgess"], CPU, "bf16", [EAGER], 1)
     tables = {
