@@ -1,4 +1,4 @@
-"""What a long job relies on: `python -m benchmarks.endurance kills`, `memory` or `opening`."""
+"""What a long job relies on: `python -m benchmarks.endurance COMMAND`."""
 
 import random
 import shutil
@@ -15,6 +15,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 import typer
+from PIL import Image
 
 import pylatent
 
@@ -34,6 +35,19 @@ import sys, pylatent
 pylatent.extract(*sys.argv[1:], devices="cpu", quiet=True)
 print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 """
+# The model costs next to nothing, which leaves what each file costs.
+_FILE_COSTS = """
+import sys, time, torch, pylatent
+step, source, out = sys.argv[1:]
+model, start = pylatent.wrap_module(torch.nn.Flatten(), size=2), time.perf_counter()
+if step == "verify":
+    pylatent.verify(out, model=model)
+else:
+    pylatent.extract(source, model, out, devices="cpu", quiet=True)
+seconds = time.perf_counter() - start
+print(1024 * int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]), seconds)
+"""
+_MOST_LINKS = 60_000  # ext4 allows a file 65,000
 
 
 def _write_episode(file: Path, frames: int, seed: int) -> None:
@@ -49,6 +63,19 @@ def _write_episode(file: Path, frames: int, seed: int) -> None:
         np.lib.format.write_array_header_1_0(member, header)
         for start in range(0, frames, 1000):
             member.write(pool[picks[start : start + 1000]].tobytes())
+
+
+def _link_photos(source: Path, numbers: range, folders: int) -> None:
+    """Make tiny JPEGs, most of them hard links, under paths about as long as ImageNet's."""
+    for number in numbers:
+        name = f"n{number % folders:08}_{number // folders * 37}.JPEG"
+        file = source / (f"{name[:9]}/{name}" if folders > 1 else f"ILSVRC_{name}")
+        if number < folders:
+            file.parent.mkdir(parents=True, exist_ok=True)
+        if (number - numbers.start) % _MOST_LINKS == 0:
+            Image.new("RGB", (8, 8), (200, 100, number % 256)).save(original := file)
+        else:
+            file.hardlink_to(original)
 
 
 def _run_for(seconds: float | None, source: Path, out: Path, devices: str) -> float:
@@ -114,6 +141,26 @@ def memory(frames: int = 50_000) -> None:
         print(
             f"{name}: {peaks[0]:.0f} MiB, then {peaks[1]:.0f} MiB ({peaks[1] / peaks[0] - 1:+.1%})"
         )
+
+
+@app.command()
+def files(count: int = 1_000_000) -> None:
+    """Print what each image file adds to the peak memory and the time, up to COUNT. Linux only."""
+    steps, sizes = ("first run", "rerun", "rerun with 10 more", "verify"), (count // 10, count)
+    for name, folders in ("1,000 folders", 1000), ("one folder", 1):
+        costs = np.empty((len(sizes), len(steps), 2))
+        for size, by_step in zip(sizes, costs, strict=True):
+            with tempfile.TemporaryDirectory() as scratch:
+                source, out = Path(scratch, "in"), Path(scratch, "out")
+                _link_photos(source, range(size), folders)
+                for step, cost in zip(steps, by_step, strict=True):
+                    if step == "rerun with 10 more":
+                        _link_photos(source, range(size, size + 10), folders)
+                    command = sys.executable, "-c", _FILE_COSTS, step, source, out
+                    cost[:] = list(map(float, subprocess.check_output(command).split()))
+        growth = (costs[1] - costs[0]) / (sizes[1] - sizes[0])
+        for step, (peak, seconds) in zip(steps, growth, strict=True):
+            print(f"{name}, {step}: {peak:.0f} bytes and {seconds * 1e6:.1f} µs a file")
 
 
 @app.command()
