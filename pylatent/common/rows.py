@@ -60,6 +60,12 @@ def row_numbers(rows: Rows, length: int) -> Int64s:
     return np.where(numbers < 0, numbers + length, numbers)
 
 
+def narrowed(integers: Array) -> Array:
+    """Return a copy in the narrowest signed dtype that holds the values."""
+    widest = min(int(integers.min(initial=0)), -1 - int(integers.max(initial=0)))
+    return integers.astype(np.min_scalar_type(widest))
+
+
 def grouped(keys: Int64s) -> Iterator[tuple[int, Int64s]]:
     """Yield each distinct key, in increasing order, with the positions that have it."""
     order = np.argsort(keys, kind="stable")

@@ -1,15 +1,19 @@
 """`Input`: what every format gives, and all that datasets and extraction know of a format."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
+import numpy as np
 import xxhash
 
 from ..common.accounting import Tally
-from ..common.rows import Arrays, Int64s, Kind, row_id
+from ..common.paths import PathTable
+from ..common.rows import Arrays, Int64s, Kind, by_owner, row_id
 from ..images.batch import Encoded
 from ..images.fit import Frames
 from ..io.files import File, Stamp
@@ -138,9 +142,9 @@ class Input(ABC):
         """Return a hash of all that its rows come from."""
         return self.file.content_hash()
 
-    def listed_labels(self, row: int) -> bytes:
-        """Return the labels of a row's file that come from folders and lists outside that file."""
-        return b""
+    def listed_labels(self) -> list[bytes]:
+        """Return, for each of `paths`, the labels that come from folders and lists outside it."""
+        return [b""]
 
 
 class _Selection(Input):
@@ -179,8 +183,8 @@ class _Selection(Input):
     def content_hash(self) -> int:
         return self._whole.content_hash() ^ self._choice
 
-    def listed_labels(self, row: int) -> bytes:
-        return self._whole.listed_labels(row)
+    def listed_labels(self) -> list[bytes]:
+        return self._whole.listed_labels()
 
 
 class InputsByPath(Mapping[str, Input]):
@@ -190,18 +194,45 @@ class InputsByPath(Mapping[str, Input]):
         self._inputs = inputs
 
     @cached_property
-    def _owners(self) -> dict[str, Input]:
-        return {path: owner for owner in self._inputs for path in owner.paths}
+    def table(self) -> PathTable:
+        """The paths, numbered in source order."""
+        return PathTable(self)
+
+    @cached_property
+    def starts(self) -> Int64s:
+        """The number of each input's first path, then the number of paths."""
+        return np.cumsum([0, *(len(source.paths) for source in self._inputs)])
+
+    def at(self, number: int) -> Input:
+        """Return the input behind the path of that number."""
+        owner = int(self.starts.searchsorted(number, "right")) - 1
+        return self._inputs[owner].part(number - int(self.starts[owner]))
+
+    def file_stamps(self, numbers: Int64s) -> Int64s:
+        """Return the stamps of those paths, with -1 for any that is not an image file in reach."""
+        stamps = np.full((len(numbers), len(Stamp._fields)), -1)
+        for owner, places, rows in by_owner(numbers, self.starts):
+            if (source := self._inputs[owner]).kind == Kind.FILES:
+                stamps[places] = [_stamp_of(source.file_at(row)) for row in rows.tolist()]
+        return stamps
 
     def __getitem__(self, path: str) -> Input:
-        owner = self._owners[path]
-        return owner.part(owner.paths.index(path))
+        if (number := self.table.number(path)) < 0:
+            raise KeyError(path)
+        return self.at(number)
 
     def __contains__(self, path: object) -> bool:
-        return path in self._owners
+        return isinstance(path, str) and self.table.number(path) >= 0
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._owners)
+        return chain.from_iterable(source.paths for source in self._inputs)
 
     def __len__(self) -> int:
-        return len(self._owners)
+        return int(self.starts[-1])
+
+
+def _stamp_of(file: str | None) -> tuple[int, ...]:
+    try:
+        return tuple(Stamp.of([os.stat(file or "")]))  # noqa: PTH116
+    except OSError:
+        return -1, -1, -1

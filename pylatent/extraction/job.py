@@ -4,19 +4,21 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import repeat
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import xxhash
 
 from ..common.accounting import Tally
-from ..common.rows import Arrays, Kind, row_id
+from ..common.rows import Arrays, Int64s, Kind, row_id
 from ..datasets import Dataset, Input
 from ..errors import PylatentError, is_from_system
 from ..images.fit import Fitting, Frames
 from ..models import Model
 from ..store.manifest import Columns
-from ..store.shard import Piece
+from ..store.shard import Pieces
 from .augment import Views
 from .settings import Settings
 
@@ -28,9 +30,10 @@ class LabelHasher:
         scheme = json.dumps([dict(dataset.label_columns), list(dataset.classes)], sort_keys=True)
         self._seed = xxhash.xxh3_64_intdigest(scheme.encode())
 
-    def __call__(self, source: Input, row: int = 0) -> int:
-        """Hash the listed labels of a row's file. Its content hash covers the labels in it."""
-        return xxhash.xxh3_64_intdigest(source.listed_labels(row), self._seed) >> 1
+    def __call__(self, source: Input) -> Int64s:
+        """Hash the listed labels of each of its paths. A content hash covers those in a file."""
+        hashes = map(xxhash.xxh3_64_intdigest, source.listed_labels(), repeat(self._seed))
+        return (np.fromiter(hashes, np.uint64) >> 1).astype(np.int64)
 
 
 def unread_text(tally: Tally) -> str:
@@ -98,6 +101,6 @@ def failure_messages(failures: Iterable[Failure]) -> dict[str, str]:
 class UnitResult(NamedTuple):
     """What became of a unit."""
 
-    shards: dict[str, list[Piece]]  # one, unless all of it failed
+    shards: dict[str, Pieces]  # one, unless all of it failed
     failures: list[Failure]
     rows: int

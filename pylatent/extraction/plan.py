@@ -14,6 +14,7 @@ from ..errors import PylatentError
 from ..io.files import Stamp
 from ..store.shard import Piece
 from .job import Failure, Job
+from .resume.valid import ValidPieces
 
 # A kill loses at most two units a device, and a unit's latents stay in memory until it is written.
 UNIT_ROWS = 8192
@@ -50,12 +51,13 @@ class Plan(NamedTuple):
     failures: list[Failure]
 
 
-def plan_work(dataset: Dataset, stored: Iterable[Piece], share: Rank) -> Plan:
+def plan_work(dataset: Dataset, valid: ValidPieces, share: Rank) -> Plan:
     """Return a rank's missing rows. It reads only headers, and none of an input that is stored."""
     by_path: dict[str, list[Piece]] = {}
-    for piece in stored:
+    for piece in valid.described():
         by_path.setdefault(piece.path, []).append(piece)
     plan = Plan([], [])
+    has_rows, starts = valid.paths_with_rows(), valid.inputs.starts
     for position, source in enumerate(dataset.inputs):
         pieces = [] if source.kind == Kind.FILES else by_path.get(source.path, [])
         if pieces and sum(piece.rows for piece in pieces) == pieces[0].input_rows:
@@ -64,10 +66,12 @@ def plan_work(dataset: Dataset, stored: Iterable[Piece], share: Rank) -> Plan:
             if not (blocks := _own_blocks(share, position, len(dataset.inputs), source)):
                 continue
             if source.kind == Kind.FILES:
-                done = [(row, row + 1) for row, path in enumerate(source.paths) if path in by_path]
+                is_stored = has_rows[starts[position] : starts[position + 1]]
+                edges = np.flatnonzero(np.diff(np.concatenate([[0], is_stored, [0]])))
+                done = edges.reshape(-1, 2).tolist()
                 whole = Task(source, 0, source.rows)
             elif pieces:
-                done = sorted((piece.start, piece.stop) for piece in pieces)
+                done = sorted([piece.start, piece.stop] for piece in pieces)
                 whole = Task(source, 0, source.rows, pieces[0].stamp, pieces[0].content_hash)
             else:
                 with source.file.wrap_errors():
@@ -91,7 +95,7 @@ def _own_blocks(share: Rank, position: int, inputs: int, source: Input) -> list[
     return [range(start, min(start + size, rows)) for start in starts]
 
 
-def _missing(whole: Task, done: list[tuple[int, int]], blocks: list[range]) -> Iterator[Task]:
+def _missing(whole: Task, done: list[list[int]], blocks: list[range]) -> Iterator[Task]:
     if not whole.rows:  # an empty episode is stored too
         yield whole
     edges = [0, *(edge for span in done for edge in span), whole.stop]

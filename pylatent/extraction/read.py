@@ -179,7 +179,7 @@ def _describe(task: Task, opened: _OpenInput, job: Job) -> TaskData:
         mtime_ns=stamp.mtime_ns,
         ctime_inode=stamp.ctime_inode,
         content_hash=content_hash,
-        labels_hash=job.hash_labels(source),
+        labels_hash=int(job.hash_labels(source)[0]),
         unread=unread,
     )
     return TaskData(piece, labels, names, side_arrays)

@@ -1,7 +1,8 @@
 """One run: check the store, plan, encode what is missing, and finish."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from ..common.messages import notes_log
 from ..common.progress import progress_bar, status
 from ..common.ranks import Rank
-from ..common.rows import Arrays
+from ..common.rows import Arrays, Int64s
 from ..common.tensors import CPU
 from ..datasets import Dataset
 from ..errors import PylatentError, failed
@@ -17,7 +18,7 @@ from ..images.fit import Frames
 from ..models import Model
 from ..store.lock import StoreLock, in_use
 from ..store.manifest import Manifest, is_intact, json_hash, read_manifest, write_manifest
-from ..store.shard import Piece
+from ..store.shard import Piece, Shard
 from ..store.writer import StoreWriter, existing_manifest
 from .augment import Views
 from .distributed import launch, ranks
@@ -27,7 +28,8 @@ from .plan import Plan, plan_work
 from .read import sample_frames
 from .record import RunRecord, record_unread, renumbering_notes
 from .resume import migration
-from .resume.scan import OtherStore, ValidPieces, refuse_to_drop_rows, scan_store, stored_paths
+from .resume.scan import OtherStore, refuse_to_drop_rows, scan_store
+from .resume.valid import ValidPieces
 from .settings import Settings
 
 _RUNS_KEPT = 256
@@ -54,7 +56,7 @@ class Session:
         self._writer = StoreWriter(folder, json_hash(manifest["recipe"]))
         self._lock = StoreLock(folder, shared=self._is_rank)
         self._record = RunRecord(settings)
-        self._valid: ValidPieces = {}
+        self._valid = ValidPieces(folder, dataset)
         self._display = ExitStack()  # holds a status, and then `_bar`
         self._bar = progress_bar("Encoding", None, "images", quiet=True)
         self._advance: Callable[[int], None] = lambda frames: None
@@ -65,7 +67,7 @@ class Session:
         with self._lock:
             with status("Checking the store", quiet):
                 self._resume()
-                plan = plan_work(self._dataset, self._valid.values(), self._settings.share)
+                plan = plan_work(self._dataset, self._valid, self._settings.share)
                 self._record.failures += plan.failures
                 sample = self._sample(plan)
             if plan.tasks or not self._manifest["fields"]:
@@ -103,9 +105,9 @@ class Session:
     def done(self, number: int, result: UnitResult, seconds: dict[str, float]) -> None:
         """Take in a unit's shard."""
         self._record.add(result, seconds)
-        self._writer.shards |= result.shards
         for shard, pieces in result.shards.items():
-            self._valid |= {(shard, piece): piece for piece in pieces}
+            self._writer.shards.add(shard)
+            self._valid.add_new(shard, pieces)
 
     def _resume(self) -> None:
         """Take over the existing store's valid rows and records, unless it is to be replaced."""
@@ -132,7 +134,7 @@ class Session:
                 raise
             return
         if not (settings.prune or settings.overwrite):
-            refuse_to_drop_rows(self._folder, dataset, writer.shards, valid)
+            refuse_to_drop_rows(valid)
         notes = []
         if dataset.is_encoded and migration.drops_alpha(manifest["recipe"]):
             notes.append(migration.ALPHA_NOTE)
@@ -153,9 +155,9 @@ class Session:
         sample, failures = sample_frames(plan, dataset.fitting, count)
         if sample is not None:
             return sample
-        if not any(piece.rows for piece in self._valid.values()):
+        if not self._valid.paths_with_rows().any():
             if self._is_rank:  # other ranks' shares may have rows
-                whole = plan_work(dataset, self._valid.values(), Rank())
+                whole = plan_work(dataset, self._valid, Rank())
                 sample, failures = sample_frames(whole, dataset.fitting, 1)
             if sample is None:
                 nothing = f"{dataset.source or 'the source'}: holds no frames. Name another source."
@@ -187,11 +189,10 @@ class Session:
 
     def _is_up_to_date(self, plan: Plan) -> bool:
         """Return whether there is nothing to encode or drop, so the store can stay finished."""
-        pieces = ((shard, piece) for shard, some in self._writer.shards.items() for piece in some)
         return (
             self._was_complete
             and not (self._is_rank or plan.tasks or plan.failures)
-            and all(self._valid.get(key) == key[1] for key in pieces)
+            and all(x.is_valid.all() and not x.changes for x in self._valid.shards.values())
         )
 
     def _begin(self) -> None:
@@ -223,16 +224,16 @@ class Session:
         """Finish the store, or return the failures that keep it unfinished."""
         manifest, dataset = self._manifest, self._dataset
         manifest["failures"] = failure_messages(failures)
-        record_unread(manifest, dataset, self._valid.values())
+        record_unread(manifest, dataset, self._valid.described())
         if order := self._settings.action_order:
-            manifest["action_orders"] = {piece.layout: order for piece in self._valid.values()}
+            manifest["action_orders"] = {piece.layout: order for piece in self._valid.described()}
         if blocking := self._blocking(failures):
             self._add_record()
             write_manifest(self._folder, manifest)
         else:
             self._drop_stale_rows(failures)
             self._add_record()
-            self._writer.finish(manifest, (path for x in dataset.inputs for path in x.paths))
+            self._writer.finish(manifest, dataset.by_path.table)
         return blocking
 
     def _add_record(self) -> None:
@@ -240,20 +241,21 @@ class Session:
 
     def _blocking(self, failures: list[Failure]) -> list[Failure]:
         """Return the failures that may not be skipped."""
-        source, failed_whole = self._dataset.source, _failed_whole(failures)
+        source, inputs = self._dataset.source, self._dataset.by_path
         if (
             not (failures and self._settings.allow_skips)
             or (source is not None and not source.exists())
-            or not any(p.rows and p.path not in failed_whole for p in self._valid.values())
+            or not np.delete(self._valid.paths_with_rows(), self._failed_whole(failures)).any()
         ):
             return failures
         # A transient failure must not cost stored rows, unless they are to be pruned.
-        stored, inputs = stored_paths(self._writer.shards), self._dataset.by_path
-        # A broken link to a folder is listed in the place of that folder's files.
         transient = [failure for failure in failures if failure.is_transient]
-        stored |= {
-            str(folder) for path in stored if transient for folder in PurePosixPath(path).parents
-        }
+        stored, failing = set(), {failure.path for failure in transient}
+        for shard in self._writer.shards if transient else ():
+            paths = Shard(self._folder, shard).pieces()["path"]
+            # A broken link to a folder is listed in the place of that folder's files.
+            folders = (str(folder) for path in paths for folder in PurePosixPath(path).parents)
+            stored |= failing.intersection(chain(paths, folders))
         return [
             failure
             for failure in transient
@@ -262,20 +264,23 @@ class Session:
         ]
 
     def _drop_stale_rows(self, failures: list[Failure]) -> None:
-        inputs, failed_whole = self._dataset.by_path, _failed_whole(failures)
-        self._record.inputs_dropped = sum(
-            p not in inputs for p in stored_paths(self._writer.shards)
+        valid, inputs = self._valid, self._dataset.by_path
+        gone = valid.read(lambda state: state.owners < 0)
+        self._record.inputs_dropped = len({piece.path for *_, piece in gone})
+        has_failed = np.zeros(len(inputs), bool)
+        has_failed[self._failed_whole(failures)] = True
+        revisions = (
+            (shard, state.is_valid & ~has_failed[state.owners], state.changes)
+            for shard, state in valid.shards.items()
         )
-
-        def update(shard: str, piece: Piece) -> Piece | None:
-            return None if piece.path in failed_whole else self._valid.get((shard, piece))
 
         def relabel(piece: Piece) -> Arrays:
             with (source := inputs[piece.path]).file.wrap_errors():
                 return source.columns(np.arange(piece.start, piece.stop))
 
-        self._writer.retain(update, relabel)
+        self._writer.retain(revisions, relabel)
 
-
-def _failed_whole(failures: Iterable[Failure]) -> set[str]:
-    return {failure.path for failure in failures if failure.row is None}
+    def _failed_whole(self, failures: list[Failure]) -> Int64s:
+        """Return the numbers of the paths that failed with all their rows."""
+        paths = {failure.path for failure in failures if failure.row is None}
+        return self._dataset.by_path.table.numbers(paths)

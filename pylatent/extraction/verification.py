@@ -18,8 +18,7 @@ from ..errors import PylatentError, failed
 from ..io.files import UNKNOWN
 from ..models import InputSpec, Model
 from ..store import Store, open_store
-from ..store.index import Index, Shards
-from ..store.shard import Piece
+from ..store.index import Index
 from ..store.verification import store_problems
 from .arguments import Name, Source, as_dataset, as_model, cpu_eval_model
 from .augment import Views
@@ -27,7 +26,8 @@ from .encoders import reference_latents
 from .record import as_json, record_unread
 from .resume import migration
 from .resume.recheck import spread, stored_error, tolerance_of
-from .resume.scan import ValidPieces, differences, valid_pieces
+from .resume.scan import differences
+from .resume.valid import ValidPieces, valid_pieces
 
 _PRUNE = "Restore it, or run the extraction again with `prune=True`."
 
@@ -46,9 +46,9 @@ def verify(
     """
     store = open_store(store.path if isinstance(store, Store) else store)
     manifest = store.manifest
-    shards: dict[str, list[Piece]] = {}
     with status("Checking the store"):
-        _raise_any(store_problems(store, shards))
+        _raise_any(store_problems(store))
+    shards = list(Index(store.path).shard_name)
     lines = [
         f"Checksums: {counted(len(shards), 'shard')} valid, with no NaN or infinity",
         f"Counts and ids: {counted(len(store), 'row')} of "
@@ -63,10 +63,10 @@ def verify(
     named = not isinstance(source, Dataset) and options
     with status("Checking the source"):
         dataset, _ = as_dataset(path if source is None else source, options if named else {})
-        valid = valid_pieces(store.path, dataset, shards, trust_stamps=False)
-    _raise_any(_source_problems(store, shards, dataset, valid))
+        valid = valid_pieces(store.path, dataset, shards, trust_stamps=False, migrate=False)
+    _raise_any(_source_problems(store, dataset, valid))
     now = manifest.copy()
-    record_unread(now, dataset, valid.values())
+    record_unread(now, dataset, valid.described())
     lines += accounting.describe(now["ignored"], now["metadata"])
     lines.append("Source: every input is accounted for, and has the content that was encoded")
     try:
@@ -86,25 +86,20 @@ def _raise_any(problems: Iterator[str]) -> None:
         raise failed(found)
 
 
-def _source_problems(
-    store: Store, shards: Shards, dataset: Dataset, valid: ValidPieces
-) -> Iterator[str]:
+def _source_problems(store: Store, dataset: Dataset, valid: ValidPieces) -> Iterator[str]:
     remedy, failures = "Run the extraction again.", store.manifest["failures"]
     for difference in differences(store.manifest["recipe"]["reading"], as_json(dataset.recipe)):
         yield f"{store.path}: was read with {difference}. Open the source as the extraction did."
-    stored, inputs = set(), dataset.by_path
-    for shard, pieces in shards.items():
-        for piece in pieces:
-            stored.add(piece.path)
-            now = valid.get((shard, piece))
-            if piece.path not in inputs:
-                yield f"{piece.path}: is in the store, but not in the source. {_PRUNE}"
-            elif now is None and piece.ctime_inode == UNKNOWN:
-                yield f"{piece.path}: has changed, or version 1 found other rows in it. {remedy}"
-            elif now is None or now.labels_hash != piece.labels_hash:
-                yield f"{piece.path}: it, its rows or its labels have changed. {remedy}"
-    for path in inputs:
-        if not (path in stored or path in failures or row_id(path, 0) in failures):
+    for shard, number, piece in valid.read(lambda state: ~state.is_valid | state.is_relabelled):
+        state = valid.shards[shard]
+        if state.owners[number] < 0:
+            yield f"{piece.path}: is in the store, but not in the source. {_PRUNE}"
+        elif not state.is_valid[number] and piece.ctime_inode == UNKNOWN:
+            yield f"{piece.path}: has changed, or version 1 found other rows in it. {remedy}"
+        else:
+            yield f"{piece.path}: it, its rows or its labels have changed. {remedy}"
+    for path in valid.inputs.table.paths[~valid.paths_with(lambda state: state.owners >= 0)]:
+        if not (path in failures or row_id(path, 0) in failures):
             yield f"{path}: is in the source, but not in the store. {remedy}"
 
 

@@ -7,13 +7,18 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..common.accounting import MORE_FRAMES, tally_of
-from ..common.rows import Arrays, Int64s, Kind
+from ..common.rows import Int64s, Kind
+from ..datasets import Input
 from ..datasets.gather import row_error
 from ..errors import PylatentError
-from ..store.shard import Part, Piece, slice_columns, write_shard
+from ..io.files import Stamp
+from ..store.shard import Part, Piece, Pieces, as_columns, count_rows, slice_columns, write_shard
 from .job import Failure, Job, UnitResult, unread_text
 from .plan import Task
-from .read import OpenUnit, TaskData
+from .read import OpenUnit
+
+# What the pieces of all image files have in common: each is the one row of its input.
+_IMAGE_FILE = as_columns([Piece("", "", Kind.FILES, 0, 1, 1, 0, 0, 0, 0, 0, "")])
 
 
 def write_unit(job: Job, unit: OpenUnit) -> UnitResult:
@@ -33,16 +38,13 @@ def write_unit(job: Job, unit: OpenUnit) -> UnitResult:
             failures.append(Failure.of(task.input, errors[bad[0] - shift]))
         else:
             failures += [Failure.of(task.input, errors[row - shift], row) for row in bad]
-            data = unit.data[position]
-            own = _pieces_by_row(job, task, data, unit.versions[first:stop])
-            _note_animations(task, own, [row + shift for row in _between(animated, first, stop)])
-            latents = slice_columns(unit.latents, slice(first, stop))
-            parts += _good_part(task, data, own, latents, bad)
+            if not bad or len(bad) < task.rows:
+                with_frames = [row + shift for row in _between(animated, first, stop)]
+                parts.append(_good_part(job, unit, position, bad, with_frames))
     if not parts:
         return UnitResult({}, failures, 0)
-    pieces = [piece for part in parts for piece in part.pieces]
-    shard = write_shard(job.folder, job.recipe_hash, parts)
-    return UnitResult({shard: pieces}, failures, sum(piece.rows for piece in pieces))
+    shard, pieces = write_shard(job.folder, job.recipe_hash, parts)
+    return UnitResult({shard: pieces}, failures, count_rows(pieces))
 
 
 def _between(rows: list[int], start: int, stop: int) -> list[int]:
@@ -66,56 +68,40 @@ def _non_finite_errors(job: Job, unit: OpenUnit) -> dict[int, PylatentError]:
     return errors
 
 
-def _pieces_by_row(job: Job, task: Task, data: TaskData, versions: Int64s) -> dict[int, Piece]:
-    """Return a task's pieces by their first rows: one, or one for each image file."""
-    if data.piece:
-        return {task.start: data.piece}
-    source = task.input
-    return {
-        row: Piece(
-            path=source.paths[row],
-            layout="",
-            kind=Kind.FILES.value,
-            start=0,
-            stop=1,
-            input_rows=1,
-            size=size,
-            mtime_ns=mtime_ns,
-            ctime_inode=ctime_inode,
-            content_hash=content_hash,
-            labels_hash=job.hash_labels(source, row),
-            unread="",
-        )
-        for row, (size, mtime_ns, ctime_inode, content_hash) in enumerate(
-            versions.tolist(), task.start
-        )
-    }
-
-
-def _note_animations(task: Task, pieces: dict[int, Piece], rows: list[int]) -> None:
-    """Add those rows to what their pieces hold unread."""
-    by_piece = {row: [row] for row in rows} if task.input.kind == Kind.FILES else {task.start: rows}
-    for first, own in by_piece.items() if rows else ():
-        piece = pieces[first]
-        unread = json.loads(piece.unread or "{}") | tally_of(
-            MORE_FRAMES, task.input.ids(np.array(own))
-        )
-        pieces[first] = piece._replace(unread=unread_text(unread))
-
-
 def _good_part(
-    task: Task, data: TaskData, by_row: dict[int, Piece], latents: Arrays, bad: list[int]
-) -> list[Part]:
-    pieces, labels, names = list(by_row.values()), data.labels, data.names
-    if bad:
-        if task.input.kind == Kind.FILES:
-            pieces = [piece for row, piece in by_row.items() if row not in bad]
-        else:
-            pieces = list(_split_around(pieces[0], bad))
-        good = np.delete(np.arange(task.rows), np.array(bad) - task.start)
-        latents, labels = slice_columns(latents, good), slice_columns(labels, good)
-        names = [names[row] for row in good] if names else []
-    return [Part(pieces, latents, labels, names, data.side_arrays)] if pieces else []
+    job: Job, unit: OpenUnit, position: int, bad: list[int], animated: list[int]
+) -> Part:
+    """Return a task without its bad rows. Those and the animated ones are rows of its input."""
+    task, (piece, labels, names, side_arrays) = unit.tasks[position], unit.data[position]
+    rows = slice(*unit.starts[position : position + 2])
+    latents = slice_columns(unit.latents, rows)
+    good = np.delete(np.arange(task.rows), np.array(bad) - task.start) if bad else slice(None)
+    if piece:
+        if animated:
+            piece = piece._replace(unread=_with_more_frames(piece.unread, task.input, animated))
+        pieces = as_columns(list(_split_around(piece, bad)) if bad else [piece])
+    else:
+        pieces = slice_columns(_file_pieces(job, task, unit.versions[rows], animated), good)
+    names = np.array(names, object)[good].tolist() if names and bad else names
+    latents, labels = slice_columns(latents, good), slice_columns(labels, good)
+    return Part(pieces, latents, labels, names, {0: side_arrays})
+
+
+def _file_pieces(job: Job, task: Task, versions: Int64s, animated: list[int]) -> Pieces:
+    """Return a piece for each of a task's image files."""
+    source, rows = task.input, slice(task.start, task.stop)
+    pieces = {name: values.repeat(task.rows) for name, values in _IMAGE_FILE.items()}
+    pieces |= zip((*Stamp._fields, "content_hash"), versions.T, strict=True)
+    pieces["path"][:], pieces["labels_hash"] = source.paths[rows], job.hash_labels(source)[rows]
+    for row in animated:
+        pieces["unread"][row - task.start] = _with_more_frames("", source, [row])
+    return pieces
+
+
+def _with_more_frames(unread: str, source: Input, rows: list[int]) -> str:
+    """Add animated rows to what a piece holds unread."""
+    more = tally_of(MORE_FRAMES, source.ids(np.array(rows)))
+    return unread_text(json.loads(unread or "{}") | more)
 
 
 def _split_around(piece: Piece, bad: list[int]) -> Iterator[Piece]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 import xxhash
@@ -35,6 +36,14 @@ def checksum(file: Path) -> str | None:
         return None
     with file.open("rb") as opened:
         return hashlib.file_digest(opened, xxhash.xxh3_128).hexdigest()
+
+
+def checksum_of(parts: Iterable[bytes | memoryview]) -> str:
+    """Return the `checksum` that a file of these parts would have."""
+    digest = xxhash.xxh3_128()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()
 
 
 def damaged(file: Path, reason: str) -> PylatentError:

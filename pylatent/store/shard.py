@@ -1,19 +1,18 @@
 """A shard: the rows of some pieces of inputs, with all it takes to know whose they are."""
 
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from itertools import accumulate, chain
+from itertools import accumulate, chain, compress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import xxhash
 
-from ..common.rows import Array, Arrays, Kind
-from ..io.atomic import write_atomic
+from ..common.rows import Array, Arrays, Int64s, Kind
+from ..io.atomic import open_atomic
 from ..io.files import UNKNOWN, Stamp
-from .files import checksum, damaged, shard_file
+from .files import checksum, checksum_of, damaged, shard_file
 from .tensors import MappedFile, serialize, text_arrays
 
 _SAFETENSORS_DTYPES = {np.dtype(f"<{code}") for code in "?bBhHiIqQefd"}
@@ -50,46 +49,68 @@ _TEXT_COLUMNS = ("path", "layout", "unread")
 _ABSENT_IN_VERSION_1 = {"ctime_inode": UNKNOWN, "unread": ""}
 
 
+# Many pieces, as a column for each of `Piece`'s fields. A column of text has the dtype object.
+Pieces = Arrays
+
+
+def as_columns(pieces: Sequence[Piece]) -> Pieces:
+    """Return the pieces in columns."""
+    return {
+        name: np.array([piece[at] for piece in pieces], _dtype_of(name))
+        for at, name in enumerate(Piece._fields)
+    }
+
+
+def as_pieces(columns: Pieces) -> list[Piece]:
+    """Return an object for each piece."""
+    return list(map(Piece, *(columns[name].tolist() for name in Piece._fields)))
+
+
+def _dtype_of(column: str) -> type:
+    return object if column in _TEXT_COLUMNS else np.int64
+
+
 class Part(NamedTuple):
     """Some pieces with their rows' data, in the same order."""
 
-    pieces: Sequence[Piece]
+    pieces: Pieces
     latents: Arrays
     labels: Arrays  # a column of text has the dtype object
-    names: Sequence[str]  # empty unless the input is Kind.NAMED
-    side_arrays: Arrays  # of the first piece, if that is the start of an episode
+    names: Sequence[str]  # empty unless a piece is Kind.NAMED
+    side_arrays: Mapping[int, Arrays]  # by piece, for those that start an episode
 
 
-def write_shard(folder: Path, recipe_hash: str, parts: Sequence[Part]) -> str:
-    """Publish a shard and return its name."""
-    arrays = {
-        field: np.concatenate([part.latents[field] for part in parts]) for field in parts[0].latents
-    }
-    for field in parts[0].labels:
-        labels = np.concatenate([part.labels[field] for part in parts])
+def write_shard(folder: Path, recipe_hash: str, parts: Sequence[Part]) -> tuple[str, Pieces]:
+    """Publish a shard, and return its name and its pieces."""
+    arrays = join_columns([part.latents for part in parts])
+    for field, labels in join_columns([part.labels for part in parts]).items():
         is_text = labels.dtype == object
         arrays |= text_arrays(f"texts/{field}", labels) if is_text else {f"labels/{field}": labels}
     if any(part.names for part in parts):
-        names = (part.names or [""] * sum(piece.rows for piece in part.pieces) for part in parts)
+        names = (part.names or [""] * count_rows(part.pieces) for part in parts)
         arrays |= text_arrays("rows/name", chain.from_iterable(names))
-    pieces = [piece for part in parts for piece in part.pieces]
-    columns = dict(zip(Piece._fields, zip(*pieces, strict=True), strict=True))
-    for column, values in columns.items():
-        if column in _TEXT_COLUMNS:
-            arrays |= text_arrays(f"pieces/{column}", values)
-        else:
-            arrays[f"pieces/{column}"] = np.array(values, np.int64)
-    firsts = accumulate((len(part.pieces) for part in parts), initial=0)
-    for number, part in zip(firsts, parts, strict=False):
-        for name, array in part.side_arrays.items():
-            if array.dtype in _SAFETENSORS_DTYPES:
-                arrays[f"side/{number}/{name}"] = array
-            else:
-                arrays[f"side_npy/{number}/{name}"] = _npy_bytes(array)
-    data = serialize(arrays, {"recipe": recipe_hash})
-    name = xxhash.xxh3_128_hexdigest(data)
-    write_atomic(shard_file(folder, name), data)
-    return name
+    pieces = join_columns([part.pieces for part in parts])
+    for column, values in pieces.items():
+        key = f"pieces/{column}"
+        arrays |= text_arrays(key, values) if column in _TEXT_COLUMNS else {key: values}
+    firsts = accumulate((len(part.pieces["path"]) for part in parts), initial=0)
+    for first, part in zip(firsts, parts, strict=False):
+        for number, side_arrays in part.side_arrays.items():
+            for name, array in side_arrays.items():
+                if array.dtype in _SAFETENSORS_DTYPES:
+                    arrays[f"side/{first + number}/{name}"] = array
+                else:
+                    arrays[f"side_npy/{first + number}/{name}"] = _npy_bytes(array)
+    data = list(serialize(arrays, {"recipe": recipe_hash}))
+    name = checksum_of(data)
+    with open_atomic(shard_file(folder, name)) as file:
+        file.writelines(data)
+    return name, pieces
+
+
+def count_rows(pieces: Pieces) -> int:
+    """Return how many rows the pieces have in all."""
+    return int((pieces["stop"] - pieces["start"]).sum())
 
 
 def _npy_bytes(array: Array) -> Array:
@@ -109,21 +130,30 @@ class Shard(MappedFile):
         if checksum(self.file) != self.file.stem:
             raise damaged(self.file, "it fails its checksum")
 
-    def pieces(self) -> list[Piece]:
+    def pieces(self) -> Pieces:
         """Return its pieces, in the order of its rows."""
-        is_version_1 = "pieces/ctime_inode" not in self.names()
+        is_version_1, count = "pieces/ctime_inode" not in self.names(), len(self["pieces/kind"])
 
-        def column(name: str) -> Iterable[Any]:
+        def column(name: str) -> Array:
             if is_version_1 and name in _ABSENT_IN_VERSION_1:
-                return [_ABSENT_IN_VERSION_1[name]] * len(self["pieces/kind"])
+                return np.full(count, _ABSENT_IN_VERSION_1[name], _dtype_of(name))
             key = f"pieces/{name}"
-            return self.texts(key) if name in _TEXT_COLUMNS else self[key].tolist()
+            return np.fromiter(self.texts(key), object) if name in _TEXT_COLUMNS else self[key]
 
-        return list(map(Piece._make, zip(*map(column, Piece._fields), strict=True)))
+        pieces = {name: column(name) for name in Piece._fields}
+        if any(values.shape != (count,) for values in pieces.values()):
+            raise damaged(self.file, "the columns of its pieces differ in length")
+        return pieces
 
-    def row_names(self, piece: Piece) -> list[str]:
-        """Return the names of a Kind.NAMED piece's rows."""
-        return self.texts("rows/name")[self._rows[piece]] if piece.rows else []
+    @cached_property
+    def piece_starts(self) -> Int64s:
+        """Each piece's first row, then the number of rows."""
+        return np.append(0, np.cumsum(self["pieces/stop"] - self["pieces/start"]))
+
+    def row_names(self, piece: int) -> list[str]:
+        """Return the names of the rows of the Kind.NAMED piece at that position."""
+        start, stop = self.piece_starts[piece : piece + 2]
+        return self.texts("rows/name")[start:stop] if start < stop else []
 
     def latents(self) -> Arrays:
         """Return all its rows of each of the model's outputs."""
@@ -158,21 +188,19 @@ class Shard(MappedFile):
                 arrays[name] = np.lib.format.read_array(io.BytesIO(self[key].data))
         return arrays
 
-    def parts(self) -> list[Part]:
-        """Return a part for each piece."""
-        latents, labels, parts = self.latents(), self.labels(), []
-        for number, (piece, rows) in enumerate(self._rows.items()):
-            names = self.row_names(piece) if piece.kind == Kind.NAMED else []
-            side_arrays = self.side_arrays(number)
-            own = slice_columns(latents, rows), slice_columns(labels, rows)
-            parts.append(Part([piece], *own, names, side_arrays))
-        return parts
-
-    @cached_property
-    def _rows(self) -> dict[Piece, slice]:
-        pieces = self.pieces()
-        stops = accumulate(piece.rows for piece in pieces)
-        return {p: slice(stop - p.rows, stop) for p, stop in zip(pieces, stops, strict=True)}
+    def part(self, is_kept: Array) -> Part:
+        """Return the pieces that a mask keeps, with their data."""
+        pieces = slice_columns(self.pieces(), is_kept)
+        rows = is_kept.repeat(np.diff(self.piece_starts))
+        has_names = count_rows(slice_columns(pieces, pieces["kind"] == Kind.NAMED))
+        kept = enumerate(np.flatnonzero(is_kept).tolist())
+        return Part(
+            pieces,
+            slice_columns(self.latents(), rows),
+            slice_columns(self.labels(), rows),
+            list(compress(self.texts("rows/name"), rows)) if has_names else [],
+            {new: self.side_arrays(old) for new, old in kept if old in self._side_keys},
+        )
 
     @cached_property
     def _side_keys(self) -> dict[int, list[str]]:
@@ -186,3 +214,8 @@ class Shard(MappedFile):
 def slice_columns(columns: Arrays, rows: slice | Array) -> Arrays:
     """Return those rows of each column."""
     return {name: values[rows] for name, values in columns.items()}
+
+
+def join_columns(parts: Sequence[Arrays]) -> Arrays:
+    """Return each column with the rows of all the parts."""
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

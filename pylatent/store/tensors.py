@@ -7,12 +7,11 @@ import os
 import stat
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import pairwise
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 
 from ..common.rows import Array, Arrays
 from ..errors import cause
@@ -21,6 +20,10 @@ from .files import damaged
 _DTYPES = {"BOOL": "?", "F16": "<f2", "F32": "<f4", "F64": "<f8"} | {
     f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)
 }
+# The order in which safetensors lays out arrays, which keeps each one aligned.
+_FILE_ORDER = ["U64", "I64", "F64", "F32", "U32", "I32", "F16", "U16", "I16", "I8", "U8", "BOOL"]
+_DTYPE_NAMES = {np.dtype(code): name for name, code in _DTYPES.items()}
+_TEXTS_AT_ONCE = 8192
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 _BAD_HEADER = ValueError, TypeError, KeyError, AttributeError, RecursionError
 
@@ -30,11 +33,30 @@ _libc.mmap.restype = ctypes.c_ssize_t
 _libc.munmap.argtypes = ctypes.c_void_p, ctypes.c_size_t
 
 
-def serialize(arrays: Mapping[str, Array], metadata: dict[str, str] | None = None) -> bytes:
-    """Return the bytes of a safetensors file that holds `arrays`."""
-    # safetensors writes an array's memory as it lies, whatever its strides.
-    dense = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    return safetensors.numpy.save(dense, metadata)
+def serialize(
+    arrays: Mapping[str, Array], metadata: dict[str, str] | None = None, widen: bool = False
+) -> Iterator[bytes | memoryview]:
+    """Yield the parts of a safetensors file. `widen` writes all signed integers as int64.
+
+    safetensors' own writer copies everything twice, and holds the GIL meanwhile.
+    """
+    dtypes = {
+        name: "I64" if widen and x.dtype.kind == "i" else _DTYPE_NAMES[x.dtype.newbyteorder("<")]
+        for name, x in arrays.items()
+    }
+    names = sorted(arrays, key=lambda name: (_FILE_ORDER.index(dtypes[name]), name))
+    entries: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
+    start = 0
+    for name in names:
+        dtype, shape = dtypes[name], arrays[name].shape
+        stop = start + arrays[name].size * np.dtype(_DTYPES[dtype]).itemsize
+        entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, stop]}
+        start = stop
+    header = json.dumps(entries, ensure_ascii=False, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    yield len(header).to_bytes(8, "little") + header
+    for name in names:
+        yield np.asarray(arrays[name], _DTYPES[dtypes[name]]).ravel().view(np.uint8).data
 
 
 class _MemoryMap:
@@ -111,10 +133,16 @@ def text_arrays(name: str, texts: Iterable[str]) -> Arrays:
 
     safetensors' metadata is capped in size, and cannot hold every file name.
     """
-    encoded = [text.encode(errors="surrogateescape") for text in texts]
+    data, lengths, texts = bytearray(), [np.zeros(1, np.int64)], iter(texts)
+    while some := list(islice(texts, _TEXTS_AT_ONCE)):
+        joined = "".join(some)
+        data += joined.encode(errors="surrogateescape")
+        each = some if joined.isascii() else [x.encode(errors="surrogateescape") for x in some]
+        lengths.append(np.fromiter(map(len, each), np.int32))
+    offsets = np.concatenate(lengths)
     return {
-        f"{name}_bytes": np.frombuffer(b"".join(encoded), np.uint8),
-        f"{name}_offsets": np.cumsum([0, *map(len, encoded)], dtype=np.int64),
+        f"{name}_bytes": np.frombuffer(data, np.uint8),
+        f"{name}_offsets": offsets.cumsum(out=offsets),
     }
 
 
@@ -129,9 +157,17 @@ class TextColumn(Sequence[str]):
         return len(self._offsets) - 1
 
     def __iter__(self) -> Iterator[str]:
-        data = self._data.tobytes()
-        for start, stop in pairwise(self._offsets.tolist()):
-            yield data[start:stop].decode(errors="surrogateescape")
+        return chain.from_iterable(map(self._block, range(0, len(self), _TEXTS_AT_ONCE)))
+
+    def _block(self, first: int) -> list[str]:
+        offsets = self._offsets[first : first + _TEXTS_AT_ONCE + 1]
+        if not (data := self._data[offsets[0] : offsets[-1]].tobytes()):
+            return [""] * (len(offsets) - 1)
+        spans = pairwise((offsets - offsets[0]).tolist())
+        if data.isascii():
+            text = data.decode()
+            return [text[start:stop] for start, stop in spans]
+        return [data[start:stop].decode(errors="surrogateescape") for start, stop in spans]
 
     def __getitem__(self, position: Any) -> Any:
         picked = range(len(self))[position]

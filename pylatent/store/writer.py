@@ -3,18 +3,30 @@
 import re
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
-import xxhash
 
-from ..common.rows import Arrays, Kind
+from ..common.paths import PathTable
+from ..common.rows import Array, Arrays, Kind
 from ..errors import PylatentError
-from ..io.atomic import PARTIAL_FILES, write_atomic
-from .files import INDEX, LITTER, LOCK, MANIFEST, SHARDS, TURN, checksum, shard_file, shard_names
+from ..io.atomic import PARTIAL_FILES, open_atomic
+from .files import (
+    INDEX,
+    LITTER,
+    LOCK,
+    MANIFEST,
+    SHARDS,
+    TURN,
+    checksum,
+    checksum_of,
+    shard_file,
+    shard_names,
+)
 from .index import build_index
 from .manifest import Manifest, read_manifest, write_manifest
-from .shard import Piece, Shard, write_shard
+from .shard import Part, Piece, Shard, as_pieces, join_columns, slice_columns, write_shard
 from .tensors import serialize
 
 _CHECKING_THREADS = 8
@@ -46,28 +58,27 @@ class StoreWriter:
     def __init__(self, folder: Path, recipe_hash: str) -> None:
         self.folder = folder
         self.recipe_hash = recipe_hash
-        self.shards: dict[str, list[Piece]] = {}  # all other shard files get deleted
+        self.shards: set[str] = set()  # all other shard files get deleted
         self.has_other_recipes = False
 
     def read_shards(self, checksums: bool) -> None:
         """Find the valid shards of this recipe. A damaged one's rows are simply redone."""
 
-        def pieces_of(name: str) -> list[Piece]:
+        def is_valid(name: str) -> bool:
             try:
                 shard = Shard(self.folder, name)
                 if checksums:
                     shard.check()
                 if shard.metadata.get("recipe") == self.recipe_hash:
-                    return shard.pieces()
+                    return len(shard.pieces()["path"]) > 0
                 self.has_other_recipes = True
             except PylatentError:
                 pass
-            return []
+            return False
 
         names = shard_names(self.folder)
         with ThreadPoolExecutor(_CHECKING_THREADS) as pool:
-            found = zip(names, pool.map(pieces_of, names), strict=True)
-            self.shards = {name: pieces for name, pieces in found if pieces}
+            self.shards = set(compress(names, pool.map(is_valid, names)))
 
     def begin(self, manifest: Manifest) -> None:
         """Mark the store unfinished, and delete the files that are not among `shards`."""
@@ -76,39 +87,34 @@ class StoreWriter:
         self._delete_strays()
 
     def retain(
-        self, update: Callable[[str, Piece], Piece | None], relabel: Callable[[Piece], Arrays]
+        self, revisions: Iterable[tuple[str, Array, Arrays]], relabel: Callable[[Piece], Arrays]
     ) -> None:
-        """Replace each shard's pieces by `update(shard, piece)`, dropping those that give None.
+        """Rewrite shards. A revision is a shard, a mask of its pieces to keep, and new columns.
 
         `relabel` gives the new labels of a piece whose `labels_hash` that changes.
         """
         self._delete_strays()
         rewritten = set()  # one may equal a leftover copy that is yet to be looked at
-        for name, pieces in list(self.shards.items()):
-            updated = [update(name, piece) for piece in pieces]
-            if updated == pieces or name in rewritten:
+        for name, is_kept, changes in revisions:
+            if (is_kept.all() and not changes) or name in rewritten:
                 continue
-            kept = []
-            for old, piece in zip(Shard(self.folder, name).parts(), updated, strict=True):
-                if piece:
-                    is_same = piece.labels_hash == old.pieces[0].labels_hash
-                    labels = old.labels if is_same else relabel(piece)
-                    kept.append(old._replace(pieces=[piece], labels=labels))
-            if kept:
-                successor = write_shard(self.folder, self.recipe_hash, kept)
-                self.shards[successor] = list(filter(None, updated))
+            if is_kept.any():
+                part = Shard(self.folder, name).part(is_kept)
+                part = _revised(part, slice_columns(changes, is_kept), relabel)
+                successor, _ = write_shard(self.folder, self.recipe_hash, [part])
+                self.shards.add(successor)
                 rewritten.add(successor)
-            del self.shards[name]
+            self.shards.remove(name)
             shard_file(self.folder, name).unlink()
 
-    def finish(self, manifest: Manifest, paths: Iterable[str]) -> None:
-        """Prove that the store holds `paths`, except the failures, and mark it finished."""
-        index = build_index(self.shards, paths, manifest["failures"])
-        data = serialize(index)
-        manifest["index_checksum"] = xxhash.xxh3_128_hexdigest(data)
+    def finish(self, manifest: Manifest, inputs: PathTable) -> None:
+        """Prove that the store holds `inputs`, except the failures, and mark it finished."""
+        index = build_index(self.folder, self.shards, inputs, manifest["failures"])
+        manifest["index_checksum"] = checksum_of(serialize(index, widen=True))
         if checksum(self.folder / INDEX) != manifest["index_checksum"]:
             write_manifest(self.folder, manifest | {"complete": False})
-            write_atomic(self.folder / INDEX, data)
+            with open_atomic(self.folder / INDEX) as file:
+                file.writelines(serialize(index, widen=True))
         manifest["rows"] = int(index["piece_starts"][-1])
         manifest["inputs"] = len(index["input_kind"])
         manifest["episodes"] = int(np.sum(index["input_kind"] == Kind.EPISODE))
@@ -116,8 +122,20 @@ class StoreWriter:
         write_manifest(self.folder, manifest)
 
     def _delete_strays(self) -> None:
-        for name in set(shard_names(self.folder)) - self.shards.keys():
+        for name in set(shard_names(self.folder)) - self.shards:
             shard_file(self.folder, name).unlink()
         for folder in self.folder, self.folder / SHARDS:
             for file in folder.glob(PARTIAL_FILES):
                 file.unlink(missing_ok=True)
+
+
+def _revised(part: Part, changes: Arrays, relabel: Callable[[Piece], Arrays]) -> Part:
+    pieces = part.pieces | changes
+    if "labels_hash" not in changes:
+        return part._replace(pieces=pieces)
+    labels, start = [], 0
+    for piece, old_hash in zip(as_pieces(pieces), part.pieces["labels_hash"].tolist(), strict=True):
+        rows = slice(start, start := start + piece.rows)
+        is_same = piece.labels_hash == old_hash
+        labels.append(slice_columns(part.labels, rows) if is_same else relabel(piece))
+    return part._replace(pieces=pieces, labels=join_columns(labels))

@@ -20,7 +20,7 @@ def with_header(header, data=bytes(8)):
 def test_every_dtype_and_shape_reads_back_read_only(tmp_path):
     arrays = {code: np.arange(6).astype(code).reshape(2, 3) for code in "?bBhHiIqQefd"}
     arrays |= {"scalar": np.array(1.5), "empty": np.zeros((0, 3), np.float32)}
-    (tmp_path / "a").write_bytes(serialize(arrays, {"recipe": "x"}))
+    (tmp_path / "a").write_bytes(b"".join(serialize(arrays, {"recipe": "x"})))
     file = MappedFile(tmp_path / "a")
     assert (file.names(), file.metadata) == (sorted(arrays), {"recipe": "x"})
     for name, array in arrays.items():
@@ -78,7 +78,7 @@ def test_a_pipe_a_folder_and_a_missing_file_are_named(tmp_path):
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux's /proc")
 def test_a_map_holds_no_descriptor_and_lasts_as_long_as_its_arrays(tmp_path):
     file, maps = tmp_path / "a", Path("/proc/self/maps")
-    file.write_bytes(serialize({"a": np.arange(3)}))
+    file.write_bytes(b"".join(serialize({"a": np.arange(3)})))
     arrays = [MappedFile(file)["a"] for _ in range(50)]
     assert not any(link.resolve() == file for link in Path("/proc/self/fd").iterdir())
     assert maps.read_text().count(str(file)) == 50

@@ -7,7 +7,7 @@ from ...store.manifest import Manifest
 from ...store.writer import StoreWriter
 from ..job import Failure
 from ..plan import plan_work
-from ..resume.scan import ValidPieces, reusable_pieces
+from ..resume.valid import ValidPieces, valid_pieces
 
 
 def note_failures(
@@ -25,8 +25,8 @@ def work_of_all(
 ) -> tuple[ValidPieces, list[Failure]] | None:
     """Return what all ranks stored and what failed; None if one has yet to start, or has died."""
     writer.read_shards(checksums=False)
-    valid = reusable_pieces(writer, dataset, trust_stamps=True)
-    tasks, failures = plan_work(dataset, valid.values(), Rank())
+    valid = valid_pieces(writer.folder, dataset, writer.shards, trust_stamps=True, migrate=True)
+    tasks, failures = plan_work(dataset, valid, Rank())
     inputs = dataset.by_path
     noted = {
         (path, row): Failure(path, row, message, is_transient)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -15,9 +14,9 @@ from ...errors import PylatentError
 from ...images.fit import Frames
 from ...models import Model
 from ...models.inference.precision import PRECISIONS
-from ...store.shard import Piece, Shard
-from ...store.writer import StoreWriter
+from ...store.shard import Shard, slice_columns
 from ..encoders import SAMPLE_FRAMES, reference_latents, relative_error
+from .valid import ValidPieces
 
 _FLOAT16_ROUNDING = 1e-3
 # Reading an archive takes a pass over it, and a compressed file is inflated up to the row.
@@ -37,15 +36,11 @@ def stored_error(stored: Array, fresh: Array) -> float:
 
 
 def changed_output(
-    writer: StoreWriter,
-    pieces: list[tuple[str, Piece]],
-    dataset: Dataset,
-    model: Model,
-    recipe: Mapping[str, Any],
+    valid: ValidPieces, dataset: Dataset, model: Model, recipe: Mapping[str, Any]
 ) -> str | None:
-    """Return how the model's latents differ from those of `pieces`, each with its shard."""
+    """Return how the model's latents differ from those of the valid pieces."""
     count = min(max(model.batch_size_on(CPU), 2), SAMPLE_FRAMES)
-    samples = list(_samples(writer, pieces, dataset, count))
+    samples = list(_samples(valid, dataset, count))
     if not samples:
         return None
     now = reference_latents(
@@ -69,29 +64,22 @@ def _shapes(latents: Arrays) -> str:
     return ", ".join(f"{name} {latents[name].shape[1:]}" for name in sorted(latents))
 
 
-def _samples(
-    writer: StoreWriter, pieces: list[tuple[str, Piece]], dataset: Dataset, count: int
-) -> Iterator[tuple[Frames, Arrays]]:
+def _samples(valid: ValidPieces, dataset: Dataset, count: int) -> Iterator[tuple[Frames, Arrays]]:
     """Yield frames of a few inputs, first and last included, with their stored latents."""
-    earliest: dict[str, tuple[str, Piece]] = {}
-    for name, piece in sorted(pieces, key=lambda entry: entry[1].start):
-        if piece.rows:
-            earliest.setdefault(piece.path, (name, piece))
-    inputs = dataset.by_path
-    paths = [path for path in inputs if path in earliest]
-    are_files = all(piece.kind == Kind.FILES for _, piece in earliest.values())
-    chosen = [
-        paths[n] for n in spread(len(paths), count if are_files else min(count, _MOST_INPUTS))
-    ]
-    for path in chosen:
-        name, piece = earliest[path]
+    owners = np.flatnonzero(valid.paths_with_rows())
+    are_files = all(piece.kind == Kind.FILES for piece in valid.described() if piece.rows)
+    chosen = owners[spread(len(owners), count if are_files else min(count, _MOST_INPUTS))]
+    found = valid.read(
+        lambda state: state.is_valid & state.has_rows & np.isin(state.owners, chosen)
+    )
+    earliest = {x.piece.path: x for x in sorted(found, key=lambda x: -x.piece.start)}
+    for path in valid.inputs.table.paths[chosen]:
+        name, number, piece = earliest[path]
         offsets = spread(piece.rows, count // len(chosen))
         with suppress(PylatentError):
-            earlier = takewhile(piece.__ne__, writer.shards[name])
-            rows = sum(other.rows for other in earlier) + offsets
-            latents = Shard(writer.folder, name).latents()
-            stored = {field: values[rows] for field, values in latents.items()}
-            frames = read_frames(inputs[path], piece.start + offsets, dataset.fitting)
+            shard = Shard(valid.folder, name)
+            stored = slice_columns(shard.latents(), shard.piece_starts[number] + offsets)
+            frames = read_frames(valid.inputs[path], piece.start + offsets, dataset.fitting)
             yield np.concatenate(list(frames)), stored
 
 

@@ -99,8 +99,8 @@ class ImageArchive(EncodedInput):
         }
         return labels | {"labels": self.index.labels[numbers]} if self.has_label_members else labels
 
-    def listed_labels(self, row: int) -> bytes:
-        return b"".join(values.tobytes() for values in self.listed.values())
+    def listed_labels(self) -> list[bytes]:
+        return [b"".join(values.tobytes() for values in self.listed.values())]
 
     def unread(self) -> Tally:
         index = self.index

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
+import numpy as np
+
 from ....common.rows import Arrays, Int64s, Kind
 from ....images.batch import Encoded
 from ....images.files import read_file
@@ -14,7 +16,7 @@ from ...cache import Cache
 from ...input import Chunk, Input, Read
 
 # Enough to make an input's own cost negligible; few enough to share a small job between workers.
-GROUP_FILES = 64
+GROUP_FILES = 256
 
 
 class ImageFiles(Input):
@@ -64,8 +66,12 @@ class ImageFiles(Input):
     def content_hash(self) -> int:
         return read_file(f"{self._root}/{self.path}")[1][-1]
 
-    def listed_labels(self, row: int) -> bytes:
-        return b"".join(values[row].tobytes() for values in self._columns.values())
+    def listed_labels(self) -> list[bytes]:
+        if not self._columns:
+            return [b""] * self.rows
+        table = np.hstack([x.reshape(self.rows, -1).view(np.uint8) for x in self._columns.values()])
+        labels: list[bytes] = table.view(f"V{table.shape[1]}").ravel().tolist()
+        return labels
 
     def _file(self, row: int) -> File:
         return File(Path(self._root, self._paths[row]))

@@ -1,0 +1,44 @@
+"""Numbering a great many paths."""
+
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import numpy as np
+
+from .rows import Int64s
+
+
+class PathTable:
+    """Distinct paths, numbered in their order. It takes 24 bytes a path, and a dict about 80."""
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        self.paths = np.fromiter(paths, object)
+        self._hashes = _hashes(self.paths)
+        self._order = self._hashes.argsort()
+        self._hashes.sort()
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PathTable, (self.paths,)  # each process hashes strings in its own way
+
+    def number(self, path: str) -> int:
+        """Return a path's number, or -1 if it has none."""
+        start, stop = (self._hashes.searchsorted(hash(path), side) for side in ("left", "right"))
+        return next((n for n in self._order[start:stop].tolist() if self.paths[n] == path), -1)
+
+    def numbers(self, paths: Collection[str]) -> Int64s:
+        """Return `number` of each path."""
+        if not len(self):
+            return np.full(len(paths), -1)
+        wanted = paths if isinstance(paths, np.ndarray) else np.fromiter(paths, object)
+        numbers = self._order.take(self._hashes.searchsorted(_hashes(wanted)), mode="clip")
+        # A hash only suggests a number, since two paths may share it.
+        for at in np.flatnonzero(self.paths[numbers] != wanted).tolist():
+            numbers[at] = self.number(wanted[at])
+        return numbers
+
+
+def _hashes(paths: Collection[str]) -> Int64s:
+    return np.fromiter(map(hash, paths), np.int64, len(paths))

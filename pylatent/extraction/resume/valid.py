@@ -1,0 +1,202 @@
+"""The pieces of a store that can stay, held in a few bytes for each image file."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import cache, lru_cache, partial
+from itertools import chain, compress, starmap
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ...common.accounting import MORE_FRAMES
+from ...common.rows import Array, Arrays, Kind, narrowed
+from ...datasets import Dataset, Input
+from ...errors import PylatentError
+from ...io.files import UNKNOWN, Stamp
+from ...store.shard import Piece, Pieces, Shard, as_columns, as_pieces, slice_columns
+from ..job import LabelHasher, unread_text
+from . import migration
+
+
+class StoredPiece(NamedTuple):
+    """A piece as it is stored, with its shard and its number in that shard."""
+
+    shard: str
+    number: int
+    piece: Piece
+
+
+class ShardState(NamedTuple):
+    """What is known of a shard's pieces. Each array has an element for each piece."""
+
+    owners: Array  # its path's number in the source, or -1 if that has gone
+    is_valid: Array
+    has_rows: Array
+    is_relabelled: Array
+    changes: Arrays  # the columns in which a valid piece now differs from the stored one
+    # The valid pieces as they now are, except for image files that hold nothing unread.
+    described: list[Piece]
+
+
+class ValidPieces:
+    """Which of a store's pieces are valid. The pieces themselves are left in the shards."""
+
+    def __init__(self, folder: Path, dataset: Dataset) -> None:
+        self.folder, self.inputs = folder, dataset.by_path
+        self.shards: dict[str, ShardState] = {}
+
+    def add_new(self, shard: str, pieces: Pieces) -> None:
+        """Take in a shard that has just been written."""
+        owners = self.inputs.table.numbers(pieces["path"])
+        self.shards[shard] = _state(owners, np.ones(len(owners), bool), pieces, pieces)
+
+    def described(self) -> Iterator[Piece]:
+        """Yield the valid pieces, except for image files that hold nothing unread."""
+        return (piece for state in self.shards.values() for piece in state.described)
+
+    def paths_with(self, choose: Callable[[ShardState], Array]) -> Array:
+        """Return whether each of the source's paths has a piece for which `choose` is true."""
+        found = np.zeros(len(self.inputs), bool)
+        for state in self.shards.values():
+            found[state.owners[choose(state) & (state.owners >= 0)]] = True
+        return found
+
+    def paths_with_rows(self) -> Array:
+        """Return whether each of the source's paths has valid rows."""
+        return self.paths_with(lambda state: state.is_valid & state.has_rows)
+
+    def read(self, choose: Callable[[ShardState], Array]) -> Iterator[StoredPiece]:
+        """Read the pieces for which `choose` is true from their shards."""
+        for name, state in self.shards.items():
+            yield from _read(self.folder, name, choose(state))
+
+    def read_lost(self) -> Iterator[StoredPiece]:
+        """Read the pieces of the paths that have no valid one."""
+        is_kept = np.append(self.paths_with(lambda state: state.is_valid), False)  # for -1
+        return self.read(lambda state: ~is_kept[state.owners])
+
+
+def _read(folder: Path, name: str, is_chosen: Array) -> Iterator[StoredPiece]:
+    if numbers := np.flatnonzero(is_chosen).tolist():
+        pieces = as_pieces(slice_columns(Shard(folder, name).pieces(), is_chosen))
+        yield from map(partial(StoredPiece, name), numbers, pieces)
+
+
+def _state(owners: Array, is_valid: Array, stored: Pieces, now: Pieces) -> ShardState:
+    differs = {key: is_valid & (x != stored[key]) for key, x in now.items() if x is not stored[key]}
+    is_described = is_valid & ((now["kind"] != Kind.FILES) | now["unread"].astype(bool))
+    return ShardState(
+        owners=narrowed(owners),
+        is_valid=is_valid,
+        has_rows=now["start"] < now["stop"],
+        is_relabelled=differs.get("labels_hash", np.zeros_like(is_valid)),
+        changes={key: now[key] for key, where in differs.items() if where.any()},
+        described=as_pieces(slice_columns(now, is_described)),
+    )
+
+
+def valid_pieces(
+    folder: Path, dataset: Dataset, shards: Iterable[str], *, trust_stamps: bool, migrate: bool
+) -> ValidPieces:
+    """Return the pieces whose input is unchanged, with no row in two of them.
+
+    `migrate` leaves out those of version 1 that are better encoded again.
+    """
+    valid = ValidPieces(folder, dataset)
+    inputs, opened = valid.inputs, lru_cache(2)(partial(Shard, folder))
+    owners = {
+        name: narrowed(inputs.table.numbers(opened(name).pieces()["path"]))
+        for name in sorted(shards)
+    }
+    if not owners:
+        return valid
+    labels_hashes = np.concatenate(list(map(LabelHasher(dataset), dataset.inputs)))
+    everyone = np.concatenate([own[own >= 0] for own in owners.values()])
+    is_split = np.append(np.bincount(everyone, minlength=len(inputs)) > 1, False)  # for -1
+
+    def check(owner: int, stored: list[StoredPiece]) -> Iterator[StoredPiece]:
+        source = inputs.at(owner)
+        is_new = [entry.piece.ctime_inode != UNKNOWN for entry in stored]
+        if migrate and not all(is_new) and migration.may_be_misread(source):
+            stored = list(compress(stored, is_new))
+        with suppress(OSError, PylatentError):  # reading it will fail too, and say why
+            if stored:
+                labels_hash = int(labels_hashes[owner])
+                yield from _unchanged(source, stored, labels_hash, trust_stamps, opened)
+
+    # The pieces of one input are checked together, so those that have others come first.
+    by_owner: dict[int, list[StoredPiece]] = {}
+    for name, own in owners.items():
+        for entry in _read(folder, name, is_split[own]):
+            by_owner.setdefault(int(own[entry.number]), []).append(entry)
+    by_shard: dict[str, list[StoredPiece]] = {name: [] for name in owners}
+    for entry in chain.from_iterable(starmap(check, by_owner.items())):
+        by_shard[entry.shard].append(entry)
+
+    for name, own in owners.items():
+        stored = opened(name).pieces()
+        is_alone, is_valid = (own >= 0) & ~is_split[own], np.zeros(len(own), bool)
+        if trust_stamps:  # unchanged image files need no more than this
+            stamps = np.stack([stored[key][is_alone] for key in Stamp._fields], 1)
+            is_valid[is_alone] = (stamps == inputs.file_stamps(own[is_alone])).all(1)
+        now = {key: values.copy() for key, values in stored.items()}
+        now["labels_hash"][is_valid] = labels_hashes[own[is_valid]]
+        checked = by_shard.pop(name)
+        for entry in _read(folder, name, is_alone & ~is_valid):
+            checked += check(int(own[entry.number]), [entry])
+        numbers = [entry.number for entry in checked]
+        is_valid[numbers] = True
+        for key, values in as_columns([entry.piece for entry in checked]).items():
+            now[key][numbers] = values
+        valid.shards[name] = _state(own, is_valid, stored, now)
+    return valid
+
+
+def _unchanged(
+    source: Input,
+    stored: list[StoredPiece],
+    labels_hash: int,
+    trust_stamps: bool,
+    opened: Callable[[str], Shard],
+) -> list[StoredPiece]:
+    """Return an input's valid pieces, with its present stamp and labels."""
+    stamp, first = source.stamp(), stored[0].piece
+    # A stamp is trusted only for an input that was read to its end, where its own checksum is.
+    is_trusted = (
+        trust_stamps
+        and sum(piece.rows for *_, piece in stored) == first.input_rows
+        and all((p.stamp, p.content_hash) == (stamp, first.content_hash) for *_, p in stored)
+    )
+    content_hash = source.content_hash if len(stored) == 1 else cache(source.content_hash)
+    present = {**stamp._asdict(), "labels_hash": labels_hash}
+    valid: list[StoredPiece] = []
+    reached = -1
+    for shard, number, piece in sorted(stored, key=lambda x: (x.piece.start, -x.piece.stop)):
+        # A kill in the middle of rewriting a shard leaves its pieces twice.
+        if piece.start < reached or piece.size != stamp.size:
+            continue
+        if is_trusted or (source.kind == Kind.FILES and piece.content_hash == content_hash()):
+            updated = piece._replace(**present)
+        elif piece.content_hash == content_hash() and _has_same_rows(
+            source, piece, opened(shard), number
+        ):
+            # Only decoding finds further frames, so what was found of those stays.
+            frames = json.loads(piece.unread or "{}").get(MORE_FRAMES)
+            unread = {} if valid else source.unread()
+            text = unread_text(unread | ({MORE_FRAMES: frames} if frames else {}))
+            updated = piece._replace(**present, layout=source.layout, unread=text)
+        else:
+            continue
+        valid.append(StoredPiece(shard, number, updated))
+        reached = max(piece.stop, 1)
+    return valid
+
+
+def _has_same_rows(source: Input, piece: Piece, shard: Shard, number: int) -> bool:
+    """Options and the rest of the source decide which of an archive's members are its rows."""
+    if (piece.input_rows, piece.kind) != (source.rows, source.kind):
+        return False
+    rows = np.arange(piece.start, piece.stop)
+    return piece.kind != Kind.NAMED or shard.row_names(number) == source.names(rows)
