@@ -30,9 +30,12 @@ class PathTable:
 
     def numbers(self, paths: Collection[str]) -> Int64s:
         """Return `number` of each path."""
-        if not len(self):
-            return np.full(len(paths), -1)
         wanted = paths if isinstance(paths, np.ndarray) else np.fromiter(paths, object)
+        if not (len(self) and len(wanted)):
+            return np.full(len(wanted), -1)
+        first = self.number(wanted[0])
+        if np.array_equal(self.paths[first : first + len(wanted)], wanted):  # as most shards' are
+            return np.arange(first, first + len(wanted))
         numbers = self._order.take(self._hashes.searchsorted(_hashes(wanted)), mode="clip")
         # A hash only suggests a number, since two paths may share it.
         for at in np.flatnonzero(self.paths[numbers] != wanted).tolist():

@@ -13,7 +13,7 @@ from .format import Format, Options
 from .formats import FORMATS
 from .formats.images.collection import collection_format
 from .listing import kinds
-from .listing.files import Listing, folder_of, group_paths, merge_sorted, name_of
+from .listing.files import Listing, folder_of, group_paths, merge_sorted, name_of, without
 from .listing.numbered import find_gaps
 from .listing.redundant import mark_redundant_archives
 
@@ -57,8 +57,8 @@ def _files_by_format(
     takes_images = any(format.name == "images" for format in formats)
     for format in formats:
         if paths := format.find(left, options):
-            found[format.name], taken = paths, set(paths)
-            left = left._replace(paths=[path for path in left.paths if path not in taken])
+            found[format.name] = paths
+            left = left._replace(paths=without(left.paths, paths))
     collected = found.pop("webdataset", [])
     for path in left.paths:
         kind = kinds.kind_of_file(listing.root, path)
@@ -81,7 +81,9 @@ def _with_missing_parts(listing: Listing, format: str, paths: list[str]) -> list
     """Return `paths` with the files that their numbered sets lack, so that those fail by name."""
     # Those that are unpacked or hold no image belong to their sets too.
     spare = [path for path, reason in listing.reasons.items() if reason != ANOTHER_FORMAT]
-    parts = filter(archives.is_archive, paths + spare) if format == "images" else paths
+    parts = paths
+    if format == "images":
+        parts = listing._replace(paths=paths + spare).with_suffix(*archives.SUFFIXES)
     missing, doubtful = (list(filterfalse(listing.excludes, gaps)) for gaps in find_gaps(parts))
     if doubtful:
         listing.notes.append(f"The numbering of the files skips {some_of(doubtful)}.")
@@ -121,14 +123,14 @@ def _nothing_found(
 
 def _account(listing: Listing, in_splits: list[str], dataset: Dataset) -> Tally:
     """Return the listing's files that are not inputs, by reason. No format can leave one out."""
-    inputs = {path for source in dataset.inputs for path in source.paths}
+    others = without(listing.paths, list(dataset.by_path))
     files = [source.file for source in dataset.inputs if source.kind != Kind.FILES]
     read = {file.path for file in files}
     metadata = {companion for file in files for companion in file.companions}
-    unchosen = set(in_splits)
+    unchosen = set(others).intersection(in_splits)
     unread: Tally = {}
-    for path in listing.paths:
-        if path in inputs or (file := listing.root / path) in read:
+    for path in others:
+        if (file := listing.root / path) in read:
             continue
         if file in metadata:
             reason = accounting.METADATA

@@ -138,7 +138,7 @@ def text_arrays(name: str, texts: Iterable[str]) -> Arrays:
         joined = "".join(some)
         data += joined.encode(errors="surrogateescape")
         each = some if joined.isascii() else [x.encode(errors="surrogateescape") for x in some]
-        lengths.append(np.fromiter(map(len, each), np.int32))
+        lengths.append(np.fromiter(map(len, each), "i4") if joined else np.zeros(len(some), "i1"))
     offsets = np.concatenate(lengths)
     return {
         f"{name}_bytes": np.frombuffer(data, np.uint8),

@@ -4,10 +4,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 from helpers import assert_same_array
 
 from pylatent import PylatentError
-from pylatent.store.tensors import MappedFile, serialize
+from pylatent.store import tensors
+from pylatent.store.tensors import MappedFile, serialize, text_arrays
 
 ENTRY = {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}
 
@@ -26,6 +28,26 @@ def test_every_dtype_and_shape_reads_back_read_only(tmp_path):
     for name, array in arrays.items():
         assert_same_array(file[name], array)
         assert not file[name].flags.writeable
+
+
+@pytest.mark.parametrize("metadata", [None, {"recipe": "x"}])
+def test_files_have_the_bytes_that_safetensors_writes(metadata):
+    arrays = {code: np.arange(6).astype(code).reshape(2, 3).T for code in "?bBhHiIqQefd"}
+    arrays |= {"scalar": np.array(1.5), 'é/"': np.zeros((0, 3), "f4"), "big": np.ones(3, ">i4")}
+    dense = {name: array.copy() for name, array in arrays.items()}
+    assert b"".join(serialize(arrays, metadata)) == safetensors.numpy.save(dense, metadata)
+    wide = {name: x.astype("i8") if x.dtype.kind == "i" else x for name, x in dense.items()}
+    assert b"".join(serialize(arrays, metadata, True)) == safetensors.numpy.save(wide, metadata)
+
+
+@pytest.mark.parametrize("texts", [[], ["a", "", "bc", "", "", "", "é", "\udcff", "d", "e"]])
+def test_text_reads_back_across_blocks(tmp_path, monkeypatch, texts):
+    monkeypatch.setattr(tensors, "_TEXTS_AT_ONCE", 3)
+    (tmp_path / "a").write_bytes(b"".join(serialize(text_arrays("x", texts))))
+    file = MappedFile(tmp_path / "a")
+    assert list(file.texts("x")) == file.texts("x")[:] == texts
+    assert file["x_bytes"].tobytes() == os.fsencode("".join(texts))
+    assert file["x_offsets"].dtype == np.int64
 
 
 @pytest.mark.parametrize(

@@ -3,13 +3,14 @@
 import os
 from bisect import bisect
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from itertools import filterfalse, groupby, islice, repeat
+from operator import countOf, itemgetter
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from ...common import accounting
 from ...common.accounting import Tally
-from ...common.rows import natural_order
+from ...common.rows import natural_order, naturally_sorted
 from ...errors import PylatentError, cause
 from .exclusion import Exclusion
 
@@ -20,9 +21,11 @@ _SYSTEM_NAMES = frozenset(
 )
 # An ignored folder with more files counts as one, since .snapshot may hold copies of a whole disk.
 _MAX_COUNTED = 10_000
+_FOLDER, _FOLDER_LINK, _BROKEN_LINK = "folder", "link to a folder", "broken link"
 
 K = TypeVar("K")
-_Tree = dict[str, list[str]]  # the sorted names in each folder; a folder's name ends in a slash
+# What each folder holds, in order: runs of files' paths, and folders' paths, which end in a slash.
+_Tree = dict[str, list[list[str] | str]]
 
 
 class Listing(NamedTuple):
@@ -31,6 +34,7 @@ class Listing(NamedTuple):
     source: Path
     root: Path  # the source, or the folder of a source that is one file
     paths: list[str]  # relative to the root, in source order
+    endings: frozenset[str]  # their last three characters, in lower case
     # A broken link may stand for a whole folder of inputs, so it fails by name.
     broken_links: frozenset[str]
     empty_folders: list[str]
@@ -43,6 +47,8 @@ class Listing(NamedTuple):
 
     def with_suffix(self, *suffixes: str) -> list[str]:
         """Return the paths with one of these lower-case suffixes, in any case."""
+        if all(len(suffix) > 2 and suffix[-3:] not in self.endings for suffix in suffixes):
+            return []
         return [path for path in self.paths if path.lower().endswith(suffixes)]
 
     def with_broken_links(self, paths: list[str]) -> list[str]:
@@ -88,14 +94,32 @@ def group_paths(paths: Iterable[str], key: Callable[[str], K | None]) -> dict[K,
     return groups
 
 
+def folder_runs(paths: list[str]) -> Iterator[tuple[str, list[str]]]:
+    """Yield each run of neighbouring paths that are in one folder, after that folder."""
+    start = 0
+    for folder, run in groupby(map(itemgetter(0), map(str.rpartition, paths, repeat("/")))):
+        yield folder, paths[start : (start := start + countOf(run, folder))]
+
+
+def without(paths: list[str], others: list[str]) -> list[str]:
+    """Return the paths that are not among `others`."""
+    if not others or others == paths:
+        return [] if others else paths
+    return list(filterfalse(set(others).__contains__, paths))
+
+
 def find_empty_folders(folders: Iterable[str], files: Iterable[str]) -> list[str]:
     """Return the folders that have none of `files` in or below them, READMEs aside."""
     used = {""}
-    for folder in {folder_of(p) for p in files if not name_of(p).lower().startswith("readme")}:
+    for folder in set(map(folder_of, filterfalse(_is_readme, files))):
         while folder not in used:
             used.add(folder)
             folder = folder_of(folder)
     return [folder for folder in folders if folder not in used]
+
+
+def _is_readme(path: str) -> bool:
+    return name_of(path).lower().startswith("readme")
 
 
 def merge_sorted(paths: list[str], more: Iterable[str]) -> list[str]:
@@ -115,27 +139,31 @@ def list_files(source: Path, excludes: Exclusion | None = None) -> Listing:
     excludes, unlisted = excludes or Exclusion(), Tally()
     is_folder = source.is_dir()
     try:
-        tree, broken = _scan(source, excludes, unlisted) if is_folder else ({"": [source.name]}, [])
+        tree, broken = (
+            _scan(source, excludes, unlisted) if is_folder else ({"": [[source.name]]}, [])
+        )
     except OSError as error:
         raise PylatentError(
             f"{error.filename}: cannot be listed ({cause(error)}). "
             "Fix that, or leave it out with `exclude`."
         ) from error
-    paths, pending = [], [""]
+    paths, witnesses = list[str](), list[str]()
+    pending: list[list[str] | str] = [""]
     while pending:
-        path = pending.pop()
-        if path in tree:
-            pending += (path + name for name in reversed(tree[path]))
-        elif path.endswith("/"):
-            accounting.add(unlisted, accounting.LINKED_TWICE, path)
+        if isinstance(item := pending.pop(), list):
+            paths += item
+            witnesses += islice(filterfalse(_is_readme, item), 1)
+        elif item in tree:
+            pending += reversed(tree[item])
         else:
-            paths.append(path)
+            accounting.add(unlisted, accounting.LINKED_TWICE, item)
     return Listing(
         source=source,
         root=source if is_folder else source.parent,
         paths=paths,
+        endings=frozenset(map(str.lower, {path[-3:] for path in paths})),
         broken_links=frozenset(broken),
-        empty_folders=find_empty_folders((folder[:-1] for folder in tree), paths),
+        empty_folders=find_empty_folders((folder[:-1] for folder in tree), witnesses),
         excludes=excludes,
         unlisted=unlisted,
         reasons={},
@@ -151,29 +179,49 @@ def _scan(root: Path, excludes: Exclusion, unlisted: Tally) -> tuple[_Tree, list
     A folder is listed once, however many links lead to it, and under its real name if it has one.
     """
     tree: _Tree = {}
-    folders, links, broken_links, seen = [""], list[str](), [], set[Path]()
+    folders, links, broken_links, seen = [""], list[str](), list[str](), set[Path]()
+    found = {_FOLDER: folders, _FOLDER_LINK: links, _BROKEN_LINK: broken_links}
     while folders or links:
         folder = folders.pop() if folders else links.pop(0)
         if (real := (root / folder).resolve()) in seen:
             continue
         seen.add(real)
-        names = tree[folder] = []
-        for entry in sorted(os.scandir(root / folder), key=lambda e: natural_order(e.name)):
-            is_link = entry.is_symlink()
-            is_broken = is_link and not os.path.exists(entry)  # noqa: PTH110
-            is_folder = not is_broken and entry.is_dir()
-            name = f"{entry.name}/" if is_folder else entry.name
-            if is_hidden(entry.name):
-                _count(unlisted, accounting.HIDDEN, root, folder + name)
-            elif excludes.globs and excludes(folder + name):
-                _count(unlisted, accounting.EXCLUDED, root, folder + name)
-            else:
-                names.append(name)
-                if is_broken:
-                    broken_links.append(folder + name)
-                elif is_folder:
-                    (links if is_link else folders).append(folder + name)
+        names, kinds = _read_folder(root / folder)
+        items = tree[folder] = []
+        # Most names are of plain files, which need no step of their own.
+        unusual = {*kinds, *_SYSTEM_NAMES, *[name for name in names if name[0] == "."]}
+        if excludes.globs:
+            unusual.update(name for name in names if excludes(folder + name))
+        for is_unusual, run in groupby(names, unusual.__contains__):
+            if not is_unusual:
+                items.append([folder + name for name in run])
+                continue
+            for name in run:
+                kind = kinds.get(name)
+                path = folder + name + "/" * (kind in (_FOLDER, _FOLDER_LINK))
+                if is_hidden(name):
+                    _count(unlisted, accounting.HIDDEN, root, path)
+                elif excludes(path):
+                    _count(unlisted, accounting.EXCLUDED, root, path)
+                else:
+                    items.append([path] if kind == _BROKEN_LINK else path)
+                    found[kinds[name]].append(path)
     return tree, broken_links
+
+
+def _read_folder(folder: Path) -> tuple[list[str], dict[str, str]]:
+    """Return a folder's names in order, and the kind of each that is a folder or a broken link."""
+    names, kinds = [], {}
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            names.append(entry.name)
+            if entry.is_file(follow_symlinks=False):
+                continue
+            if entry.is_symlink() and not os.path.exists(entry):  # noqa: PTH110
+                kinds[entry.name] = _BROKEN_LINK
+            elif entry.is_dir():
+                kinds[entry.name] = _FOLDER_LINK if entry.is_symlink() else _FOLDER
+    return naturally_sorted(names), kinds
 
 
 def _count(tally: Tally, reason: str, root: Path, path: str) -> None:

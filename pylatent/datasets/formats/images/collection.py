@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from itertools import groupby
 
 import numpy as np
@@ -18,7 +18,7 @@ from ...dataset import Dataset
 from ...format import Format, Options, by_suffix
 from ...gather import InputTable, refuse_masks
 from ...input import Input
-from ...listing.files import Listing, folder_of, join_path, merge_sorted, name_of
+from ...listing.files import Listing, folder_of, join_path, merge_sorted, name_of, without
 from ...listing.splits import by_split, resolve_splits, select_splits, split_in_name
 from .archive import ImageArchive
 from .celeba import CelebA, find_celeba, read_lines, stem_of
@@ -37,13 +37,14 @@ def collection_format(paths: list[str]) -> str:
 
 
 def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
-    if (options.key or options.label_key) and not any(map(archives.is_archive, paths)):
+    archive_paths = listing._replace(paths=paths).with_suffix(*archives.SUFFIXES)
+    if (options.key or options.label_key) and not archive_paths:
         options.refuse_unused(listing.source, "images", ("split", "pixel_range", "folders"))
     packed = {
         path: ImageArchive(File(listing.root / path), path, options, listing)
-        for path in filter(archives.is_archive, paths)
+        for path in archive_paths
     }
-    loose = [path for path in paths if path not in packed]
+    loose = without(paths, archive_paths)
     celeba = find_celeba(listing)
     labels = ImageLabels(listing, loose, list(packed.values()), celeba, options)
     dtd_splits = {} if celeba.partitions else _read_dtd_splits(listing, loose)
@@ -59,8 +60,7 @@ def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
     root = os.fspath(listing.root)
 
     def as_inputs(paths: list[str], group_files: int) -> Iterator[Input]:
-        for is_packed, neighbours in groupby(paths, packed.__contains__):
-            run = list(neighbours)
+        for is_packed, run in _packed_runs(paths, packed):
             if is_packed:
                 yield from map(packed.__getitem__, run)
                 continue
@@ -81,13 +81,18 @@ def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
     return Dataset(
         listing.source,
         InputTable(list(as_inputs(chosen, GROUP_FILES))),
-        format=collection_format([*loose, *packed]),
+        format=collection_format([*loose[:1], *packed]),
         is_encoded=True,
         label_columns=labels.columns,
         classes=labels.classes,
         attribute_names=celeba.attribute_names,
         splits=list(splits),
     )
+
+
+def _packed_runs(paths: list[str], packed: Container[str]) -> Iterator[tuple[bool, list[str]]]:
+    """Yield the runs of archives and of loose images, each after whether it is of archives."""
+    return ((key, list(run)) for key, run in groupby(paths, packed.__contains__))
 
 
 def _read_dtd_splits(listing: Listing, paths: list[str]) -> dict[str, list[str]]:
@@ -137,12 +142,13 @@ def _select_paths(
     rows = {path: labels.splits_in(archive) for path, archive in packed.items()}
     splits: dict[str, list[str]] = {}
     unknown = []  # what cannot be read may hold any split, so it fails whichever is chosen
-    for path in paths:
-        names = dict.fromkeys(rows.get(path) or [labels.split_of(path)])
-        for name in filter(None, names):
-            splits.setdefault(name, []).append(path)
-        if not any(names) and (path in labels.damaged or path in listing.broken_links):
-            unknown.append(path)
+    for is_packed, run in _packed_runs(paths, packed):
+        parts = ((rows[x], [x]) for x in run) if is_packed else labels.splits_of(run)
+        for names, some in parts:
+            for name in dict.fromkeys(filter(None, names)):
+                splits.setdefault(name, []).extend(some)
+            if not any(names) and (labels.damaged or listing.broken_links):
+                unknown += [x for x in some if x in labels.damaged or x in listing.broken_links]
     if split is None:
         return splits, paths
     wanted = resolve_splits(listing.source, by_split(unknown) | splits, split)
@@ -152,7 +158,7 @@ def _select_paths(
             packed[path].chosen = np.concatenate(each)
     chosen = [path for name in wanted for path in splits.get(name, ())]
     chosen += [path for path in unknown if split_in_name(path) in (None, *wanted)]
-    return splits, list(dict.fromkeys(chosen))
+    return splits, list(dict.fromkeys(chosen)) if packed else chosen  # an archive may be in two
 
 
 def _find_masks(source: Input, rows: int) -> Iterator[bool | None]:

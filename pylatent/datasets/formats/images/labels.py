@@ -12,7 +12,7 @@ from ....errors import Ambiguous, PylatentError
 from ....io import archives
 from ...format import Options
 from ...input import CLASS_COLUMN, Column
-from ...listing.files import Listing, folder_of, join_path, name_of
+from ...listing.files import Listing, folder_of, folder_runs, join_path, name_of
 from ...listing.numbered import has_shard_name
 from ...listing.splits import by_split, split_in_name, split_of_folder
 from .archive import ImageArchive
@@ -97,15 +97,20 @@ class ImageLabels:
                 "classes, put each in a folder of its name."
             )
 
-    def split_of(self, path: str) -> str | None:
-        """Return a loose image's split."""
-        return self._split(self._unsharded.get(folder_of(path), ""), path)
+    def splits_of(self, paths: list[str]) -> Iterator[tuple[list[str | None], list[str]]]:
+        """Yield the runs of loose images that are of one split, each after a list of that split."""
+        for folder, run in folder_runs(paths):
+            for some in ([path] for path in run) if self._celeba.partitions else [run]:
+                yield [self._split(self._unsharded.get(folder, ""), some[0])], some
 
     def labels_of(self, paths: list[str]) -> Arrays:
         """Return the columns of some loose images."""
-        folders = [self._unsharded.get(folder_of(path), "") for path in paths]
         has_class = self._has_listed_class or self.has_label_members
-        return self._columns(list(zip(folders, paths, strict=True)), has_class)
+        runs = [(self._unsharded.get(folder, ""), run) for folder, run in folder_runs(paths)]
+        if self._celeba.names:
+            return self._columns([(x, path) for x, run in runs for path in run], has_class)
+        by_run = self._columns([(folder, "") for folder, _ in runs], has_class)
+        return {name: x.repeat([len(run) for _, run in runs]) for name, x in by_run.items()}
 
     def splits_in(self, archive: ImageArchive) -> list[str | None]:
         """Return the split of each of an archive's rows, or one for all."""
@@ -229,7 +234,7 @@ def _empty_folders(listing: Listing, packed: Iterable[ImageArchive]) -> Iterator
 
 def _without_shard_folders(listing: Listing, loose: list[str]) -> dict[str, str]:
     """Map each folder of images to itself, or to its parent if it only keeps folders small."""
-    examples = {folder_of(path): name_of(path) for path in loose}
+    examples = {folder: name_of(run[-1]) for folder, run in folder_runs(loose)}
     numbered = {folder for folder in examples if re.fullmatch(r"\d{5,}", name_of(folder))}
     notes = set(listing.with_suffix("_stats.json", ".parquet")) if numbered else set()
 
