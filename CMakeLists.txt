@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.20...4.0)
 project(pylatent LANGUAGES CXX)
 
 include(csrc/common/common.cmake)
+include(csrc/image/image.cmake)
 include(csrc/preprocess/cpu/kernel.cmake)
 include(csrc/vae/encoder.cmake)
 
@@ -9,8 +10,10 @@ set(PYBIND11_FINDPYTHON ON)
 find_package(pybind11 CONFIG REQUIRED)
 # NO_EXTRAS: link-time optimisation would mix code built for different instruction sets.
 pybind11_add_module(_cpu NO_EXTRAS csrc/module.cpp csrc/common/digest.cpp
-                    csrc/image/resize.cpp csrc/preprocess/draws.cpp)
-target_link_libraries(_cpu PRIVATE cpu_kernel cpu_encoder)
+                    csrc/image/module.cpp csrc/io/module.cpp csrc/preprocess/draws.cpp)
+target_link_libraries(_cpu PRIVATE cpu_image cpu_kernel cpu_encoder)
+# So that it finds a libjpeg outside the system's folders, such as conda's or Homebrew's.
+set_target_properties(_cpu PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 install(TARGETS _cpu DESTINATION pylatent)
 
 include(csrc/preprocess/cuda/library.cmake)

@@ -9,7 +9,6 @@
 
 #include "common/digest.h"
 #include "common/threads.h"
-#include "image/resize.h"
 #include "preprocess/cpu/preprocess.h"
 #include "preprocess/draws.h"
 #include "vae/encoder.h"
@@ -82,16 +81,6 @@ void encode_at(vae::Encoder& encoder, uintptr_t images, int64_t count,
       at<float>(out), threads);
 }
 
-void resample_at(uintptr_t from, int64_t count, int64_t length, int64_t inner,
-                 std::string_view firsts, std::string_view weights, uintptr_t to) {
-  const auto numbers = [](std::string_view data) {
-    return reinterpret_cast<const int32_t*>(data.data());
-  };
-  const int64_t outputs = firsts.size() / sizeof(int32_t), taps = weights.size() / firsts.size();
-  image::resample(at<uint8_t>(from), count, length, inner,
-                  {numbers(firsts), numbers(weights), outputs, taps}, at<uint8_t>(to));
-}
-
 // Whether the iterables, one after another, yield exactly these objects.
 bool yield_same(const py::list& iterables, const py::list& objects) {
   auto known = objects.begin();
@@ -108,11 +97,19 @@ double fma_loop(int64_t rounds) { return vae::kernels().at(0).second->fma_loop(r
 
 }  // namespace
 
+namespace image {
+void bind(py::module_& module);
+}
+namespace io {
+void bind(py::module_& module);
+}
+
 PYBIND11_MODULE(_cpu, module) {
+  image::bind(module);
+  io::bind(module);
   module.def("instruction_sets", cpu::instruction_sets);
   module.def("preprocess", preprocess_at, py::call_guard<py::gil_scoped_release>());
   module.def("forked", is_forked);
-  module.def("resample", resample_at, py::call_guard<py::gil_scoped_release>());
   module.def("draw", draw_at);
   module.def("digest", digest, py::call_guard<py::gil_scoped_release>());
   module.def("address_of", address_of);

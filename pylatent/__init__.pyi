@@ -18,6 +18,7 @@ from .datasets.loader.loader import Loader as Loader
 from .errors import PylatentError as PylatentError
 from .extraction import extract as extract
 from .extraction import verify as verify
+from .images.items import decode_images as decode_images
 from .kernels import Preprocess as Preprocess
 from .kernels import cutout_boxes as cutout_boxes
 from .kernels import preprocess as preprocess

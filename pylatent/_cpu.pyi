@@ -1,4 +1,15 @@
 from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+import numpy.typing as npt
+
+_Array: TypeAlias = npt.NDArray[Any]
+_Rule: TypeAlias = tuple[int, int, int, int, int, float, bool, int]
+_Crops: TypeAlias = tuple[_Array | None, _Array | None, int, int, float, float]
+
+MAX_PIXELS: int
+MAX_FILE_BYTES: int
+LIBJPEG_VERSION: str  # empty if it was built without libjpeg-turbo
 
 def instruction_sets() -> list[str]: ...
 def forked() -> bool: ...
@@ -17,9 +28,32 @@ def preprocess(
     threads: int,
     /,
 ) -> None: ...
-def resample(
-    source: int, count: int, length: int, inner: int, firsts: bytes, weights: bytes, to: int, /
+def decode_images(
+    items: Sequence[object],
+    upright: bool,
+    rule: _Rule,
+    crops: _Crops | None,
+    out: _Array,
+    instruction_set: int,
+    threads: int,
+    /,
+) -> tuple[_Array, _Array, _Array]: ...
+def fit_images(
+    images: _Array,
+    rule: _Rule,
+    crops: _Crops | None,
+    out: _Array,
+    instruction_set: int,
+    threads: int,
+    /,
 ) -> None: ...
+def fit_steps(
+    rule: _Rule, rows: int, columns: int, /
+) -> tuple[list[int], tuple[int, int], list[int], int]: ...
+def crop_box(crops: _Crops, rows: int, columns: int, /) -> list[int]: ...
+def resize_sets() -> list[str]: ...
+def read_file(path: bytes, max_bytes: int, /) -> tuple[bytes, tuple[int, int, int, int]]: ...
+def read_ranges(descriptor: int, ranges: Sequence[Sequence[int]], /) -> list[bytes]: ...
 def draw(
     ids: int,
     count: int,

@@ -73,7 +73,7 @@ def _describe_installation() -> None:
     load_torch()
     import torch
 
-    from .. import __version__
+    from .. import __version__, _cpu
     from ..kernels.backends.cuda import gpu_problem
     from ..kernels.diagnosis import backend_problems
 
@@ -86,6 +86,13 @@ def _describe_installation() -> None:
         for number in range(torch.cuda.device_count()):
             gpu = torch.cuda.get_device_properties(number)
             say(f"GPU cuda:{number}: {gpu.name}, {gpu.total_memory / 2**30:.0f} GiB")
+    if _cpu.LIBJPEG_VERSION:
+        say(f"JPEG decoder: libjpeg-turbo {_cpu.LIBJPEG_VERSION}")
+    else:
+        say(
+            "JPEG decoder: Pillow, which is slower, since libjpeg-turbo was not found. "
+            "Install that (libjpeg-dev on Debian), and then pylatent again"
+        )
     say("Backends:")
     for name, problem in backend_problems().items():
         say(f"  {name:<13} {f'no: {problem}' if problem else 'works'}")

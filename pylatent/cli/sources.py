@@ -54,6 +54,9 @@ SOURCE_OPTIONS = {
     "resize": _source(
         "NAME", "The resampling filter: nearest, box, bilinear, hamming, bicubic, lanczos."
     ),
+    "crop_fraction": _source(
+        "X", "Resize to the size over this, and keep the centre, such as 0.875.", kind=float
+    ),
     "channels": _source("N", "The number of channels: 1 for grey, 3 for colour.", kind=int),
     "channel_order": _source("NAME", "The order of the colour channels: rgb, bgr."),
     "download": _source(

@@ -98,6 +98,14 @@ def grouped(keys: Int64s) -> Iterator[tuple[int, Int64s]]:
             yield int(keys[places[0]]), places
 
 
+def occurrences(numbers: Int64s) -> Int64s:
+    """Return, for each number, how many times it has come before."""
+    order = np.argsort(numbers, kind="stable")
+    counts, ascending = np.empty_like(order), numbers[order]
+    counts[order] = np.arange(len(order)) - ascending.searchsorted(ascending)
+    return counts
+
+
 def by_owner(numbers: Int64s, starts: Int64s) -> Iterator[tuple[int, Int64s, Int64s]]:
     """Group rows by the range that holds them: its number, their positions, their offsets."""
     for owner, places in grouped(np.searchsorted(starts, numbers, "right") - 1):

@@ -14,7 +14,9 @@ import xxhash
 from ..common import accounting
 from ..common.accounting import Count, Tally
 from ..common.rows import Arrays, Int64s, Kind, LazyIds, Rows, grouped, row_numbers
+from ..common.threads import parallel_map
 from ..errors import PylatentError
+from ..images.crops import Crops
 from ..images.fit import Fitting, Frames
 from .gather import InputTable, read_frames
 from .input import Column, Input, InputsByPath
@@ -145,7 +147,9 @@ class Dataset:
         return frames.reshape(*numbers.shape, *frames.shape[1:])
 
     def __getitems__(self, rows: Sequence[int]) -> list[Frames]:
-        """Read a batch in one go, for torch's DataLoader."""
+        """Read a batch for torch's DataLoader: in one go, unless its images may differ in size."""
+        if self.is_encoded and self.fitting.height is None and self.memory is None:
+            return parallel_map(self.__getitem__, rows)
         return list(self[rows])
 
     def __repr__(self) -> str:
@@ -198,6 +202,17 @@ class Dataset:
             self, fitting=fitting, memory=self.memory if fitting == self.fitting else None
         )
 
+    def read_cropped(self, numbers: Int64s, crops: Crops) -> Frames:
+        """Read a crop of each row's original image, resized to the shape of the fitted frames."""
+        if not len(numbers):
+            return self[numbers]
+        height, width = (
+            self.fitting.height or self.frame_shape[0],
+            self.fitting.width or self.frame_shape[1],
+        )
+        rule = replace(self.fitting, height=height, width=width, fit="squash", crop_fraction=1.0)
+        return self.table.gather(self._in_table(numbers), rule, True, crops)
+
     def _in_table(self, numbers: Int64s) -> Int64s:
         return numbers if self.selection is None else self.selection[numbers]
 
@@ -226,6 +241,6 @@ class Pairs:
         return self.__getitems__([row])[0]
 
     def __getitems__(self, rows: Sequence[int]) -> list[tuple[Any, int]]:
-        frames = self._data[rows]
+        frames = self._data.__getitems__(rows)
         each = map(self._transform, frames) if self._transform else frames
         return list(zip(each, self._labels[list(rows)].tolist(), strict=True))

@@ -11,12 +11,13 @@ from typing import IO, Self
 import numpy as np
 import numpy.typing as npt
 
+from .. import _cpu
 from ..common.rows import Int64s
 from ..common.threads import usable_threads
 from ..errors import PylatentError
 from ..images.batch import Encoded
 from ..images.codecs.bitmap import BadImage
-from ..images.decode import MAX_FILE_BYTES
+from ..images.files import MAX_FILE_BYTES
 from ..io.compression import is_compressed, open_decompressed
 from .cache import Cache
 from .dataset import Dataset
@@ -28,26 +29,12 @@ from .input import Chunk, Read
 CHUNK_IMAGES = 32
 CHUNK_BYTES = 4 << 20
 
-ReadImage = Callable[[int], bytes | Exception]
 
-
-def read_images(read: ReadImage, rows: Int64s) -> Iterator[tuple[Int64s, list[bytes | Exception]]]:
-    """Yield rows with their encoded images, a chunk at a time."""
-    images: list[bytes | Exception] = []
-    size, threads = 0, usable_threads()
-    for stop, row in enumerate(rows.tolist(), 1):
-        try:
-            images.append(image := read(row))
-            size += len(image) if isinstance(image, bytes) else 0
-        except BadImage as error:
-            images.append(error)
-        if (
-            size > CHUNK_BYTES * threads
-            or len(images) == CHUNK_IMAGES * threads
-            or stop == len(rows)
-        ):
-            yield rows[stop - len(images) : stop], images
-            images, size = [], 0
+def _attempt(read: Callable[[int], bytes], row: int) -> bytes | Exception:
+    try:
+        return read(row)
+    except BadImage as error:
+        return error
 
 
 class EncodedInput(FileInput):
@@ -103,17 +90,38 @@ class EncodedInput(FileInput):
 
         return read
 
+    def are_plain_ranges(self, rows: Int64s) -> bool:
+        """Return whether `image_reader` would do no more than read those rows' extents."""
+        is_own_reader = type(self).image_reader is EncodedInput.image_reader
+        return is_own_reader and bool((self.extents[rows] >= 0).all())
+
     @contextmanager
     def open(self, cache: Cache | None = None) -> Iterator[Read]:
+        def read_chunk(rows: Int64s) -> Sequence[bytes | Exception]:
+            extents = self.extents[rows]
+            if is_file and extents[:, 1].max() <= MAX_FILE_BYTES and self.are_plain_ranges(rows):
+                return _cpu.read_ranges(stream.fileno(), extents.tolist())
+            return [_attempt(read_image, row) for row in rows.tolist()]
+
         def read(rows: Int64s, to_end: bool) -> Iterator[Chunk]:
             with self.file.wrap_errors():
-                for chunk_rows, images in read_images(read_image, rows):
-                    encoded = Encoded(images, self.options.pixel_range, self.turns_upright)
-                    yield Chunk(chunk_rows, encoded)
+                for some in self._in_chunks(rows):
+                    encoded = Encoded(
+                        read_chunk(some), self.options.pixel_range, self.turns_upright
+                    )
+                    yield Chunk(some, encoded)
 
         with self._open_stream(cache) as stream:
-            read_image = self.image_reader(stream)
+            read_image, is_file = self.image_reader(stream), isinstance(stream, io.BufferedReader)
             yield read
+
+    def _in_chunks(self, rows: Int64s) -> Iterator[Int64s]:
+        threads = usable_threads()
+        while len(rows):
+            sizes = self.extents[rows[: CHUNK_IMAGES * threads], 1].cumsum()
+            count = min(int(sizes.searchsorted(CHUNK_BYTES * threads)) + 1, len(sizes))
+            yield rows[:count]
+            rows = rows[count:]
 
     def _open_stream(self, cache: Cache | None) -> IO[bytes]:
         """Open the file. A compressed one is cached inflated, but not decoded."""

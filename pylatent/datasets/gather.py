@@ -8,10 +8,11 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from ..common.rows import Arrays, Int64s, Kind, by_owner, row_id
+from ..common.rows import Arrays, Int64s, Kind, by_owner, grouped, occurrences, row_id
 from ..common.threads import parallel_map, usable_threads
 from ..errors import Ambiguous, PylatentError
 from ..images.batch import Encoded, decode_batch, interleaved, other_shape
+from ..images.crops import Crops
 from ..images.fit import Fitting, Frames
 from ..images.pixels import mask_error
 from .cache import Cache
@@ -29,25 +30,26 @@ class Fitted(NamedTuple):
     versions: Int64s = np.empty((0, 4), np.int64)  # of each of the chunk's rows, for Kind.FILES
 
 
-def decode_chunk(source: Input, chunk: Chunk, fitting: Fitting) -> Fitted:
+def decode_chunk(
+    source: Input, chunk: Chunk, fitting: Fitting, crops: Crops | None = None
+) -> Fitted:
     """Decode and fit a chunk. Each bad image gets an error that names it; a bad array raises."""
     if isinstance(chunk.images, Encoded):
-        frames, errors, animated, versions = decode_batch(chunk.images, fitting)
+        frames, errors, animated, versions = decode_batch(chunk.images, fitting, crops)
         rows = chunk.rows.tolist()
-        named = {
-            rows[at]: error
-            if isinstance(error, PylatentError)
-            else row_error(source, rows[at], str(error))
-            for at, error in errors.items()
-        }
+        named = {rows[at]: _named(source, rows[at], error) for at, error in errors.items()}
         return Fitted(frames, named, [rows[at] for at in animated], versions)
     try:
-        return Fitted(fitting.apply(chunk.images, chunk.max_value), {}, [])
+        return Fitted(fitting.apply(chunk.images, chunk.max_value, crops), {}, [])
     except ValueError as error:
         remedy = "Save the frames that way" if source.layout else "Check `layout` and `fit`"
         shape = chunk.images.shape
         problem = str(error).replace(str(shape), str((source.rows, *shape[1:])))  # not the chunk's
         raise source.file.error(f"{problem}. {remedy}, or use another model.") from None
+
+
+def _named(source: Input, row: int, error: Exception) -> PylatentError:
+    return error if isinstance(error, PylatentError) else row_error(source, row, str(error))
 
 
 def row_error(source: Input, row: int, problem: str) -> PylatentError:
@@ -58,12 +60,18 @@ def row_error(source: Input, row: int, problem: str) -> PylatentError:
 
 
 def read_frames(
-    source: Input, rows: Int64s, fitting: Fitting, to_end: bool = False, cache: Cache | None = None
+    source: Input,
+    rows: Int64s,
+    fitting: Fitting,
+    to_end: bool = False,
+    cache: Cache | None = None,
+    crops: Crops | None = None,
 ) -> Generator[Frames, None, None]:
     """Yield increasing rows of an input as fitted frames. A bad image raises."""
     with source.open(cache) as read:
         for chunk in read(rows, to_end):
-            frames, errors, *_ = decode_chunk(source, chunk, fitting)
+            own = crops and crops.take(rows.searchsorted(chunk.rows))
+            frames, errors, *_ = decode_chunk(source, chunk, fitting, own)
             if errors:
                 raise errors[min(errors)]
             yield frames
@@ -110,8 +118,41 @@ class InputTable:
             self._columns = {name: np.concatenate([part[name] for part in parts]) for name in names}
         return self._columns
 
-    def gather(self, numbers: Int64s, fitting: Fitting, keep: bool) -> Frames:
+    def gather(
+        self, numbers: Int64s, fitting: Fitting, keep: bool, crops: Crops | None = None
+    ) -> Frames:
         """Return at least one row. With `keep`, what had to be unpacked is cached."""
+        if self._has_only_files:
+            return self._gather_files(numbers, fitting, crops)
+        if not crops or not (repeats := occurrences(numbers)).any():
+            return self._gather_by_input(numbers, fitting, keep, crops)
+        # Each copy of a row has its own crop.
+        rounds = [at for _, at in grouped(repeats)]
+        parts = [self._gather_by_input(numbers[at], fitting, keep, crops.take(at)) for at in rounds]
+        return np.concatenate(parts)[np.argsort(np.concatenate(rounds))]
+
+    @cached_property
+    def _has_only_files(self) -> bool:
+        return all(source.kind == Kind.FILES for source in self.inputs)
+
+    def _gather_files(self, numbers: Int64s, fitting: Fitting, crops: Crops | None) -> Frames:
+        """Decode image files straight into the batch, in one call whichever groups they are in."""
+        owners = self.starts.searchsorted(numbers, "right") - 1
+        sources = [self.inputs[owner] for owner in owners.tolist()]
+        rows = (numbers - self.starts[owners]).tolist()
+        paths = [source.file_at(row) or "" for source, row in zip(sources, rows, strict=True)]
+        with sources[0].open() as read:
+            (first,) = read(np.array(rows[:1]), False)
+        assert isinstance(first.images, Encoded)
+        frames, errors, *_ = decode_batch(first.images._replace(data=paths), fitting, crops)
+        if errors:
+            at = min(errors, key=numbers.__getitem__)
+            raise _named(sources[at], rows[at], errors[at])
+        return frames
+
+    def _gather_by_input(
+        self, numbers: Int64s, fitting: Fitting, keep: bool, crops: Crops | None
+    ) -> Frames:
         distinct, firsts, copies = np.unique(numbers, return_index=True, return_inverse=True)
         made: list[Frames] = []  # by whichever thread first learns the frames' shape
         making = threading.Lock()
@@ -121,9 +162,8 @@ class InputTable:
             # Reading all of an input wastes nothing, so it need not be kept.
             is_cached = keep and (len(rows) < source.rows or source in self.cache)
             done = 0
-            for frames in read_frames(
-                source, rows, fitting, True, self.cache if is_cached else None
-            ):
+            cache, own = self.cache if is_cached else None, crops and crops.take(firsts[positions])
+            for frames in read_frames(source, rows, fitting, True, cache, own):
                 with making:
                     if not made:
                         made.append(np.empty((len(numbers), *frames.shape[1:]), frames.dtype))
@@ -133,15 +173,8 @@ class InputTable:
                 made[0][firsts[positions[done : done + len(frames)]]] = interleaved(frames)
                 done += len(frames)
 
-        groups, threads = self.by_input(distinct), usable_threads()
-        if are_files := groups[0][0].kind == Kind.FILES:  # which any thread can read, in any part
-            step = -(-len(distinct) // (4 * threads))
-            groups = [
-                (source, positions[part], rows[part])
-                for source, positions, rows in groups
-                for part in _slices(len(rows), step if source.kind == Kind.FILES else len(rows))
-            ]
-        if are_files or len(groups) >= threads:
+        groups = self.by_input(distinct)
+        if len(groups) >= usable_threads():
             parallel_map(fill, groups)
         else:  # each spreads its own work over the cores
             for group in groups:
@@ -150,7 +183,3 @@ class InputTable:
             repeats = np.flatnonzero(firsts[copies] != np.arange(len(numbers)))
             made[0][repeats] = made[0][firsts[copies[repeats]]]
         return made[0]
-
-
-def _slices(length: int, step: int) -> list[slice]:
-    return [slice(start, start + step) for start in range(0, length, step)]

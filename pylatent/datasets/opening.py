@@ -44,6 +44,7 @@ def open_dataset(
     size: int | str | Sequence[int] | None = None,
     fit: str | None = None,
     resize: str | None = None,
+    crop_fraction: float | None = None,
     channels: int | None = None,
     channel_order: str | None = None,
     download: str | bool | None = None,
@@ -58,6 +59,7 @@ def open_dataset(
     background: the colour under transparent pixels, white by default; "none" drops alpha.
     labels: for an array in memory.
     size, fit, resize, channels, channel_order: how frames are fitted. They override a model's rule.
+    crop_fraction: resize to `size` over this, and keep the centre: 0.875 is ImageNet's 224 of 256.
     download: "mnist", "cifar10", "cifar100" or "svhn", to fetch what the folder lacks.
     """
     options = Options(
@@ -70,7 +72,11 @@ def open_dataset(
         folders=None if folders is None else _parse_folders(folders),
     )
     asked: dict[str, Any] = {"size": size, "channels": channels, "fit": fit, "resize": resize}
-    asked |= {"channel_order": channel_order, "background": background}
+    asked |= {
+        "channel_order": channel_order,
+        "background": background,
+        "crop_fraction": crop_fraction,
+    }
     asked = {name: value for name, value in asked.items() if value is not None}
     fitting = Fitting().overridden(**asked)
     if download_from and not download:

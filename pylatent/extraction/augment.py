@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from ..errors import PylatentError
 from ..images.fit import Frames
-from ..kernels import id_numbers
+from ..kernels import id_numbers, preprocess
 from ..kernels.draws import Augmentation, draw
 from ..models import InputSpec
 
@@ -30,15 +31,21 @@ class Views:
         views = np.empty((count, len(self.names), height, width, channels), frames.dtype)
         numbers, square = id_numbers(ids), Augmentation(self.cutout, 1.0, False, 0)
         for number, name in enumerate(self.names):
-            view = views[:, number]
-            view[:] = frames[:, :, ::-1] if "mirror" in name else frames
-            if name in ("plain", "mirror"):
+            if name == "plain":
+                views[:, number] = frames
                 continue
-            boxes, _, flips = draw(numbers, height, width, number, self.seed, square)
-            if name == "random":
-                view[flips.numpy()] = frames[flips.numpy(), :, ::-1]
-            for image, (top, left, bottom, right) in zip(view, boxes.tolist(), strict=True):
-                image[top:bottom, left:right] = 0
+            boxes, _, coin = draw(numbers, height, width, number, self.seed, square)
+            flips = coin if name == "random" else torch.full_like(coin, "mirror" in name)
+            # With a mean of 0 and a maximum of 1, the kernel's floats are the pixels themselves.
+            view = preprocess(
+                frames,
+                mean=(0.0,) * channels,
+                max_value=1,
+                boxes=None if name == "mirror" else boxes,
+                flips=flips,
+                memory_format=torch.channels_last,
+            )
+            views[:, number] = view.permute(0, 2, 3, 1).numpy()
         return views.reshape(-1, height, width, channels)
 
 

@@ -73,7 +73,7 @@ def store_units(
         chunks = chain.from_iterable(clock.timed_items("read", chunks) for chunks in started)
 
         decode = clock.timed("decode", partial(_decode, job), threads)
-        decoded = stages.ordered_map(decode, chunks, threads, depth=2 * threads)
+        decoded = stages.ordered_map(decode, chunks, threads, 2 * threads, use_one_core)
 
         # Made only now, so that the first frames are read meanwhile.
         encoder = encoders.enter_context(ENCODERS[kind](job, device, max_batch))

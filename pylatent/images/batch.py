@@ -1,19 +1,26 @@
 """Decoding and fitting a batch of images in one call."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from ..common.rows import Int64s
-from ..common.threads import parallel_map
+from .. import _cpu
+from ..common.rows import Array, Int64s
+from ..common.threads import parallel_map, usable_threads
 from ..errors import PylatentError
+from . import resize
+from .codecs import jpeg
 from .codecs.bitmap import BadImage
-from .decode import decode
+from .crops import Crops
+from .decode import damaged, decode, fit_pixels, rescales
 from .files import read_file
 from .fit import Fitting, Frames
 from .pixels import Range
+
+# As Status in csrc/image/status.h, where 0 is an image that is done.
+_FOR_PILLOW = 1
+_DAMAGE = {2: jpeg.TRUNCATED, 3: "its pixel data is corrupt"}
 
 
 class Encoded(NamedTuple):
@@ -33,36 +40,82 @@ class Decoded(NamedTuple):
     versions: Int64s  # (N, 4): the `Version` of each image that was given by its path
 
 
-def decode_batch(images: Encoded, fitting: Fitting) -> Decoded:
-    """Decode and fit images on all cores. One that is damaged fails alone."""
+def decode_batch(images: Encoded, fitting: Fitting, crops: Crops | None = None) -> Decoded:
+    """Read, decode and fit images on all cores. One that is damaged fails alone.
+
+    One native call does the plain JPEGs. Pillow then does the rest, to the same bytes.
+    """
+    frames, statuses, versions = _decode_natively(images, fitting, crops)
+    errors: dict[int, Exception] = {}
     animated: list[int] = []
-    versions = np.zeros((len(images.data), 4), np.int64)
+    if not statuses.any():
+        return Decoded(frames, errors, animated, versions)
 
     def decode_at(position: int) -> Frames | Exception:
-        if isinstance(data := images.data[position], Exception):
+        data, crop = images.data[position], crops and crops.take([position])
+        if isinstance(data, Exception):
             return data
+        if problem := _DAMAGE.get(statuses[position]):
+            return damaged(problem)
         try:
             if isinstance(data, str):
                 data, versions[position] = read_file(data)
-            note = partial(animated.append, position)
-            return decode(data, fitting, images.pixel_range, images.upright, note)
+            frame, has_more_frames = _decode_one(data, images, fitting, crop)
         except PylatentError as error:
             return error
         except BadImage as error:
             return BadImage(str(error))  # without its traceback, which holds the pixels
+        animated.extend([position] * has_more_frames)
+        return frame
 
-    frames: list[Frames] = []
-    errors: dict[int, Exception] = {}
-    for position, result in enumerate(parallel_map(decode_at, range(len(images.data)))):
+    rest = np.flatnonzero(statuses).tolist()
+    has_shape = len(rest) < len(statuses)
+    for position, result in zip(rest, parallel_map(decode_at, rest), strict=True):
         if isinstance(result, Exception):
             errors[position] = result
-        elif frames and result.shape != frames[0].shape:
-            errors[position] = BadImage(other_shape(result.shape, frames[0].shape))
+            continue
+        if not has_shape:
+            frames, has_shape = np.empty((len(statuses), *result.shape), result.dtype), True
+        if result.shape == frames.shape[1:]:
+            frames[position] = result
         else:
-            frames.append(result)
-    shape = frames[0].shape if frames else fitting.shape_of((1, 1, 3))
-    batch = np.array(frames, fitting.dtype_of(np.uint8, False, 255)).reshape(-1, *shape)
-    return Decoded(batch, errors, sorted(animated), versions)
+            errors[position] = BadImage(other_shape(result.shape, frames.shape[1:]))
+    frames = np.delete(frames, list(errors), 0) if errors else frames
+    return Decoded(frames, errors, sorted(animated), versions)
+
+
+def _decode_natively(
+    images: Encoded, fitting: Fitting, crops: Crops | None
+) -> tuple[Frames, Array, Int64s]:
+    """Return a batch with the plain JPEGs in it, and each image's status and version."""
+    count, (height, width, channels) = len(images.data), fitting.shape_of((0, 0, 3))
+
+    def call(count: int, crops: Crops | None, out: Frames) -> tuple[Array, Int64s, Int64s]:
+        options = fitting.native, crops, out, resize.instruction_set, usable_threads()
+        return _cpu.decode_images(images.data[:count], images.upright, *options)
+
+    is_native = count and fitting.fit != "tf1" and not rescales(images.pixel_range)
+    if is_native and not (height and width):  # then the first image's header gives the size
+        _, shapes, _ = call(1, crops and crops.take([0]), np.empty((1, 0, 0, channels), np.uint8))
+        height, width = shapes[0].tolist()
+    frames = np.empty((count, height, width, channels), fitting.dtype_of(np.uint8, False, 255))
+    if not (is_native and height):
+        return frames, np.full(count, _FOR_PILLOW), np.zeros((count, 4), np.int64)
+    statuses, _, versions = call(count, crops, frames)
+    return frames, statuses, versions
+
+
+def _decode_one(
+    data: bytes, images: Encoded, fitting: Fitting, crop: Crops | None
+) -> tuple[Frames, bool]:
+    """Return an image's frame, and whether the file has more."""
+    if fitting.fit != "tf1":
+        return decode(data, fitting, images.pixel_range, images.upright, crop)
+    # That fit gives floats, so only the decoding can be native.
+    whole = decode_batch(images._replace(data=[data]), Fitting(background=fitting.background))
+    if whole.errors:
+        raise whole.errors[0]
+    return fit_pixels(whole.frames[0], fitting, crop), bool(whole.animated)
 
 
 def other_shape(shape: Sequence[int], others: Sequence[int]) -> str:

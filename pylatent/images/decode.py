@@ -1,6 +1,7 @@
-"""Decoding an image file of any format to uint8 pixels: opaque, upright and resized."""
+"""Decoding one image of any format with Pillow, to uint8 pixels: opaque, upright and resized."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -8,12 +9,11 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from ..common.rows import Array
 from ..errors import Ambiguous, cause
 from .codecs import heic, jpeg, pillow, png, tiff
-from .codecs.bitmap import BadImage, Bitmap
+from .codecs.bitmap import BadImage, Bitmap, check_size
+from .crops import Crops
 from .fit import MAX_PIXELS, Fitting, Frames
 from .pixels import BYTES, Pixels, Range
 from .signatures import codec_of
-
-MAX_FILE_BYTES = 1 << 30
 
 _READERS = {"jpeg": jpeg.read, "png": png.read, "tiff": tiff.read, "heic": heic.read}
 _UINT16: Range = (0.0, 65535.0)
@@ -34,38 +34,79 @@ def decode(
     fitting: Fitting,
     pixel_range: Range | None,
     upright: bool = True,
-    on_more_frames: Callable[[], None] | None = None,
-) -> Frames:
-    """Decode the first frame to (H, W, C): RGB, unless `fitting` asks for grey.
+    crop: Crops | None = None,
+) -> tuple[Frames, bool]:
+    """Decode the first frame with Pillow, and fit it to (H, W, C): RGB, unless grey is asked for.
 
-    `on_more_frames` is called if the file has further frames or full pages, which are not read.
-    Raise BadImage if the file cannot be used.
+    Also return whether the file has further frames or full pages. Raise BadImage if it is unusable.
     """
-    try:
+    if not data:
+        raise BadImage("is empty. Convert it, or move it out of the source.")
+    with _as_bad_image():
         bitmap = _read(data)
-        image = _to_uint8(bitmap, pixel_range)
-        if bitmap.alpha and fitting.background != "none":
-            image = _composite(image, bitmap.alpha, fitting.background)
-        if upright and bitmap.orientation in _TRANSPOSES:
-            image = image.transpose(_TRANSPOSES[bitmap.orientation])
+        pixels = _upright_pixels(bitmap, fitting.background, pixel_range, upright)
+    frame = fit_pixels(pixels, fitting, crop)
+    frame = frame.repeat(3, 2) if frame.shape[2] == 1 and fitting.channels is None else frame
+    return frame, bitmap.has_more_frames()
+
+
+def fit_opened(image: Image.Image, fitting: Fitting, crop: Crops | None) -> Frames:
+    """Fit a user's Pillow image as its file would be."""
+    with _as_bad_image():
+        check_size(*image.size)
+        image.load()
+        pixels = _upright_pixels(pillow.as_bitmap(image), fitting.background, None, True)
+    return fit_pixels(pixels, fitting, crop)
+
+
+def fit_pixels(
+    pixels: Frames, fitting: Fitting, crop: Crops | None, max_value: float = 255.0
+) -> Frames:
+    """Fit one (H, W, C) image, or raise BadImage."""
+    try:
+        return np.asarray(
+            fitting.apply(crop.cut(pixels[None], 0) if crop else pixels[None], max_value)[0]
+        )
+    except ValueError as error:
+        raise BadImage(f"{error}. Use another {'crop or ' * bool(crop)}`fit` or model.") from None
+
+
+def rescales(pixel_range: Range | None) -> bool:
+    """Return whether this range changes the values of an image of 8 bits."""
+    return pixel_range is not None and pixel_range != BYTES and pixel_range[1] <= 255
+
+
+def damaged(problem: str) -> BadImage:
+    """Return the error for a file that has this problem."""
+    return BadImage(
+        f"is damaged or unreadable ({problem}). Restore it, or move it out of the source."
+    )
+
+
+@contextmanager
+def _as_bad_image() -> Iterator[None]:
+    try:
+        yield
     except (Ambiguous, BadImage) as error:
         raise BadImage(str(error)) from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise BadImage(f"is over the limit of {MAX_PIXELS:,} pixels. Save it smaller.") from None
     except UnidentifiedImageError:
-        problem = "is not an image that Pillow reads" if data else "is empty"
+        problem = "is not an image that Pillow reads"
         raise BadImage(f"{problem}. Convert it, or move it out of the source.") from None
     except Exception as error:  # each of Pillow's decoders raises its own
-        raise BadImage(
-            f"is damaged or unreadable ({cause(error)}). Restore it, or move it out of the source."
-        ) from error
-    try:
-        frame = fitting.apply_to_image(image)
-    except ValueError as error:
-        raise BadImage(f"{error}. Use another `fit` or model.") from None
-    if on_more_frames and bitmap.has_more_frames():
-        on_more_frames()
-    return frame.repeat(3, 2) if frame.shape[2] == 1 and fitting.channels is None else frame
+        raise damaged(cause(error)) from error
+
+
+def _upright_pixels(
+    bitmap: Bitmap, background: str, pixel_range: Range | None, upright: bool
+) -> Frames:
+    image = _to_uint8(bitmap, pixel_range)
+    if bitmap.alpha and background != "none":
+        image = _composite(image, bitmap.alpha, background)
+    if upright and bitmap.orientation in _TRANSPOSES:
+        image = image.transpose(_TRANSPOSES[bitmap.orientation])
+    return np.frombuffer(image.tobytes(), np.uint8).reshape(image.height, image.width, -1)
 
 
 def looks_like_mask(data: bytes) -> bool | None:
@@ -105,7 +146,7 @@ def _to_uint8(bitmap: Bitmap, pixel_range: Range | None) -> Image.Image:
                 "has 16 bits a channel, of which only the top 8 can be read. Use "
                 "`pixel_range='0,65535'` if 65535 is white, or else save it with 8 bits."
             )
-    elif pixel_range and pixel_range != BYTES and pixel_range[1] <= 255 and bitmap.bits != 1:
+    elif rescales(pixel_range) and bitmap.bits != 1:
         image = _scale(np.asarray(image), pixel_range)
     if bitmap.alpha and bitmap.is_premultiplied:
         bands = (*image.convert("RGB").split(), bitmap.alpha)

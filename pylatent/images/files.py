@@ -1,14 +1,13 @@
 """Reading an image file, with the version of it that was read."""
 
+import errno
 import os
-import stat
 from pathlib import Path
 
-import xxhash
+from .. import _cpu
+from ..io.files import File
 
-from ..errors import PylatentError
-from ..io.files import File, Stamp
-from .decode import MAX_FILE_BYTES
+MAX_FILE_BYTES = _cpu.MAX_FILE_BYTES
 
 Version = tuple[int, int, int, int]  # a `Stamp`, and then the content hash
 
@@ -16,21 +15,13 @@ Version = tuple[int, int, int, int]  # a `Stamp`, and then the content hash
 def read_file(path: str) -> tuple[bytes, Version]:
     """Return a file's bytes and version. Raise PylatentError if it cannot be read."""
     try:
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        try:
-            status = os.fstat(descriptor)
-            if not stat.S_ISREG(status.st_mode):
-                File(Path(path)).check_regular()
-            if status.st_size > MAX_FILE_BYTES:
-                raise File(Path(path)).error("is over the limit of 1 GiB. Save it smaller.")
-            data = os.read(descriptor, status.st_size)
-            after = os.fstat(descriptor)
-        finally:
-            os.close(descriptor)
-    except PylatentError:
-        raise
-    except (OSError, ValueError) as error:  # the second from a listed name with a NUL in it
-        raise File(Path(path)).unreadable(error) from error
-    if (after.st_size, after.st_mtime_ns) != (status.st_size, status.st_mtime_ns):
-        raise File(Path(path)).changed("during the run. Run the command again.")
-    return data, (*Stamp.of([status]), int.from_bytes(xxhash.xxh3_64_digest(data), signed=True))
+        return _cpu.read_file(os.fsencode(path), MAX_FILE_BYTES)
+    except (OSError, ValueError) as error:  # the second from a name that no file can have
+        file, code = File(Path(path)), getattr(error, "errno", None)
+        if code == errno.ENXIO:
+            file.check_regular()
+        if code == errno.EFBIG:
+            raise file.error("is over the limit of 1 GiB. Save it smaller.") from None
+        if code == errno.ESTALE:
+            raise file.changed("during the run. Run the command again.") from error
+        raise file.unreadable(error) from error

@@ -5,27 +5,31 @@ import operator
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
-from PIL import Image, ImageColor
+from PIL import ImageColor
 
-from ..common.threads import parallel_map
+from .. import _cpu
+from ..common.threads import parallel_map, usable_threads
 from ..errors import PylatentError
-from .resize import resize_as_pillow, resize_as_tf1, resize_image, to_grey
+from . import resize
+from .crops import Crops
 
 # (N, H, W, C), uint8 or float32, from 0 to their source's `max_value`.
 Frames = npt.NDArray[Any]
 Size = int | Sequence[int] | str  # as text, "256", "192x256" or "192,256"
 
+Rule = tuple[int, int, int, int, int, float, bool, int]  # as in csrc/image/rule.h
+
 FITS = ("squash", "crop", "resize-crop", "top-left", "tf1")
 FILTERS = ("nearest", "box", "bilinear", "hamming", "bicubic", "lanczos")
 CHANNEL_ORDERS = ("rgb", "bgr")
 MAX_SIDE = 16384
-MAX_PIXELS = 1 << 27  # of an image before or during fitting
-_GROUP_BYTES = 256 << 10  # images are fitted in groups that stay in a core's cache
+MAX_PIXELS = _cpu.MAX_PIXELS  # of an image before or during fitting
+_GROUP_BYTES = 256 << 10  # floats are fitted in groups that stay in a core's cache
 
 
 class _Box(NamedTuple):
@@ -39,11 +43,12 @@ class _Box(NamedTuple):
 
 
 class _Steps(NamedTuple):
-    """Every fit is a crop, a resize and a crop."""
+    """Every fit is a crop, a resize and a crop. csrc/image/rule.cpp works them out."""
 
     before: _Box
     size: tuple[int, int]
     after: _Box
+    problem: str  # "small" or "narrow" if the image is too much so, or else empty
 
 
 @dataclass(frozen=True)
@@ -75,6 +80,13 @@ class Fitting:
             raise PylatentError(f"`crop_fraction` is {self.crop_fraction}. Use a positive number.")
         object.__setattr__(self, "background", _background_name(self.background))
 
+    @cached_property
+    def native(self) -> Rule:
+        """The rule as the native code takes it."""
+        shape = self.height or 0, self.width or 0, self.channels or 0
+        names = FITS.index(self.fit), FILTERS.index(self.resize)
+        return *shape, *names, self.crop_fraction, self.channel_order == "bgr", resize.PASS_ORDER
+
     def overridden(self, **options: Any) -> "Fitting":
         """Return this rule with the user's options in place of its own. None changes nothing.
 
@@ -85,7 +97,16 @@ class Fitting:
             options["height"], options["width"] = parse_size(options.pop("size"))
         if options.get("fit", self.fit) != self.fit:
             options.setdefault("crop_fraction", 1.0)  # it belongs to the fit that is replaced
-        return replace(self, **options)
+        rule = replace(self, **options)
+        if options.get("crop_fraction", 1) != 1 and rule.fit in ("crop", "top-left"):
+            raise PylatentError(
+                f"`crop_fraction`: does nothing with `fit={rule.fit!r}`. Use `fit='resize-crop'`."
+            )
+        if options.get("crop_fraction", 1) > 1:
+            raise PylatentError(
+                f"`crop_fraction` is {rule.crop_fraction}. Use at most 1, as in 0.875."
+            )
+        return rule
 
     def check(self, shape: Sequence[int]) -> None:
         """Raise ValueError unless images of this (..., H, W, C) shape can be fitted."""
@@ -96,12 +117,11 @@ class Fitting:
                 f"the images have shape {tuple(shape)}, but the model takes (N, H, W, C) with "
                 f"C = {wanted}{', channels last' if rows in (1, 3, wanted) else ''}"
             )
-        before, size, after = self._steps(rows, columns)
-        too_small = before.height > rows or before.width > columns or min(after) < 0
-        if too_small or math.prod(size) > max(MAX_PIXELS, rows * columns):
+        _, _, after, problem = self._steps(rows, columns)
+        if problem:
             raise ValueError(
-                f"an image of {rows}x{columns} is too {'small' if too_small else 'narrow'} to be "
-                f"fitted to {after.height}x{after.width} by {self.fit}"
+                f"an image of {rows}x{columns} is too {problem} to be fitted to "
+                f"{after.height}x{after.width} by {self.fit}"
             )
 
     def shape_of(self, shape: Sequence[int]) -> tuple[int, int, int]:
@@ -112,7 +132,7 @@ class Fitting:
         """Return whether `apply` changes images of this shape at all."""
         full = _Box(0, 0, *shape[-3:-1])
         return (
-            self._steps(*shape[-3:-1]) != (full, full[2:], full)
+            self._steps(*shape[-3:-1]) != (full, full[2:], full, "")
             or self.channels not in (None, shape[-1])
             or self.channel_order != "rgb"
             or self.fit == "tf1"
@@ -128,80 +148,59 @@ class Fitting:
         steps = self._steps(*shape[-3:-1])
         return steps.size != steps.before[2:]
 
-    def apply(self, images: Frames, max_value: float | None = None) -> Frames:
-        """Fit (N, H, W, C) images; may return a view. `max_value` is 255 or 1 by default."""
-        if self.channel_order == "bgr":
-            images = images[..., ::-1]
+    def apply(
+        self, images: Frames, max_value: float | None = None, crops: Crops | None = None
+    ) -> Frames:
+        """Fit (N, H, W, C) images; may return a view. `max_value` is 255 or 1 by default.
+
+        Random `crops` need a rule that has a size and that squashes.
+        """
         white = max_value or (255.0 if images.dtype == np.uint8 else 1.0)
         shape = self.shape_of(images.shape)
         if not len(images):
             return np.empty((0, *shape), self.dtype_of(images.dtype, False, white))
         self.check(images.shape)
-        before, size, after = self._steps(*images.shape[1:3])
-        resized = size != before[2:]
+        before, size, after, _ = self._steps(*images.shape[1:3])
+        resized = size != before[2:] or crops is not None
         dtype = self.dtype_of(images.dtype, resized, white)
-        images = before.crop(images)
+        ordered = images[..., ::-1] if self.channel_order == "bgr" else images
         if not resized and images.shape[3] == shape[2]:
-            return after.crop(images).astype(dtype, copy=False)
+            return after.crop(before.crop(ordered)).astype(dtype, copy=False)
         fitted = np.empty((len(images), *shape), dtype)
-        step = max(1, _GROUP_BYTES // max(images[0].nbytes, fitted[0].nbytes))
+        if dtype == np.uint8:
+            options = crops, fitted, resize.instruction_set, usable_threads()
+            _cpu.fit_images(images, self.native, *options)
+            return fitted
+        step = 1 if crops else max(1, _GROUP_BYTES // max(images[0].nbytes, fitted[0].nbytes))
 
         def fit_group(start: int) -> None:
-            group = images[start : start + step]
-            if self.fit != "tf1" or group.dtype != np.uint8:
-                group = group.astype(dtype, copy=False)
-            if shape[2] < group.shape[3]:
-                group = to_grey(group)
-            if self.fit == "tf1":
-                group = resize_as_tf1(group, *size)
-            else:
-                group = resize_as_pillow(group, *size, self.resize)
-                if dtype != np.uint8 and self.resize in ("bicubic", "lanczos"):  # they overshoot
-                    group = group.clip(0, white)
-            fitted[start : start + step] = after.crop(group)
+            group = crops.cut(ordered, start) if crops else ordered[start : start + step]
+            fitted[start : start + step] = self._to_floats(group, white)
 
         parallel_map(fit_group, range(0, len(images), step))
         return fitted
 
-    def apply_to_image(self, image: Image.Image) -> Frames:
-        """Fit one Pillow image of mode L or RGB as `apply` would, but faster."""
-        if self.fit == "tf1" or self.channel_order != "rgb":
-            pixels = np.asarray(image).reshape(1, image.height, image.width, -1)
-            return np.asarray(self.apply(pixels)[0])
-        before, size, after = _checked_steps(self, (image.height, image.width, len(image.mode)))
-        if self.channels == 1 and image.mode != "L":
-            image = image.convert("L")
-        if before[2:] != image.size[::-1]:
-            top, left, height, width = before
-            image = image.crop((left, top, left + width, top + height))
-        pixels = after.crop(resize_image(image, *size, self.resize))[0]
-        return np.asarray(pixels.repeat(3, 2) if pixels.shape[2] < (self.channels or 0) else pixels)
+    def _to_floats(self, images: Frames, white: float) -> Frames:
+        before, size, after, _ = self._steps(*images.shape[1:3])
+        images = before.crop(images)
+        if self.fit != "tf1" or images.dtype != np.uint8:
+            images = images.astype(np.float32, copy=False)
+        if self.channels == 1 < images.shape[3]:
+            images = resize.to_grey(images)
+        if self.fit == "tf1":
+            return after.crop(resize.resize_as_tf1(images, *size))
+        images = after.crop(resize.resize_floats(images, *size, self.resize))
+        overshoots = self.resize in ("bicubic", "lanczos")
+        return images.clip(0, white) if overshoots else images
 
     def _steps(self, rows: int, columns: int) -> _Steps:
-        height, width = target = self.height or rows, self.width or columns
-        full, corner = _Box(0, 0, rows, columns), _Box(0, 0, height, width)
-        if self.height is None and self.width is None:
-            return _Steps(full, target, full)
-        if self.fit == "top-left":
-            return _Steps(corner, target, corner)
-        if self.fit == "crop":
-            scale = min(rows / height, columns / width)
-            inner = max(1, round(height * scale)), max(1, round(width * scale))
-            return _Steps(_centred(inner, (rows, columns)), target, corner)
-        tall, wide = size = int(height / self.crop_fraction), int(width / self.crop_fraction)
-        if self.fit == "tf1":
-            sides = np.array([rows, columns], np.float32)
-            sides = np.ceil(sides * (np.array(size, np.float32) / sides).max())
-            tall, wide = max(tall, int(sides[0])), max(wide, int(sides[1]))
-            centre = _Box((tall - height) // 2, (wide - width) // 2, *target)
-            return _Steps(full, (tall, wide), centre)
-        if self.fit == "resize-crop" and tall == wide:  # torchvision truncates the long side
-            short = min(rows, columns)
-            size = int(tall * rows / short), int(wide * columns / short)
-        elif self.fit == "resize-crop":  # and timm, for other targets, rounds it
-            ratio = min(rows / tall, columns / wide)
-            size = round(rows / ratio), round(columns / ratio)
-        return _Steps(full, size, _centred(target, size))
+        return _steps_for(self.native, rows, columns)
+
+
+@lru_cache(1024)
+def _steps_for(rule: Rule, rows: int, columns: int) -> _Steps:
+    before, size, after, problem = _cpu.fit_steps(rule, rows, columns)
+    return _Steps(_Box(*before), size, _Box(*after), ("", "small", "narrow")[problem])
 
 
 def parse_size(size: Size) -> tuple[int, int]:
@@ -239,14 +238,3 @@ def _background_name(colour: Any) -> str:
         )
     code = "#" + bytes(map(int, levels[:3])).hex()
     return {"#ffffff": "white", "#000000": "black"}.get(code, code)
-
-
-@lru_cache(1024)
-def _checked_steps(fitting: Fitting, shape: tuple[int, int, int]) -> _Steps:
-    fitting.check(shape)
-    return fitting._steps(*shape[:2])
-
-
-def _centred(inner: tuple[int, int], outer: tuple[int, int]) -> _Box:
-    """Centre a box as torchvision's CenterCrop does, rounding a half to the even side."""
-    return _Box(round((outer[0] - inner[0]) / 2), round((outer[1] - inner[1]) / 2), *inner)

@@ -22,7 +22,7 @@ SUFFIXES = TAR_SUFFIXES + ZIP_SUFFIXES
 MAX_DEPTH = 3
 
 _SUFFIX = re.compile(f"({'|'.join(map(re.escape, SUFFIXES))})$", re.IGNORECASE)
-_IN_TAR = -1
+IN_TAR = -1
 _ENCRYPTED, _UTF8 = 0x1, 0x800  # a zip member's flags
 # A tar ends in two blocks of zeros, and is padded to whole records. These are their usual sizes.
 _RECORD_BYTES = (tarfile.RECORDSIZE, 126 * tarfile.BLOCKSIZE, *(1 << n for n in range(15, 21)))
@@ -54,7 +54,7 @@ class Location(NamedTuple):
 
     offset: int  # of its bytes in a tar, and of its header in a zip
     size: int
-    method: int = _IN_TAR
+    method: int = IN_TAR
     packed_size: int = 0
     crc: int = 0
 
@@ -116,7 +116,7 @@ def damage_message(error: Exception) -> str:
 def open_member(stream: IO[bytes], location: Location) -> IO[bytes]:
     """Open a member without reading its archive's table again. A zip's checksum is checked."""
     offset, size, method, packed_size, crc = location
-    if method == _IN_TAR:
+    if method == IN_TAR:
         return io.BufferedReader(_ByteRange(stream, offset, size))
     info = zipfile.ZipInfo("its data")
     info.compress_type, info.compress_size = method, packed_size
@@ -134,7 +134,7 @@ class MemberReader:
     def read(self, parents: Parents, location: Location) -> bytes:
         """Return a member's bytes."""
         stream = self._stream(parents)
-        if location.method != _IN_TAR:
+        if location.method != IN_TAR:
             return open_member(stream, location).read(location.size)
         stream.seek(location.offset)
         return stream.read(location.size)

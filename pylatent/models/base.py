@@ -1,7 +1,7 @@
 """The base classes of all models: bytes in, named latents out."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -9,11 +9,12 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from ..common.tensors import Images, as_tensor
+from ..common.tensors import as_tensor
 from ..common.threads import serial_if_forked
 from ..errors import PylatentError, cause
 from ..images.fit import Fitting, Size
-from .inference.cache import encode_images
+from ..images.items import Item
+from .inference.cache import encode_images, encode_items
 from .inference.copies import in_eval_mode, shallow_copy
 from .inference.encodable import Encodable, Function, Latents, NativeLayers, State
 from .inference.identity import LIBRARIES, weights_hash
@@ -53,13 +54,21 @@ class Model(Encodable):
     capturable: bool = True  # whether a CUDA graph can replay `forward`
 
     def encode(
-        self, images: Images, *, max_value: float = 255.0, batch_size: int | None = None
+        self,
+        images: Item | Iterable[Item],
+        *,
+        max_value: float = 255.0,
+        batch_size: int | None = None,
     ) -> Latents:
-        """Return the latents of uint8 (N, H, W, C) or (H, W, C) images, fitted by the model's rule.
+        """Return the latents of one image or of several, fitted by the model's rule.
 
-        No gradients are kept; to train, call the module on the result of `preprocess`.
+        A batch is uint8 (N, H, W, C), or a list of images of any sizes. An image is a path, a
+        file's bytes, a Pillow image or uint8 (H, W, C). No gradients are kept; to train, call the
+        module on the result of `preprocess`.
         """
-        return encode_images(self, images, max_value, batch_size, optimise=True)
+        if isinstance(images, np.ndarray | torch.Tensor):
+            return encode_images(self, images, max_value, batch_size, optimise=True)
+        return encode_items(self, images, max_value, batch_size)
 
     def fitted(
         self, size: Size | None = None, fit: str | None = None, channel_order: str | None = None
@@ -147,7 +156,9 @@ class Autoencoder(Model):
         z, step = as_tensor(z).to(self.device, self.dtype), self.batch_size_on(self.device)
         return decode_in_batches(self.images_from, z, "z", self.latent_shape, step)
 
-    def reconstruct(self, images: Images, *, max_value: float = 255.0) -> torch.Tensor:
+    def reconstruct(
+        self, images: Item | Iterable[Item], *, max_value: float = 255.0
+    ) -> torch.Tensor:
         """Decode the images' `mu`. Nothing is sampled."""
         return self.decode(self.encode(images, max_value=max_value)["mu"])
 

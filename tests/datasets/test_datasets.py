@@ -165,11 +165,14 @@ def test_decoding_and_resizing_run_side_by_side(tmp_path, kind, set_threads, mon
     images = random_images(2, 300, 300, 3)
     files = {f"{number}.png": encoded(image) for number, image in enumerate(images)}
     write_files(tmp_path, {"a.tar": tar(files)} if kind == "shard" else files)
-    expected = [Image.fromarray(x).resize((8, 300), Image.Resampling.BILINEAR) for x in images]
+    if kind == "array":  # of floats, since bytes are resized in one native call
+        images = images[..., :1].astype(np.float32) / 255
+    pictures = (Image.fromarray(image.squeeze()) for image in images)
+    expected = [np.atleast_3d(x.resize((8, 300), Image.Resampling.BILINEAR)) for x in pictures]
     data = open_dataset(images if kind == "array" else tmp_path, size=(300, 8))
-    assert data.frame_shape == (300, 8, 3)  # which may decode one image by itself
+    assert data.frame_shape == expected[0].shape  # which may decode one image by itself
     both, met = threading.Barrier(2, timeout=20), []
-    owner, name = (resize, "_resample") if kind == "array" else (Image, "open")
+    owner, name = (resize, "resize_floats") if kind == "array" else (Image, "open")
     work = getattr(owner, name)
 
     def work_together(*arguments, **options):

@@ -221,9 +221,9 @@ def test_an_abandoned_epoch_neither_waits_for_its_thread_nor_leaves_it_behind(st
     loader, gate, finished = Loader(numbered(), 4, in_memory=False), threading.Semaphore(steps), []
     read = loader._read
 
-    def gated_read(rows):
+    def gated_read(*arguments):
         finished.append(gate.acquire(timeout=10))
-        return read(rows)
+        return read(*arguments)
 
     loader._read = gated_read
     before, batches = set(threading.enumerate()), iter(loader)

@@ -15,8 +15,10 @@ from PIL import Image, ImageFile, ImageOps
 from sources import decoded, encoded, tar, write, write_files
 
 from pylatent import PylatentError, open_dataset
+from pylatent.images.batch import Encoded, decode_batch
 from pylatent.images.codecs.bitmap import BadImage
-from pylatent.images.decode import decode, looks_like_mask
+from pylatent.images.decode import decode as decode_with_pillow
+from pylatent.images.decode import looks_like_mask
 from pylatent.images.fit import Fitting
 from pylatent.images.signatures import HEAD_BYTES, looks_like_image
 
@@ -24,6 +26,17 @@ RGBA = random_images(20, 37, 4)
 RGB, GREY, ALPHA = RGBA[..., :3], RGBA[..., 0], RGBA[..., 3]
 PHOTO = np.asarray(Image.fromarray(random_images(24, 30, 3)).resize((123, 99)))
 END = b"\xff\xd9"
+
+
+def decode(data, fitting, pixel_range):
+    """Decode as a batch does, and check that Pillow alone gives the same pixels or also fails."""
+    frames, errors, *_ = decode_batch(Encoded([data], pixel_range), fitting)
+    if errors:
+        with pytest.raises(BadImage):
+            decode_with_pillow(data, fitting, pixel_range)
+        raise errors[0]
+    assert_same_array(frames[0], decode_with_pillow(data, fitting, pixel_range)[0])
+    return frames[0]
 
 
 @pytest.fixture
@@ -470,10 +483,9 @@ def test_what_looks_like_a_mask():
 
 def test_frames_that_are_not_read_are_reported():
     def count(data, expected=None):
-        calls = []
-        frame = decode(data, Fitting(), None, on_more_frames=lambda: calls.append(None))
-        assert_same_array(frame, decoded(data) if expected is None else expected)
-        return len(calls)
+        frames, _, animated, _ = decode_batch(Encoded([data]), Fitting())
+        assert_same_array(frames[0], decoded(data) if expected is None else expected)
+        return len(animated)
 
     def pages(second, **options):
         with tifffile.TiffWriter(buffer := io.BytesIO()) as writer:

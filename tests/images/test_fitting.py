@@ -7,6 +7,7 @@ from PIL import Image
 from torchvision import transforms
 
 from pylatent import PylatentError
+from pylatent.images.decode import fit_opened
 from pylatent.images.fit import FILTERS, Fitting
 
 SHAPES = [(28, 28), (37, 50), (51, 36), (218, 178), (32, 32), (33, 32)]
@@ -16,7 +17,7 @@ def assert_fits_as(fitting, images, transform):
     pictures = [Image.fromarray(image.squeeze()) for image in images]
     expected = np.stack([np.atleast_3d(transform(picture)) for picture in pictures])
     assert_same_array(fitting.apply(images), expected)
-    assert_same_array(np.stack([fitting.apply_to_image(image) for image in pictures]), expected)
+    assert_same_array(np.stack([fit_opened(image, fitting, None) for image in pictures]), expected)
 
 
 @pytest.mark.parametrize("name", FILTERS)
@@ -64,7 +65,7 @@ def test_tf1_samples_from_the_corner_and_is_not_rounded():
         rows, columns = [int(top), min(int(top) + 1, 22)], [int(left), min(int(left) + 1, 30)]
         weights = np.outer([1 - down, down], [1 - across, across])
         expected[y, x] = np.tensordot(weights, image[np.ix_(rows, columns)], 2)
-    fitted = Fitting(16, 16, fit="tf1").apply_to_image(Image.fromarray(image))
+    fitted = fit_opened(Image.fromarray(image), Fitting(16, 16, fit="tf1"), None)
     assert fitted.dtype == np.float32
     np.testing.assert_allclose(fitted, expected[:, (width - 16) // 2 :][:, :16], atol=1e-3)
 

@@ -1,7 +1,8 @@
 """`Loader`: batches gathered as bytes, and transformed in one call."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import repeat
 from operator import index
 from typing import Any, TypeVar
@@ -12,10 +13,12 @@ import torch
 from ...common.ranks import training_rank
 from ...common.rows import Int64s
 from ...common.tensors import CPU
+from ...images.crops import Crops
 from ...kernels import Preprocess
 from ...kernels.checks import per_channel_mean
 from ...kernels.memory import to_device
 from ..dataset import Dataset
+from .cropping import crop_area, crop_ids
 from .ebm import EbmRecipe
 from .fetching import InMemoryImages, prefetch, prefetch_to_gpu
 
@@ -29,11 +32,15 @@ class Loader:
     """An iterable of (images, labels), or of an `EbmRecipe`'s triples. Each pass is a new epoch.
 
     Args:
-        batch_size: for each rank. The last batch is kept.
+        batch_size: for each rank.
         transform: a `Preprocess` (by default, scaling to [0, 1]), an `EbmRecipe`, or a function
             of the unscaled NHWC batch.
         train: shuffle and augment.
-        seed: with the epoch, it decides the order, and the draws of a transform that has no seed.
+        random_resized_crop: in training, crop each original image as torchvision's transform of
+            that name does. It is True, or the range of the crop's area, by default (0.08, 1).
+        drop_last: leave out the rows that do not fill a batch on every rank.
+        seed: with the epoch, it decides the order, the random resized crops, and the draws of a
+            transform that has no seed.
         labels: one of `data.columns`. By default the classes, with -1 where there is none.
         rank, world_size: by default those of torch.distributed, or else of torchrun or Slurm.
         in_memory: whether to read all images once, now. By default, if they take 4 GiB or less.
@@ -46,6 +53,8 @@ class Loader:
         transform: Preprocess | EbmRecipe | Callable[[torch.Tensor], Any] | None = None,
         train: bool = False,
         *,
+        random_resized_crop: bool | Sequence[float] = False,
+        drop_last: bool = False,
         device: str | torch.device = "cpu",
         seed: int = 0,
         labels: str | None = None,
@@ -70,7 +79,10 @@ class Loader:
         self.epoch = 0  # of the next pass
         self._given_rank = None if rank is None or world_size is None else (rank, world_size)
         self._labels = data.columns.get(labels or "labels", np.broadcast_to(-1, len(data)))
-        self._memory = None
+        self.drop_last, self._area = drop_last, crop_area(random_resized_crop)
+        self._memory = self._crop_ids = None
+        if self._area and train:
+            self._crop_ids, in_memory = crop_ids(data, in_memory), False
         if len(data) and (data.nbytes <= MEMORY_BYTES if in_memory is None else in_memory):
             self._memory = InMemoryImages(data.in_memory().frames)
 
@@ -79,7 +91,8 @@ class Loader:
         self.epoch = epoch
 
     def __len__(self) -> int:
-        return -(-len(self.data) // (self.batch_size * self._rank()[1]))
+        step = self.batch_size * self._rank()[1]
+        return len(self.data) // step if self.drop_last else -(-len(self.data) // step)
 
     def __iter__(self) -> Iterator[Any]:
         self.epoch += 1
@@ -88,14 +101,14 @@ class Loader:
     def raw_batches(self, epoch: int) -> Iterator[tuple[Int64s, torch.Tensor]]:
         """Yield each batch's row numbers, and its unscaled NHWC images on the device."""
         batches = self._rows(epoch)
-        return zip(batches, self._images(batches), strict=True)
+        return zip(batches, self._images(batches, epoch), strict=True)
 
     def _transformed(self, epoch: int) -> Iterator[Any]:
         transform, batches = self.transform, self._rows(epoch)
         if isinstance(transform, torch.nn.Module):
             transform = bind_transform(transform, self.data, self.train, self.seed)
         labels = (torch.from_numpy(self._labels[rows]) for rows in batches)
-        images = self._images(batches)
+        images = self._images(batches, epoch)
         results: Iterator[Any]
         if isinstance(transform, EbmRecipe):
             return map(transform, images, labels, batches, repeat(epoch))
@@ -113,19 +126,26 @@ class Loader:
         order = np.arange(len(self.data))
         if self.train:
             np.random.default_rng([self.seed % 2**64, epoch]).shuffle(order)
+        if self.drop_last:
+            order = order[: len(self) * self.batch_size * self._rank()[1]]
         return rank_batches(order, self.batch_size, *self._rank(), pad=self.train)
 
-    def _images(self, batches: list[Int64s]) -> Iterator[torch.Tensor]:
+    def _images(self, batches: list[Int64s], epoch: int) -> Iterator[torch.Tensor]:
         images: Iterator[torch.Tensor]
-        images = map(self._memory.read if self._memory else self._read, batches)
+        images = map(self._memory.read if self._memory else partial(self._read, epoch), batches)
         if self.device.type == "cuda":
             return prefetch_to_gpu(images, self.device)
         if not self._memory:  # from memory, a thread would only take a core from the kernel
             images = prefetch(images)
         return images if self.device == CPU else (batch.to(self.device) for batch in images)
 
-    def _read(self, rows: Int64s) -> torch.Tensor:
-        return torch.from_numpy(np.require(self.data[rows], None, ["C", "W"]))
+    def _read(self, epoch: int, rows: Int64s) -> torch.Tensor:
+        if self._area and self._crop_ids is not None:
+            crops = Crops.random(self._crop_ids[rows], self.seed, epoch, self._area)
+            frames = self.data.read_cropped(rows, crops)
+        else:
+            frames = self.data[rows]
+        return torch.from_numpy(np.require(frames, None, ["C", "W"]))
 
     def _rank(self) -> tuple[int, int]:
         rank, world_size = self._given_rank or training_rank()

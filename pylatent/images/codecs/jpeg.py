@@ -35,7 +35,7 @@ _ONES = b"\xff\x00"
 _MIXED_BITS = b"\xb6"
 _MAX_MCU_BYTES = 4096
 
-_TRUNCATED = "its pixel data is truncated"
+TRUNCATED = "its pixel data is truncated"
 _ZEROED = "part of its pixel data is overwritten by zeros"
 
 
@@ -48,7 +48,7 @@ def read(data: bytes) -> Bitmap:
     with closing(_Decoder(image)) as decoder:
         if is_arithmetic:  # that decoder cannot wait for input, so less can be checked
             if not has_end_marker:
-                raise OSError(_TRUNCATED)
+                raise OSError(TRUNCATED)
             if data.find(_SECTOR_OF_ZEROS, scans[0][0], end) >= 0:
                 raise OSError(_ZEROED)
             decoder.queue(data[:end])
@@ -76,11 +76,11 @@ def _find_scans(image: Any, data: bytes) -> tuple[list[tuple[int, int]], bool]:
     is_progressive, missing_coefficients = "progressive" in image.info, 64 * image.layers
     while missing_coefficients > 0:
         if not (segment := _SEGMENT.search(data, position)):
-            raise OSError(_TRUNCATED)
+            raise OSError(TRUNCATED)
         start = segment.end()
         code, position = data[start - 3], start + (data[start - 2] << 8) + data[start - 1] - 2
         if code == _END_OF_IMAGE or position > len(data):
-            raise OSError(_TRUNCATED)
+            raise OSError(TRUNCATED)
         if code == _START_OF_SCAN:
             components = data[start + 1 : position - 3 : 2]
             first, last, precision = data[position - 3 : position]
@@ -90,7 +90,7 @@ def _find_scans(image: Any, data: bytes) -> tuple[list[tuple[int, int]], bool]:
                 missing_coefficients -= (last - first + 1) * len(components)
             stop, restarts = _end_of_scan(data, position, has_restarts=interval > 0)
             if interval and (restarts + 1) * interval < _mcu_count(image, components):
-                raise OSError(_TRUNCATED)
+                raise OSError(TRUNCATED)
             scans.append((position, stop))
             position = stop
         elif code == _RESTART_INTERVAL:
@@ -158,7 +158,7 @@ class _Decoder:
     def finish(self) -> None:
         self.feed(_END)
         if not self._is_done:
-            raise OSError(_TRUNCATED)
+            raise OSError(TRUNCATED)
 
 
 def _feed_scans(decoder: _Decoder, data: bytes, scans: list[tuple[int, int]]) -> None:
@@ -176,7 +176,7 @@ def _feed_scans(decoder: _Decoder, data: bytes, scans: list[tuple[int, int]]) ->
             _feed_with_zeros(decoder, last)
             fed = stop
     if fed < stop and not decoder.ends_within(data[fed:stop].rstrip(b"\xff") + _PADDING):
-        raise OSError(_TRUNCATED)
+        raise OSError(TRUNCATED)
 
 
 def _feed_with_zeros(decoder: _Decoder, coded: bytes) -> None:
@@ -202,7 +202,7 @@ def _feed_with_zeros(decoder: _Decoder, coded: bytes) -> None:
                 if ends_by(stop - _READ_AHEAD):
                     raise OSError(_ZEROED)
     if not ends_by(len(coded) + _READ_AHEAD):
-        raise OSError(_TRUNCATED if first_run < 0 else _ZEROED)
+        raise OSError(TRUNCATED if first_run < 0 else _ZEROED)
 
 
 def _check_last_bytes(image: Image.Image, data: bytes) -> None:
@@ -223,7 +223,7 @@ def _check_last_bytes(image: Image.Image, data: bytes) -> None:
 
     end, zeros = len(data), len(data.rstrip(b"\0"))
     if matters_from(end, _MIXED_BITS) or matters_from(zeros, _ONES):
-        raise OSError(_TRUNCATED)
+        raise OSError(TRUNCATED)
     # Final zeros that are data are needed up to the last one. A long run is already checked.
     is_short_run = 0 < end - zeros < len(_ZEROS)
     if is_short_run and matters_from(zeros, _MIXED_BITS) and not matters_from(end - 1, _MIXED_BITS):

@@ -1,6 +1,9 @@
 """`Model.encode`: batching, and a cache of optimised encoders that follows the model's changes."""
 
+import math
+from collections.abc import Iterable
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -10,6 +13,7 @@ import torch
 from ...common.messages import log
 from ...common.tensors import CPU, Images, is_traced
 from ...common.threads import parallel_map, serial_if_forked, use_one_core
+from ...images.items import ITEM_TYPES, Item, fit_items
 from ...kernels.checks import check_images
 from .copies import in_eval_mode
 from .encodable import Encodable, Encode, Latents, encode_with
@@ -21,6 +25,7 @@ from .prepare import prepare_for_cpu
 # The native encoder shares out a batch itself, and keeps no activations for it.
 # This limit only keeps resized frames few, and Ctrl-C quick.
 _NATIVE_FRAMES_PER_CORE = 768
+_BLOCK_BYTES = 64 << 20  # of the fitted images of a list
 
 
 class _Encoder(NamedTuple):
@@ -41,14 +46,35 @@ def encode_images(
     check_images(images, "encode", max_value)
     if images.shape[-3:] != model.input.shape:
         model.input.fitting.check(images.shape)
-    if batch_size is not None and batch_size < 1:
-        raise ValueError(f"encode: batch_size must be at least 1, got {batch_size}")
     with serial_if_forked():
         encoder = _current_encoder(model, images.itemsize == 1, optimise)
         if images.ndim == 4:
             return _in_batches(encoder, model, images, max_value, batch_size)
         latents = _in_batches(encoder, model, images[None], max_value, batch_size)
         return {name: values[0] for name, values in latents.items()}
+
+
+def encode_items(
+    model: Encodable, images: Item | Iterable[Item], max_value: float, batch_size: int | None
+) -> Latents:
+    """Decode, fit and encode one image that is not an array, or any number, a block at a time."""
+    if isinstance(images, ITEM_TYPES):
+        return {
+            name: x[0] for name, x in encode_items(model, [images], max_value, batch_size).items()
+        }
+    if not isinstance(images, Iterable):
+        raise TypeError(
+            "encode: images must be an array, a path, bytes, a Pillow image or a list of those, "
+            f"got {type(images).__name__}"
+        )
+    spec, items, parts = model.input, iter(images), list[Latents]()
+    step = max(_BLOCK_BYTES // math.prod(spec.shape), batch_size or 1)
+    while (block := list(islice(items, step))) or not parts:
+        frames = fit_items(block, spec.fitting, None, max_value, first=step * len(parts))
+        with serial_if_forked():
+            encoder = _current_encoder(model, frames.itemsize == 1, optimise=True)
+            parts.append(_in_batches(encoder, model, frames, max_value, batch_size, is_fitted=True))
+    return _joined(parts)
 
 
 def _current_encoder(model: Encodable, is_bytes: bool, optimise: bool) -> _Encoder:
@@ -76,19 +102,28 @@ def _current_encoder(model: Encodable, is_bytes: bool, optimise: bool) -> _Encod
 
 
 def _in_batches(
-    encoder: _Encoder, model: Encodable, images: Images, max_value: float, batch_size: int | None
+    encoder: _Encoder,
+    model: Encodable,
+    images: Images,
+    max_value: float,
+    batch_size: int | None,
+    is_fitted: bool = False,
 ) -> Latents:
+    if batch_size is not None and batch_size < 1:
+        raise ValueError(f"encode: batch_size must be at least 1, got {batch_size}")
     spec, cores = model.input, torch.get_num_threads()
     native = isinstance(encoder.encode, NativeEncoder) and not batch_size
     step = _NATIVE_FRAMES_PER_CORE * cores if native else batch_size or encoder.batch_size
     if not len(images):  # which many layers refuse
         latents = encoder.encode(np.zeros((1, *spec.shape), np.uint8), max_value)
         return {name: values[:0] for name, values in latents.items()}
-    if len(images) <= step:
-        return encoder.encode(spec.fit_images(images, max_value), max_value)
 
     def encode(start: int) -> Latents:
-        return encoder.encode(spec.fit_images(images[start : start + step], max_value), max_value)
+        part = images if len(images) <= step else images[start : start + step]
+        return encoder.encode(part if is_fitted else spec.fit_images(part, max_value), max_value)
+
+    if len(images) <= step:
+        return encode(0)
 
     def encode_on_one_core(start: int) -> Latents:
         if torch.get_num_threads() > 1:
@@ -103,4 +138,8 @@ def _in_batches(
             parts = parallel_map(encode_on_one_core, starts)
     else:
         parts = [encode(start) for start in starts]
+    return _joined(parts)
+
+
+def _joined(parts: list[Latents]) -> Latents:
     return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}

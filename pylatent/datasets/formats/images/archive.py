@@ -121,6 +121,15 @@ class ImageArchive(EncodedInput):
     def content_hash(self) -> int:
         return super().content_hash() ^ self.index.excluded_hash
 
+    def are_plain_ranges(self, rows: Int64s) -> bool:
+        """Return whether they are all members of a tar itself, with nothing wrong with them."""
+        index, numbers = self.index, self._numbers[rows]
+        places = index.locations[numbers]
+        is_nested = any(index.folders[n][1] for n in set(index.folder_numbers[numbers].tolist()))
+        return not is_nested and bool(
+            ((places[:, 1] > 0) & (places[:, 2] == archives.IN_TAR)).all()
+        )
+
     def image_reader(self, stream: IO[bytes]) -> Callable[[int], bytes]:
         members, index = MemberReader(stream), self.index
 

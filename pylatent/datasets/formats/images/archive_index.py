@@ -11,7 +11,7 @@ import xxhash
 from ....common import accounting
 from ....common.accounting import Tally
 from ....common.rows import Int64s
-from ....images.decode import MAX_FILE_BYTES
+from ....images.files import MAX_FILE_BYTES
 from ....io import archives
 from ....io.archives import NOWHERE, Member, Parents
 from ....io.compression import open_decompressed
