@@ -1,5 +1,6 @@
 PYTHON ?= python3
 RESULTS ?= benchmarks/results/gpu.json
+PHOTOS ?= $(wildcard $(or $(PYLATENT_TEST_DATA),../shared/data)/photos)
 BIN := .venv/bin
 CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
@@ -25,8 +26,9 @@ format: .venv/built-dev
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(CXX_FILES)
 
+# PHOTOS is a tree of JPEGs. Without one, the benchmarks generate some.
 bench: .venv/built-dev
-	$(BIN)/python -m benchmarks --out build/benchmarks.json
+	$(BIN)/python -m benchmarks --out build/benchmarks.json $(if $(PHOTOS),--photos '$(PHOTOS)')
 
 # Uses $(PYTHON) as it is, and no network. WHEELS is a folder of whatever packages that lacks.
 gpu-check:

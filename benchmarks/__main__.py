@@ -11,13 +11,15 @@ import typer
 
 from pylatent.kernels.backends.cuda import gpu_problem
 
-from . import encoders, extraction, gpu, images, loader, preprocess, scaling
+from . import encoders, extraction, gpu, loader, preprocess, scaling
 from .harness.contest import Table
 from .harness.record import load, new_section, save
+from .photos import gil, loading, sources, stores
 from .reporting import report
 
 _ONLY = "Run this section, and keep the others that --out holds. May be repeated."
 _ROLLOUTS = "Episodes to extract: a flat folder of .npz files, each with 64x64 frames in `sx`."
+_PHOTOS = "A tree of JPEGs, which are repeated as needed. Without it, some are generated."
 
 
 def main(
@@ -26,12 +28,13 @@ def main(
     rollouts: Annotated[
         Path | None, typer.Option(exists=True, file_okay=False, help=_ROLLOUTS)
     ] = None,
+    photos: Annotated[Path | None, typer.Option(exists=True, file_okay=False, help=_PHOTOS)] = None,
     rounds: Annotated[int, typer.Option(min=2, help="Slow contests take about half.")] = 9,
     quick: Annotated[bool, typer.Option("--quick", help="Only check that outputs agree.")] = False,
 ) -> None:
     """Run the benchmarks and print their tables. Run nothing else meanwhile.
 
-    The sections are kernel, loader, encoders, extraction, images, scaling and gpu.
+    The sections are kernel, loader, encoders, extraction, photos, images, gil, scaling and gpu.
     """
     rounds = 1 if quick else rounds
     sections: dict[str, Callable[[int], dict[str, Table]]] = {
@@ -39,7 +42,9 @@ def main(
         "loader": lambda rounds: {"loader": {"CIFAR-shaped": loader.epoch(rounds, quick)}},
         "encoders": encoders.measure,
         "extraction": lambda rounds: extraction.measure(rounds, rollouts),
-        "images": images.measure,
+        "photos": lambda rounds: loading.measure(rounds, photos),
+        "images": lambda rounds: stores.measure(rounds, photos),
+        "gil": gil.measure,
         "scaling": scaling.measure,
         "gpu": gpu.measure,
     }
@@ -47,6 +52,8 @@ def main(
         sys.exit(f"error: --only {unknown.pop()}: is unknown. Choose from: {', '.join(sections)}.")
     if rollouts and not any(rollouts.glob("*.npz")):
         sys.exit(f"error: --rollouts {rollouts}: holds no .npz file. Name the episodes' folder.")
+    if photos and not any(sources.usable_jpegs(photos)):
+        sys.exit(f"error: --photos {photos}: holds no upright RGB or grey JPEG. Name another.")
     results = load(out) if only and out and out.exists() else {}
     for name in only or sections:
         torch.manual_seed(0)

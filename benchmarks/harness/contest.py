@@ -15,7 +15,11 @@ ENCODE = "model.encode"
 LIMIT = "limit"  # the least time that the job could take
 EAGER, COMPILED, ORT, OPENVINO = "eager torch", "torch.compile", "ONNX Runtime", "OpenVINO"
 TORCHVISION, KORNIA, OPENCV, DALI, CV_CUDA = "torchvision v2", "Kornia", "OpenCV", "DALI", "CV-CUDA"
+PILLOW, TORCHVISION_IO, SPDL, SIMPLEJPEG = "Pillow", "torchvision.io", "SPDL", "simplejpeg"
+PHOTO_PEERS = DALI, TORCHVISION_IO, PILLOW, OPENCV, SPDL
 RESEARCH = "research script"
+# These save time by doing an easier job, so they are shown but are not peers.
+SHORTCUTS = ALIASED, DCT_SCALED = "OpenCV without antialiasing", "Pillow with DCT scaling"
 _MODULES = {
     CV_CUDA: "cvcuda",
     DALI: "nvidia.dali",
@@ -23,7 +27,10 @@ _MODULES = {
     OPENCV: "cv2",
     OPENVINO: "openvino",
     ORT: "onnxruntime",
+    SIMPLEJPEG: "simplejpeg",
+    SPDL: "spdl.io",
     TORCHVISION: "torchvision",
+    TORCHVISION_IO: "torchvision",
 }
 
 Race = dict[str, Timing]
@@ -37,6 +44,7 @@ class Contest(TypedDict):
     items: int  # images in the job
     times: Race
     absent: dict[str, str]  # who could not take part, and why
+    source: NotRequired[str]  # the photos that were used
     heats: NotRequired[dict[str, float]]  # the time of every way that was tried
     errors: NotRequired[dict[str, float]]  # relative L2, from float64
     bytes: NotRequired[int]  # that the limit moves
@@ -70,6 +78,12 @@ def not_installed(peers: Iterable[str]) -> dict[str, str]:
 def contender_of(name: str) -> str:
     """Return the "name" of "name: way"."""
     return name.partition(":")[0]
+
+
+def then_onnx(name: str) -> str:
+    """Return the name of the pipeline in which this decoder feeds ONNX Runtime."""
+    contender, colon, way = name.partition(":")
+    return f"{contender} + {ORT}{colon}{way}"
 
 
 def shortlist(

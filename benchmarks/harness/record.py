@@ -19,7 +19,7 @@ from .subjects import ROOT
 _PACKAGES = (
     "pylatent", "torch", "numpy", "pillow", "triton", "torchvision", "kornia", "opencv-python",
     "opencv-python-headless", "onnxruntime", "openvino", "nvidia-dali-cuda120",
-    "nvidia-dali-cuda130", "cvcuda-cu12", "cvcuda-cu13",
+    "nvidia-dali-cuda130", "cvcuda-cu12", "cvcuda-cu13", "spdl-io", "simplejpeg",
 )  # fmt: skip
 
 

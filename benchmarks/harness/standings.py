@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from .contest import ENCODE, LIMIT, OURS, Contest, Race, contender_of
+from .contest import ENCODE, LIMIT, OURS, SHORTCUTS, Contest, Race, contender_of
 from .timing import Timing
 
 
@@ -21,7 +21,12 @@ def contenders(contest: Contest) -> tuple[list[str], list[str]]:
     """Return the names of pylatent's forms and of the peers, whether present or absent."""
     names = dict.fromkeys([*map(contender_of, contest["times"]), *contest["absent"]])
     ours = [name for name in names if name.startswith((OURS, ENCODE))]
-    return ours, [name for name in names if name not in (*ours, LIMIT)]
+    return ours, [name for name in names if name not in (*ours, *shortcuts(contest), LIMIT)]
+
+
+def shortcuts(contest: Contest) -> list[str]:
+    """Return the contenders that did an easier job, and so do not count as peers."""
+    return [name for name in contest["times"] if name.startswith(SHORTCUTS)]
 
 
 def fastest(contest: Contest, names: Iterable[str]) -> str | None:

@@ -26,7 +26,7 @@ def race(
 ) -> dict[Name, Timing]:
     """Time the contenders in turns. With one round, only call each once, to see that it runs."""
     if rounds == 1:
-        return {name: _summary([_turn(call, 0)]) for name, call in contenders.items()}
+        return {name: summarise([_turn(call, 0)]) for name, call in contenders.items()}
     samples: dict[Name, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, call in contenders.items():
@@ -35,7 +35,7 @@ def race(
             # A short call first puts the cache and the allocator in this contender's steady state.
             again = warm_up and seconds < _SECONDS_PER_TURN
             samples[name].append(_turn(call, _SECONDS_PER_TURN) if again else seconds)
-    return {name: _summary(seconds) for name, seconds in samples.items()}
+    return {name: summarise(seconds) for name, seconds in samples.items()}
 
 
 def wait_until_idle() -> None:
@@ -56,6 +56,6 @@ def _turn(call: Callable[[], object], seconds: float) -> float:
     return elapsed / calls
 
 
-def _summary(seconds: list[float]) -> Timing:
+def summarise(seconds: list[float]) -> Timing:
     low, median, high = (float(f"{x:.5g}") for x in np.quantile(seconds, (0.25, 0.5, 0.75)))
     return Timing(median=median, low=low, high=high)

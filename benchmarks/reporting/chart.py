@@ -16,6 +16,8 @@ _PANELS = (
     *((f"{model} encoder", "float32", model) for model in SUBJECTS),
     ("Extracting episodes, World Models", "episodes", "World Models, long"),
     ("Extracting JPEGs, Burgess", "images", "Burgess"),
+    ("Photos, resize and centre crop", "photos", "Centre crop"),
+    ("Photos, random resized crop", "photos", "Random resized crop"),
     ("Training loader", "loader", "CIFAR-shaped"),
     ("Kernel, 1000x64x64x3, results dropped", "fresh", "1000x64x64x3"),
 )

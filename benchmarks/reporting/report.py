@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from ..harness.contest import LIMIT, OURS, Contest, Table
+from ..harness.contest import LIMIT, OURS, SHORTCUTS, Contest, Table
 from ..harness.record import Results, all_tables
 from ..harness.standings import (
     best_of,
@@ -12,6 +12,7 @@ from ..harness.standings import (
     fastest,
     rate_of,
     seconds_of,
+    shortcuts,
     speed_up,
 )
 from ..harness.timing import Timing
@@ -35,7 +36,11 @@ FORMATS = {
     "episodes": TableFormat(
         "Extracting episodes", "Model, source", "frames/s", "our encoder alone"
     ),
+    "photos": TableFormat("Photos to batches of 224x224", "Job", "images/s", "decoding alone"),
     "images": TableFormat("Extracting a folder of JPEGs", "Model", "images/s"),
+    "tars": TableFormat("Extracting tar shards of JPEGs", "Model", "images/s"),
+    "small files": TableFormat("Extracting 64x64 JPEG files", "Model", "images/s", "from an .npy"),
+    "gil": TableFormat("Time under the GIL, per image", "Job", "frame"),
     "loader": TableFormat("Training loader", "Data", "images/s"),
     "fresh": TableFormat("Kernel, each result dropped", "Batch", "call"),
     "huge pages": TableFormat("Kernel, with huge pages for torch", "Batch", "call"),
@@ -90,7 +95,8 @@ def _results(table: Table, form: TableFormat) -> Iterator[str]:
         list(dict.fromkeys(name for contest in contests for name in contenders(contest)[side]))
         for side in (0, 1)
     )
-    names = ours + peers + [LIMIT] * any(best_way(x["times"], LIMIT) for x in contests)
+    others = list(dict.fromkeys(name for contest in contests for name in shortcuts(contest)))
+    names = ours + peers + others + [LIMIT] * any(best_way(x["times"], LIMIT) for x in contests)
     counted = form.unit.endswith("/s")
     header = [form.rows, *(form.limit if name == LIMIT else name for name in names)]
     rows = (
@@ -102,14 +108,19 @@ def _results(table: Table, form: TableFormat) -> Iterator[str]:
         listed = " or ".join(f"{size:,}" for size in sizes)
         yield f"In {form.unit}, timed on {listed} {form.unit.removesuffix('/s')}."
     yield markdown_table(header, rows)
+    if sources := dict.fromkeys(contest["source"] for contest in contests if "source" in contest):
+        yield f"The files repeat {', or '.join(sources)}."
+    if others:
+        yield f"Not counted as peers, since they do an easier job: {', '.join(others)}."
     absent = {name: why for contest in contests for name, why in contest["absent"].items()}
     for why in dict.fromkeys(absent.values()):
-        yield f"Absent ({why}): {', '.join(name for name in absent if absent[name] == why)}."
+        lacking = (form.limit if name == LIMIT else name for name in absent if absent[name] == why)
+        yield f"Absent ({why}): {', '.join(lacking)}."
 
 
 def _cell(contest: Contest, name: str, ours: str, is_peer: bool, unit: str) -> str:
     if not best_way(contest["times"], name):
-        return "absent"
+        return "-" if name.startswith(SHORTCUTS) else "absent"
     timing = best_of(contest["times"], name)
     if unit.endswith("/s"):
         cell = rate(contest, name)
@@ -150,6 +161,10 @@ def _targets(tables: Mapping[str, Table]) -> Iterator[str]:
     for model, error in targets.vae_errors(tables).items():
         figures = f"{targets.MAX_ERROR:.0e}", f"{error:.0e}", _met(error < targets.MAX_ERROR)
         rows.append(["Error in float32", model, OURS, "float64", *figures])
+    for job, seconds in targets.gil_seconds(tables).items():
+        goal = targets.MAX_GIL_SECONDS
+        figures = _duration(goal), _duration(seconds), _met(seconds < goal)
+        rows.append([FORMATS["gil"].title, job, OURS, "-", *figures])
     header = ["Table", "Case", "Ours", "Against", "Goal", "Measured", "Verdict"]
     yield markdown_table(header, rows) if rows else "None applies to these results."
 
@@ -189,7 +204,7 @@ def _arithmetic(table: Table) -> str:
 
 
 def _settings(tables: Mapping[str, Table]) -> Iterator[list[str]]:
-    for key in "float32", "bfloat16", "episodes", "images", "loader":
+    for key in "float32", "bfloat16", "episodes", "photos", "images", "tars", "loader":
         for row, contest in tables.get(key, {}).items():
             for peer in contenders(contest)[1] if "heats" in contest else ():
                 ways = {*contest["heats"], *contest["times"]}

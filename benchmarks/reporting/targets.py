@@ -10,15 +10,20 @@ from ..harness.contest import (
     LIMIT,
     OPENVINO,
     ORT,
+    OURS,
+    PHOTO_PEERS,
     RESEARCH,
     TORCHVISION,
     Table,
+    then_onnx,
 )
-from ..harness.standings import best_way, contenders, fastest, speed_up
+from ..harness.standings import best_way, contenders, fastest, rate_of, speed_up
 from ..harness.subjects import VAES
 
 MAX_ERROR = 1e-5  # of the VAEs in float32, from float64
+MAX_GIL_SECONDS = 10e-6  # per image, so that one process can use 32 cores
 _RUNTIMES = COMPILED, ORT, OPENVINO
+_PIPELINES = tuple(map(then_onnx, PHOTO_PEERS))
 
 
 class Target(NamedTuple):
@@ -48,6 +53,12 @@ TARGETS = (
     Target("episodes", (ORT,), 2),
     Target("episodes", (RESEARCH,), 20),
     Target("episodes", (LIMIT,), 0.85),
+    Target("photos", PHOTO_PEERS, 1.5, ("Centre crop",)),
+    Target("photos", (LIMIT,), 0.9, ("Centre crop",)),
+    Target("photos", PHOTO_PEERS, 1.6, ("Random resized crop",)),
+    Target("images", _PIPELINES, 1.4),
+    Target("tars", _PIPELINES, 1.4),
+    Target("small files", (LIMIT,), 0.6),
     Target("loader", (TORCHVISION,), 60),
     Target("loader", (KORNIA,), 20),
     Target("loader", (EAGER,), 4),
@@ -75,6 +86,11 @@ def vae_errors(tables: Mapping[str, Table]) -> dict[str, float]:
         for row, contest in tables.get("float32", {}).items()
         if row in VAES
     }
+
+
+def gil_seconds(tables: Mapping[str, Table]) -> dict[str, float]:
+    """Return each job's time under the GIL, per image."""
+    return {row: 1 / rate_of(contest, OURS) for row, contest in tables.get("gil", {}).items()}
 
 
 def losses(tables: Mapping[str, Table]) -> Iterator[Verdict]:

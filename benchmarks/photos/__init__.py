@@ -1,0 +1,1 @@
+"""The sections that start from JPEG files: loading batches, extracting, and time under the GIL."""
