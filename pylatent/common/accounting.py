@@ -37,7 +37,7 @@ Tally = dict[str, Count]
 
 def add(tally: Tally, reason: str, path: str) -> None:
     """Count `path` under `reason`."""
-    entry = tally.setdefault(reason, Count(count=0, examples=[]))
+    entry = tally.get(reason) or tally.setdefault(reason, Count(count=0, examples=[]))
     entry["count"] += 1
     if len(entry["examples"]) < _EXAMPLES:
         entry["examples"].append(path)

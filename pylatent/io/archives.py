@@ -6,6 +6,7 @@ import re
 import struct
 import tarfile
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import IO, Any, NamedTuple, Self, cast
@@ -26,11 +27,14 @@ IN_TAR = -1
 _ENCRYPTED, _UTF8 = 0x1, 0x800  # a zip member's flags
 # A tar ends in two blocks of zeros, and is padded to whole records. These are their usual sizes.
 _RECORD_BYTES = (tarfile.RECORDSIZE, 126 * tarfile.BLOCKSIZE, *(1 << n for n in range(15, 21)))
-# The name, size and checksum of a regular file with no name prefix (GNU keeps times there).
+# The name, size, checksum and type of a regular file or a pax header with no name prefix (GNU
+# keeps times there).
 _SIMPLE_HEADER = re.compile(
-    rb"(.{100}).{24}([0-7]{11}).{13}([0-7]{6})\0 0.{100}(?:ustar  \0.{247}|.{88}\0.{166})",
+    rb"(.{100}).{24}([0-7]{11}).{13}([0-7]{6})\0 ([0x]).{100}(?:ustar  \0.{247}|.{88}\0.{166})",
     re.DOTALL,
 )
+_PAX_TIMES = re.compile(rb"(?:[1-9]\d* [acm]time=[-.\d]+\n)+")  # WebDataset gives each member one
+_BLOCK = tarfile.BLOCKSIZE
 _TRUNCATED = "it is cut short, or a member's header is damaged"
 
 
@@ -125,6 +129,14 @@ def open_member(stream: IO[bytes], location: Location) -> IO[bytes]:
     return cast(IO[bytes], zipfile.ZipExtFile(packed, "r", info))
 
 
+def read_start(stream: IO[bytes], location: Location, most: int) -> bytes:
+    """Return at most that many of a member's first bytes."""
+    if location.method != IN_TAR:
+        return open_member(stream, location).read(most)
+    stream.seek(location.offset)
+    return stream.read(min(most, location.size))
+
+
 class MemberReader:
     """A reader of members in any order, which keeps the last nested archive open."""
 
@@ -133,11 +145,7 @@ class MemberReader:
 
     def read(self, parents: Parents, location: Location) -> bytes:
         """Return a member's bytes."""
-        stream = self._stream(parents)
-        if location.method != IN_TAR:
-            return open_member(stream, location).read(location.size)
-        stream.seek(location.offset)
-        return stream.read(location.size)
+        return read_start(self._stream(parents), location, location.size)
 
     def _stream(self, parents: Parents) -> IO[bytes]:
         if parents not in self._streams:
@@ -186,17 +194,28 @@ def _zip_entries(stream: IO[bytes]) -> Iterator[tuple[str, Location, str]]:
         yield name, Location(*where, info.CRC), problem
 
 
+def _simple_header(block: bytes | bytearray) -> tuple[bytes, str, int]:
+    """Return a header's type, name and size. The type is empty if it takes tarfile to read it."""
+    match = _SIMPLE_HEADER.match(block)
+    # The low half of Adler-32 is the sum of the bytes, modulo 65,521, and is ten times as fast.
+    blanked = block[:148] + b"        " + block[156:]
+    if not match or int(match[3], 8) % 65521 != zlib.adler32(blanked, 0) & 0xFFFF:
+        return b"", "", 0
+    name = match[1].partition(b"\0")[0].decode(tarfile.ENCODING, "surrogateescape")
+    return match[4], name, int(match[2], 8)
+
+
 class _StrictTarInfo(tarfile.TarInfo):
     """A header that raises if damaged or missing, which tarfile takes for the end."""
 
     @classmethod
     def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> Self:
         """Parse only the name and size if possible: the rest costs more than a small JPEG."""
-        match = _SIMPLE_HEADER.match(buf)
-        if not match or int(match[3], 8) != sum(buf) - sum(buf[148:156]) + 8 * ord(" "):
+        kind, name, size = _simple_header(buf)
+        if not kind:
             return super().frombuf(buf, encoding, errors)
-        info = cls(match[1].partition(b"\0")[0].decode(encoding, errors))
-        info.size = int(match[2], 8)
+        info = cls(name)
+        info.type, info.size = kind, size
         return info
 
     @classmethod
@@ -209,9 +228,45 @@ class _StrictTarInfo(tarfile.TarInfo):
             raise ValueError(_TRUNCATED) from error
 
 
+class _Lookahead:
+    """A stream with some bytes put back, since seeking back would inflate it from its start."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self.stream, self.ahead = stream, b""
+
+    def tell(self) -> int:
+        return self.stream.tell() - len(self.ahead)
+
+    def seek(self, offset: int) -> int:
+        self.ahead = b""
+        return self.stream.seek(offset)
+
+    def read(self, size: int) -> bytes:
+        data, self.ahead = self.ahead[:size], self.ahead[size:]
+        return data + self.stream.read(size - len(data))
+
+
+def _plain_files(archive: tarfile.TarFile, file: _Lookahead) -> Iterator[tuple[str, Location]]:
+    """Yield the regular files that come next, several times as fast as tarfile does."""
+    while not archive.pax_headers:  # which may rename or resize any member
+        file.seek(archive.offset)
+        kind, name, size = _simple_header(headers := file.stream.read(_BLOCK))
+        if kind == tarfile.XHDTYPE and 0 < size <= _BLOCK:
+            headers += file.stream.read(2 * _BLOCK)
+            if _PAX_TIMES.fullmatch(headers, _BLOCK, _BLOCK + size):
+                kind, name, size = _simple_header(headers[2 * _BLOCK :])
+        if kind != tarfile.REGTYPE:
+            file.ahead = headers
+            return
+        start = archive.offset + len(headers)
+        archive.offset = start + size + -size % _BLOCK
+        yield name, Location(start, size)
+
+
 def _tar_entries(stream: IO[bytes]) -> Iterator[tuple[str, Location, str]]:
     files: dict[str, Location] = {}  # the targets of links
-    with tarfile.open(fileobj=stream, mode="r:", tarinfo=_StrictTarInfo) as archive:
+    file: Any = _Lookahead(stream)
+    with tarfile.open(fileobj=file, mode="r:", tarinfo=_StrictTarInfo) as archive:
         ended = archive.firstmember is None  # type: ignore[attr-defined]
         while not ended and (info := archive.next()):
             archive.members.clear()  # type: ignore[attr-defined]
@@ -229,7 +284,10 @@ def _tar_entries(stream: IO[bytes]) -> Iterator[tuple[str, Location, str]]:
             else:
                 problem = "is a link or is sparse, so it has no bytes. Pack it again with tar -h."
                 yield info.name, NOWHERE, problem
-        _check_end(stream, archive.offset)
+            for name, location in _plain_files(archive, file):
+                files[posixpath.normpath(name)] = location
+                yield name, location, ""
+        _check_end(file, archive.offset)
 
 
 def _check_end(stream: IO[bytes], end: int) -> None:

@@ -39,8 +39,9 @@ class Exclusion:
 
     def member(self, archive: str, path: str) -> bool:
         """Return whether a member is excluded, within its archive or where it would be unpacked."""
-        folder = archive[: archive.rfind("/") + 1]
-        return bool(self.globs) and (self(f"{archive}/{path}") or self(folder + path))
+        if not self.globs:
+            return False
+        return self(f"{archive}/{path}") or self(archive[: archive.rfind("/") + 1] + path)
 
 
 def _variants(glob: str) -> list[str]:

@@ -1,6 +1,7 @@
 """Listing a source's files."""
 
 import os
+import re
 from bisect import bisect
 from collections.abc import Callable, Iterable, Iterator
 from itertools import filterfalse, groupby, islice, repeat
@@ -19,6 +20,7 @@ _SYSTEM_NAMES = frozenset(
     {"__MACOSX", "lost+found", "$RECYCLE.BIN", "System Volume Information", "@eaDir"}
     | {"Thumbs.db", "desktop.ini"}
 )
+_HIDDEN_PART = re.compile(rf"/(\.(?!\.?/)|({'|'.join(map(re.escape, _SYSTEM_NAMES))})/)")
 # An ignored folder with more files counts as one, since .snapshot may hold copies of a whole disk.
 _MAX_COUNTED = 10_000
 _FOLDER, _FOLDER_LINK, _BROKEN_LINK = "folder", "link to a folder", "broken link"
@@ -67,7 +69,7 @@ def is_hidden(name: str) -> bool:
 
 def is_hidden_member(member: str) -> bool:
     """Return whether a member is hidden, or in a hidden folder. It may start with `../`."""
-    return any(is_hidden(part) for part in member.split("/") if part not in (".", ".."))
+    return _HIDDEN_PART.search(f"/{member}/") is not None
 
 
 def name_of(path: str) -> str:

@@ -87,7 +87,7 @@ def kind_of_member(member: archives.Member, stream: IO[bytes], head: bytes | Non
         return kind
     try:
         if head is None:
-            head = archives.open_member(stream, member.location).read(HEAD_BYTES)
+            head = archives.read_start(stream, member.location, HEAD_BYTES)
     except Exception:  # each codec raises its own
         return IMAGE
     return IMAGE if looks_like_image(head) else NOT_IMAGE

@@ -64,7 +64,7 @@ class _Indexer:
         self._file, self._path, self._reason = file, path, reason
         self._field = options.key and options.key.lower()
         label_key = options.label_key
-        self._label_fields = [label_key.lower()] if label_key else webdataset.LABEL_FIELDS
+        self._label_fields = (label_key.lower(),) if label_key else webdataset.LABEL_FIELDS
         self._members: dict[str, Member] = {}  # in their order
         self._roles = webdataset.Members(self._field)
         self._loose_rows: list[Sample] = []  # not WebDataset samples, so keyed by their path
@@ -118,19 +118,22 @@ class _Indexer:
             )
         by_path = {sample.path: sample for sample in self._roles.samples() + self._loose_rows}
         rows, repeats = list[Sample](), list[int]()
-        locations, folder_numbers, problems = [], [], {}
+        locations, folder_numbers, problems = list[int](), [], {}
         folders: dict[tuple[str, Parents], int] = {}
         for path, member in self._members.items():
             if (sample := by_path.get(path)) is None:
                 continue
             if problem := sample.problem or _problem_of(member):
                 problems[sample.key] = problem
-            copies = self._repeats.get(path, 0)
-            repeats += range(len(rows) + 1, len(rows) + 1 + copies)
-            rows += [sample] * (1 + copies)
-            locations += [NOWHERE if problem else member.location, *[NOWHERE] * copies]
             number = folders.setdefault((folder_of(path), member.parents), len(folders))
-            folder_numbers += [number] * (1 + copies)
+            rows.append(sample)
+            locations += NOWHERE if problem else member.location
+            folder_numbers.append(number)
+            for _ in range(self._repeats.get(path, 0)):
+                repeats.append(len(rows))
+                rows.append(sample)
+                locations += NOWHERE
+                folder_numbers.append(number)
         excluded = "\0".join(self._roles.excluded).encode(errors="surrogateescape")
         keys = {key_of(path) for path in by_path} if self._data_kinds else set()
         return ArchiveIndex(
@@ -152,7 +155,7 @@ class _Indexer:
         accounting.add(self._unread, reason, f"{self._path}/{path}")
 
     def _label(self, member: Member, stream: IO[bytes]) -> int:
-        text = archives.open_member(stream, member.location).read(_MAX_LABEL_BYTES)
+        text = archives.read_start(stream, member.location, _MAX_LABEL_BYTES)
         text = text.removeprefix(BOM_UTF8).strip()
         if not text.isdigit() and text != b"-1":
             raise self._file.error(f"{member.path} is not a class's number. Count from 0.")

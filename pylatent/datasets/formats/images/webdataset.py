@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -31,7 +31,7 @@ class Sample(NamedTuple):
 
 def key_of(path: str) -> str:
     """Return the key of a member's sample: its path without the field."""
-    return _FIELD.sub("", path)
+    return path[: match.start()] if (match := _FIELD.search(path)) else path
 
 
 def _before_first_dot(path: str) -> str:
@@ -42,15 +42,18 @@ def _stem(path: str) -> str:
     return path.rpartition(".")[0] if "." in name_of(path) else path
 
 
-def without_field(path: str, fields: Iterable[str]) -> str | None:
+def without_field(path: str, fields: tuple[str, ...]) -> str | None:
     """Return `path` without its suffix, if that is one of `fields`."""
     lowered = path.lower()
-    return next((path[: -len(f) - 1] for f in fields if lowered.endswith(f".{f}")), None)
+    for name in fields if lowered.endswith(fields) else ():
+        if lowered.endswith(f".{name}"):
+            return path[: -len(name) - 1]
+    return None
 
 
 def is_field(path: str, name: str) -> bool:
     """Return whether `name` is a member's whole suffix. `jpg` is not that of `1.depth.jpg`."""
-    return without_field(path, [name]) in (key_of(path), _before_first_dot(path))
+    return without_field(path, (name,)) in (key_of(path), _before_first_dot(path))
 
 
 @dataclass
@@ -74,8 +77,10 @@ class Members:
             keys = _unique_keys(images, keys)
         samples, used = [], set()
         for key, path in zip(keys, images, strict=True):
-            names = (_stem(path), key, key_of(path), _before_first_dot(path)) if labels else ()
-            name = next(filter(labels.__contains__, names), None)
+            name = _stem(path) if labels else None
+            if labels and name not in labels:
+                names = key, key_of(path), _before_first_dot(path)
+                name = next(filter(labels.__contains__, names), None)
             samples.append(Sample(key, path, -1 if name is None else labels[name][1]))
             used.add(name)
         unused = {path: label for name, (path, label) in labels.items() if name not in used}
