@@ -45,7 +45,7 @@ def draw(tables: Mapping[str, Table], file: Path) -> None:
     """Save the chart. Its description holds what it shows, so a test can tell if it is stale."""
     panels = contents(tables)
     rows = (len(panels) + 1) // 2
-    figure = Figure((10, 0.4 + 2.1 * rows))
+    figure = Figure((11.5, 0.4 + 2.1 * rows))
     figure.set_layout_engine("constrained", h_pad=0.1)
     figure.suptitle("Images a second on the CPU, in float32 (longer is faster)")
     for number, (title, bars) in enumerate(panels.items(), 1):
