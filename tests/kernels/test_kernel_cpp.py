@@ -1,5 +1,6 @@
 """tests/cpp, built for what Python cannot reach. Each program prints the sets that it ran."""
 
+import os
 import platform
 import sys
 
@@ -37,6 +38,23 @@ def test_no_stray_access_or_undefined_behaviour(sanitized):
 
 def test_the_encoder_is_clean_and_right_at_avx512s_width_too(sanitized):
     assert output_of(sanitized("encoder_test")).split() == [*_cpu.encoder_sets(), "wide"]
+
+
+def test_the_resize_is_clean_and_the_same_on_every_instruction_set(sanitized):
+    sets = output_of(sanitized("resize_test"), 1500).split()
+    is_emulated = os.environ.get("PYLATENT_TEST_REQUIRE_TOOLS") or "emulated-avx512" in sets
+    assert sets == _cpu.resize_sets() + ["emulated-avx512"] * bool(is_emulated)
+
+
+@pytest.mark.skipif(not _cpu.LIBJPEG_VERSION, reason="needs libjpeg-turbo")
+def test_cut_and_mutated_jpegs_cause_no_stray_access(sanitized):
+    images_by_status = list(map(int, output_of(sanitized("jpeg_test"), 1500).split()))
+    assert sum(images_by_status) == 30_000
+    assert min(images_by_status) > 300
+
+
+def test_neon_resizes_as_plain_loops_do(on_arm):
+    assert on_arm("resize_test", 1000).split() == ["neon", "portable"]
 
 
 def test_neon_gives_the_formulas_bits(on_arm):

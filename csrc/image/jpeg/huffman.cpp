@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <numeric>
+#include <utility>
 
 #include "common/vectors.h"
 
@@ -57,6 +58,7 @@ void HuffmanTable::prepare(const uint8_t* counts, const uint8_t* symbols, bool i
   }
   std::fill(filled, std::end(codes_), Code{});
   if (is_ac) prepare_steps();
+  has_skips_ = false;
 }
 
 // A step of one coefficient fills a run of entries, whose spare bits then show the second.
@@ -81,6 +83,20 @@ void HuffmanTable::prepare_steps() {
     if (next.advance[0] == kSlow || step.first_bits + next.first_bits > kLookupBits) continue;
     step.bits += next.first_bits;
     step.advance[1] = next.advance[0], step.value[1] = next.value[0];
+  }
+}
+
+void HuffmanTable::prepare_skips() {
+  constexpr int kMost = kLast - 16;  // so that only the end of a block can take a sum to kEnd
+  if (std::exchange(has_skips_, true)) return;
+  for (int index = 0; index < 1 << kLookupBits; ++index) {
+    int bits = 0, advance = 0;
+    while (bits < kLookupBits && advance <= kMost) {
+      const auto [length, symbol] = codes_[(index << bits) % (1 << kLookupBits)];
+      if (!length || bits + length > kLookupBits) break;
+      bits += length + (symbol & 15), advance += advance_of(symbol);
+    }
+    skips[index] = {uint8_t(bits), bits ? uint8_t(advance) : kSlow};
   }
 }
 
@@ -124,27 +140,40 @@ PYLATENT_INLINE inline void HuffmanDecoder::decode_blocks(Coefficients* const* b
     if (Store) block[0] = predictions_[component];
 
     size_t at = 0;
-    const HuffmanTable::Step* step;
+    if constexpr (!Store) {
+      HuffmanTable::Skip skip;
+      for (;; at += skip.advance, bits.drop(skip.bits)) {
+        skip = ac->skips[bits.next >> (64 - kLookupBits)];
+        bits.refill();
+        if (at + skip.advance >= kLast) break;
+      }
+      if (at + skip.advance - kEnd < kLast) {  // or else single steps find where the block ends
+        bits.drop(skip.bits);
+        continue;
+      }
+    }
+
+    HuffmanTable::Step step;
     // Returns whether the block goes on, and otherwise leaves `step` set if it is still to be
     // taken.
     const auto advance = [&](bool refill) PYLATENT_INLINE {
-      step = &ac->steps[bits.next >> (64 - kLookupBits)];
+      step = ac->steps[bits.next >> (64 - kLookupBits)];
       if (refill) bits.refill();  // only now, so that the lookup does not wait for it
-      const size_t first = at + step->advance[0];
+      const size_t first = at + step.advance[0];
       if (__builtin_expect(first >= kLast, 0)) return false;
-      at = first + step->advance[1];
-      bits.drop(step->bits);
-      if (Store) block[kPlaces[first]] = step->value[0], block[kPlaces[at]] = step->value[1];
+      at = first + step.advance[1];
+      bits.drop(step.bits);
+      if (Store) block[kPlaces[first]] = step.value[0], block[kPlaces[at]] = step.value[1];
       return bool(__builtin_expect(at < kLast, 1));
     };
     do {
       while (advance(true) && advance(false) && advance(false) && advance(false)) {
       }
       if (at >= kLast) break;
-      if (step->advance[0] != kSlow) {
-        at += step->advance[0];
-        bits.drop(step->first_bits);
-        if (Store) block[kPlaces[at]] = step->value[0];
+      if (step.advance[0] != kSlow) {
+        at += step.advance[0];
+        bits.drop(step.first_bits);
+        if (Store) block[kPlaces[at]] = step.value[0];
         break;
       }
       bits.refill();
@@ -175,7 +204,7 @@ void HuffmanDecoder::start(const Scan& scan) {
   scan_ = scan;
   interval_ = scratch_.reserve(scan.data.size() + kOverrun);
   next_mcu_ = restarts_ = 0;
-  has_unused_bytes_ = has_long_run_ = false;
+  can_skip_ = has_unused_bytes_ = has_long_run_ = false;
   status_ = Status::done;
   start_interval();
 }
@@ -219,6 +248,9 @@ void HuffmanDecoder::decode(Coefficients* const* blocks) {
   }
   ++next_mcu_;
   if (status_ != Status::done) return;
+  if (!blocks && !std::exchange(can_skip_, true))
+    for (int number = 0; number < scan_.block_count; ++number)
+      scan_.blocks[number].ac->prepare_skips();
 #ifdef __x86_64__
   if (__builtin_cpu_supports("bmi2"))
     return blocks ? decode_blocks_with_bmi2<true>(blocks) : decode_blocks_with_bmi2<false>(blocks);

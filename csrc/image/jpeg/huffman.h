@@ -24,6 +24,10 @@ class HuffmanTable {
     uint8_t bits, first_bits, advance[2];
     int16_t value[2];
   };
+  // The same for a block that is skipped: all the coefficients whose codes lie within the bits.
+  struct Skip {
+    uint8_t bits, advance;
+  };
   struct Code {
     uint8_t length, symbol;  // a length of 0 stands for no valid code
   };
@@ -31,14 +35,18 @@ class HuffmanTable {
   // Takes the number of codes of each length from 1 to 16, which libjpeg has checked, and their
   // symbols. It does nothing if they are those of the last call.
   void prepare(const uint8_t* counts, const uint8_t* symbols, bool is_ac);
+  void prepare_skips();  // likewise
   Code code_at(uint64_t bits) const;
 
-  Step steps[1 << kLookupBits];  // for AC tables only
+  // For AC tables only.
+  Step steps[1 << kLookupBits];
+  Skip skips[1 << kLookupBits];
 
  private:
   void prepare_steps();
 
   uint8_t counts_[16] = {255}, symbols_[256];
+  bool has_skips_;
   Code codes_[1 << kLookupBits];
   // For each length: the end of its codes, moved to the top of 16 bits, and its symbols' offset.
   int32_t limits_[17], offsets_[17];
@@ -51,7 +59,7 @@ class HuffmanDecoder {
 
   // One block of a minimum coded unit (MCU).
   struct Block {
-    const HuffmanTable *dc, *ac;
+    HuffmanTable *dc, *ac;
     int component;
   };
   struct Scan {
@@ -89,7 +97,7 @@ class HuffmanDecoder {
   int64_t next_mcu_, interval_stop_, restarts_;
   uint8_t marker_;  // that ends the interval
   uint16_t predictions_[4];
-  bool has_unused_bytes_, has_long_run_;
+  bool can_skip_, has_unused_bytes_, has_long_run_;
   Status status_;
 };
 

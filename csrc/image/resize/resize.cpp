@@ -83,11 +83,13 @@ void Resizer::fit(Source& source, const Rule& rule, const Steps& steps, int chan
              out + row * after.width * channels);
 }
 
+// Rows are misaligned on purpose: libjpeg-turbo writes aligned ones with stores that skip the
+// cache.
 Resizer::Rows Resizer::rows_in(Scratch& scratch, int64_t count, int64_t size) {
-  constexpr int64_t kLine = 64;
+  constexpr int64_t kLine = 64, kMisalignment = 8;
   const int64_t stride = (size + kRowSlack + kLine - 1) / kLine * kLine;
   uint8_t* memory = scratch.reserve(count * stride + kLine);
-  return {memory + -reinterpret_cast<uintptr_t>(memory) % kLine, stride};
+  return {memory + (kMisalignment - reinterpret_cast<uintptr_t>(memory)) % kLine, stride};
 }
 
 // Reads a few rows at a time into a ring, which holds the window of the next output row.
