@@ -12,8 +12,14 @@ find_package(pybind11 CONFIG REQUIRED)
 pybind11_add_module(_cpu NO_EXTRAS csrc/module.cpp csrc/common/digest.cpp
                     csrc/image/module.cpp csrc/io/module.cpp csrc/preprocess/draws.cpp)
 target_link_libraries(_cpu PRIVATE cpu_image cpu_kernel cpu_encoder)
-# So that it finds a libjpeg outside the system's folders, such as conda's or Homebrew's.
-set_target_properties(_cpu PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 install(TARGETS _cpu DESTINATION pylatent)
+
+if(TARGET cpu_jpeg)
+  pybind11_add_module(_jpeg NO_EXTRAS csrc/image/jpeg/module.cpp)
+  target_link_libraries(_jpeg PRIVATE cpu_jpeg)
+  # So that it finds a libjpeg outside the system's folders, such as conda's or Homebrew's.
+  set_target_properties(_jpeg PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+  install(TARGETS _jpeg DESTINATION pylatent)
+endif()
 
 include(csrc/preprocess/cuda/library.cmake)

@@ -9,7 +9,6 @@ _Crops: TypeAlias = tuple[_Array | None, _Array | None, int, int, float, float]
 
 MAX_PIXELS: int
 MAX_FILE_BYTES: int
-LIBJPEG_VERSION: str  # empty if it was built without libjpeg-turbo
 
 def instruction_sets() -> list[str]: ...
 def forked() -> bool: ...
@@ -28,16 +27,6 @@ def preprocess(
     threads: int,
     /,
 ) -> None: ...
-def decode_images(
-    items: Sequence[object],
-    upright: bool,
-    rule: _Rule,
-    crops: _Crops | None,
-    out: _Array,
-    instruction_set: int,
-    threads: int,
-    /,
-) -> tuple[_Array, _Array, _Array]: ...
 def fit_images(
     images: _Array,
     rule: _Rule,

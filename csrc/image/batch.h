@@ -1,21 +1,15 @@
-// Decoding and fitting many images on several cores.
+// Fitting many images on several cores.
 #pragma once
 
 #include <array>
 #include <optional>
-#include <string_view>
 
-#include "image/resize/kernel.h"
+#include "image/resize/resize.h"
 #include "image/rule.h"
-#include "image/status.h"
-#include "io/file.h"
 
 namespace pylatent::image {
 
 constexpr int64_t kMaxFileBytes = 1 << 30;
-
-// The version of libjpeg-turbo that this was built with, or empty if there was none.
-std::string_view libjpeg_version();
 
 // The part of each upright image that the rule is applied to: given, drawn, or all of it.
 struct Crops {
@@ -35,26 +29,12 @@ struct Batch {
   std::array<int64_t, 4> shape;  // N, H, W, C
   const Kernel& kernel;
   int threads;
-};
 
-// An image file's bytes, or its path with a NUL after it.
-struct Item {
-  std::string_view text;
-  bool is_path;
+  // Returns the steps for one of its images, or nothing if that cannot be fitted.
+  std::optional<Steps> steps_of(const Source& source, int64_t image) const;
+  // Returns false, and does nothing, if the image does not come to the batch's shape.
+  bool fit(int64_t image, Source& source, const Steps& steps, Resizer& resizer) const;
 };
-
-// What was found out about each item.
-struct Results {
-  Status* statuses;
-  int64_t* shapes;        // its H and W once fitted, if it is a JPEG that can be fitted
-  io::Version* versions;  // if it is a path, and was read
-};
-
-// Decodes the items from `first` on, and returns how far it came. It stops early after a fraction
-// of a second, so that the caller can attend to Ctrl-C. An image of another shape than the batch's
-// is left for Pillow.
-int64_t decode_images(const Item* items, int64_t first, bool upright, const Batch& batch,
-                      const Results& results);
 
 // Fits images that are in memory, with strides in bytes. Returns false if any does not come to the
 // batch's shape.

@@ -1,4 +1,4 @@
-# Reading, decoding and fitting images as a library, for the Python module and for tests/cpp.
+# Reading, decoding and fitting images as libraries, for the Python modules and for tests/cpp.
 set(here ${CMAKE_CURRENT_LIST_DIR})
 add_library(cpu_image STATIC ${here}/batch.cpp ${here}/rule.cpp ${here}/resize/resize.cpp
             ${here}/resize/windows.cpp ${here}/resize/portable.cpp ${here}/../io/file.cpp
@@ -30,9 +30,10 @@ if(JPEG_FOUND)
   unset(CMAKE_REQUIRED_LIBRARIES)
 endif()
 if(HAS_LIBJPEG_TURBO)
-  target_sources(cpu_image PRIVATE ${here}/jpeg/jpeg.cpp ${here}/jpeg/huffman.cpp ${here}/jpeg/exif.cpp)
-  target_compile_definitions(cpu_image PRIVATE PYLATENT_LIBJPEG)
-  target_link_libraries(cpu_image PUBLIC JPEG::JPEG)
+  add_library(cpu_jpeg STATIC ${here}/jpeg/decode.cpp ${here}/jpeg/jpeg.cpp ${here}/jpeg/huffman.cpp
+              ${here}/jpeg/exif.cpp)
+  target_link_libraries(cpu_jpeg PUBLIC cpu_image JPEG::JPEG)
+  set_target_properties(cpu_jpeg PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 else()
   message(WARNING "libjpeg-turbo 2.1 or 3 was not found, so Pillow will decode JPEGs, more slowly.")
 endif()

@@ -73,7 +73,8 @@ def _describe_installation() -> None:
     load_torch()
     import torch
 
-    from .. import __version__, _cpu
+    from .. import __version__
+    from ..images.batch import libjpeg_version
     from ..kernels.backends.cuda import gpu_problem
     from ..kernels.diagnosis import backend_problems
 
@@ -86,8 +87,8 @@ def _describe_installation() -> None:
         for number in range(torch.cuda.device_count()):
             gpu = torch.cuda.get_device_properties(number)
             say(f"GPU cuda:{number}: {gpu.name}, {gpu.total_memory / 2**30:.0f} GiB")
-    if _cpu.LIBJPEG_VERSION:
-        say(f"JPEG decoder: libjpeg-turbo {_cpu.LIBJPEG_VERSION}")
+    if libjpeg_version:
+        say(f"JPEG decoder: libjpeg-turbo {libjpeg_version}")
     else:
         say(
             "JPEG decoder: Pillow, which is slower, since libjpeg-turbo was not found. "

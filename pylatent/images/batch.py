@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import _cpu
 from ..common.rows import Array, Int64s
 from ..common.threads import parallel_map, usable_threads
 from ..errors import PylatentError
@@ -18,7 +17,14 @@ from .files import read_file
 from .fit import Fitting, Frames
 from .pixels import Range
 
-# As Status in csrc/image/status.h, where 0 is an image that is done.
+try:
+    from .. import _jpeg
+except ImportError:  # there was no libjpeg-turbo when it was built, or there is none now
+    libjpeg_version = None
+else:
+    libjpeg_version = _jpeg.LIBJPEG_VERSION
+
+# As Status in csrc/image/jpeg/status.h, where 0 is an image that is done.
 _FOR_PILLOW = 1
 _DAMAGE = {2: jpeg.TRUNCATED, 3: "its pixel data is corrupt"}
 
@@ -92,9 +98,11 @@ def _decode_natively(
 
     def call(count: int, crops: Crops | None, out: Frames) -> tuple[Array, Int64s, Int64s]:
         options = fitting.native, crops, out, resize.instruction_set, usable_threads()
-        return _cpu.decode_images(images.data[:count], images.upright, *options)
+        return _jpeg.decode_images(images.data[:count], images.upright, *options)
 
-    is_native = count and fitting.fit != "tf1" and not rescales(images.pixel_range)
+    is_native = (
+        libjpeg_version and count and fitting.fit != "tf1" and not rescales(images.pixel_range)
+    )
     if is_native and not (height and width):  # then the first image's header gives the size
         _, shapes, _ = call(1, crops and crops.take([0]), np.empty((1, 0, 0, channels), np.uint8))
         height, width = shapes[0].tolist()

@@ -8,8 +8,7 @@
 #include <jpeglib.h>
 // clang-format on
 
-#include "image/batch.h"
-#include "image/resize/resize.h"
+#include "image/jpeg/decode.h"
 
 using namespace pylatent::image;
 using Bytes = std::vector<uint8_t>;

@@ -1,5 +1,4 @@
 // Each instruction set's resize against the portable one, which Python's tests compare with Pillow.
-#include "image/resize/resize.h"
 
 #include <cstdio>
 #include <cstdlib>

@@ -6,7 +6,7 @@ import os
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same_array, example_latents, random_images
+from helpers import assert_same_array, example_latents, random_images, run_python
 from PIL import Image, ImageOps
 from sources import encoded, write, write_files
 from torchvision.transforms import functional
@@ -109,6 +109,20 @@ def test_each_bad_image_is_named_with_its_cause(paths, tmp_path):
 def test_bad_options_are_refused(paths, options, message):
     with pytest.raises(PylatentError, match=message):
         decode_images(paths[:1], **{"size": 8} | options)
+
+
+def test_without_libjpeg_pillow_gives_the_same_bytes_and_info_says_so(paths, tmp_path):
+    script = """
+        import sys
+        sys.modules["pylatent._jpeg"] = None
+        import numpy, pylatent, pylatent.cli
+        images = pylatent.decode_images(sys.argv[2:], 28, "resize-crop", crop_fraction=0.875)
+        numpy.save(sys.argv[1], images)
+        sys.argv[1:] = ["info"]
+        pylatent.cli.main()
+    """
+    assert "JPEG decoder: Pillow" in run_python(script, tmp_path / "out.npy", *paths)
+    assert_same_array(np.load(tmp_path / "out.npy"), centre_crops(IMAGES))
 
 
 def test_one_path_is_not_taken_for_a_list_of_letters(paths):

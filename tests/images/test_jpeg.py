@@ -13,7 +13,6 @@ from PIL import Image, ImageOps
 from sources import encoded, write
 from torchvision.transforms import functional
 
-from pylatent import _cpu
 from pylatent.images import batch
 from pylatent.images.batch import Encoded, decode_batch
 from pylatent.images.crops import Crops
@@ -28,7 +27,7 @@ SAMPLINGS = {"444": 0x111111, "422": 0x211111, "420": 0x221111, "440": 0x121111,
 @pytest.fixture
 def natively(monkeypatch):
     """Make Pillow's path fail the test, so that only the native one can pass it."""
-    if not _cpu.LIBJPEG_VERSION and not os.environ.get("PYLATENT_TEST_REQUIRE_TOOLS"):
+    if not batch.libjpeg_version and not os.environ.get("PYLATENT_TEST_REQUIRE_TOOLS"):
         pytest.skip("pylatent was built without libjpeg-turbo")
     monkeypatch.setattr(batch, "decode", lambda *_: pytest.fail("it was left to Pillow"))
 

@@ -8,6 +8,7 @@ import pytest
 from helpers import SANITIZERS, build_cpp_test, find_tool, output_of
 
 from pylatent import _cpu
+from pylatent.images.batch import libjpeg_version
 from pylatent.kernels.backends.cpu import INSTRUCTION_SETS
 
 pytestmark = pytest.mark.skipif(platform.system() != "Linux", reason="needs Linux toolchains")
@@ -46,7 +47,7 @@ def test_the_resize_is_clean_and_the_same_on_every_instruction_set(sanitized):
     assert sets == _cpu.resize_sets() + ["emulated-avx512"] * bool(is_emulated)
 
 
-@pytest.mark.skipif(not _cpu.LIBJPEG_VERSION, reason="needs libjpeg-turbo")
+@pytest.mark.skipif(not libjpeg_version, reason="needs libjpeg-turbo")
 def test_cut_and_mutated_jpegs_cause_no_stray_access(sanitized):
     images_by_status = list(map(int, output_of(sanitized("jpeg_test"), 1500).split()))
     assert sum(images_by_status) == 30_000

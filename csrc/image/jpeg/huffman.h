@@ -9,7 +9,7 @@
 #include <string_view>
 
 #include "common/bytes.h"
-#include "image/status.h"
+#include "image/jpeg/status.h"
 
 namespace pylatent::image {
 

@@ -1,0 +1,45 @@
+// pylatent._jpeg. It is a module of its own, so that the rest imports where libjpeg is missing.
+#include "image/arguments.h"
+#include "image/jpeg/decode.h"
+#include "image/jpeg/jpeg.h"
+
+namespace pylatent::image {
+namespace {
+
+auto decode(const py::sequence& given, bool upright, const RuleTuple& rule,
+            const std::optional<CropsTuple>& crops, Bytes out, int instruction_set, int threads) {
+  const int64_t count = given.size();
+  const Batch batch = as_batch(rule, crops, out, count, instruction_set, threads);
+  std::vector<py::object> owners;
+  std::vector<Item> items;
+  for (py::object item : given) {
+    const bool is_path = PyUnicode_Check(item.ptr());
+    if (is_path) item = py::reinterpret_steal<py::object>(PyUnicode_EncodeFSDefault(item.ptr()));
+    if (!item) PyErr_Clear();  // Python's reading will say what is wrong with the name
+    const bool is_bytes = item && PyBytes_Check(item.ptr());
+    items.push_back({is_bytes ? item.cast<std::string_view>() : "", is_path});
+    owners.push_back(item);
+  }
+  Bytes statuses(count);
+  Int64s shapes({count, int64_t{2}}), versions({count, int64_t{4}});
+  std::fill_n(shapes.mutable_data(), shapes.size(), 0);
+  std::fill_n(versions.mutable_data(), versions.size(), 0);
+  const Results results{reinterpret_cast<Status*>(statuses.mutable_data()), shapes.mutable_data(),
+                        reinterpret_cast<io::Version*>(versions.mutable_data())};
+  for (int64_t done = 0; done < count;) {
+    if (PyErr_CheckSignals()) throw py::error_already_set();
+    const py::gil_scoped_release released;
+    done = decode_images(items.data(), done, upright, batch, results);
+  }
+  return std::tuple(statuses, shapes, versions);
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_jpeg, module) {
+  module.attr("LIBJPEG_VERSION") = PYBIND11_TOSTRING(LIBJPEG_TURBO_VERSION);
+  const py::arg any, same = py::arg().noconvert();  // a copy of `out` would lose the result
+  module.def("decode_images", decode, any, any, any, any, same, any, any);
+}
+
+}  // namespace pylatent::image

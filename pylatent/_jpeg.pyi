@@ -1,0 +1,16 @@
+from collections.abc import Sequence
+
+from ._cpu import _Array, _Crops, _Rule
+
+LIBJPEG_VERSION: str
+
+def decode_images(
+    items: Sequence[object],
+    upright: bool,
+    rule: _Rule,
+    crops: _Crops | None,
+    out: _Array,
+    instruction_set: int,
+    threads: int,
+    /,
+) -> tuple[_Array, _Array, _Array]: ...
