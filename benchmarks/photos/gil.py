@@ -18,7 +18,7 @@ from unittest.mock import patch
 import torch
 
 import pylatent
-from pylatent import _cpu
+from pylatent import _cpu, _jpeg
 
 from ..extraction import extractor
 from ..harness.contest import OURS, Contest, Table
@@ -29,7 +29,8 @@ from .loading import BATCH
 from .sources import frame_jpegs, write_files, write_shards
 
 _RELEASING = (
-    *((_cpu, x) for x in ("decode_images", "read_file", "read_ranges", "fit_images", "preprocess")),
+    (_jpeg, "decode_images"),
+    *((_cpu, x) for x in ("read_file", "read_ranges", "fit_images", "preprocess")),
     (_cpu.Encoder, "encode"),
 )
 

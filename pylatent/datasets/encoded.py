@@ -26,7 +26,7 @@ from .gather import InputTable
 from .input import Chunk, Read
 
 # A chunk has this much for each thread that may decode it.
-CHUNK_IMAGES = 32
+CHUNK_IMAGES = 256
 CHUNK_BYTES = 4 << 20
 
 

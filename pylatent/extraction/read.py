@@ -1,8 +1,9 @@
 """The read stage: a unit's rows as chunks of encoded images, or of fitted pixels."""
 
 import math
+import os
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from itertools import accumulate, chain
 from typing import NamedTuple
@@ -25,6 +26,7 @@ from .plan import Plan, Task, Unit
 _BYTES_AHEAD = 32 << 20
 _ENCODED_WEIGHT = 4  # less is needed of image files, which take far longer to decode than to read
 _FITTED_BYTES = 8 << 20  # what a chunk may come to once it is fitted, with its views
+_FILES_PER_SAMPLE = 64
 _ROWS_SAMPLED = 128  # of each input, until one has a frame for the self-check
 
 
@@ -152,11 +154,26 @@ def _in_parts(source: Input, chunk: Chunk, job: Job) -> Iterator[Chunk]:
     """Split a chunk into what one thread should take at a time."""
     most = max(_FITTED_BYTES // (math.prod(job.sample.shape[1:]) * job.frames_per_row), 1)
     if isinstance(chunk.images, Encoded):
-        by_bytes = len(chunk.rows) * encoded.CHUNK_BYTES // max(chunk.nbytes, 1) + 1
+        by_bytes = (
+            len(chunk.rows)
+            * encoded.CHUNK_BYTES
+            // max(chunk.nbytes + _bytes_on_disk(chunk.images), 1)
+            + 1
+        )
         return chunk.split(min(most, by_bytes, encoded.CHUNK_IMAGES))
     # Pixels are fitted at once, so that many large frames can be read ahead in little memory.
     parts = chunk.split(most)
     return (part._replace(images=decode_chunk(source, part, job.fitting).frames) for part in parts)
+
+
+def _bytes_on_disk(images: Encoded) -> int:
+    """Estimate the size of the files that are still to be read, from a few of them."""
+    paths = [item for item in images.data[::_FILES_PER_SAMPLE] if isinstance(item, str)]
+    size = 0
+    for path in paths:
+        with suppress(OSError, ValueError):  # it fails when it is read
+            size += os.path.getsize(path)  # noqa: PTH202
+    return size * len(images.data) // len(images.data[::_FILES_PER_SAMPLE])
 
 
 def _describe(task: Task, opened: _OpenInput, job: Job) -> TaskData:

@@ -54,7 +54,7 @@ def decode_batch(images: Encoded, fitting: Fitting, crops: Crops | None = None) 
     frames, statuses, versions = _decode_natively(images, fitting, crops)
     errors: dict[int, Exception] = {}
     animated: list[int] = []
-    if not statuses.any():
+    if not np.count_nonzero(statuses):
         return Decoded(frames, errors, animated, versions)
 
     def decode_at(position: int) -> Frames | Exception:
