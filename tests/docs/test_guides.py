@@ -206,3 +206,8 @@ def test_training_loader():
     ((resumed, _),), ((uninterrupted, _),) = page["resumed"], page["train_loader"]
     assert torch.equal(resumed, uninterrupted)
     assert not torch.equal(resumed, page["x"])
+
+    normalise = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+    steps = transforms.Resize(256), transforms.CenterCrop(224), transforms.ToTensor(), normalise
+    ((x, _),) = page["evaluation"]
+    assert relative_error(x, read_folder("photos/val", transforms.Compose(steps))[0]) < 1e-6
