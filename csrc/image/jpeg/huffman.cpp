@@ -13,6 +13,7 @@ namespace {
 constexpr int kLast = 63;  // coefficient of a block
 // Advances that end the fast loop: the end of a block, and a coefficient of too many bits for it.
 constexpr uint8_t kEnd = 128, kSlow = 255;
+constexpr int kMaxStepBits = 15;  // three steps after a refill leave enough for the next lookup
 constexpr uint8_t kSixteenZeros = 0xf0, kFirstRestart = 0xd0;
 // Enough for an MCU that starts at the end of the data, at up to 31 bits for each coefficient.
 constexpr size_t kOverrun = HuffmanDecoder::kMaxBlocks * 64 * 4 + 32;
@@ -35,6 +36,14 @@ PYLATENT_INLINE inline int16_t value_at(uint64_t bits, int size) {
   const int64_t number = bits >> 1 >> (63 - size), is_negative = ~int64_t(bits) >> 63;
   return number + (is_negative & (1 - (int64_t{1} << size)));
 }
+
+// The part of a step's last value that lies beyond the lookup.
+constexpr auto kBeyondLookup = [] {
+  std::array<uint16_t, kMaxStepBits + 1> masks{};
+  for (int bits = kLookupBits; bits <= kMaxStepBits; ++bits)
+    masks[bits] = (1 << (bits - kLookupBits)) - 1;
+  return masks;
+}();
 
 uint8_t advance_of(uint8_t symbol) {
   return symbol & 15 || symbol == kSixteenZeros ? (symbol >> 4) + 1 : kEnd;
@@ -64,25 +73,28 @@ void HuffmanTable::prepare(const uint8_t* counts, const uint8_t* symbols, bool i
 // A step of one coefficient fills a run of entries, whose spare bits then show the second.
 void HuffmanTable::prepare_steps() {
   constexpr int kEntries = 1 << kLookupBits;
-  const auto single = [this](int index) {
+  // Whether a coefficient's code and sign lie within the lookup, after that many bits.
+  const auto is_known = [this](int index, int before) {
     const auto [length, symbol] = codes_[index];
-    const uint8_t bits = length + (symbol & 15);
-    if (!length || bits > kLookupBits) return Step{0, 0, {kSlow, 0}, {0, 0}};
-    const int16_t value = value_at(uint64_t(index) << (64 - kLookupBits) << length, symbol & 15);
-    return Step{bits, bits, {advance_of(symbol), 0}, {value, value}};
+    const int size = symbol & 15;
+    return length && before + length + (size > 0) <= kLookupBits &&
+           before + length + size <= kMaxStepBits;
   };
   for (int index = 0; index < kEntries;) {
-    const Step step = single(index);
-    const int run = step.bits ? 1 << (kLookupBits - step.bits) : 1;
-    index = std::fill_n(steps + index, run, step) - steps;
+    const auto [length, symbol] = codes_[index];
+    const uint8_t bits = length + (symbol & 15);
+    const int16_t value = value_at(uint64_t(index) << (64 - kLookupBits) << length, symbol & 15);
+    const Step step = is_known(index, 0) ? Step{bits, bits, {advance_of(symbol), 0}, {value, value}}
+                                         : Step{0, kLookupBits, {kSlow, 0}, {0, 0}};
+    index =
+        std::fill_n(steps + index, 1 << std::max(kLookupBits - step.first_bits, 0), step) - steps;
   }
   for (int index = 0; index < kEntries; ++index) {
     Step& step = steps[index];
-    if (step.advance[0] >= kEnd) continue;
-    const Step& next = steps[(index << step.first_bits) % kEntries];
-    if (next.advance[0] == kSlow || step.first_bits + next.first_bits > kLookupBits) continue;
-    step.bits += next.first_bits;
-    step.advance[1] = next.advance[0], step.value[1] = next.value[0];
+    const int rest = (index << step.first_bits) % kEntries;
+    if (step.advance[0] >= kEnd || !is_known(rest, step.first_bits)) continue;
+    step.bits += steps[rest].first_bits;
+    step.advance[1] = steps[rest].advance[0], step.value[1] = steps[rest].value[0];
   }
 }
 
@@ -154,23 +166,24 @@ PYLATENT_INLINE inline void HuffmanDecoder::decode_blocks(Coefficients* const* b
     }
 
     HuffmanTable::Step step;
-    // Returns whether the block goes on, and otherwise leaves `step` set if it is still to be
-    // taken.
+    // Returns whether the block goes on. If `at` is short of its end, `step` was not taken.
     const auto advance = [&](bool refill) PYLATENT_INLINE {
       step = ac->steps[bits.next >> (64 - kLookupBits)];
       if (refill) bits.refill();  // only now, so that the lookup does not wait for it
       const size_t first = at + step.advance[0];
       if (__builtin_expect(first >= kLast, 0)) return false;
       at = first + step.advance[1];
+      const int16_t last =
+          step.value[1] + (bits.next >> (64 - step.bits) & kBeyondLookup[step.bits]);
       bits.drop(step.bits);
-      if (Store) block[kPlaces[first]] = step.value[0], block[kPlaces[at]] = step.value[1];
+      if (Store) block[kPlaces[first]] = step.value[0], block[kPlaces[at]] = last;
       return bool(__builtin_expect(at < kLast, 1));
     };
     do {
-      while (advance(true) && advance(false) && advance(false) && advance(false)) {
+      while (advance(true) && advance(false) && advance(false)) {
       }
       if (at >= kLast) break;
-      if (step.advance[0] != kSlow) {
+      if (step.first_bits < kLookupBits) {
         at += step.advance[0];
         bits.drop(step.first_bits);
         if (Store) block[kPlaces[at]] = step.value[0];

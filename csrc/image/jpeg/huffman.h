@@ -19,7 +19,8 @@ constexpr int kLookupBits = 11;
 class HuffmanTable {
  public:
   // What the next kLookupBits stand for. `advance` moves through a block's zigzag order. Where
-  // there is no second coefficient, it repeats the first.
+  // there is no second coefficient, it repeats the first. The low bits of the last value may lie
+  // beyond the lookup, and are then still to be added.
   struct Step {
     uint8_t bits, first_bits, advance[2];
     int16_t value[2];
