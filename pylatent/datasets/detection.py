@@ -130,7 +130,8 @@ def _account(listing: Listing, in_splits: list[str], dataset: Dataset) -> Tally:
     unchosen = set(others).intersection(in_splits)
     unread: Tally = {}
     for path in others:
-        if (file := listing.root / path) in read:
+        file = listing.root / path if read else None  # slow, and each image may have a caption
+        if file in read:
             continue
         if file in metadata:
             reason = accounting.METADATA

@@ -279,6 +279,7 @@ class Session:
                 return source.columns(np.arange(piece.start, piece.stop))
 
         self._writer.retain(revisions, relabel)
+        valid.shards.clear()  # now out of date, and the index needs the memory
 
     def _failed_whole(self, failures: list[Failure]) -> Int64s:
         """Return the numbers of the paths that failed with all their rows."""

@@ -149,12 +149,12 @@ def list_files(source: Path, excludes: Exclusion | None = None) -> Listing:
             f"{error.filename}: cannot be listed ({cause(error)}). "
             "Fix that, or leave it out with `exclude`."
         ) from error
-    paths, witnesses = list[str](), list[str]()
+    paths, examples = list[str](), list[str]()  # an example shows that its folder is not empty
     pending: list[list[str] | str] = [""]
     while pending:
         if isinstance(item := pending.pop(), list):
             paths += item
-            witnesses += islice(filterfalse(_is_readme, item), 1)
+            examples += islice(filterfalse(_is_readme, item), 1)
         elif item in tree:
             pending += reversed(tree[item])
         else:
@@ -165,7 +165,7 @@ def list_files(source: Path, excludes: Exclusion | None = None) -> Listing:
         paths=paths,
         endings=frozenset(map(str.lower, {path[-3:] for path in paths})),
         broken_links=frozenset(broken),
-        empty_folders=find_empty_folders((folder[:-1] for folder in tree), witnesses),
+        empty_folders=find_empty_folders((folder[:-1] for folder in tree), examples),
         excludes=excludes,
         unlisted=unlisted,
         reasons={},
