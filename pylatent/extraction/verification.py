@@ -10,7 +10,7 @@ import numpy as np
 from ..common import accounting
 from ..common.messages import counted
 from ..common.progress import status
-from ..common.rows import by_owner, row_id
+from ..common.rows import Int64s, by_owner, row_id
 from ..common.threads import serial_if_forked
 from ..datasets import Dataset
 from ..datasets.gather import read_frames
@@ -119,19 +119,25 @@ def _matching_model(store: Store, model: Model | Name | None) -> Model:
     return network
 
 
+def _sampled_rows(store: Store, count: int) -> list[tuple[str, Int64s, Int64s]]:
+    """Return rows from all over the store by input: its path, their numbers, and those in it."""
+    index, rows = Index(store.path), spread(len(store), count)
+    pieces = np.searchsorted(index.piece_starts, rows, "right") - 1
+    in_input = rows - index.piece_starts[pieces] + index.piece_row_in_input[pieces]
+    owners = by_owner(rows, index.input_starts)
+    return [(index.input_path[owner], rows[at], in_input[at]) for owner, at, _ in owners]
+
+
 def _sample_error(store: Store, dataset: Dataset, model: Model, count: int) -> float:
     """Encode rows from all over the store again, and return the largest error."""
-    recipe, index = store.manifest["recipe"], Index(store.path)
+    recipe = store.manifest["recipe"]
     views = recipe["views"] and Views(**recipe["views"])
     tolerance = tolerance_of(recipe)
     background = recipe["preprocessing"].get("background", "none")
     fitting = dataclasses.replace(model.input.fitting, background=background)
     inputs, worst = dataset.by_path, 0.0
-    sampled = spread(len(store), count)
-    for owner, places, _ in by_owner(sampled, index.input_starts):
-        source, rows = inputs[index.input_path[owner]], sampled[places]
-        pieces = np.searchsorted(index.piece_starts, rows, "right") - 1
-        in_input = rows - index.piece_starts[pieces] + index.piece_row_in_input[pieces]
+    for path, rows, in_input in _sampled_rows(store, count):
+        source = inputs[path]
         frames = chain.from_iterable(read_frames(source, in_input, fitting))
         ids, columns = source.ids(in_input), source.columns(in_input)
         for at, (row, frame) in enumerate(zip(rows.tolist(), frames, strict=True)):
