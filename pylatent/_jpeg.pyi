@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ._cpu import _Array, _Crops, _Rule
 
@@ -12,5 +12,6 @@ def decode_images(
     out: _Array,
     instruction_set: int,
     threads: int,
+    check_cancelled: Callable[[], None],
     /,
 ) -> tuple[_Array, _Array, _Array]: ...

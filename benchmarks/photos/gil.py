@@ -1,61 +1,53 @@
 """How long each image holds the GIL, which sets how many cores one process can use.
 
-The estimate is the process's CPU time outside the native calls that release the GIL. It includes
-other work that is done without the GIL, such as system calls, and leaves out the time that those
-native calls take to convert their arguments.
+A timer interrupts whichever thread is using the CPU, and counts how often that one has the GIL.
 """
 
+import ctypes
+import signal
+import subprocess
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
-from unittest.mock import patch
-
-import torch
 
 import pylatent
-from pylatent import _cpu, _jpeg
 
 from ..extraction import extractor
 from ..harness.contest import OURS, Contest, Table
 from ..harness.subjects import SUBJECTS
-from ..harness.timing import summarise, wait_until_idle
+from ..harness.timing import summarise
 from .jobs import MEAN, STD
 from .loading import BATCH
 from .sources import frame_jpegs, write_files, write_shards
 
-_RELEASING = (
-    (_jpeg, "decode_images"),
-    *((_cpu, x) for x in ("read_file", "read_ranges", "fit_images", "preprocess")),
-    (_cpu.Encoder, "encode"),
-)
+
+def build_sampler(folder: Path) -> ctypes.CDLL:
+    """Compile and load the tick handler. One in Python would always find itself holding the GIL."""
+    source, library = Path(__file__).with_name("gil_sampler.c"), folder / "gil_sampler.so"
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", library], check=True)
+    sampler = ctypes.CDLL(str(library))
+    sampler.install()
+    return sampler
 
 
-def cpu_seconds_outside(call: Callable[[], object], functions: Iterable[tuple[Any, str]]) -> float:
-    """Return the CPU time of `call` on all threads, less that spent in the named functions."""
-    inside: list[float] = []
-
-    def timed(function: Callable[..., Any]) -> Callable[..., Any]:
-        def wrapper(*args: Any, **options: Any) -> Any:
-            start = time.thread_time()
-            try:
-                return function(*args, **options)
-            finally:
-                inside.append(time.thread_time() - start)
-
-        return wrapper
-
-    with ExitStack() as stack:
-        for owner, name in functions:
-            stack.enter_context(patch.object(owner, name, timed(getattr(owner, name))))
-        wait_until_idle()
-        start = time.process_time()
-        call()
-        return time.process_time() - start - sum(inside)
+def count_ticks(
+    call: Callable[[], object], sampler: ctypes.CDLL, least: float
+) -> tuple[float, int, int]:
+    """Repeat a call for `least` seconds. Return its CPU time, the ticks, and those with the GIL."""
+    ticks, with_gil = (ctypes.c_long.in_dll(sampler, name) for name in ("ticks", "ticks_with_gil"))
+    ticks.value = with_gil.value = calls = 0
+    start = time.process_time()
+    signal.setitimer(signal.ITIMER_PROF, 0.001, 0.001)
+    try:
+        while not ticks.value or time.process_time() - start < least:
+            call()
+            calls += 1
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+    return (time.process_time() - start) / calls, ticks.value, with_gil.value
 
 
 def _jobs(count: int, scratch: Path) -> dict[str, Callable[[], object]]:
@@ -82,14 +74,13 @@ def _jobs(count: int, scratch: Path) -> dict[str, Callable[[], object]]:
 
 
 def measure(rounds: int) -> dict[str, Table]:
-    count, threads, table = 20_000 if rounds > 1 else 8, torch.get_num_threads(), {}
-    torch.set_num_threads(1)  # so that a native call does all its work on the calling thread
-    try:
-        with TemporaryDirectory() as scratch:
-            for name, job in _jobs(count, Path(scratch)).items():
-                job()  # the first call imports modules and fills caches
-                seconds = [cpu_seconds_outside(job, _RELEASING) for _ in range(min(rounds, 3))]
-                table[name] = Contest(items=count, times={OURS: summarise(seconds)}, absent={})
-    finally:
-        torch.set_num_threads(threads)
+    count, least = (50_000, 3) if rounds > 1 else (8, 0)
+    table = {}
+    with TemporaryDirectory() as scratch:
+        sampler = build_sampler(Path(scratch))
+        for name, job in _jobs(count, Path(scratch)).items():
+            job()  # the first call imports modules and fills caches
+            counts = [count_ticks(job, sampler, least) for _ in range(min(rounds, 3))]
+            seconds = [spent * max(with_gil, 1) / ticks for spent, ticks, with_gil in counts]
+            table[name] = Contest(items=count, times={OURS: summarise(seconds)}, absent={})
     return {"gil": table}

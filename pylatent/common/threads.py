@@ -4,7 +4,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 from typing import Self, TypeVar, cast
@@ -22,16 +22,18 @@ _SLICES_PER_THREAD = 4
 _MAX_SLICE = 32
 _MAP_THREAD = "pylatent-map"
 _END = object()
+_own = threading.local()  # on a stage's thread, `unwanted` is set once no one awaits its results
 
 
 class Stages:
     """Runs the stages of a pipeline on threads, each a bounded way ahead of the next.
 
-    Leaving the `with` block drops the work that has not begun, and waits for the rest.
+    Leaving the `with` block drops the work that has not begun, and waits for the rest, which
+    `cancellation_check` can cut short.
     """
 
     def __init__(self) -> None:
-        self._pools: list[ThreadPoolExecutor] = []
+        self._pools: dict[ThreadPoolExecutor, threading.Event] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -39,20 +41,25 @@ class Stages:
     def __exit__(self, *_: object) -> None:
         # All are cancelled before any is awaited, since one stage may be waiting for another.
         for wait in False, True:
-            for pool in self._pools:
+            for pool, unwanted in self._pools.items():
+                unwanted.set()
                 pool.shutdown(wait, cancel_futures=True)
 
     def prefetch(self, items: Iterable[T], depth: int) -> Iterator[T]:
         """Iterate over `items` on a thread that starts now and keeps `depth` of them ready."""
         pool, source = self._new_pool(1), iter(items)
+        unwanted = self._pools[pool]
 
         def submit() -> Future[object]:
             return pool.submit(next, source, _END)
 
         def results(pending: deque[Future[object]]) -> Iterator[T]:
-            while (item := pending.popleft().result()) is not _END:
-                pending.append(submit())
-                yield cast(T, item)
+            try:
+                while (item := pending.popleft().result()) is not _END:
+                    pending.append(submit())
+                    yield cast(T, item)
+            finally:
+                unwanted.set()
 
         return results(deque(submit() for _ in range(depth)))
 
@@ -76,8 +83,27 @@ class Stages:
         self, threads: int, initializer: Callable[[], None] | None = None
     ) -> ThreadPoolExecutor:
         name = _MAP_THREAD if threads > 1 else "pylatent-stage"
-        self._pools.append(ThreadPoolExecutor(threads, name, initializer))
-        return self._pools[-1]
+        unwanted = threading.Event()
+
+        def start() -> None:
+            _own.unwanted = unwanted
+            if initializer:
+                initializer()
+
+        pool = ThreadPoolExecutor(threads, name, start)
+        self._pools[pool] = unwanted
+        return pool
+
+
+def cancellation_check() -> Callable[[], None]:
+    """Return a function that raises once the stage that the caller works for has been abandoned."""
+    unwanted = getattr(_own, "unwanted", None)
+
+    def check() -> None:
+        if unwanted and unwanted.is_set():
+            raise CancelledError
+
+    return check
 
 
 @cache

@@ -26,6 +26,7 @@ from .plan import Plan, Task, Unit
 _BYTES_AHEAD = 32 << 20
 _ENCODED_WEIGHT = 4  # less is needed of image files, which take far longer to decode than to read
 _FITTED_BYTES = 8 << 20  # what a chunk may come to once it is fitted, with its views
+_MAX_SCALE = 4
 _FILES_PER_SAMPLE = 64
 _ROWS_SAMPLED = 128  # of each input, until one has a frame for the self-check
 
@@ -152,17 +153,16 @@ def _read_task(unit: OpenUnit, position: int, opened: _OpenInput, job: Job) -> I
 
 def _in_parts(source: Input, chunk: Chunk, job: Job) -> Iterator[Chunk]:
     """Split a chunk into what one thread should take at a time."""
-    most = max(_FITTED_BYTES // (math.prod(job.sample.shape[1:]) * job.frames_per_row), 1)
+    row_bytes = math.prod(job.sample.shape[1:]) * job.frames_per_row
     if isinstance(chunk.images, Encoded):
-        by_bytes = (
-            len(chunk.rows)
-            * encoded.CHUNK_BYTES
-            // max(chunk.nbytes + _bytes_on_disk(chunk.images), 1)
-            + 1
-        )
-        return chunk.split(min(most, by_bytes, encoded.CHUNK_IMAGES))
+        # Passing a part on holds the GIL, so many threads need larger parts.
+        scale = min(max(job.settings.threads // 8, 1), _MAX_SCALE)
+        size = chunk.nbytes + _bytes_on_disk(chunk.images)
+        by_bytes = max(size / encoded.CHUNK_BYTES, len(chunk.rows) * row_bytes / _FITTED_BYTES)
+        count = math.ceil(max(by_bytes / scale, len(chunk.rows) / encoded.CHUNK_IMAGES))
+        return chunk.split(math.ceil(len(chunk.rows) / count))
     # Pixels are fitted at once, so that many large frames can be read ahead in little memory.
-    parts = chunk.split(most)
+    parts = chunk.split(max(_FITTED_BYTES // row_bytes, 1))
     return (part._replace(images=decode_chunk(source, part, job.fitting).frames) for part in parts)
 
 

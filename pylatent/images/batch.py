@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..common.rows import Array, Int64s
-from ..common.threads import parallel_map, usable_threads
+from ..common.threads import cancellation_check, parallel_map, usable_threads
 from ..errors import PylatentError
 from . import resize
 from .codecs import jpeg
@@ -27,6 +27,8 @@ else:
 # As Status in csrc/image/jpeg/status.h, where 0 is an image that is done.
 _FOR_PILLOW = 1
 _DAMAGE = {2: jpeg.TRUNCATED, 3: "its pixel data is corrupt"}
+# With no size given, a batch up to this large takes its first header's, and others the commonest.
+_TRUSTED_PIXELS = 1 << 26
 
 
 class Encoded(NamedTuple):
@@ -57,7 +59,10 @@ def decode_batch(images: Encoded, fitting: Fitting, crops: Crops | None = None) 
     if not np.count_nonzero(statuses):
         return Decoded(frames, errors, animated, versions)
 
+    check_cancelled = cancellation_check()
+
     def decode_at(position: int) -> Frames | Exception:
+        check_cancelled()
         data, crop = images.data[position], crops and crops.take([position])
         if isinstance(data, Exception):
             return data
@@ -75,18 +80,21 @@ def decode_batch(images: Encoded, fitting: Fitting, crops: Crops | None = None) 
         return frame
 
     rest = np.flatnonzero(statuses).tolist()
-    has_shape = len(rest) < len(statuses)
+    shape = frames.shape[1:] if len(rest) < len(statuses) else None
+    good: dict[int, Frames] = {}
     for position, result in zip(rest, parallel_map(decode_at, rest), strict=True):
         if isinstance(result, Exception):
             errors[position] = result
-            continue
-        if not has_shape:
-            frames, has_shape = np.empty((len(statuses), *result.shape), result.dtype), True
-        if result.shape == frames.shape[1:]:
-            frames[position] = result
+        elif result.shape != (shape := shape or result.shape):
+            errors[position] = BadImage(other_shape(result.shape, shape))
         else:
-            errors[position] = BadImage(other_shape(result.shape, frames.shape[1:]))
-    frames = np.delete(frames, list(errors), 0) if errors else frames
+            good[position] = result
+    if good and len(rest) == len(statuses):
+        frames = np.stack(list(good.values()))
+    else:
+        for position, frame in good.items():
+            frames[position] = frame
+        frames = np.delete(frames, list(errors), 0) if errors else frames
     return Decoded(frames, errors, sorted(animated), versions)
 
 
@@ -98,14 +106,22 @@ def _decode_natively(
 
     def call(count: int, crops: Crops | None, out: Frames) -> tuple[Array, Int64s, Int64s]:
         options = fitting.native, crops, out, resize.instruction_set, usable_threads()
-        return _jpeg.decode_images(images.data[:count], images.upright, *options)
+        return _jpeg.decode_images(
+            images.data[:count], images.upright, *options, cancellation_check()
+        )
+
+    def header_shapes(count: int) -> Int64s:
+        nowhere = np.empty((count, 0, 0, channels), np.uint8)
+        return call(count, crops and crops.take(np.arange(count)), nowhere)[1]
 
     is_native = (
         libjpeg_version and count and fitting.fit != "tf1" and not rescales(images.pixel_range)
     )
-    if is_native and not (height and width):  # then the first image's header gives the size
-        _, shapes, _ = call(1, crops and crops.take([0]), np.empty((1, 0, 0, channels), np.uint8))
-        height, width = shapes[0].tolist()
+    if is_native and not (height and width):
+        height, width = header_shapes(1)[0].tolist()
+        if count * height * width > _TRUSTED_PIXELS:
+            shapes, counts = np.unique(header_shapes(count), axis=0, return_counts=True)
+            height, width = shapes[counts.argmax()].tolist()
     frames = np.empty((count, height, width, channels), fitting.dtype_of(np.uint8, False, 255))
     if not (is_native and height):
         return frames, np.full(count, _FOR_PILLOW), np.zeros((count, 4), np.int64)

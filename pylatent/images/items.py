@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from itertools import chain
 
 import numpy as np
 import numpy.typing as npt
@@ -11,16 +12,16 @@ from PIL import Image
 from ..common.messages import notes_log
 from ..common.tensors import Images
 from ..common.threads import parallel_map
-from ..errors import PylatentError, failed
+from ..errors import PylatentError, cause, failed, is_from_system
 from .batch import Encoded, decode_batch
 from .codecs.bitmap import BadImage
 from .crops import Crops
 from .decode import fit_opened, fit_pixels
-from .fit import Fitting, Frames, Size
+from .fit import Fitting, Frames, Size, parse_size
 
 Item = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | Images
 _FILE_TYPES = str, os.PathLike, bytes, bytearray, memoryview
-ITEM_TYPES = *_FILE_TYPES, Image.Image, np.ndarray, torch.Tensor
+SINGLE_TYPES = *_FILE_TYPES, Image.Image  # which are one image, and never a batch
 
 
 def decode_images(
@@ -39,11 +40,12 @@ def decode_images(
     size, fit, resize, crop_fraction: how the images are fitted, as in `open_dataset`.
     crops: (N, 4) top, left, bottom and right of the part of each upright image that is fitted.
     """
-    if isinstance(items, (*_FILE_TYPES, Image.Image)):
+    shape: Sequence[int] = getattr(items, "shape", ())
+    if isinstance(items, SINGLE_TYPES) or (len(shape) == 3 and shape[2] in (1, 3, 4)):
         raise TypeError("decode_images: items must be a list. Put a single image in brackets.")
     items = list(items)
     fitting = Fitting(channels=3).overridden(
-        size=size, fit=fit, resize=resize, crop_fraction=crop_fraction
+        size=parse_size(size), fit=fit, resize=resize, crop_fraction=crop_fraction
     )
     return fit_items(items, fitting, None if crops is None else _given_crops(crops, len(items)))
 
@@ -91,19 +93,20 @@ def fit_items(
     places = np.fromiter(files, np.int64)
     decoded = decode_batch(Encoded(list(files.values())), fitting, crops and crops.take(places))
     errors = {int(places[at]): error for at, error in decoded.errors.items()}
-    others = [position for position in range(len(items)) if position not in files]
+    # An image that is given several times stays on one thread, since Pillow loads it lazily.
+    others: dict[int, list[int]] = {}
+    for position in range(len(items)) if len(files) < len(items) else ():
+        if position not in files:
+            others.setdefault(id(items[position]), []).append(position)
+    results = parallel_map(lambda same: list(map(fit_other, same)), list(others.values()))
     frames: dict[int, Frames] = {}
-    for position, result in zip(others, parallel_map(fit_other, others), strict=True):
+    for position, result in zip(chain(*others.values()), chain(*results), strict=True):
         if isinstance(result, Exception):
             errors[position] = result
         else:
             frames[position] = result
     if errors:
-        named = {
-            str(at): str(error) if isinstance(error, PylatentError) else f"{name_of(at)}: {error}"
-            for at, error in sorted(errors.items())
-        }
-        raise failed(named)
+        raise failed({str(at): _message(name_of(at), errors[at]) for at in sorted(errors)})
     for at in decoded.animated:
         notes_log.warning(
             "%s: has several frames, and only the first is read.", name_of(places[at])
@@ -112,6 +115,17 @@ def fit_items(
         return decoded.frames
     frames |= zip(files, decoded.frames, strict=True)
     return np.stack([frames[position] for position in range(len(items))])
+
+
+def _message(name: str, error: Exception) -> str:
+    """Return the line for a bad image. A source's remedies, such as `exclude`, do not apply."""
+    if not isinstance(error, PylatentError):
+        return f"{name}: {error}"
+    if os.path.isdir(name):  # noqa: PTH112
+        return f"{name}: is a folder. List its images, or read it with open_dataset."
+    if is_from_system(error.__cause__):
+        return f"{name}: cannot be read ({cause(error.__cause__ or error)}). Check the path."
+    return str(error)
 
 
 def _as_file(item: str | os.PathLike[str] | bytes | bytearray | memoryview) -> str | bytes:

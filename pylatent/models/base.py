@@ -66,7 +66,9 @@ class Model(Encodable):
         file's bytes, a Pillow image or uint8 (H, W, C). No gradients are kept; to train, call the
         module on the result of `preprocess`.
         """
-        if isinstance(images, np.ndarray | torch.Tensor):
+        if torch.is_tensor(images) or (
+            isinstance(images, np.ndarray) and images.dtype.kind not in "UO"
+        ):
             return encode_images(self, images, max_value, batch_size, optimise=True)
         return encode_items(self, images, max_value, batch_size)
 

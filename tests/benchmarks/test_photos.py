@@ -1,9 +1,9 @@
 """The photo benchmarks' sources, checks and reports. No speed is asserted."""
 
+import hashlib
 import io
 import sys
-import threading
-from types import SimpleNamespace
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -85,27 +85,19 @@ def test_a_shortcut_is_shown_but_is_no_peer():
     assert "The files repeat 3 photos." in page
 
 
-def test_time_inside_the_named_functions_is_left_out_on_every_thread(monkeypatch):
-    spent = []
-    clock = SimpleNamespace(
-        process_time=lambda: sum(seconds for _, seconds in spent),
-        thread_time=lambda: sum(x for thread, x in spent if thread == threading.get_ident()),
-    )
-    monkeypatch.setattr(gil, "time", clock)
+def test_the_sampler_tells_python_from_native_code_on_any_thread(tmp_path):
+    sampler, block = gil.build_sampler(tmp_path), bytes(64 << 20)
 
-    def spend(seconds):
-        spent.append((threading.get_ident(), seconds))
+    def share_with_gil(work):
+        def on_a_thread():
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(work).result()
 
-    def job():
-        spend(3)
-        native.decode(50)
-        thread = threading.Thread(target=native.decode, args=(700,))
-        thread.start()
-        thread.join()
+        _, ticks, with_gil = gil.count_ticks(on_a_thread, sampler, 0.3)
+        return with_gil / ticks
 
-    native = SimpleNamespace(decode=spend)
-    assert gil.cpu_seconds_outside(job, [(native, "decode")]) == 3
-    assert native.decode is spend
+    assert share_with_gil(lambda: sum(range(3_000_000))) > 0.8
+    assert share_with_gil(lambda: hashlib.sha256(block)) < 0.2
 
 
 def test_time_under_the_gil_is_judged_per_image():

@@ -79,12 +79,12 @@ def test_each_bad_image_is_named_with_its_cause(paths, tmp_path):
     with pytest.raises(PylatentError) as raised:
         decode_images(items, 8)
     starts = [
-        f"{tmp_path}/absent.jpg: is missing",
+        f"{tmp_path}/absent.jpg: cannot be read (No such file or directory)",
         f"{cut}: is damaged or unreadable (its pixel data is truncated)",
         "image 3: is empty",
         "image 4: is not an image",
         f"{tmp_path}/pipe.jpg: is not a regular file",
-        f"{tmp_path}: is not a regular file",
+        f"{tmp_path}: is a folder",
         "image 7: is of type int",
     ]
     for line, start in zip(str(raised.value).splitlines(), starts, strict=True):
@@ -101,6 +101,7 @@ def test_each_bad_image_is_named_with_its_cause(paths, tmp_path):
         ({"crops": [[0.5, 0, 5, 9]]}, "Give integers"),
         ({"crops": [0, 0, 5, 9]}, r"shape \(1, 4\)"),
         ({"crop_fraction": 0.9, "fit": "crop"}, "does nothing"),
+        ({"size": None}, "must be one side"),
         ({"crop_fraction": 87.5}, "at most 1"),
         ({"crop_fraction": 1e-300}, "too narrow"),
         ({"size": 60, "fit": "top-left"}, "50x81 is too small"),
@@ -125,9 +126,34 @@ def test_without_libjpeg_pillow_gives_the_same_bytes_and_info_says_so(paths, tmp
     assert_same_array(np.load(tmp_path / "out.npy"), centre_crops(IMAGES))
 
 
-def test_one_path_is_not_taken_for_a_list_of_letters(paths):
+@pytest.mark.parametrize(
+    "image", ["a.jpg", FILES["wide.jpg"], np.asarray(IMAGES[0])], ids=["path", "bytes", "array"]
+)
+def test_one_image_is_not_taken_for_a_list_of_its_parts(image):
     with pytest.raises(TypeError, match="brackets"):
-        decode_images(str(paths[0]), 8)
+        decode_images(image, 8)
+
+
+def test_an_image_that_is_not_loaded_yet_may_be_given_many_times(set_threads):
+    set_threads(4)
+    pixels = random_images(600, 600, 3)
+    crops = [[n, n, n + 8, n + 8] for n in range(8)]
+    found = decode_images([Image.open(io.BytesIO(encoded(pixels)))] * 8, 8, crops=crops)
+    assert_same_array(found, np.stack([pixels[n : n + 8, n : n + 8] for n in range(8)]))
+
+
+def test_encode_takes_bytes_that_fitting_turns_into_floats(vae):
+    masks = random_images(2, 90, 90, 3) % 2
+    planes = (
+        Image.fromarray(np.float32(x)) for x in masks.transpose(0, 3, 1, 2).reshape(6, 90, 90)
+    )
+    resized = np.stack([plane.resize((64, 64), Image.BILINEAR) for plane in planes])
+    expected = vae(torch.from_numpy(resized).reshape(2, 3, 64, 64))["mu"]
+    np.testing.assert_allclose(vae.encode(masks, max_value=1)["mu"], expected, atol=1e-4)
+    photos = masks * 255
+    fitted = torch.from_numpy(open_dataset(photos, size=64, fit="tf1")[:])
+    expected = vae(fitted.permute(0, 3, 1, 2) / 255)["mu"]
+    np.testing.assert_allclose(vae.fitted(fit="tf1").encode(photos)["mu"], expected, atol=1e-4)
 
 
 def test_a_datasets_crop_fraction_reaches_its_rows_and_its_store(paths, tmp_path):
@@ -148,7 +174,14 @@ def test_encode_takes_any_images_in_blocks(paths, vae, monkeypatch):
     monkeypatch.setattr(cache, "_BLOCK_BYTES", 4 * 64 * 64 * 3)
     expected = example_latents(np.stack([x.resize((64, 64), Image.BILINEAR) for x in IMAGES]))["mu"]
     tensors = [torch.from_numpy(np.array(image)) for image in IMAGES]
-    for items in paths, iter(FILES.values()), IMAGES, tensors, (paths[0], *IMAGES[1:]):
+    for items in (
+        paths,
+        np.array(paths),
+        iter(FILES.values()),
+        IMAGES,
+        tensors,
+        (paths[0], *IMAGES[1:]),
+    ):
         np.testing.assert_allclose(vae.encode(items)["mu"], expected, atol=1e-4)
     for single in paths[1], str(paths[1]), FILES["turned.jpg"], IMAGES[1]:
         np.testing.assert_allclose(vae.encode(single)["mu"], expected[1], atol=1e-4)

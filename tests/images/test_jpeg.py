@@ -3,6 +3,9 @@
 import io
 import os
 import struct
+import threading
+from concurrent.futures import CancelledError
+from queue import SimpleQueue
 
 import cv2
 import numpy as np
@@ -13,6 +16,7 @@ from PIL import Image, ImageOps
 from sources import encoded, write
 from torchvision.transforms import functional
 
+from pylatent.common.threads import Stages
 from pylatent.images import batch
 from pylatent.images.batch import Encoded, decode_batch
 from pylatent.images.crops import Crops
@@ -221,6 +225,42 @@ def test_a_header_of_too_many_pixels_is_refused():
     data = PLAIN[:at] + struct.pack(">HH", 60_000, 60_000) + PLAIN[at + 4 :]
     for fitting in Fitting(), Fitting(8, 8):
         assert "over the limit" in str(decode_batch(Encoded([data]), fitting).errors[0])
+
+
+@pytest.mark.parametrize("first", ["damaged", "JPEG", "PNG"])
+def test_one_large_image_does_not_size_a_batch_of_small_ones(first):
+    at, small = PLAIN.index(b"\xff\xc0") + 5, encoded(PHOTO[:8, :8], "JPEG")
+    damaged = PLAIN[:at] + struct.pack(">HH", 9000, 9000) + PLAIN[at + 4 :]
+    large = damaged if first == "damaged" else encoded(np.zeros((4000, 4000), np.uint8), first)
+    frames, errors, *_ = decode_batch(Encoded([large] + [small] * 5000), Fitting())
+    assert len(frames) + len(errors) == 5001
+    assert ("is damaged" if first == "damaged" else "Give a `size`") in str(errors[min(errors)])
+
+
+def test_a_file_of_endless_scans_is_refused():
+    data = encoded(PHOTO, "JPEG", progressive=True)
+    start = data.index(b"\xff\xda")
+    stop = data.index(b"\xff\xc4", start)
+    endless = data[:start] + data[start:stop] * 1100 + data[stop:]
+    assert "limit of 1,000 scans" in str(decode_batch(Encoded([endless]), Fitting()).errors[0])
+
+
+@pytest.mark.parametrize("data", [PLAIN, encoded(PHOTO)], ids=["JPEG", "PNG"])
+def test_a_stage_that_is_abandoned_stops_decoding(data):
+    dropped, outcomes = threading.Event(), SimpleQueue()
+
+    def decode_late(number):
+        try:
+            dropped.wait(30 * number)
+            outcomes.put(len(decode_batch(Encoded([data] * 3), Fitting(8, 8)).frames))
+        except CancelledError:
+            outcomes.put("cancelled")
+
+    batches = Stages().prefetch(map(decode_late, range(2)), depth=1)
+    next(batches)
+    del batches
+    dropped.set()
+    assert [outcomes.get(timeout=30) for _ in range(2)] == [3, "cancelled"]
 
 
 def test_a_files_version_is_its_stamp_and_xxh3(tmp_path):

@@ -276,7 +276,7 @@ Status HuffmanDecoder::finish() {
   if (status_ == Status::done) end_interval();
   // Some encoders write a run past a block's end. With unused bytes too, the decoder lost its
   // place.
-  return has_unused_bytes_ && has_long_run_ ? Status::corrupt : status_;
+  return status_ == Status::done && has_unused_bytes_ && has_long_run_ ? Status::corrupt : status_;
 }
 
 }  // namespace pylatent::image

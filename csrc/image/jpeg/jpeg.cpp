@@ -18,7 +18,8 @@ struct EntropyDecoder {
 
 // Chroma is interpolated from its neighbours, so the edges of a region differ from a full decode's.
 constexpr int64_t kChromaMargin = 8;
-constexpr int kMaxScans = 500;  // each is a pass over the image, and may take only a few bytes
+constexpr int kMaxScans =
+    100;  // far more than any encoder writes; Pillow's path has the real limit
 
 }  // namespace
 
@@ -49,7 +50,7 @@ JpegSource::JpegSource(std::string_view file, bool upright, HuffmanDecoder& huff
   errors_.error_exit = [](j_common_ptr info) { stop(info, Status::for_pillow); };
   errors_.emit_message = on_warning;
   progress_.progress_monitor = [](j_common_ptr info) {
-    if (j_decompress_ptr(info)->input_scan_number > kMaxScans) stop(info, Status::corrupt);
+    if (j_decompress_ptr(info)->input_scan_number > kMaxScans) stop(info, Status::for_pillow);
   };
   guarded([&] {
     jpeg_create_decompress(&info_);

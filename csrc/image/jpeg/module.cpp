@@ -7,7 +7,8 @@ namespace pylatent::image {
 namespace {
 
 auto decode(const py::sequence& given, bool upright, const RuleTuple& rule,
-            const std::optional<CropsTuple>& crops, Bytes out, int instruction_set, int threads) {
+            const std::optional<CropsTuple>& crops, Bytes out, int instruction_set, int threads,
+            const py::function& check_cancelled) {
   const int64_t count = given.size();
   const Batch batch = as_batch(rule, crops, out, count, instruction_set, threads);
   std::vector<py::object> owners;
@@ -28,6 +29,7 @@ auto decode(const py::sequence& given, bool upright, const RuleTuple& rule,
                         reinterpret_cast<io::Version*>(versions.mutable_data())};
   for (int64_t done = 0; done < count;) {
     if (PyErr_CheckSignals()) throw py::error_already_set();
+    check_cancelled();
     const py::gil_scoped_release released;
     done = decode_images(items.data(), done, upright, batch, results);
   }
@@ -39,7 +41,7 @@ auto decode(const py::sequence& given, bool upright, const RuleTuple& rule,
 PYBIND11_MODULE(_jpeg, module) {
   module.attr("LIBJPEG_VERSION") = PYBIND11_TOSTRING(LIBJPEG_TURBO_VERSION);
   const py::arg any, same = py::arg().noconvert();  // a copy of `out` would lose the result
-  module.def("decode_images", decode, any, any, any, any, same, any, any);
+  module.def("decode_images", decode, any, any, any, any, same, any, any, any);
 }
 
 }  // namespace pylatent::image

@@ -15,7 +15,7 @@ from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 
 from . import pillow
-from .bitmap import Bitmap, check_size
+from .bitmap import BadImage, Bitmap, check_size
 
 _MARKER = re.compile(rb"\xff[^\x00\xff]")
 _SEGMENT = re.compile(rb"\xff[^\x00\x01\xd0-\xd8\xff]..", re.DOTALL)  # a marker and a length
@@ -34,6 +34,7 @@ _SECTOR_OF_ZEROS = bytes(512)  # arithmetic coding packs even a flat image into 
 _ONES = b"\xff\x00"
 _MIXED_BITS = b"\xb6"
 _MAX_MCU_BYTES = 4096
+_MAX_SCANS = 1000  # each is a pass over the image, and may take only a few bytes
 
 TRUNCATED = "its pixel data is truncated"
 _ZEROED = "part of its pixel data is overwritten by zeros"
@@ -92,6 +93,8 @@ def _find_scans(image: Any, data: bytes) -> tuple[list[tuple[int, int]], bool]:
             if interval and (restarts + 1) * interval < _mcu_count(image, components):
                 raise OSError(TRUNCATED)
             scans.append((position, stop))
+            if len(scans) > _MAX_SCANS:
+                raise BadImage(f"is over the limit of {_MAX_SCANS:,} scans. Save it again.")
             position = stop
         elif code == _RESTART_INTERVAL:
             interval = int.from_bytes(data[start:position])

@@ -13,7 +13,7 @@ import torch
 from ...common.messages import log
 from ...common.tensors import CPU, Images, is_traced
 from ...common.threads import parallel_map, serial_if_forked, use_one_core
-from ...images.items import ITEM_TYPES, Item, fit_items
+from ...images.items import SINGLE_TYPES, Item, fit_items
 from ...kernels.checks import check_images
 from .copies import in_eval_mode
 from .encodable import Encodable, Encode, Latents, encode_with
@@ -44,10 +44,13 @@ def encode_images(
 ) -> Latents:
     """Check, fit and encode images. Leave `optimise` off for a model that is used once."""
     check_images(images, "encode", max_value)
+    fitting, is_bytes = model.input.fitting, images.itemsize == 1
     if images.shape[-3:] != model.input.shape:
-        model.input.fitting.check(images.shape)
+        fitting.check(images.shape)
+    if is_bytes and (max_value != 255 or fitting.fit == "tf1"):  # which fitting may make floats
+        is_bytes = fitting.dtype_of(np.uint8, fitting.resizes(images.shape), max_value) == np.uint8
     with serial_if_forked():
-        encoder = _current_encoder(model, images.itemsize == 1, optimise)
+        encoder = _current_encoder(model, is_bytes, optimise)
         if images.ndim == 4:
             return _in_batches(encoder, model, images, max_value, batch_size)
         latents = _in_batches(encoder, model, images[None], max_value, batch_size)
@@ -58,7 +61,7 @@ def encode_items(
     model: Encodable, images: Item | Iterable[Item], max_value: float, batch_size: int | None
 ) -> Latents:
     """Decode, fit and encode one image that is not an array, or any number, a block at a time."""
-    if isinstance(images, ITEM_TYPES):
+    if isinstance(images, SINGLE_TYPES):
         return {
             name: x[0] for name, x in encode_items(model, [images], max_value, batch_size).items()
         }
