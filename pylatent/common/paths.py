@@ -1,5 +1,6 @@
 """Numbering a great many paths."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -22,6 +23,12 @@ class PathTable:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PathTable, (self.paths,)  # each process hashes strings in its own way
+
+    def repeated(self) -> list[str]:
+        """Return the paths that were given more than once, though they should be distinct."""
+        same = np.flatnonzero(self._hashes[1:] == self._hashes[:-1])
+        counts = Counter(self.paths[self._order[np.union1d(same, same + 1)]])
+        return [path for path, count in counts.items() if count > 1]
 
     def number(self, path: str) -> int:
         """Return a path's number, or -1 if it has none."""

@@ -284,4 +284,5 @@ class Session:
     def _failed_whole(self, failures: list[Failure]) -> Int64s:
         """Return the numbers of the paths that failed with all their rows."""
         paths = {failure.path for failure in failures if failure.row is None}
-        return self._dataset.by_path.table.numbers(paths)
+        numbers = self._dataset.by_path.table.numbers(paths)
+        return numbers[numbers >= 0]

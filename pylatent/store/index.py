@@ -25,6 +25,8 @@ def build_index(
 
     Its integers have the narrowest dtypes that hold them. In the file they are int64.
     """
+    if repeated := inputs.repeated():
+        raise NotExactlyOnce(f"{min(repeated)} is an input twice")
     names = sorted(shards)
     pieces, strangers = _in_source_order(folder, names, inputs)
     _check_coverage(pieces, inputs, failures)

@@ -40,6 +40,11 @@ def test_each_breach_is_named(tmp_path, shards, message):
         index_of(tmp_path, shards, "ab")
 
 
+def test_a_path_that_is_listed_twice_is_not_two_inputs(tmp_path):
+    with pytest.raises(NotExactlyOnce, match="a is an input twice"):
+        index_of(tmp_path, [[piece("a"), piece("a"), piece("b")]], "aab")
+
+
 def test_the_index_leads_to_each_piece_in_source_order(tmp_path):
     wanted = [piece(f"{n}.jpg") for n in range(300)]
     wanted += [piece("empty", 0, 0, 0), piece("x", 0, 100, 40_000), piece("x", 101, 40_000, 40_000)]
