@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from cases import (
@@ -8,7 +10,7 @@ from cases import (
     check_random_cases,
     check_rounding,
 )
-from helpers import assert_same_bits, random_images
+from helpers import assert_same_bits, random_images, run_python
 
 from pylatent import Preprocess, cutout_boxes, preprocess
 from pylatent.kernels.backends import resolve_backend
@@ -28,6 +30,21 @@ def backend(request):
 
 def test_auto_is_cuda():
     assert resolve_backend("auto", torch.device(DEVICE)) == "cuda"
+
+
+@pytest.mark.parametrize(("compiler", "chosen"), [({}, "triton"), ({"CC": "false"}, "reference")])
+def test_without_the_cuda_kernel_auto_takes_triton_only_if_it_runs(tmp_path, compiler, chosen):
+    code = f"""
+        import torch
+        from pylatent import preprocess
+        from pylatent.kernels.backends import cuda, resolve_backend
+        cuda.problem = lambda device: "switched off"
+        images = torch.arange(192).byte().view(1, 8, 8, 3)
+        result = preprocess(images.to("{DEVICE}"))
+        print(resolve_backend("auto", result.device), result.cpu().equal(preprocess(images)))
+    """
+    environment = os.environ | compiler | {"TRITON_CACHE_DIR": str(tmp_path)}
+    assert run_python(code, env=environment).splitlines()[-1] == f"{chosen} True"
 
 
 def test_random_cases_give_the_documented_bits(backend):
@@ -67,6 +84,7 @@ def test_offsets_pass_two_to_the_31(backend):
     assert_same_bits(result[-1:].cpu(), by_slicing(last, 0, 1, 255, 0).half())
 
 
+@pytest.mark.parametrize("backend", ["cuda", "triton", "reference"])
 @pytest.mark.parametrize("compiled", [False, True])
 def test_it_queues_on_the_current_stream_and_the_host_does_not_wait(backend, compiled):
     def step(images, boxes):
@@ -86,6 +104,7 @@ def test_it_queues_on_the_current_stream_and_the_host_does_not_wait(backend, com
         assert_same_bits(result.cpu(), EXPECTED)
 
 
+@pytest.mark.parametrize("backend", ["cuda", "triton", "reference"])
 def test_a_cuda_graph_replays_on_new_pixels_and_boxes(backend):
     images = torch.zeros(IMAGES.shape, dtype=torch.uint8, device=DEVICE)
     boxes, graph = torch.zeros_like(BOXES, device=DEVICE), torch.cuda.CUDAGraph()

@@ -20,7 +20,7 @@ from helpers import (
 )
 
 from pylatent import preprocess
-from pylatent.kernels.backends import BACKENDS, cuda, resolve_backend
+from pylatent.kernels.backends import BACKENDS, cuda
 from pylatent.kernels.call import native_call
 
 # Three output types, each for 1 to 4 channels wide and narrow, and channels_last for 2 to 4.
@@ -103,16 +103,6 @@ def test_an_old_driver_is_named_and_the_cpu_still_works(tmp_path):
         tmp_path / "out",
     )
     assert "On cpu in fp32" in output_of(sys.executable, "-m", "pylatent", *command, **options)
-
-
-@pytest.mark.parametrize(
-    ("cuda_problem", "triton_problem", "chosen"),
-    [(None, None, "cuda"), ("not built", None, "triton"), ("not built", "absent", "reference")],
-)
-def test_auto_takes_cuda_then_triton(monkeypatch, cuda_problem, triton_problem, chosen):
-    monkeypatch.setattr(cuda, "problem", lambda device: cuda_problem)
-    monkeypatch.setattr("pylatent.kernels.backends.triton_problem", lambda: triton_problem)
-    assert resolve_backend("auto", torch.device("cuda:0")) == chosen
 
 
 def test_cpu_tensors_are_refused():
