@@ -5,10 +5,10 @@ import pickle
 
 import numpy as np
 import pytest
-from helpers import assert_same_array, flip_byte, random_images
-from sources import decoded, encoded, read_forwards, tar, tfrecord, write
+from helpers import assert_same_array, counts, flip_byte, pixel_model, random_images, stored_images
+from sources import decoded, encoded, picture, read_forwards, tar, tfrecord, write
 
-from pylatent import PylatentError, open_dataset
+from pylatent import PylatentError, extract, open_dataset
 from pylatent.images.fit import Fitting
 
 FILES = [encoded(image, "JPEG") for image in random_images(7, 10, 12, 3)]
@@ -175,3 +175,74 @@ def test_imagenets_archives_are_passed_over_beside_its_folders(tmp_path):
     write(tmp_path / "ILSVRC2012_devkit_t12.tar.gz", tar({"devkit/readme.txt": b""}))
     data = open_dataset(tmp_path, split="val")
     assert (list(data.ids), data.labels.tolist()) == (["val/n2/v.JPEG"], [1])
+
+
+@pytest.mark.parametrize("suffixes", [("cls", "jpg"), ("jpg", "cls")])
+def test_a_key_that_comes_again_starts_another_sample(tmp_path, suffixes):
+    keys, labels = ["a", "b", "a", "a#2", "b", "c", "a"], [0, -1, 2, 3, 4, 5, -1]
+    members = [
+        (f"{key}.{suffix}", file if suffix == "jpg" else b"%d" % label)
+        for key, file, label in zip(keys, FILES, labels, strict=True)
+        for suffix in suffixes
+        if suffix == "jpg" or label >= 0
+    ]
+    data = open_dataset(write(tmp_path / "0.tar", tar(members)))
+    assert data.labels.tolist() == labels
+    assert_same_array(data[:], FRAMES)
+    assert data.ids == [f"0.tar:{key}" for key in ("a", "b", "a##2", "a#2", "b#2", "c", "a#3")]
+
+
+def test_labels_that_are_apart_from_their_images_follow_repeated_keys(tmp_path):
+    def part(start):
+        labels = [(f"{n}.cls", b"%d" % (start + n)) for n in range(2)]
+        return labels + [(f"{n}.jpg", FILES[start + n]) for n in range(2)]
+
+    data = open_dataset(write(tmp_path / "0.tar", tar(part(0) + part(2))))
+    assert data.labels.tolist() == [0, 1, 2, 3]
+    assert_same_array(data[:], FRAMES[:4])
+
+
+def test_a_name_that_repeats_within_a_sample_leaves_the_first_image_its_label(tmp_path):
+    members = [("a.jpg", FILES[0]), ("a.cls", b"1"), ("a.jpg", FILES[1]), ("a.cls", b"2")]
+    data = open_dataset(write(tmp_path / "0.tar", tar(members)))
+    assert (data.labels[0], counts(data.ignored)) == (1, {"second label of a sample": 1})
+    assert_same_array(data[0], FRAMES[0])
+    with pytest.raises(PylatentError, match=r"0\.tar:a: has the name of an earlier member"):
+        data[1]
+
+
+def test_samples_of_one_key_are_each_stored_under_their_id(tmp_path):
+    write(tmp_path / "in/0.tar", tar([(f"{key}.png", picture(n)) for n, key in enumerate("aba")]))
+    store = extract(tmp_path / "in", pixel_model(), tmp_path / "out")
+    ids = "0.tar:a", "0.tar:b", "0.tar:a#2"
+    assert stored_images(store) == {x: decoded(picture(n)).tolist() for n, x in enumerate(ids)}
+
+
+def labelled(*texts, suffix="label"):
+    members = {f"{n}.{suffix}": text for n, text in enumerate(texts)}
+    return members | {f"{n}.jpg": FILES[n] for n in range(len(texts))}
+
+
+@pytest.mark.parametrize("text", [b"tabby cat", b"0.5", b"9" * 30])
+def test_label_members_are_not_classes_unless_all_are_numbers(tmp_path, text):
+    members = labelled(b"12", text)
+    data = open_dataset(write(tmp_path / "0.tar", tar(members)))
+    assert_same_array(data[:], FRAMES[:2])
+    assert (data.labels, counts(data.ignored)) == (None, {"label that is not a class number": 2})
+    data = open_dataset(write(tmp_path / "0.tar", tar({"1.cls": b"7"} | members)))
+    assert data.labels.tolist() == [-1, 7]
+
+
+def test_text_fails_by_name_where_class_numbers_are_expected(tmp_path):
+    message = r"1\.tar: 1\.{0} is not a class's number.*`exclude='\*\.{0}'`".format
+    write(tmp_path / "1.tar", tar(labelled(b"1", b"cat", suffix="cls")))
+    with pytest.raises(PylatentError, match=message("cls")):
+        len(open_dataset(tmp_path))
+    write(tmp_path / "0.tar", tar(labelled(b"1", b"2")))
+    write(tmp_path / "1.tar", tar(labelled(b"1", b"cat")))
+    for label_key in None, "label":
+        with pytest.raises(PylatentError, match=message("label")):
+            len(open_dataset(tmp_path, label_key=label_key))
+    with pytest.raises(PylatentError, match=message("label")):
+        len(open_dataset(tmp_path / "1.tar", label_key="label"))
+    assert len(open_dataset(tmp_path, exclude="*.label")) == 4

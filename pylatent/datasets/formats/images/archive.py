@@ -73,6 +73,8 @@ class ImageArchive(EncodedInput):
             raise self.file.error(
                 "has labels, but the first shards have none. Say `label_key='cls'`."
             )
+        if self.has_label_members and index.label_problem and not index.has_labels:
+            raise self.file.error(index.label_problem)
         expected = self.expected_folders
         if expected is not None and (others := set(self.folders) - expected):
             raise self.file.error(

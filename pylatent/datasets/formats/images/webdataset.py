@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import NamedTuple
 
 from ....errors import Ambiguous
@@ -32,6 +33,23 @@ class Sample(NamedTuple):
 def key_of(path: str) -> str:
     """Return the key of a member's sample: its path without the field."""
     return path[: match.start()] if (match := _FIELD.search(path)) else path
+
+
+def occurrences(paths: Sequence[str]) -> list[int]:
+    """Return, for each member, the number of earlier samples that have its key.
+
+    A run of adjoining members starts another sample if it repeats a name of its key's last one.
+    Otherwise it joins that one, since a tar may hold all its images first and their labels after.
+    """
+    numbers: list[int] = []
+    last: dict[str, tuple[int, set[str]]] = {}
+    for key, group in groupby(paths, key_of):
+        run, (number, names) = list(group), last.get(key, (0, set()))
+        if not names.isdisjoint(run):
+            number, names = number + 1, set()
+        last[key] = number, names.union(run)
+        numbers += [number] * len(run)
+    return numbers
 
 
 def _before_first_dot(path: str) -> str:
@@ -66,13 +84,16 @@ class Members:
     # Each label member's path and value, by its name without the suffix.
     labels: dict[str, tuple[str, int]] = field(default_factory=dict)
     others: list[str] = field(default_factory=list)  # such as captions
-    excluded: list[str] = field(default_factory=list)  # images whose samples are not missed
+    loose: list[str] = field(default_factory=list)  # rows that are no samples, keyed by their path
 
-    def samples(self) -> list[Sample]:
-        """Return a sample for each image, and one with a problem for each that lacks its image."""
+    def samples(self, excluded: Sequence[str]) -> list[Sample]:
+        """Return a sample for each image, and one with a problem for each that lacks its image.
+
+        The samples of the `excluded` images are not missed.
+        """
         images, labels, suffix = self.images, self.labels, self.image_field
         keys = [path[: -len(suffix) - 1] for path in images] if suffix else [*map(key_of, images)]
-        present = {*keys, *map(key_of, self.excluded)}
+        present = {*keys, *map(key_of, excluded)}
         if len(set(keys)) < len(keys):
             keys = _unique_keys(images, keys)
         samples, used = [], set()
@@ -90,7 +111,7 @@ class Members:
                 remedy = f"Add it, or use `exclude={name_of(path)!r}`."
                 problem = f"its {suffix or 'image'} is missing. {remedy}"
                 samples.append(Sample(key, path, unused.get(path, -1), problem))
-        return samples
+        return samples + [Sample(path, path) for path in self.loose]
 
 
 def _orphans(others: Sequence[str], keys: set[str]) -> list[str]:
