@@ -87,6 +87,17 @@ def test_a_timm_folder_gives_timms_features(tmp_path, name, rule, pooling):
     assert (recipe["name"].partition(".")[0], recipe["pooling"]) == (name, pooling)
 
 
+def test_a_timm_encoder_that_never_has_a_classifier_gives_its_tokens(tmp_path):
+    sizes = {"embed_dim": 32, "depth": 1, "num_heads": 2, "out_features": 8}
+    rule = {"input_size": (3, 64, 64)}
+    network = timm.create_model("qwen3_vit_88m_enc", pretrained_cfg_overlay=rule, **sizes)
+    assert not hasattr(network, "reset_classifier")
+    timm.models.save_for_hf(network, tmp_path, model_args=sizes, safe_serialization=True)
+    model = load_model(f"timm:{tmp_path}")
+    assert_equals_timm(model, f"local-dir:{tmp_path}")
+    assert model.encode(PHOTOS[0])["features"].shape == (4, 8)
+
+
 def test_a_size_that_a_transformer_cannot_take_is_refused(tmp_path):
     with pytest.raises(PylatentError, match="`size='100x100'`: does not suit"):
         load_model(f"timm:{timm_folder(tmp_path, 'test_vit')}").fitted(100)
@@ -99,6 +110,18 @@ def test_a_diffusers_pipelines_folder_gives_its_unscaled_latents(tmp_path):
     assert (model.recipe()["latent_shift"], model.recipe()["latent_scale"]) == (0.11, 0.36)
     with pytest.raises(PylatentError, match="multiple of 2"):
         model.fitted(47)
+
+
+def test_force_upcast_follows_the_config_and_is_not_in_the_recipe(tmp_path):
+    vae_folder(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["force_upcast"]
+    models = []
+    for stated in {}, {"force_upcast": True}, {"force_upcast": False}:
+        (tmp_path / "config.json").write_text(json.dumps(config | stated))
+        models.append(load_model(f"diffusers:{tmp_path}").fitted(16))
+    assert [model.force_upcast for model in models] == [True, True, False]
+    assert models[1].recipe() == models[2].recipe()
 
 
 @pytest.mark.parametrize(("hub", "write"), [("timm", timm_folder), ("diffusers", vae_folder)])

@@ -17,6 +17,7 @@ class DiffusersVAE(HubModel, Autoencoder):
 
     architecture = "diffusers"
     weights_name = "diffusion_pytorch_model.safetensors"
+    other_weights_names = ("diffusion_pytorch_model.fp16.safetensors",)
     decoder_names = ("network.decoder",)
     cpu_batch_pixels, gpu_batch_pixels = 256 * 256, 32 * 256 * 256
 
@@ -25,17 +26,23 @@ class DiffusersVAE(HubModel, Autoencoder):
         kind = import_extra("diffusers", "diffusers").AutoencoderKL
         wanted = f"an AutoencoderKL, with {CONFIG} and {self.weights_name}"
         with self.loading(name, f"Name the repository or folder of {wanted}."):
-            folder, config = self.fetch(self.locate(name), "vae")
-            if (found := config.get("_class_name", kind.__name__)) != kind.__name__:
-                raise ValueError(f"it is a {found}")
+            folder, _ = self.fetch(self.locate(name), "vae", _check_class)
+            variant = None if self.file and self.file.name == self.weights_name else "fp16"
             network, report = kind.from_pretrained(
-                folder, use_safetensors=True, low_cpu_mem_usage=False, output_loading_info=True
-            )
+                folder, variant=variant, use_safetensors=True, low_cpu_mem_usage=False,
+                output_loading_info=True,
+            )  # fmt: skip
             # diffusers itself only warns, and leaves random weights in their place.
             for fault in "missing_keys", "unexpected_keys", "mismatched_keys":
                 if keys := ", ".join(map(str, sorted(report[fault]))):
                     raise ValueError(f"{fault.replace('_', ' ')}: {keys}")
         self.network, config = network.float(), network.config
+        self.force_upcast = bool(config.force_upcast)
+        if variant:
+            self.notes += (
+                f"diffusers:{name}: {self.other_weights_names[0]} was loaded, since no "
+                f"{self.weights_name} was found. Its weights are rounded to float16.",
+            )
         size = parse_size(config.sample_size)
         self.input = InputSpec(*size, config.in_channels, mean=0.5, std=0.5, fit="resize-crop")
         self.latent_shape = config.latent_channels, "H", "W"
@@ -66,3 +73,8 @@ class DiffusersVAE(HubModel, Autoencoder):
             "activation": config.act_fn,
             "norm_groups": config.norm_num_groups,
         }
+
+
+def _check_class(config: dict[str, Any]) -> None:
+    if (found := config.get("_class_name", "AutoencoderKL")) != "AutoencoderKL":
+        raise ValueError(f"it is a {found}")

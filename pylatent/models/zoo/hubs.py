@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -22,17 +23,23 @@ class Hub(NamedTuple):
     takes_weights: bool = False
 
 
+class Unsupported(PylatentError):
+    """The error for a model that was found but cannot be used. It states its own remedy."""
+
+
 class HubModel(Model):
     """Another library's network. `architecture` names both its prefix and pylatent's extra."""
 
     weights_name: ClassVar[str]  # a safetensors file, since a pickle could run code
-    capturable = False
+    other_weights_names: ClassVar[tuple[str, ...]] = ()  # tried in turn if that one is missing
 
     @contextmanager
     def loading(self, name: str, remedy: str) -> Iterator[None]:
         """Turn whatever the library or the hub's client raises into one line."""
         try:
             yield
+        except Unsupported as error:
+            raise PylatentError(f"{self.architecture}:{name}: {error}") from None
         except Exception as error:
             raise PylatentError(
                 f"{self.architecture}:{name}: cannot be loaded ({cause(error)}). {remedy}"
@@ -63,27 +70,76 @@ class HubModel(Model):
             return folder
         return bare
 
-    def fetch(self, place: Path | str, subfolder: str = "") -> tuple[Path, Any]:
-        """Return the folder of the weights, and its config. A pipeline has them in `subfolder`."""
+    def fetch(
+        self, place: Path | str, subfolder: str = "", check: Callable[[Any], None] | None = None
+    ) -> tuple[Path, Any]:
+        """Return the folder of the weights, and its config. A pipeline has them in `subfolder`.
+
+        `check` gets the config, and may refuse the model before its weights are downloaded.
+        """
+        configs = [CONFIG, f"{subfolder}/{CONFIG}"] if subfolder else [CONFIG]
+        find: Callable[[list[str]], _Found | None]
         if isinstance(place, Path):
-            folder = place / subfolder if (place / subfolder / CONFIG).exists() else place
+            find, configs = partial(_find_in_folder, place), configs[::-1]
         else:
-            hub = import_extra("huggingface_hub", self.architecture)
-
-            def download(inside: str) -> Path:
-                hub.hf_hub_download(place, inside + CONFIG)
-                return Path(hub.hf_hub_download(place, inside + self.weights_name)).parent
-
-            try:
-                folder = download("")
-            except hub.errors.EntryNotFoundError:
-                if not subfolder:
-                    raise
-                folder = download(f"{subfolder}/")
-        if not regular_file(folder / self.weights_name).exists():
+            find = _Repository(import_extra("huggingface_hub", self.architecture), place).find
+        if not (found := find(configs)):
+            raise ValueError(f"it has no {CONFIG}")
+        inside, config = found.name.removesuffix(CONFIG), json.loads(found.file.read_bytes())
+        if check:
+            check(config)
+        names = self.weights_name, *self.other_weights_names
+        if not (found := find([inside + name for name in names])):
             raise ValueError(f"it has no {self.weights_name}, and pickled weights are never loaded")
-        self.file = folder.resolve() / self.weights_name
-        return folder, json.loads(regular_file(folder / CONFIG).read_bytes())
+        self.file = found.file.parent.resolve() / found.file.name
+        return found.file.parent, config
+
+
+class _Found(NamedTuple):
+    name: str  # within the folder or repository
+    file: Path
+
+
+def _find_in_folder(folder: Path, names: list[str]) -> _Found | None:
+    return next((_Found(x, folder / x) for x in names if regular_file(folder / x).exists()), None)
+
+
+class _Repository:
+    """A repository on the hub, or the cached part of it once the hub has failed to answer."""
+
+    def __init__(self, hub: Any, name: str) -> None:
+        self._hub, self._name = hub, name
+        self._is_offline = False
+
+    def find(self, names: list[str]) -> _Found | None:
+        """Return the first of these files that it has, downloaded if need be."""
+        hub, errors = self._hub, self._hub.errors
+        files = {name: hub.try_to_load_from_cache(self._name, name) for name in names}
+        cached = {name: Path(file) for name, file in files.items() if isinstance(file, str)}
+        for name in names:
+            if self._is_offline and name in cached:
+                return _Found(name, cached[name])
+            # The client retries an uncached file for 23 s, which is wasted if a cached one will do.
+            if cached and name not in cached and not self._has(name):
+                continue
+            try:
+                return _Found(name, Path(hub.hf_hub_download(self._name, name)))
+            except errors.LocalEntryNotFoundError:  # the hub gave no answer, so the file may exist
+                raise
+            except errors.EntryNotFoundError:
+                continue
+        return None
+
+    def _has(self, name: str) -> bool:
+        """Ask the hub for a file once, with no retries."""
+        if not self._is_offline:
+            try:
+                self._hub.get_hf_file_metadata(self._hub.hf_hub_url(self._name, name))
+            except self._hub.errors.EntryNotFoundError:
+                return False
+            except Exception:  # each release of the client has its own errors for the network
+                self._is_offline = True
+        return not self._is_offline
 
 
 def without_source(name: str) -> str:

@@ -1,13 +1,13 @@
-"""timm:NAME: a timm network without its classifier, under timm's own evaluation transform."""
+"""timm:NAME: a timm network without its classifier, with the input that its config states."""
 
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ...errors import PylatentError, import_extra
+from ...errors import import_extra
 from ..base import LIBRARIES, InputSpec, Latents
-from .hubs import HubModel, without_source
+from .hubs import HubModel, Unsupported, without_source
 
 LIBRARIES["timm"] = False
 _FITS = {"center": "resize-crop", "squash": "squash"}
@@ -30,17 +30,13 @@ class TimmEncoder(HubModel):
             if isinstance(place, str) and "/" not in place:
                 self.network = self._registered(timm, place)
             else:
-                folder, config = self.fetch(place)
+                folder, config = self.fetch(place, check=_refuse_padding)
                 self.network = timm.create_model(f"local-dir:{folder}", pretrained=True)
                 self.model_args = config.get("model_args") or {}
         # Only now, because timm would overlook missing weights in a model without its classifier.
-        self.network.reset_classifier(0)
+        if hasattr(self.network, "reset_classifier"):  # the `_enc` models never have a classifier
+            self.network.reset_classifier(0)
         rule = timm.data.resolve_model_data_config(self.network)
-        if rule["crop_mode"] not in _FITS:
-            raise PylatentError(
-                f"timm:{name}: fits images by {rule['crop_mode']!r}, which pylatent does not. "
-                "Give the network to pylatent.wrap_module, with a rule of your choice."
-            )
         channels, height, width = rule["input_size"]
         self.input = InputSpec(
             height, width, channels, mean=rule["mean"], std=rule["std"],
@@ -53,6 +49,7 @@ class TimmEncoder(HubModel):
         config = timm.get_pretrained_cfg(name)
         if config is None or not config.hf_hub_id:
             raise ValueError("it has no weights on the hub")
+        _refuse_padding(config.to_dict())
         stem = Path(config.hf_hub_filename or "model").stem.replace("pytorch_model", "model")
         download = import_extra("huggingface_hub", "timm").hf_hub_download
         self.file = Path(download(config.hf_hub_id, f"{stem}.safetensors"))
@@ -60,7 +57,7 @@ class TimmEncoder(HubModel):
         return timm.create_model(name, pretrained=True, pretrained_cfg_overlay=source)
 
     def forward(self, x: torch.Tensor) -> Latents:
-        """Return the pooled `features`."""
+        """Return the `features`: pooled, or the tokens of a network that does not pool them."""
         return {"features": self.network(x)}
 
     def recipe(self) -> dict[str, Any]:
@@ -73,3 +70,15 @@ class TimmEncoder(HubModel):
             "pooling": getattr(pool, "pool_type", pool if isinstance(pool, str) else "default"),
             "options": self.model_args,
         }
+
+
+def _refuse_padding(config: dict[str, Any]) -> None:
+    """Raise if timm pads this model's images. Its settings may be nested, as in config.json."""
+    rule = config.get("pretrained_cfg", config)
+    mode, fraction = rule.get("crop_mode") or "center", rule.get("crop_pct") or 1
+    if mode not in _FITS or fraction > 1:
+        setting = f"crop_pct is {fraction}" if mode in _FITS else f"crop_mode is {mode!r}"
+        raise Unsupported(
+            f"its {setting}, so timm pads its images, which pylatent does not. "
+            "Give the network to pylatent.wrap_module, with a rule of your choice."
+        )
