@@ -31,8 +31,9 @@ bench: .venv/built-dev
 	$(BIN)/python -m benchmarks --out build/benchmarks.json $(if $(PHOTOS),--photos '$(PHOTOS)')
 
 # Uses $(PYTHON) as it is, and no network. WHEELS is a folder of whatever packages that lacks.
+# ONLY runs just the steps whose names contain it.
 gpu-check:
-	PYTHON='$(PYTHON)' WHEELS='$(WHEELS)' RESULTS='$(RESULTS)' .ci/gpu-check
+	PYTHON='$(PYTHON)' WHEELS='$(WHEELS)' RESULTS='$(RESULTS)' ONLY="$(ONLY)" .ci/gpu-check
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

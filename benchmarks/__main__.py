@@ -11,7 +11,8 @@ import typer
 
 from pylatent.kernels.backends.cuda import gpu_problem
 
-from . import encoders, extraction, gpu, loader, preprocess, scaling
+from . import encoders, extraction, loader, preprocess, scaling
+from .gpu import arrays
 from .harness.contest import Table
 from .harness.record import load, new_section, save
 from .photos import gil, loading, sources, stores
@@ -46,7 +47,7 @@ def main(
         "images": lambda rounds: stores.measure(rounds, photos),
         "gil": gil.measure,
         "scaling": scaling.measure,
-        "gpu": gpu.measure,
+        "gpu": arrays.measure,
     }
     if unknown := set(only or ()) - sections.keys():
         sys.exit(f"error: --only {unknown.pop()}: is unknown. Choose from: {', '.join(sections)}.")

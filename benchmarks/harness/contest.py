@@ -6,7 +6,7 @@ A contender that can run in several ways is entered in each, as "name: way", and
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import NotRequired, TypedDict, TypeVar
+from typing import Any, NotRequired, TypedDict, TypeVar
 
 from .timing import Timing, race
 
@@ -17,7 +17,7 @@ EAGER, COMPILED, ORT, OPENVINO = "eager torch", "torch.compile", "ONNX Runtime",
 TORCHVISION, KORNIA, OPENCV, DALI, CV_CUDA = "torchvision v2", "Kornia", "OpenCV", "DALI", "CV-CUDA"
 PILLOW, TORCHVISION_IO, SPDL, SIMPLEJPEG = "Pillow", "torchvision.io", "SPDL", "simplejpeg"
 PHOTO_PEERS = DALI, TORCHVISION_IO, PILLOW, OPENCV, SPDL
-RESEARCH = "research script"
+RESEARCH, SCRIPT = "research script", "DataLoader script"
 # These save time by doing an easier job, so they are shown but are not peers.
 SHORTCUTS = ALIASED, DCT_SCALED = "OpenCV without antialiasing", "Pillow with DCT scaling"
 _MODULES = {
@@ -50,6 +50,8 @@ class Contest(TypedDict):
     bytes: NotRequired[int]  # that the limit moves
     multiply_adds: NotRequired[int]  # that the limit does: those of plain convolutions
     our_multiply_adds: NotRequired[int]  # where the encoder counts them
+    difference: NotRequired[float]  # between the contenders' latents: a row's largest relative L2
+    runs: NotRequired[dict[str, dict[str, Any]]]  # each contender's set-up time, and what it chose
 
 
 Table = dict[str, Contest]

@@ -6,10 +6,11 @@ import subprocess
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 import torch
 
+from pylatent.io.atomic import write_atomic
 from pylatent.kernels.backends.cpu import INSTRUCTION_SETS
 from pylatent.kernels.backends.cuda import gpu_problem
 
@@ -23,6 +24,17 @@ _PACKAGES = (
 )  # fmt: skip
 
 
+Outcome = Literal["passed", "failed", "done", "error", "timed out", "not run"]
+
+
+class Step(TypedDict):
+    """How a part of `make gpu-check` ended. A test has passed, and a benchmark is done."""
+
+    outcome: Outcome
+    seconds: int
+    note: str
+
+
 class Section(TypedDict):
     hardware: dict[str, Any]
     versions: dict[str, str]
@@ -31,7 +43,7 @@ class Section(TypedDict):
     tables: dict[str, Table]
     seconds: NotRequired[int]
     absent: NotRequired[str]  # why there are no tables
-    tests_passed: NotRequired[bool]
+    steps: NotRequired[dict[str, Step]]
 
 
 Results = dict[str, Section]
@@ -64,4 +76,4 @@ def load(file: Path) -> Results:
 
 def save(results: Results, file: Path) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
-    file.write_text(json.dumps(results, indent=1) + "\n")
+    write_atomic(file, f"{json.dumps(results, indent=1)}\n".encode())

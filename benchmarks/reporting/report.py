@@ -59,7 +59,14 @@ FORMATS = {
     "gpu kernels": TableFormat("Kernels on a GPU", "Batch", "call", "a copy"),
     "gpu encoders": TableFormat("Encoders on a GPU", "Model", "frames/s"),
     "gpu episodes": TableFormat("Extracting episodes on a GPU", "Model", "frames/s"),
+    "gpu photos": TableFormat("Extracting JPEGs on a GPU, after set-up", "Model", "images/s"),
+    "gpu workers": TableFormat("Workers on one GPU, after set-up", "Model", "images/s"),
 }
+
+
+def format_of(key: str) -> TableFormat:
+    """Return a table's format. One that has none is titled by its key, and shows rates."""
+    return FORMATS.get(key, TableFormat(key, "Case", "items/s"))
 
 
 def page(results: Results) -> str:
@@ -67,14 +74,20 @@ def page(results: Results) -> str:
     tables = all_tables(results)
     parts = ["## Targets", *_targets(tables), "## Where pylatent loses", _losses(tables)]
     parts.append("## Results")
-    for key, form in FORMATS.items():
+    for key in FORMATS | tables:
         if key in tables:
+            form = format_of(key)
             parts += [f"### {form.title}", *_results(tables[key], form)]
     if "float32" in tables:
         parts += ["### Arithmetic of the float32 encoders", _arithmetic(tables["float32"])]
     if settings := list(_settings(tables)):
         header = ["Table", "Case", "Peer", "Fastest way", "Ways tried"]
         parts += ["### The peers' best settings", markdown_table(header, settings)]
+    if runs := list(_runs(tables)):
+        header = ["Case", "Contender", "Set-up", "Card busy", "Batch", "Encoder"]
+        parts += ["### Set-up, and what it chose", markdown_table(header, runs)]
+    if steps := list(_steps(results)):
+        parts += ["## Steps", markdown_table(["Step", "Outcome", "Seconds", "Note"], steps)]
     return "\n\n".join([*parts, "## Measured on", *_provenance(results)]) + "\n"
 
 
@@ -126,7 +139,8 @@ def _cell(contest: Contest, name: str, ours: str, is_peer: bool, unit: str) -> s
         cell = rate(contest, name)
     else:
         cell = _duration(timing["median"] / (contest["items"] if unit == "frame" else 1))
-    cell += f" ±{_spread(timing):.0%}"
+    if spread := _spread(timing):  # a single pass has none
+        cell += f" ±{spread:.0%}"
     if name == LIMIT and "bytes" in contest:
         cell += f", {contest['bytes'] / timing['median'] / 1e9:,.0f} GB/s"
     if name == LIMIT:
@@ -144,7 +158,7 @@ def _duration(seconds: float) -> str:
 
 
 def _case(verdict: targets.Verdict) -> list[str]:
-    form = FORMATS[verdict.table]
+    form = format_of(verdict.table)
     peer = form.limit if verdict.peer == LIMIT else verdict.peer
     return [form.title, verdict.row, verdict.ours, peer]
 
@@ -165,6 +179,10 @@ def _targets(tables: Mapping[str, Table]) -> Iterator[str]:
         goal = targets.MAX_GIL_SECONDS
         figures = _duration(goal), _duration(seconds), _met(seconds < goal)
         rows.append([FORMATS["gil"].title, job, OURS, "-", *figures])
+    for row, busy, is_possible in targets.gpu_busy(tables):
+        goal = targets.MIN_GPU_BUSY
+        outcome = [_met(busy >= goal) if busy >= goal or is_possible else "decoding is the limit"]
+        rows.append(["Card busy", row, OURS, "-", f"{goal:.0%}", f"{busy:.1%}", *outcome])
     header = ["Table", "Case", "Ours", "Against", "Goal", "Measured", "Verdict"]
     yield markdown_table(header, rows) if rows else "None applies to these results."
 
@@ -212,6 +230,21 @@ def _settings(tables: Mapping[str, Table]) -> Iterator[list[str]]:
                 if tried > 1:
                     best = str(best_way(contest["times"], peer)).partition(": ")[2]
                     yield [FORMATS[key].title, row, peer, best, str(tried)]
+
+
+def _runs(tables: Mapping[str, Table]) -> Iterator[list[str]]:
+    for table in tables.values():
+        for row, contest in table.items():
+            for name, run in contest.get("runs", {}).items():
+                busy = f"{run['gpu_busy']:.0%}" if "gpu_busy" in run else "-"
+                setup, batch = _duration(run["setup_seconds"]), str(run["batch_size_used"])
+                yield [row, name, setup, busy, batch, run["encoder"]]
+
+
+def _steps(results: Results) -> Iterator[list[str]]:
+    for part in results.values():
+        for name, step in part.get("steps", {}).items():
+            yield [name, step["outcome"], str(step["seconds"]), step["note"]]
 
 
 def _provenance(results: Results) -> Iterator[str]:

@@ -13,15 +13,17 @@ from ..harness.contest import (
     OURS,
     PHOTO_PEERS,
     RESEARCH,
+    SCRIPT,
     TORCHVISION,
     Table,
     then_onnx,
 )
-from ..harness.standings import best_way, contenders, fastest, rate_of, speed_up
+from ..harness.standings import best_way, contenders, fastest, rate_of, seconds_of, speed_up
 from ..harness.subjects import VAES
 
 MAX_ERROR = 1e-5  # of the VAEs in float32, from float64
 MAX_GIL_SECONDS = 10e-6  # per image, so that one process can use 32 cores
+MIN_GPU_BUSY = 0.9  # of the time after set-up, where decoding allows
 _RUNTIMES = COMPILED, ORT, OPENVINO
 _PIPELINES = tuple(map(then_onnx, PHOTO_PEERS))
 
@@ -62,10 +64,11 @@ TARGETS = (
     Target("loader", (TORCHVISION,), 60),
     Target("loader", (KORNIA,), 20),
     Target("loader", (EAGER,), 4),
-    Target("gpu kernels", (LIMIT,), 0.85),
+    Target("gpu kernels", (LIMIT,), 0.9),
     Target("gpu kernels", (EAGER,), 4),
     Target("gpu kernels", (COMPILED,), 1),
     Target("gpu episodes", (RESEARCH,), 10),
+    Target("gpu photos", (SCRIPT,), 1.5, ("Stable Diffusion's VAE",)),
 )
 
 
@@ -91,6 +94,16 @@ def vae_errors(tables: Mapping[str, Table]) -> dict[str, float]:
 def gil_seconds(tables: Mapping[str, Table]) -> dict[str, float]:
     """Return each job's time under the GIL, per image."""
     return {row: 1 / rate_of(contest, OURS) for row, contest in tables.get("gil", {}).items()}
+
+
+def gpu_busy(tables: Mapping[str, Table]) -> Iterator[tuple[str, float, bool]]:
+    """Yield each extraction's row, the card's busy share, and whether decoding allows the goal."""
+    for row, contest in tables.get("gpu photos", {}).items():
+        run = contest["runs"][OURS]
+        if "gpu_busy" in run:
+            feeding = max(run["stage_seconds"][stage] for stage in ("read", "decode"))
+            working = run["gpu_busy"] * seconds_of(contest, OURS)
+            yield row, run["gpu_busy"], working >= MIN_GPU_BUSY * feeding
 
 
 def losses(tables: Mapping[str, Table]) -> Iterator[Verdict]:

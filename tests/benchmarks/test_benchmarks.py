@@ -10,7 +10,8 @@ import torch
 from helpers import ROOT
 from PIL import Image
 
-from benchmarks import encoders, gpu, publish
+from benchmarks import encoders, publish
+from benchmarks.gpu import arrays
 from benchmarks.harness import contest, record, timing
 from benchmarks.harness.contest import EAGER, LIMIT, ORT, OURS
 from benchmarks.harness.runtimes import Runtimes
@@ -133,11 +134,11 @@ def test_telemetry_is_off_before_either_runtime_loads():
 def test_the_gpu_benchmarks_run_on_a_cpu_without_the_peers_packages(monkeypatch):
     for module in "onnx", "onnxruntime", "openvino", "torchvision", "kornia", "cv2", "nvidia.dali":
         monkeypatch.setitem(sys.modules, module, None)
-    encoder = gpu.encoder(SUBJECTS["Burgess"], CPU, "bf16", [EAGER], 1)
+    encoder = arrays.encoder(SUBJECTS["Burgess"], CPU, "bf16", [EAGER], 1)
     tables = {
-        "gpu kernels": {"tiny": gpu.kernel((4, 16, 16, 3), CPU, ["cpu"], [EAGER, "DALI"], 1)},
+        "gpu kernels": {"tiny": arrays.kernel((4, 16, 16, 3), CPU, ["cpu"], [EAGER, "DALI"], 1)},
         "gpu encoders": {"Burgess": encoder},
-        "gpu episodes": {"few": gpu.extraction(CPU, 2, 5, ["bf16"], 1)},
+        "gpu episodes": {"few": arrays.extraction(CPU, 2, 5, ["bf16"], 1)},
     }
     peers = [(verdict.peer, verdict.ratio is not None) for verdict in targets.verdicts(tables)]
     assert peers == [(LIMIT, 1), (EAGER, 1), ("torch.compile", 0), *[("research script", 1)] * 2]

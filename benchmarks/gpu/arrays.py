@@ -1,22 +1,18 @@
-"""The benchmarks on a GPU, on generated data. As a program: the part that `make gpu-check` runs."""
+"""The kernels, the small encoders and the extraction of episodes on a GPU."""
 
-import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Annotated
 
 import torch
-import typer
 
 import pylatent
-from pylatent.kernels.backends.cuda import gpu_problem
 from pylatent.models.inference.precision import PRECISIONS, precision_context
 
-from .encoders import checked_errors, peer_runs
-from .extraction import checked_ways, example_rollouts, extractor, torch_scripts
-from .harness.contest import (
+from ..encoders import checked_errors, peer_runs
+from ..extraction import checked_ways, example_rollouts, extractor, torch_scripts
+from ..harness.contest import (
     COMPILED,
     CV_CUDA,
     DALI,
@@ -33,13 +29,11 @@ from .harness.contest import (
     not_installed,
     tuned_contest,
 )
-from .harness.record import Results, new_section, save
-from .harness.runtimes import Runtimes
-from .harness.subjects import SUBJECTS, Subject, example_frames
-from .harness.threads import Setting
-from .preprocess import Shape, check_agreement, images_and_boxes, label
-from .preprocess_peers import MEAN, STD, Contenders, peer_ways
-from .reporting import report
+from ..harness.runtimes import Runtimes
+from ..harness.subjects import SUBJECTS, Subject, example_frames
+from ..harness.threads import Setting
+from ..preprocess import Shape, check_agreement, images_and_boxes, label
+from ..preprocess_peers import MEAN, STD, Contenders, peer_ways
 
 # Each moves 500 MB, ten times an H100's L2.
 SHAPES = ((32768, 32, 32, 3), (8192, 64, 64, 3), (512, 256, 256, 3))
@@ -100,54 +94,36 @@ def encoder(
 
 
 def extraction(
-    device: torch.device, episodes: int, frames: int, precisions: Sequence[str], rounds: int
+    device: torch.device, count: int, frames: int, precisions: Sequence[str], rounds: int
 ) -> Contest:
     model = SUBJECTS["World Models"].model().to(device)
     with TemporaryDirectory() as folder:
         scratch = Path(folder)
-        source = example_rollouts(scratch / "episodes", episodes, frames)
+        source = example_rollouts(scratch / "episodes", count, frames)
         ours = extractor(source, model, scratch)
         lower = {f"{OURS}, {name}": partial(ours, precision=name) for name in precisions}
         ways = checked_ways(torch_scripts(model, [frames]), source, model, scratch)
-        return tuned_contest({**ways, **lower}, episodes * frames, rounds, {})
+        return tuned_contest({**ways, **lower}, count * frames, rounds, {})
 
 
-def _kernels(device: torch.device, peers: Sequence[str], rounds: int) -> Table:
-    return {label(shape): kernel(shape, device, BACKENDS, peers, rounds) for shape in SHAPES}
+def kernels(device: torch.device, peers: Sequence[str], rounds: int) -> dict[str, Table]:
+    table = {label(shape): kernel(shape, device, BACKENDS, peers, rounds) for shape in SHAPES}
+    return {"gpu kernels": table}
 
 
-def _extractions(device: torch.device, rounds: int) -> Table:
-    episodes = 100 if rounds > 1 else 2
-    return {"World Models": extraction(device, episodes, 1000, ("tf32", "fp16", "bf16"), rounds)}
+def episodes(device: torch.device, rounds: int) -> dict[str, Table]:
+    count, precisions = 100 if rounds > 1 else 2, ("tf32", "fp16", "bf16")
+    return {"gpu episodes": {"World Models": extraction(device, count, 1000, precisions, rounds)}}
 
 
 def measure(rounds: int) -> dict[str, Table]:
     device, torches = torch.device("cuda:0"), (EAGER, COMPILED)
     return {
-        "gpu kernels": _kernels(device, (*torches, TORCHVISION, KORNIA, DALI, CV_CUDA), rounds),
+        **kernels(device, (*torches, TORCHVISION, KORNIA, DALI, CV_CUDA), rounds),
         "gpu encoders": {
             f"{name}, {precision}": encoder(subject, device, precision, torches, rounds)
             for name, subject in SUBJECTS.items()
             for precision in ("fp32", "bf16")
         },
-        "gpu episodes": _extractions(device, fewer_rounds(rounds)),
+        **episodes(device, fewer_rounds(rounds)),
     }
-
-
-def main(out: Annotated[Path, typer.Option()], test_status: int | None = None) -> None:
-    """Run the GPU benchmarks that need no package but torch, in a few minutes."""
-    if reason := gpu_problem():
-        sys.exit(f"error: the GPU benchmarks cannot run: {reason}.")
-    device, section = torch.device("cuda:0"), new_section(rounds=11)
-    results: Results = {"gpu": section}
-    if test_status is not None:
-        section["tests_passed"] = test_status == 0
-    section["tables"]["gpu kernels"] = _kernels(device, (EAGER, COMPILED), 11)
-    save(results, out)  # so that a later failure loses nothing
-    section["tables"]["gpu episodes"] = _extractions(device, 3)
-    save(results, out)
-    print(report.page(results))
-
-
-if __name__ == "__main__":
-    typer.run(main)
