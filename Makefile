@@ -8,7 +8,8 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 .PHONY: demo test lint format bench gpu-check
 
 demo: .venv/built
-	$(BIN)/pylatent extract examples/rollouts --model examples/vae --out build/demo --overwrite
+	$(BIN)/pylatent extract examples/rollouts --model examples/vae --out build/demo --overwrite \
+		--devices cpu
 
 # Two processes share the cores, so idle OpenMP threads must sleep, not spin.
 test: .venv/built-dev

@@ -46,8 +46,16 @@ def extract(
         ),
     ] = None,
     batch_size: Annotated[
-        int | None, option("N", "Number of images encoded at once.", "the model's", _HARDWARE)
+        int | None, option("N", "Number of images encoded at once.", "tuned on a GPU", _HARDWARE)
     ] = None,
+    compile: Annotated[
+        bool,
+        typer.Option(
+            "--compile",
+            help="Run the model through torch.compile, which takes a minute or so to start.",
+            rich_help_panel=_HARDWARE,
+        ),
+    ] = False,
     precision: Annotated[
         str, option("NAME", "The precision to encode in: fp32, tf32, fp16, bf16.", panel=_LATENTS)
     ] = "fp32",
@@ -87,11 +95,11 @@ def extract(
         context.with_resource(notes_in_summary())
     with long_job(quiet, resumable=True):
         from ..extraction import extract
-        from ..extraction.settings import find_share
+        from ..extraction.devices import find_share
         from ..store.summary import describe_run
 
         store = extract(**context.params)  # whose keywords are the options
-    own_share = str(find_share(share))
+    own_share = str(find_share(share).rank)
     run = [run for run in store.manifest["runs"] if run["settings"]["share"] == own_share][-1]
     if dropped := run["inputs_dropped"]:
         say(f"Dropped the rows of {counted(dropped, 'input')} that the source has lost.", err=True)

@@ -74,6 +74,7 @@ def _describe_installation() -> None:
     import torch
 
     from .. import __version__
+    from ..common.gpus import card_problem
     from ..images.batch import libjpeg_version
     from ..kernels.backends.cuda import gpu_problem
     from ..kernels.diagnosis import backend_problems
@@ -87,6 +88,8 @@ def _describe_installation() -> None:
         for number in range(torch.cuda.device_count()):
             gpu = torch.cuda.get_device_properties(number)
             say(f"GPU cuda:{number}: {gpu.name}, {gpu.total_memory / 2**30:.0f} GiB")
+            if problem := card_problem(f"cuda:{number}"):
+                say(f"  It does not work: {problem}. Extract with --devices cpu")
     if libjpeg_version:
         say(f"JPEG decoder: libjpeg-turbo {libjpeg_version}")
     else:

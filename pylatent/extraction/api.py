@@ -17,15 +17,17 @@ from ..errors import PylatentError, failed
 from ..images.fit import Size
 from ..io.files import local_path
 from ..models import Model
+from ..models.inference.prepare import check_copies_stand_alone
 from ..store import Store
 from ..store.writer import existing_manifest
-from .arguments import Name, Source, as_dataset, as_model, cpu_eval_model
+from .arguments import Name, Source, as_dataset, as_model, check_float32, cpu_eval_model
 from .augment import find_views
+from .devices import Devices, announce, find_share, local_devices
 from .distributed import ray_actors
 from .job import failure_messages
 from .record import new_manifest
 from .session import Session
-from .settings import Devices, Settings, find_share, local_devices
+from .settings import Settings
 
 
 def extract(
@@ -39,6 +41,7 @@ def extract(
     precision: str = "fp32",
     store_dtype: str = "float32",
     batch_size: int | None = None,
+    compile: bool = False,
     size: Size | None = None,
     fit: str | None = None,
     channel_order: str | None = None,
@@ -64,6 +67,8 @@ def extract(
     `action_order` says which of frame t and action t came first in the source's episodes:
     "frame-first" or "action-first".
 
+    `compile` runs the model through torch.compile, if that passes the self-check.
+
     Under torchrun or Slurm each rank encodes its share, unless `share` is "0/1". The store that a
     rank gets can be read once the last rank has ended.
 
@@ -74,8 +79,10 @@ def extract(
     if isinstance(source, str | os.PathLike) and not source_options.get("download"):
         check_source(local_path(source))  # before a large model is loaded
     check_action_order(action_order)
-    if ray and own_share.world_size > 1:
+    if ray and own_share.rank.world_size > 1:
         raise PylatentError("`ray`: needs one process, not ranks. Run it once, with `share='0/1'`.")
+    if share is None:
+        announce(own_share)
     threads = torch.get_num_threads()
     with serial_if_forked(), ExitStack() as stack:
         with status("Loading the model", quiet):
@@ -88,22 +95,28 @@ def extract(
         settings = Settings(
             devices=chosen,
             ray=ray,
-            share=own_share,
+            share=own_share.rank,
+            share_origin=own_share.origin,
             precision=precision,
             store_dtype=store_dtype,
             batch_size=batch_size,
+            compile=bool(compile),
             threads=threads,
             overwrite=bool(overwrite),
             allow_skips=bool(allow_skips),
             prune=bool(prune),
             action_order=action_order,
         )
+        check_float32(network)
         # The resize rule is the model's, but for what these options or an open dataset say.
-        network = cpu_eval_model(network).fitted(size, fit, channel_order)
+        network = network.fitted(size, fit, channel_order)
         with status("Listing files", quiet):
             dataset, reopening = as_dataset(source, source_options)
         dataset = dataset.fitted_to(network.input.fitting)
+        # Tried on the model's own device, since it may run nowhere else.
         network = network.with_fitting(dataset.fitting)
+        check_copies_stand_alone(network)
+        network = cpu_eval_model(network)
         if action_order and not dataset.has_episodes:
             raise PylatentError(
                 f"{dataset.source or 'array'}: is read as {dataset.format}, which has no actions. "

@@ -64,10 +64,15 @@ def _absolute(value: Any) -> Any:
     return str(path.resolve()) if os.path.exists(path) else os.fspath(value)  # noqa: PTH110
 
 
-def cpu_eval_model(model: Model) -> Model:
-    """Return the model on the CPU and in eval mode. The user's own is left as it is."""
+def check_float32(model: Model) -> None:
+    """Raise unless the model's weights are float32, which the self-check compares with."""
     if dtypes := {w.dtype for w in model.parameters() if w.is_floating_point()} - {torch.float32}:
         raise PylatentError(
             f"the model's weights are {dtypes.pop()}. Pass it in float32, and choose a `precision`."
         )
+
+
+def cpu_eval_model(model: Model) -> Model:
+    """Return the model on the CPU and in eval mode. The user's own is left as it is."""
+    check_float32(model)
     return in_eval_mode(model) if model.device == CPU else cpu_copy(model)

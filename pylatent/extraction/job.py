@@ -17,6 +17,7 @@ from ..datasets import Dataset, Input
 from ..errors import PylatentError, is_from_system
 from ..images.fit import Fitting, Frames
 from ..models import Model
+from ..models.inference.precision import PRECISIONS, Precision
 from ..store.manifest import Columns
 from ..store.shard import Pieces
 from .augment import Views
@@ -55,6 +56,12 @@ class Job:
     hash_labels: LabelHasher
     sample: Frames  # for the self-check
     expected: Arrays  # the reference latents of `sample`
+
+    @property
+    def precision(self) -> Precision:
+        """What the model runs in."""
+        name = self.settings.precision
+        return PRECISIONS["fp32" if name == "fp16" and self.model.force_upcast else name]
 
     @property
     def frames_per_row(self) -> int:
@@ -104,3 +111,4 @@ class UnitResult(NamedTuple):
     shards: dict[str, Pieces]  # one, unless all of it failed
     failures: list[Failure]
     rows: int
+    overflows: int = 0  # rows that were encoded again in float32

@@ -11,15 +11,13 @@ from queue import SimpleQueue
 from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
-import torch
 
 from ..common.rows import Arrays, Int64s
 from ..common.threads import Stages, use_one_core
 from ..datasets.gather import decode_chunk
 from ..images.batch import Encoded
 from ..images.fit import Frames
-from .encoders import Checked, CpuEncoder, DeviceSpec, Encoder, check_encoder
-from .gpu import GpuEncoder
+from .encoders import Checked, DeviceSpec, Encoder, new_encoder
 from .job import Job, UnitResult
 from .plan import Unit
 from .read import OpenUnit, TaskChunk, TaskReader, task_readers
@@ -28,7 +26,6 @@ from .write import write_unit
 T = TypeVar("T")
 R = TypeVar("R")
 
-ENCODERS = {"cpu": CpuEncoder, "cuda": GpuEncoder}
 _MAX_READERS = 32
 
 # Numbered units, then None.
@@ -38,14 +35,17 @@ UnitQueue = SimpleQueue[tuple[int, Unit] | None]
 class Listener(Protocol):
     """Is told how a device's work goes."""
 
-    def ready(self, checked: Checked) -> None:
-        """The encoder has passed its self-check. No shard is written until this returns."""
+    def ready(self, device: DeviceSpec, checked: Checked) -> None:
+        """The encoder has passed its self-check. No shard is written until this returns.
+
+        It is called again if the device's encoder changes.
+        """
 
     def advanced(self, frames: int) -> None:
         """That many more frames are encoded."""
 
     def done(self, number: int, result: UnitResult, seconds: dict[str, float]) -> None:
-        """A unit's shard is on disk. `seconds` are by stage, since the last call."""
+        """A unit's shard is on disk. `seconds` are by stage and for "gpu", since the last call."""
 
 
 class Batch(NamedTuple):
@@ -61,8 +61,8 @@ def store_units(
     job: Job, device: DeviceSpec, max_batch: int, units: UnitQueue, listener: Listener
 ) -> None:
     """Encode units on one device, and write a shard for each."""
-    clock, kind = _StageClock(), torch.device(device.name).type
-    threads = max(device.threads, 1 if kind == "cpu" else 2)
+    clock = _StageClock()
+    threads = max(device.threads, 1 if device.name == "cpu" else 2)
     readers = min(threads, _MAX_READERS)
     with ExitStack() as encoders, Stages() as stages, ExitStack() as on_exit:
         on_exit.callback(units.put, None)  # or the first stage would wait for ever
@@ -76,15 +76,19 @@ def store_units(
         decoded = stages.ordered_map(decode, chunks, threads, 2 * threads, use_one_core)
 
         # Made only now, so that the first frames are read meanwhile.
-        encoder = encoders.enter_context(ENCODERS[kind](job, device, max_batch))
-        listener.ready(check_encoder(encoder))
+        encoder = encoders.enter_context(new_encoder(job, device, max_batch))
+        listener.ready(device, checked := encoder.checked)
         workers, batches = encoder.workers, _regroup(decoded, encoder.batch_size)
         encode = clock.timed("encode", partial(_encode, encoder), workers)
-        encoded = stages.ordered_map(encode, batches, workers, 4 * workers, use_one_core)
+        depth = workers * (4 if device.name == "cpu" else 2)  # a GPU's batches are large
+        encoded = stages.ordered_map(encode, batches, workers, depth, use_one_core)
 
         write = clock.timed("write", partial(write_unit, job), 1)
         for unit in stages.prefetch(_collect(encoded, job, listener), depth=1):
-            listener.done(unit.number, write(unit), clock.lap())
+            result = write(unit)
+            if encoder.checked is not checked:
+                listener.ready(device, checked := encoder.checked)
+            listener.done(unit.number, result, clock.lap() | {"gpu": encoder.take_busy_seconds()})
 
 
 def _decode(job: Job, item: TaskChunk) -> Batch:
@@ -124,7 +128,13 @@ def _regroup(decoded: Iterable[Batch], size: int) -> Iterator[Batch]:
 
 
 def _encode(encoder: Encoder, batch: Batch) -> tuple[Batch, Arrays]:
-    return batch._replace(frames=[]), encoder.encode(batch.frames) if batch.frames else {}
+    if not batch.frames:
+        return batch, {}
+    latents = encoder.encode(batch.frames)
+    if len(overflowed := encoder.fix_overflows(batch.frames, latents)):
+        rows = batch.numbers[overflowed] // encoder.job.frames_per_row
+        batch.unit.overflowed.update(rows.tolist())
+    return batch._replace(frames=[]), latents
 
 
 def _collect(

@@ -54,6 +54,7 @@ class OpenUnit:
     task_errors: dict[int, PylatentError] = field(default_factory=dict)
     row_errors: dict[int, PylatentError] = field(default_factory=dict)
     animated: set[int] = field(default_factory=set)  # the rows with further frames or pages
+    overflowed: set[int] = field(default_factory=set)  # those encoded again in float32
     latents: Arrays = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -203,20 +204,23 @@ def _describe(task: Task, opened: _OpenInput, job: Job) -> TaskData:
 
 
 def sample_frames(plan: Plan, fitting: Fitting, most: int) -> tuple[Frames | None, list[Failure]]:
-    """Return a few frames of the first input that has any, and the failures before it."""
-    failures = list(plan.failures)
-    for source in dict.fromkeys(task.input for task in plan.tasks if task.rows):
+    """Return a few frames of the first inputs that have any, and the failures met on the way."""
+    failures, found = list(plan.failures), list[Frames]()
+    for number, source in enumerate(dict.fromkeys(task.input for task in plan.tasks if task.rows)):
+        if found and number >= most:
+            break
         rows = np.arange(min(source.rows, _ROWS_SAMPLED))
-        step = -(-len(rows) // most)
+        step = max(len(rows) // most, 1)
         try:
             # Spread out, since episodes often start with dark frames; then all the others.
-            for some in rows[::step], rows[rows % step > 0]:
+            for some in filter(len, (rows[::step], rows[rows % step > 0])):
                 with source.open() as read:
                     for chunk in read(some, False):
                         frames, errors, *_ = decode_chunk(source, chunk, fitting)
-                        if len(frames):
-                            return frames[:most].copy(), failures
                         failures += [Failure.of(source, errors[row], row) for row in errors]
+                        found += [frames[:most].copy()] if len(frames) else []
+                        if sum(map(len, found)) >= most:
+                            return np.concatenate(found)[:most], failures
         except PylatentError as error:
             failures.append(Failure.of(source, error))
-    return None, failures
+    return np.concatenate(found) if found else None, failures

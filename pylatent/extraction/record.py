@@ -1,15 +1,9 @@
-"""What the manifest says about a store and about each run."""
+"""What the manifest says about a store."""
 
 import dataclasses
 import json
-import time
 from collections.abc import Iterable, Mapping
-from datetime import UTC, datetime
-from functools import cache
-from importlib.metadata import version
 from typing import Any
-
-import torch
 
 from ..common.accounting import METADATA, ignored_in, merged, some_of
 from ..common.rows import natural_order
@@ -18,11 +12,8 @@ from ..models import Model
 from ..store.manifest import FORMAT, FORMAT_VERSION, Manifest
 from ..store.shard import Piece
 from .augment import Views
-from .encoders import Checked
-from .job import Failure, UnitResult
 from .settings import Settings
 
-_installed_version = cache(version)
 _RENUMBERED = "The labels were renumbered"
 
 
@@ -109,52 +100,3 @@ def _to_json(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
     return value.tolist() if hasattr(value, "tolist") else str(value)
-
-
-class RunRecord:
-    """What one process did, for the manifest's `runs`."""
-
-    def __init__(self, settings: Settings) -> None:
-        self._start = time.perf_counter()
-        self._started = datetime.now(UTC).isoformat(timespec="seconds")
-        self._settings = settings
-        self.checks: list[Checked] = []
-        self.failures: list[Failure] = []
-        self.frames = 0
-        self.inputs_dropped = 0
-        self.seconds = dict.fromkeys(("prepare", "read", "decode", "encode", "write"), 0.0)
-
-    @property
-    def elapsed(self) -> float:
-        """The seconds since the run started."""
-        return time.perf_counter() - self._start
-
-    def add(self, result: UnitResult, seconds: dict[str, float]) -> None:
-        """Count a unit that is done."""
-        self.failures += result.failures
-        self.frames += result.rows
-        for stage, spent in seconds.items():
-            self.seconds[stage] += spent
-
-    def to_json(self) -> dict[str, Any]:
-        """Return the entry for the manifest."""
-        settings = self._settings
-        record = {
-            "started": self._started,
-            "versions": {
-                "pylatent": _installed_version("pylatent"),
-                "torch": str(torch.__version__),
-            },
-            "settings": as_json(dataclasses.asdict(settings)) | {"share": str(settings.share)},
-            "frames_encoded": self.frames,
-            "inputs_dropped": self.inputs_dropped,
-            "seconds": round(self.elapsed, 4),
-            "stage_seconds": {stage: round(spent, 4) for stage, spent in self.seconds.items()},
-        }
-        if self.checks:
-            record["encoder"] = ", ".join(dict.fromkeys(check.encoder for check in self.checks))
-            reasons = (reason for check in self.checks for reason in check.fallbacks)
-            record["encoder_fallbacks"] = list(dict.fromkeys(reasons))
-            record["batch_size_used"] = int(min(check.batch_size for check in self.checks))
-            record["error_from_float32"] = max(check.error for check in self.checks)
-        return record

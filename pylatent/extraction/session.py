@@ -9,27 +9,31 @@ import numpy as np
 
 from ..common.messages import notes_log
 from ..common.progress import progress_bar, status
-from ..common.ranks import Rank
+from ..common.ranks import Rank, is_under_torchrun_on_nodes
 from ..common.rows import Arrays, Int64s
 from ..common.tensors import CPU
 from ..datasets import Dataset
 from ..errors import PylatentError, failed
 from ..images.fit import Frames
 from ..models import Model
+from ..models.inference.reference import Reference
+from ..store.files import shard_names
 from ..store.lock import StoreLock, in_use
 from ..store.manifest import Manifest, is_intact, json_hash, read_manifest, write_manifest
 from ..store.shard import Piece, Shard
 from ..store.writer import StoreWriter, existing_manifest
 from .augment import Views
-from .distributed import launch, ranks
-from .encoders import SAMPLE_FRAMES, Checked, reference_latents
+from .distributed import gpu_caller, launch, ranks
+from .encoders import Checked, DeviceSpec
+from .encoders.self_check import SAMPLE_FRAMES
 from .job import Failure, Job, LabelHasher, UnitResult, failure_messages
 from .plan import Plan, plan_work
 from .read import sample_frames
-from .record import RunRecord, record_unread, renumbering_notes
+from .record import record_unread, renumbering_notes
 from .resume import migration
 from .resume.scan import OtherStore, refuse_to_drop_rows, scan_store
 from .resume.valid import ValidPieces
+from .run_record import RunRecord
 from .settings import Settings
 
 _RUNS_KEPT = 256
@@ -55,12 +59,13 @@ class Session:
         self._is_rank = settings.share.world_size > 1
         self._writer = StoreWriter(folder, json_hash(manifest["recipe"]))
         self._lock = StoreLock(folder, shared=self._is_rank)
-        self._record = RunRecord(settings)
+        self._record = RunRecord(settings, model)
+        self._reference = Reference(model, gpu_caller(settings, folder.absolute()))
         self._valid = ValidPieces(folder, dataset)
         self._display = ExitStack()  # holds a status, and then `_bar`
         self._bar = progress_bar("Encoding", None, "images", quiet=True)
         self._advance: Callable[[int], None] = lambda frames: None
-        self._has_begun = self._was_complete = False
+        self._has_begun = self._was_complete = self._replaces_store = False
 
     def run(self, quiet: bool) -> list[Failure]:
         """Do the whole run, and return the failures that this process must report as an error."""
@@ -70,6 +75,10 @@ class Session:
                 plan = plan_work(self._dataset, self._valid, self._settings.share)
                 self._record.failures += plan.failures
                 sample = self._sample(plan)
+            # The other ranks wait for this, so only a store with something to lose waits for the
+            # self-check.
+            if self._is_rank and not (self._was_complete or self._replaces_store):
+                self._begin()
             if plan.tasks or not self._manifest["fields"]:
                 self._encode(plan, sample, quiet)
             if not self._is_up_to_date(plan):
@@ -77,8 +86,11 @@ class Session:
             blocking = self._end_share() if self._is_rank else self._end(self._record.failures)
             if not self._settings.allow_skips:
                 blocking = self._record.failures  # a rank answers for its own share alone
-            if blocking:
-                self._lock.wait_for_other_ranks()  # torchrun ends them all when one fails
+            # torchrun ends all ranks when one fails, or five minutes after its host node is done.
+            if blocking or (self._is_rank and is_under_torchrun_on_nodes()):
+                self._lock.wait_for_other_ranks()
+        for note in () if quiet else self._record.notes():
+            notes_log.warning("%s", note)
         return blocking
 
     def _encode(self, plan: Plan, sample: Frames, quiet: bool) -> None:
@@ -90,12 +102,12 @@ class Session:
             self._bar = progress_bar("Encoding", frames, unit, quiet)
             launch(job, plan.tasks, self)
 
-    def ready(self, checked: Checked) -> None:
+    def ready(self, device: DeviceSpec, checked: Checked) -> None:
         """Start changing the store, now that an encoder works. See `pipeline.Listener`."""
         if not self._record.checks:  # only now, so that the set-up is not in the bar's rate
             self._display.close()
             self._advance = self._display.enter_context(self._bar)
-        self._record.checks.append(checked)
+        self._record.add_check(device, checked)
         self._begin()
 
     def advanced(self, frames: int) -> None:
@@ -124,13 +136,15 @@ class Session:
         writer = StoreWriter(self._folder, json_hash(manifest["recipe"]))
         writer.read_shards(checksums=alone)
         try:
-            valid = scan_store(writer, previous, manifest, dataset, self._model)
+            valid = scan_store(writer, previous, manifest, dataset, self._reference)
             if not alone and previous and previous["source"] != manifest["source"]:
                 raise OtherStore
         except OtherStore:
             if not alone:
                 raise in_use(self._folder) from None
-            if not settings.overwrite:
+            # Ranks whose self-check failed leave a store with nothing in it.
+            self._replaces_store = bool(shard_names(self._folder))
+            if self._replaces_store and not settings.overwrite:
                 raise
             return
         if not (settings.prune or settings.overwrite):
@@ -151,7 +165,10 @@ class Session:
 
     def _sample(self, plan: Plan) -> Frames:
         """Return frames for the self-check. Raise if the store would end up with no rows."""
-        dataset, count = self._dataset, min(SAMPLE_FRAMES, self._model.batch_size_on(CPU))
+        dataset, count = self._dataset, SAMPLE_FRAMES
+        if set(self._settings.devices) == {"cpu"}:  # where a large model takes seconds for each
+            fewest = 2 if self._settings.precision == "fp32" else 4
+            count = min(max(self._model.batch_size_on(CPU), fewest), count)
         sample, failures = sample_frames(plan, dataset.fitting, count)
         if sample is not None:
             return sample
@@ -166,7 +183,7 @@ class Session:
 
     def _make_job(self, sample: Frames) -> Job:
         dataset = self._dataset
-        expected = reference_latents(self._model, sample, dataset.max_value)
+        expected = self._reference.latents(sample, dataset.max_value)
         if taken := [name for name in expected if "/" in name or name in dataset.label_columns]:
             raise PylatentError(
                 f"the model's output {taken[0]!r} cannot be a field of this store. "
@@ -202,15 +219,15 @@ class Session:
             self._writer.begin(self._manifest)
             self._lock.admit_ranks()
         self._has_begun = True
-        self._record.seconds["prepare"] = self._record.elapsed
 
     def _end_share(self) -> list[Failure]:
         """Record this rank's part. The last rank to end finishes the store, if it is whole."""
         self._lock.take_turn()
-        recipe, self._manifest = self._manifest["recipe"], read_manifest(self._folder)
-        if self._manifest["recipe"] != recipe:
+        own, self._manifest = self._manifest, read_manifest(self._folder)
+        if self._manifest["recipe"] != own["recipe"]:
             raise in_use(self._folder)
         manifest, failures = self._manifest, self._record.failures
+        manifest["fields"] = own["fields"]
         ranks.note_failures(manifest, self._settings.share, self._dataset, failures)
         if self._lock.alone and (work := ranks.work_of_all(self._writer, manifest, self._dataset)):
             self._valid, all_failures = work

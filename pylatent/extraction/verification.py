@@ -16,13 +16,14 @@ from ..datasets import Dataset
 from ..datasets.gather import read_frames
 from ..errors import PylatentError, failed
 from ..io.files import UNKNOWN
+from ..kernels.backends.cuda import gpu_problem
 from ..models import InputSpec, Model
+from ..models.inference.reference import Reference
 from ..store import Store, open_store
 from ..store.index import Index
 from ..store.verification import store_problems
 from .arguments import Name, Source, as_dataset, as_model, cpu_eval_model
 from .augment import Views
-from .encoders import reference_latents
 from .record import as_json, record_unread
 from .resume import migration
 from .resume.recheck import spread, stored_error, tolerance_of
@@ -70,14 +71,14 @@ def verify(
     lines += accounting.describe(now["ignored"], now["metadata"])
     lines.append("Source: every input is accounted for, and has the content that was encoded")
     try:
-        network = _matching_model(store, model)
+        reference = _matching_model(store, model)
     except PylatentError as error:
         if model is not None:
             raise
         return [*lines, f"Model: not available, so nothing was encoded again. {error}"]
     count = min(max(sample, 0), len(store))
     with status("Encoding a sample again"):
-        worst = _sample_error(store, dataset, network, count)
+        worst = _sample_error(store, dataset, reference, count)
     return [*lines, f"Sample: {counted(count, 'row')} encoded again, within {worst:.1e}"]
 
 
@@ -103,7 +104,7 @@ def _source_problems(store: Store, dataset: Dataset, valid: ValidPieces) -> Iter
             yield f"{path}: is in the source, but not in the store. {remedy}"
 
 
-def _matching_model(store: Store, model: Model | Name | None) -> Model:
+def _matching_model(store: Store, model: Model | Name | None) -> Reference:
     recipe, origin = store.manifest["recipe"], store.manifest["model"]
     if model is None and not origin["name"]:
         raise PylatentError("It did not come from a file: name it with `model`")
@@ -116,7 +117,8 @@ def _matching_model(store: Store, model: Model | Name | None) -> Model:
         raise PylatentError(f"{store.path}: was made with {'; '.join(found)}. Name that model.")
     rule = recipe["preprocessing"]
     network.input = InputSpec(**{x.name: rule[x.name] for x in dataclasses.fields(InputSpec)})
-    return network
+    gpu = str(loaded.device) if loaded.device.type == "cuda" else "cuda"
+    return Reference(network, None if gpu_problem() else lambda function: function(gpu))
 
 
 def _sampled_rows(store: Store, count: int) -> list[tuple[str, Int64s, Int64s]]:
@@ -128,13 +130,13 @@ def _sampled_rows(store: Store, count: int) -> list[tuple[str, Int64s, Int64s]]:
     return [(index.input_path[owner], rows[at], in_input[at]) for owner, at, _ in owners]
 
 
-def _sample_error(store: Store, dataset: Dataset, model: Model, count: int) -> float:
+def _sample_error(store: Store, dataset: Dataset, reference: Reference, count: int) -> float:
     """Encode rows from all over the store again, and return the largest error."""
     recipe = store.manifest["recipe"]
     views = recipe["views"] and Views(**recipe["views"])
     tolerance = tolerance_of(recipe)
     background = recipe["preprocessing"].get("background", "none")
-    fitting = dataclasses.replace(model.input.fitting, background=background)
+    fitting = dataclasses.replace(reference.model.input.fitting, background=background)
     inputs, worst = dataset.by_path, 0.0
     for path, rows, in_input in _sampled_rows(store, count):
         source = inputs[path]
@@ -144,7 +146,7 @@ def _sample_error(store: Store, dataset: Dataset, model: Model, count: int) -> f
             image = views.apply(frame[None], [ids[at]]) if views else frame[None]
             error = max(
                 stored_error(store[name][row].reshape(values.shape), values)
-                for name, values in reference_latents(model, image, dataset.max_value).items()
+                for name, values in reference.latents(image, dataset.max_value).items()
             )
             is_same = store.ids[row] == ids[at] and all(
                 np.array_equal(store[name][row], values[at], equal_nan=values.dtype.kind == "f")

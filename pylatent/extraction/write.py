@@ -43,8 +43,9 @@ def write_unit(job: Job, unit: OpenUnit) -> UnitResult:
                 parts.append(_good_part(job, unit, position, bad, with_frames))
     if not parts:
         return UnitResult({}, failures, 0)
+    overflows = len(unit.overflowed - errors.keys())
     shard, pieces = write_shard(job.folder, job.recipe_hash, parts)
-    return UnitResult({shard: pieces}, failures, count_rows(pieces))
+    return UnitResult({shard: pieces}, failures, count_rows(pieces), overflows)
 
 
 def _between(rows: list[int], start: int, stop: int) -> list[int]:
@@ -52,7 +53,9 @@ def _between(rows: list[int], start: int, stop: int) -> list[int]:
 
 
 def _non_finite_errors(job: Job, unit: OpenUnit) -> dict[int, PylatentError]:
-    wider = "`precision`" + " or `store_dtype`" * (job.settings.store_dtype == "float16")
+    remedy = "Check the image and the model's weights."
+    if job.settings.store_dtype == "float16":
+        remedy = "Use a higher `store_dtype`, or check the model's weights."
     errors = {}
     for name, values in reversed(unit.latents.items()):
         is_finite = np.isfinite(values).all(axis=tuple(range(1, values.ndim)))
@@ -62,8 +65,7 @@ def _non_finite_errors(job: Job, unit: OpenUnit) -> dict[int, PylatentError]:
             errors[row] = row_error(
                 task.input,
                 task.start + row - unit.starts[position],
-                f"gives NaN or infinity in {name}. "
-                f"Use a higher {wider}, or check the model's weights.",
+                f"gives NaN or infinity in {name}. {remedy}",
             )
     return errors
 

@@ -51,7 +51,8 @@ class Model(Encodable):
     member: str | None = None  # the network in that file, if its name chose one
     notes: tuple[str, ...] = ()  # for a summary: what was chosen in loading it, or is doubtful
     frozen: bool = False
-    capturable: bool = True  # whether a CUDA graph can replay `forward`
+    capturable: bool = True  # whether to try replaying `forward` as a CUDA graph
+    force_upcast: bool = False  # it is known to overflow in float16, so runs in float32 instead
 
     def encode(
         self,

@@ -70,7 +70,7 @@ def describe(folder: Path) -> list[str]:
 def describe_run(store: Store, name: str, run: dict[str, Any]) -> list[str]:
     """Return what the store `name` holds after `run`, and how much that encoded, and how."""
     frames, seconds, settings = run["frames_encoded"], run["seconds"], run["settings"]
-    lines = [_contents(store, name, settings["share"]), *_findings(store)]
+    lines = [_contents(store, name, settings), *_findings(store)]
     if not frames:
         return [*lines, "Nothing needed encoding."]
     stages = ", ".join(f"{stage} {time:.2f} s" for stage, time in run["stage_seconds"].items())
@@ -85,7 +85,23 @@ def describe_run(store: Store, name: str, run: dict[str, Any]) -> list[str]:
         f"On {where} in {settings['precision']}, "
         f"within {run['error_from_float32']:.1e} of the plain float32 model",
         f"Time by stage (they overlap): {stages}",
+        *_gpu_lines(run),
     ]
+
+
+def _gpu_lines(run: dict[str, Any]) -> list[str]:
+    """Return how well a run used its GPUs, and how it could use them better."""
+    if "gpu_busy" not in run:
+        return []
+    tried = counted(len({trial["encoder"] for trial in run["tuning"]}), "candidate")
+    lines = [f"GPU: busy {run['gpu_busy']:.0%} of the time after set-up, which raced {tried}"]
+    lines += [f"Note: {note}" for note in run["notes"]]
+    if run["settings"]["precision"] == "fp32" and run["gpus_have_bf16"]:
+        lines.append(
+            "Note: This GPU has bf16. In a new store, `precision='bf16'` gives two or three "
+            "digits, and usually runs a large model much faster."
+        )
+    return lines
 
 
 def row_noun(store: Store) -> str:
@@ -93,9 +109,13 @@ def row_noun(store: Store) -> str:
     return "frame" if store.has_episodes else "image"
 
 
-def _contents(store: Store, name: str, share: str) -> str:
+def _contents(store: Store, name: str, settings: dict[str, Any]) -> str:
     if not store.manifest["complete"]:
-        return f"Share {share} is stored. {name} stays unfinished until all the others are too."
+        return (
+            f"Share {settings['share']}, as set by {settings['share_origin']}, is stored. {name} "
+            "stays unfinished until all the others are too. To encode them all here, pass "
+            "`share='0/1'`."
+        )
     rows = counted(len(store), row_noun(store))
     if store.has_episodes:
         rows += f" of {counted(store.manifest['episodes'], 'episode')}"

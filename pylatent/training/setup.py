@@ -6,6 +6,7 @@ import numpy as np
 import torch
 import xxhash
 
+from ..common.gpus import open_gpu
 from ..common.rows import Int64s
 from ..datasets import Dataset
 from ..datasets.loader.loader import Loader
@@ -33,7 +34,8 @@ def choose_device(device: str | torch.device | None) -> torch.device:
             f"`device='{device}'`: is not available. "
             f"Use {', '.join(usable)}, or see `pylatent info`."
         )
-    return torch.device(device or usable[0])
+    name = str(device or usable[0])
+    return torch.device(name) if name == "cpu" else open_gpu(name, option="device")
 
 
 def new_model(arch: str, latent_size: int, data: Dataset, seed: int) -> tuple[VAE, Dataset]:

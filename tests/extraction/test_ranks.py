@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -23,7 +24,8 @@ from pylatent.common.ranks import Rank
 from pylatent.common.rows import Kind
 from pylatent.datasets.formats import npz
 from pylatent.extraction import pipeline, plan
-from pylatent.extraction.settings import find_share
+from pylatent.models.inference.precision import PRECISIONS
+from pylatent.models.inference.reference import Reference
 from pylatent.store.manifest import read_manifest
 
 
@@ -158,20 +160,23 @@ def test_a_bad_file_fails_the_ranks_that_meet_it(tmp_path, episodes, rank, order
     assert_store_holds(store, episodes)
 
 
-@pytest.mark.parametrize(
-    ("variables", "expected"),
-    [
-        ("RANK=1 WORLD_SIZE=4 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1", "1/4"),
-        ("SLURM_PROCID=2 SLURM_NTASKS=3", "2/3"),
-        ("SLURM_PROCID=2 SLURM_NTASKS=8 SLURM_STEP_NUM_TASKS=3 ENVIRONMENT=BATCH", "2/3"),
-        ("SLURM_PROCID=0 SLURM_NTASKS=8 ENVIRONMENT=BATCH", "0/1"),
-        ("SLURM_NTASKS=8", "0/1"),
-        ("SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=4 SLURM_PTY_PORT=4000", "0/1"),
-    ],
-)
-def test_the_launchers_variables_give_the_share(monkeypatch, variables, expected):
-    monkeypatch.setattr(os, "environ", dict(pair.split("=") for pair in variables.split()))
-    assert (str(find_share(None)), str(find_share("0/1"))) == (expected, "0/1")
+def test_ranks_do_not_wait_for_the_first_ones_reference(tmp_path, monkeypatch, episodes, rank):
+    together, latents = threading.Barrier(2, timeout=20), Reference.latents
+    monkeypatch.setattr(Reference, "latents", lambda *call: (together.wait(), latents(*call))[1])
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(rank, ["0/2", "1/2"]))
+    assert_store_holds(open_store(tmp_path / "out"), episodes)
+
+
+def test_ranks_that_failed_the_self_check_start_again_in_another_precision(
+    monkeypatch, episodes, rank
+):
+    with monkeypatch.context() as patch:
+        patch.setitem(PRECISIONS, "bf16", PRECISIONS["bf16"]._replace(tolerance=0))
+        with pytest.raises(PylatentError, match="Use a higher `precision`"):
+            rank("0/2", precision="bf16")
+    rank("0/2")
+    assert_store_holds(rank("1/2"), episodes)
 
 
 def test_torchrun(tmp_path):
@@ -186,3 +191,53 @@ def test_torchrun(tmp_path):
     assert_store_holds(store, episodes)
     assert sorted(run["frames_encoded"] for run in store.manifest["runs"]) == [5, 42]
     assert printed.count("out holds 47 frames") == 1
+
+
+# torchrun, but a node that is done waits one second for the others, in place of five minutes.
+IMPATIENT_TORCHRUN = """
+from functools import partial
+from torch.distributed import run
+from torch.distributed.launcher import api
+api.LocalElasticAgent = partial(api.LocalElasticAgent, exit_barrier_timeout=1)
+run.main()
+"""
+# The second node is held up until well after the first has stored its share.
+SLOW_RANK = """
+import os, time
+from pylatent import cli
+from pylatent.extraction import pipeline
+from pylatent.store.manifest import read_manifest
+write = pipeline.write_unit
+def held_up(job, unit):
+    open(f"started{job.settings.share.rank}", "w").close()
+    while not os.path.exists("started1"):
+        time.sleep(0.05)
+    if job.settings.share.rank:
+        while not read_manifest(job.folder)["runs"]:
+            time.sleep(0.05)
+        time.sleep(6)
+    return write(job, unit)
+pipeline.write_unit = held_up
+cli.main()
+"""
+
+
+def test_a_node_that_ends_long_after_torchruns_host_is_not_killed(tmp_path):
+    episodes = write_episodes(tmp_path / "in", [30, 5, 12])
+    (tmp_path / "rank.py").write_text(SLOW_RANK)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+
+    def node(number):
+        # The c10d rendezvous is the harder case, and gives the host the first rank by its address.
+        return output_of(
+            *(sys.executable, "-c", IMPATIENT_TORCHRUN, "--nnodes=2", "--rdzv-backend=c10d"),
+            *(f"--rdzv-endpoint=127.0.0.1:{port}", f"--local-addr=127.0.0.{1 + number}"),
+            f"--rdzv-conf=is_host={1 - number}",
+            *("rank.py", "extract", "in", "--model", EXAMPLES / "vae", "--out", "out"),
+            cwd=tmp_path,
+        )
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(node, [0, 1]))
+    assert_store_holds(open_store(tmp_path / "out"), episodes)

@@ -4,6 +4,7 @@ import errno
 import os
 import pickle
 import platform
+import re
 import signal
 import subprocess
 import sys
@@ -25,12 +26,16 @@ from helpers import (
     wait_for,
     write_episodes,
 )
+from simulated_gpu import simulate
 
 from pylatent import PylatentError, extract, open_store
-from pylatent.common.ranks import Rank
-from pylatent.extraction import encoders, plan, settings, write
+from pylatent.common import gpus
+from pylatent.extraction import plan, write
 from pylatent.extraction.distributed import processes, scheduler
 from pylatent.extraction.distributed.worker import serve
+from pylatent.extraction.encoders.cpu import CpuEncoder
+from pylatent.extraction.encoders.gpu import GpuEncoder
+from pylatent.models.inference import reference
 
 linux_only = pytest.mark.skipif(platform.system() != "Linux", reason="reads /proc")
 
@@ -158,13 +163,13 @@ def test_a_device_that_fails_its_check_is_left_out_and_all_failing_change_nothin
     tmp_path, monkeypatch, vae, on_threads, episodes, caplog
 ):
     on_threads()
-    encode, wrong = encoders.CpuEncoder.encode, {}
+    encode, wrong = CpuEncoder.encode, {}
 
     def first_one_wrong(self, runs):
         factor = 1 + (wrong.setdefault("encoder", self) in (self, "all"))
         return {name: values * factor for name, values in encode(self, runs).items()}
 
-    monkeypatch.setattr(encoders.CpuEncoder, "encode", first_one_wrong)
+    monkeypatch.setattr(CpuEncoder, "encode", first_one_wrong)
     assert_store_holds(extract(tmp_path / "in", vae, tmp_path / "out", devices="cpu,cpu"), episodes)
     assert "The other devices go on" in caplog.text
     wrong["encoder"], before = "all", snapshot(tmp_path / "out")
@@ -183,15 +188,48 @@ def test_a_workers_full_disk_ends_the_job(tmp_path, monkeypatch, vae, on_threads
         extract(tmp_path / "in", vae, tmp_path / "out", devices="cpu,cpu")
 
 
-def test_all_gpus_are_the_default_and_a_rank_takes_its_own(monkeypatch):
-    monkeypatch.setattr(settings, "gpu_problem", lambda: None)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
-    assert settings.local_devices(None, Rank()) == ("cuda:0", "cuda:1", "cuda:2")
-    monkeypatch.setenv("LOCAL_RANK", "2")
-    for devices in None, "cuda":
-        assert settings.local_devices(devices, Rank(5, 6)) == ("cuda:2",)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)  # Slurm shows each task its own
-    assert settings.local_devices(None, Rank(5, 6)) == ("cuda:0",)
+def test_a_device_that_cannot_start_gives_way_to_one_that_had_no_unit(
+    tmp_path, monkeypatch, vae, on_threads, caplog
+):
+    def open_gpu(name):
+        if name == "cuda:0":
+            raise PylatentError("cuda:0: torch cannot compute on it.")
+        return torch.device("cpu")
+
+    on_threads()
+    simulate(monkeypatch, count=3)
+    monkeypatch.setattr(gpus, "open_gpu", open_gpu)
+    episodes = write_episodes(tmp_path / "in", [5])
+    assert_store_holds(extract(tmp_path / "in", vae, tmp_path / "out"), episodes)
+    assert "cannot compute on it. The other devices go on." in caplog.text
+    assert "Nothing was encoded on cuda:0, cuda:2." in caplog.text
+
+
+def test_with_several_gpus_only_workers_touch_them_even_for_the_reference(
+    tmp_path, monkeypatch, vae, on_threads, episodes
+):
+    links, card = on_threads(), simulate(monkeypatch, count=2)
+    monkeypatch.setattr(reference, "_LARGE", 0)
+    assert_store_holds(extract(tmp_path / "in", vae, tmp_path / "out"), episodes)
+    assert (len(links), card.opened[0]) == (3, ("cuda:0", links[0]._thread))
+    assert threading.current_thread() not in [thread for _, thread in card.opened]
+
+
+def test_a_gpu_that_fails_during_the_run_costs_only_its_worker(
+    tmp_path, monkeypatch, vae, on_threads, episodes, caplog
+):
+    enqueue, faults = GpuEncoder._enqueue, ["an illegal memory access was encountered"]
+
+    def faulty(encoder, slot):
+        if faults:
+            raise RuntimeError(faults.pop())
+        enqueue(encoder, slot)
+
+    on_threads()
+    simulate(monkeypatch, count=2)
+    monkeypatch.setattr(GpuEncoder, "_enqueue", faulty)
+    assert_store_holds(extract(tmp_path / "in", vae, tmp_path / "out"), episodes)
+    assert re.search("a worker died .*illegal memory access", caplog.text)
 
 
 def children_of(pid):

@@ -223,7 +223,7 @@ def test_any_forward_survives_being_made_fast(forward):
 
 def test_a_residual_block_becomes_three_calls():
     model = wrap_module(Network(FORWARDS["residual"]), 64)
-    layers = list(prepare_network(model, torch.device("cpu"), torch.float32).run.children())
+    layers = list(prepare_network(model, torch.float32).run.children())
     assert [(layer.relu, layer.overwrites_shortcut) for layer in layers] == [
         (False, False),
         (True, False),

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
 
+from ...models.inference.precision import own_tf32_switches
 from ..encoders import DeviceSpec
 from .worker import WorkerSlot, serve
 
@@ -68,6 +69,7 @@ def main() -> None:
             os._exit(1)
 
     threading.Thread(target=listen_until_the_parent_is_gone, daemon=True).start()
+    own_tf32_switches()
     try:
         serve(inbox.get, connection.send_bytes)
     finally:

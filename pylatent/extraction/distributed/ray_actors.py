@@ -13,9 +13,10 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from ...errors import PylatentError, cause, import_extra
+from ...models.inference.precision import own_tf32_switches
 from ...store.files import LOCK
+from ..devices import Devices, device_names
 from ..encoders import DeviceSpec
-from ..settings import Devices, device_names
 from .worker import WorkerSlot, serve
 
 
@@ -95,6 +96,7 @@ class _Handle:
 class _Actor:
     def __init__(self, working_folder: Path, store: Path) -> None:
         self._inbox, self._outbox = SimpleQueue[bytes](), SimpleQueue[bytes]()
+        own_tf32_switches()
         with suppress(OSError):
             os.chdir(working_folder)  # for a dataset that was opened by a relative path
         if (store / LOCK).exists():

@@ -23,7 +23,7 @@ from .worker import Events, RemoteWorker, WorkerSlot
 STALL_SECONDS = 10.0
 # After this much, it is taken for dead.
 SILENCE_SECONDS = 1200.0
-_START_SECONDS = 60.0
+_START_SECONDS, _COMPILE_SECONDS = 60.0, 600.0
 # How often the smallest unit must kill a worker that holds nothing else, to be blamed for it.
 _KILLS = 2
 # Enough for halving to find the one row of a unit that kills workers.
@@ -33,18 +33,18 @@ _DEATHS_IN_A_ROW = 20
 def run_on_workers(
     job: Job, units: Sequence[Unit], max_batch: int, slots: Sequence[WorkerSlot], listener: Listener
 ) -> None:
-    """Start a worker in each slot, and return when every unit has a result."""
+    """Start workers in as many slots as there are units, and return when each unit has a result."""
     try:
         pickled = cloudpickle.dumps(job)
     except Exception as error:
         raise PylatentError(
             f"the model cannot be sent to other processes ({cause(error)}). Use one device."
         ) from error
-    scheduler = _Scheduler(pickled, units, max_batch, listener)
+    scheduler = _Scheduler(pickled, units, max_batch, listener, slots[len(units) :])
     try:
-        for slot in slots:
+        for slot in slots[: len(units)]:
             scheduler.start(slot)
-        scheduler.run()
+        scheduler.run(_COMPILE_SECONDS if job.settings.compile else _START_SECONDS)
     finally:
         for worker in scheduler.workers:
             worker.close()
@@ -52,8 +52,14 @@ def run_on_workers(
 
 class _Scheduler:
     def __init__(
-        self, job: bytes, units: Sequence[Unit], max_batch: int, listener: Listener
+        self,
+        job: bytes,
+        units: Sequence[Unit],
+        max_batch: int,
+        listener: Listener,
+        spare_slots: Sequence[WorkerSlot],
     ) -> None:
+        self._spare_slots = deque(spare_slots)
         self._job, self._max_batch, self._listener = job, max_batch, listener
         self._unfinished = dict(enumerate(units))
         self._numbers = itertools.count(len(units))
@@ -66,8 +72,8 @@ class _Scheduler:
     def start(self, slot: WorkerSlot, deaths: int = 0) -> None:
         self.workers.append(RemoteWorker(slot, self._job, self._max_batch, self._events, deaths))
 
-    def run(self) -> None:
-        warn_at = time.monotonic() + _START_SECONDS
+    def run(self, start_seconds: float) -> None:
+        warn_at = time.monotonic() + start_seconds
         while self._unfinished:
             if time.monotonic() > warn_at:
                 warn_at = math.inf
@@ -88,7 +94,8 @@ class _Scheduler:
     def _handle(self, worker: RemoteWorker, name: str, arguments: tuple[Any, ...]) -> None:
         if name == "ready":
             worker.is_ready = True
-            self._listener.ready(*arguments)
+            device, checked = arguments
+            self._listener.ready(device._replace(name=worker.slot.name), checked)
         elif name == "advanced":
             self._listener.advanced(*arguments)
         elif name == "done":
@@ -180,6 +187,8 @@ class _Scheduler:
         worker.close()
 
     def _disable_slot(self, message: str) -> None:
+        if self._spare_slots and self._unfinished:
+            self.start(self._spare_slots.popleft())
         if not self.workers and self._unfinished:
             raise PylatentError(message)
         log.warning("%s The other devices go on.", message)

@@ -5,17 +5,21 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from queue import SimpleQueue
-from typing import Any, NamedTuple, Protocol
+from queue import Empty, SimpleQueue
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import cloudpickle
 import torch
 
 from ...datasets import Input
 from ...errors import PylatentError
-from ..encoders import DeviceSpec
+from ..encoders import DeviceFailed, DeviceSpec
 from ..pipeline import UnitQueue, store_units
 from ..plan import Unit
+
+T = TypeVar("T")
+
+_CALL_SECONDS = 300.0
 
 
 class Channel(Protocol):
@@ -101,6 +105,23 @@ class RemoteWorker:
             events.put((self, "died", (str(error),)))
 
 
+def call_on(slot: WorkerSlot, function: Callable[[str], T]) -> T:
+    """Call a function with a device's name, in a worker there that ends afterwards."""
+    events = Events()
+    worker = RemoteWorker(slot, cloudpickle.dumps(function), 0, events, 0)
+    try:
+        name = "advanced"
+        while name == "advanced":  # a heartbeat
+            _, name, (value,) = events.get(timeout=_CALL_SECONDS)
+    except Empty:
+        raise TimeoutError(f"{slot.name} does not answer") from None
+    finally:
+        worker.close()
+    if name != "returned":
+        raise RuntimeError(value)
+    return cast(T, value)
+
+
 _HEARTBEAT_SECONDS = 4.0
 _BUSY = 0.02  # the share of a core below which a worker counts as stuck
 
@@ -120,7 +141,7 @@ class _Messenger:
 
 
 def serve(receive: Callable[[], bytes], send: Callable[[bytes], None]) -> None:
-    """Do the units that a `RemoteWorker` sends. It returns only after reporting an error."""
+    """Do the units that a `RemoteWorker` sends, until an error; or the function of `call_on`."""
     messenger, units, ended = _Messenger(send), UnitQueue(), threading.Event()
 
     def take_units() -> None:
@@ -138,6 +159,8 @@ def serve(receive: Callable[[], bytes], send: Callable[[bytes], None]) -> None:
     def reporting_errors(function: Callable[[], None]) -> None:
         try:
             function()
+        except DeviceFailed as error:
+            messenger.died(str(error))
         except PylatentError as error:
             messenger.refused(str(error))
         except Exception as error:
@@ -153,8 +176,11 @@ def serve(receive: Callable[[], bytes], send: Callable[[bytes], None]) -> None:
 
     def run() -> None:
         job, (device, max_batch) = pickle.loads(receive()), pickle.loads(receive())
-        threading.Thread(target=reporting_errors, args=[take_units], daemon=True).start()
         torch.set_num_threads(device.threads)
+        if callable(job):
+            messenger.returned(job(device.name))
+            return
+        threading.Thread(target=reporting_errors, args=[take_units], daemon=True).start()
         store_units(job, device, max_batch, units, messenger)
 
     threading.Thread(target=send_heartbeats, daemon=True).start()

@@ -12,10 +12,10 @@ from ...datasets import Dataset
 from ...datasets.gather import read_frames
 from ...errors import PylatentError
 from ...images.fit import Frames
-from ...models import Model
 from ...models.inference.precision import PRECISIONS
+from ...models.inference.reference import Reference
 from ...store.shard import Shard, slice_columns
-from ..encoders import SAMPLE_FRAMES, reference_latents, relative_error
+from ..encoders.self_check import SAMPLE_FRAMES, relative_error
 from .valid import ValidPieces
 
 _FLOAT16_ROUNDING = 1e-3
@@ -36,16 +36,14 @@ def stored_error(stored: Array, fresh: Array) -> float:
 
 
 def changed_output(
-    valid: ValidPieces, dataset: Dataset, model: Model, recipe: Mapping[str, Any]
+    valid: ValidPieces, dataset: Dataset, reference: Reference, recipe: Mapping[str, Any]
 ) -> str | None:
     """Return how the model's latents differ from those of the valid pieces."""
-    count = min(max(model.batch_size_on(CPU), 2), SAMPLE_FRAMES)
+    count = min(max(reference.model.batch_size_on(CPU), 2), SAMPLE_FRAMES)
     samples = list(_samples(valid, dataset, count))
     if not samples:
         return None
-    now = reference_latents(
-        model, np.concatenate([frames for frames, _ in samples]), dataset.max_value
-    )
+    now = reference.latents(np.concatenate([frames for frames, _ in samples]), dataset.max_value)
     stored = {name: np.concatenate([x[name] for _, x in samples]) for name in samples[0][1]}
     if recipe["views"]:
         stored = {name: values[:, 0] for name, values in stored.items()}

@@ -13,7 +13,7 @@ from ...common.rows import Kind, row_id
 from ...datasets import Dataset, Input
 from ...errors import PylatentError
 from ...io.files import UNKNOWN
-from ...models import Model
+from ...models.inference.reference import Reference
 from ...store.manifest import Manifest
 from ...store.shard import Shard
 from ...store.writer import StoreWriter
@@ -29,7 +29,11 @@ class OtherStore(PylatentError):
 
 
 def scan_store(
-    writer: StoreWriter, previous: Manifest | None, wanted: Manifest, dataset: Dataset, model: Model
+    writer: StoreWriter,
+    previous: Manifest | None,
+    wanted: Manifest,
+    dataset: Dataset,
+    reference: Reference,
 ) -> ValidPieces:
     """Return the stored pieces that can stay. Raise if the store is not this job's."""
     folder = writer.folder
@@ -53,7 +57,7 @@ def scan_store(
             f"{folder}: was made from another source{f', {before}' if before else ''} "
             f"({min(lost)} is missing or different here). {_REMEDY}"
         )
-    if change := changed_output(valid, dataset, model, wanted["recipe"]):
+    if change := changed_output(valid, dataset, reference, wanted["recipe"]):
         raise OtherStore(
             f"{folder}: was made with another model of the same weights, or another image library: "
             f"{change}. {_REMEDY}"

@@ -1,7 +1,7 @@
 """Copies of a module that leave the original as it is."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import update_wrapper
 from types import CellType, FunctionType
@@ -10,6 +10,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+from ...common.tensors import CPU
 from .identity import contents
 
 M = TypeVar("M", bound=nn.Module)
@@ -42,16 +43,39 @@ def in_eval_mode(module: M) -> M:
 
 def cpu_copy(module: M) -> M:
     """Make a `private_copy` in float32 on the CPU."""
-    return private_copy(module).to("cpu").float()
+    return converted(private_copy(module, share_weights=True), CPU, torch.float32)
 
 
 @torch.no_grad()
-def private_copy(module: M, without: Iterable[nn.Module] = ()) -> M:
-    """Copy a module and its weights, frozen and in eval mode. Layers in `without` become None."""
+def private_copy(module: M, without: Iterable[nn.Module] = (), share_weights: bool = False) -> M:
+    """Copy a module and its weights, frozen and in eval mode. Layers in `without` become None.
+
+    With `share_weights`, its parameters use the original's memory until they are `converted`.
+    """
     stand_ins: dict[int, object] = {id(layer): None for layer in without}
     stand_ins |= {id(tensor): tensor.detach().clone() for tensor in _computed_weights(module)}
+    if share_weights:
+        plain = (weight for weight in module.parameters() if type(weight) is nn.Parameter)
+        stand_ins |= {id(weight): nn.Parameter(weight.detach(), False) for weight in plain}
     twin = _deep_copy(module, stand_ins).eval()
     return nn.Module.requires_grad_(twin, False)  # which a scripted module's own method refuses
+
+
+def converted(twin: M, device: torch.device, dtype: torch.dtype) -> M:
+    """Give a private copy weights of its own, one at a time, so that no second set is ever held."""
+    # Not Module.to, which would make complex weights real.
+    map_weights(twin, lambda x: x.to(device, dtype if x.is_floating_point() else None, copy=True))
+    return twin
+
+
+def map_weights(twin: nn.Module, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """Replace each parameter and buffer of a private copy."""
+    twin._apply(function)
+
+
+def lay_out_weights(twin: nn.Module, memory_format: torch.memory_format) -> None:
+    """Put a private copy's 4-D weights in that memory format."""
+    map_weights(twin, lambda x: x.to(memory_format=memory_format) if x.ndim == 4 else x)
 
 
 def _deep_copy(module: M, memo: dict[int, object]) -> M:

@@ -70,7 +70,9 @@ class Encodable(nn.Module):
     def run_on_blanks(self, spec: InputSpec) -> None:
         """Run `forward` on two blank images of that size."""
         blank = torch.zeros((2, *spec.shape), dtype=self.dtype, device=self.device)
-        with serial_if_forked(), precision_context(self.device):
+        # Under the program's own TF32 switches: `cudnn.flags` in a forward raises under ours,
+        # until it has once set them itself.
+        with serial_if_forked(), torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             self(blank.permute(0, 3, 1, 2).contiguous())
 
 

@@ -2,8 +2,8 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from contextlib import ExitStack, contextmanager, suppress
+from typing import NamedTuple
 
 import torch
 
@@ -25,37 +25,71 @@ PRECISIONS = {
 }
 
 # The switches are global. GPU work is only queued under them, so threads can take turns cheaply.
-_gpu_switches = threading.RLock()
+_switches = threading.RLock()
+# By backend and operation. torch's public attributes have no setter for ("mkldnn", "all").
+_read, _write = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
 
 
 @contextmanager
 def precision_context(
-    device: torch.device, float32_as: str = "ieee", tune: bool = False
+    device: torch.device, float32_as: str = "ieee", tune: bool | None = None
 ) -> Iterator[None]:
     """Turn off gradients and autocast, and run float32 as stated, whatever the program has set.
 
-    With `tune`, cuDNN times its algorithms on each new shape.
+    `tune` says whether cuDNN times its algorithms on each new shape.
     """
-    backends: Any = torch.backends
     with ExitStack() as restore, torch.no_grad(), torch.autocast(device.type, enabled=False):
         if device.type == "cuda":
-            restore.enter_context(_gpu_switches)
-            if tune:
-                restore.callback(setattr, backends.cudnn, "benchmark", backends.cudnn.benchmark)
-                backends.cudnn.benchmark = True
-            switches = backends.cudnn.conv, backends.cuda.matmul
+            restore.enter_context(_switches)
+            _set_for_gpu(restore, float32_as)
+            if tune is not None:
+                _set_attribute(restore, torch.backends.cudnn, "benchmark", tune)
         else:
-            switches = backends.mkldnn.conv, backends.mkldnn.matmul
-        for switch in switches:
-            before = switch.fp32_precision
-            if before.replace("none", "ieee") != float32_as:
-                switch.fp32_precision = float32_as
-                restore.callback(_restore, switch, before)
+            for operation in "conv", "matmul":
+                if _read("mkldnn", operation) not in ("none", "ieee"):
+                    _restore_later(restore, "mkldnn", operation)
+                    _write("mkldnn", operation, "ieee")
         yield
 
 
-def _restore(switch: Any, value: str) -> None:
-    """Try inheriting first, since reading does not tell a set value from an inherited one."""
-    switch.fp32_precision = "none"
-    if switch.fp32_precision != value:
-        switch.fp32_precision = value
+def own_tf32_switches() -> None:
+    """In a process of pylatent's own, set the switches so that `cudnn.flags` in a model works."""
+    torch.backends.cudnn.allow_tf32 = True
+
+
+def _set_for_gpu(restore: ExitStack, wanted: str) -> None:
+    """Keep torch's older switches in step where possible, since reading them raises otherwise."""
+    _restore_later(restore, "cuda", "matmul")  # torch.compile sets it too
+    with suppress(RuntimeError):  # they are out of step already
+        older = torch.get_float32_matmul_precision()
+        if (older == "highest") != (wanted == "ieee"):
+            _restore_later(restore, "mkldnn", "matmul")
+            restore.callback(torch.set_float32_matmul_precision, older)
+            torch.set_float32_matmul_precision("highest" if wanted == "ieee" else "high")
+    _write("cuda", "matmul", wanted)
+    # cuDNN's switches start in a state that nothing can set again, so their parent is tried first.
+    _restore_later(restore, "cuda", "all")
+    _write("cuda", "all", wanted)
+    explicit = [operation for operation in ("conv", "rnn") if _read("cuda", operation) != wanted]
+    for operation in explicit:
+        _restore_later(restore, "cuda", operation)
+    if len(explicit) == 2 and wanted == "ieee":
+        with suppress(RuntimeError):
+            _set_attribute(restore, torch.backends.cudnn, "allow_tf32", False)
+    for operation in explicit:
+        _write("cuda", operation, wanted)
+
+
+def _set_attribute(restore: ExitStack, owner: object, name: str, value: bool) -> None:
+    restore.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
+
+
+def _restore_later(restore: ExitStack, backend: str, operation: str) -> None:
+    """Note a switch's own value. Its parents are cleared meanwhile, or it would show theirs."""
+    parents = [("generic", "all"), (backend, "all")][: 1 if operation == "all" else 2]
+    with _switches, ExitStack() as cleared:
+        for parent in parents:
+            cleared.callback(_write, *parent, _read(*parent))
+            _write(*parent, "none")
+        restore.callback(_write, backend, operation, _read(backend, operation))

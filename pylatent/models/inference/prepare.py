@@ -1,7 +1,6 @@
 """Choosing a model's fastest form: native, a fused graph, layer by layer, or the plain module."""
 
 import threading
-from collections.abc import Callable
 from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
@@ -12,14 +11,17 @@ from ...common.tensors import CPU, Images
 from ...common.threads import serial_if_forked, use_one_core
 from ...errors import PylatentError, cause
 from .convolution import FusedConvolution, is_fusable
-from .copies import in_eval_mode, private_copy
-from .encodable import Encodable, Encode, Latents, agree_on_noise, encode_with
+from .copies import converted, in_eval_mode, lay_out_weights, private_copy
+from .encodable import Encodable, Encode, Function, Latents, agree_on_noise, encode_with
 from .graph import fused_graph
 from .identity import is_from_library, is_hooked, is_self_contained
 from .native import INSTRUCTION_SETS, NativeEncoder, has_native_layers, native_problem
 from .precision import precision_context
+from .reference import streamed
 
 T = TypeVar("T")
+
+FUSED, PLAIN = "fused torch graph", "plain module"
 
 
 class Prepared(NamedTuple, Generic[T]):
@@ -47,7 +49,7 @@ def prepare_for_cpu(
     # Once it has freed a block this large, glibc keeps such memory for reuse. Otherwise every
     # batch faults its activations in afresh, which takes up to a fifth of the time.
     torch.empty(31 * 2**20, dtype=torch.uint8, device=CPU)
-    network = prepare_network(model, CPU, dtype)
+    network = prepare_network(model, dtype)
     fallbacks += network.fallbacks
     encode: Encode = partial(encode_with, network.run, model.input, CPU, dtype)
     if not (isinstance(network.run, fx.GraphModule) or is_self_contained(model)):
@@ -57,40 +59,44 @@ def prepare_for_cpu(
 
 
 def prepare_network(
-    model: Encodable, device: torch.device, dtype: torch.dtype
+    model: Encodable, dtype: torch.dtype, onednn: bool = True
 ) -> Prepared[nn.Module]:
-    """Make a frozen copy on `device`, in the fastest torch form that gives the model's results."""
-    onednn = device == CPU and dtype == torch.float32 and torch.backends.mkldnn.is_available()
-    if not (self_contained := is_self_contained(model)):
-        _check_copies_stand_alone(model)
-    unused = model.decoder_layers() if self_contained else []
-    is_tested = all(is_from_library(type(layer), tested=True) for layer in model.modules())
+    """Make a frozen CPU copy, in the fastest torch form that gives the model's results."""
+    onednn = onednn and dtype == torch.float32 and torch.backends.mkldnn.is_available()
+    fallbacks: list[str] = []
+    for form in _TORCH_FORMS:
+        try:
+            return Prepared(network_in_form(model, form, CPU, dtype, onednn), form, (*fallbacks,))
+        except Exception as error:  # a forward that does not suit the form may raise anything
+            fallbacks.append(not_used(form, cause(error)))
+    return Prepared(network_in_form(model, PLAIN, CPU, dtype), PLAIN, (*fallbacks,))
 
-    def copy() -> nn.Module:
-        return private_copy(model, unused).to(device)
 
-    def optimised(optimise: Callable[[nn.Module, bool], nn.Module]) -> nn.Module:
+def not_used(encoder: str, reason: str) -> str:
+    """Return the sentence that says why an encoder was not used."""
+    return f'The "{encoder}" encoder was not used: {reason.rstrip(".")}.'
+
+
+def network_in_form(
+    model: Encodable, form: str, device: torch.device, dtype: torch.dtype, onednn: bool = False
+) -> nn.Module:
+    """Copy a CPU model to `device` in that form, or raise if it does not suit the form."""
+    unused = model.decoder_layers() if is_self_contained(model) else []
+    network: nn.Module = private_copy(model, unused, share_weights=not onednn)
+    if form != PLAIN:
         if any(map(is_hooked, model.modules())):
             raise ValueError("a layer has a forward hook or a replaced method")
-        network: nn.Module = optimise(copy(), onednn)._apply(_channels_last)
+        with precision_context(CPU):
+            network = _TORCH_FORMS[form](network, onednn)
+        lay_out_weights(network, torch.channels_last)
         # A trace silently takes the wrong branch where a forward asks what type its input has.
-        if not (is_tested or agree_on_noise(network.forward, copy(), model.input, device)):
-            raise ValueError("its latents differ from the module's")
-        return network
-
-    fallbacks = []
-    with precision_context(device):
-        for name, optimise in _TORCH_FORMS.items():
-            try:
-                network = optimised(optimise)
-                break
-            except Exception as error:  # a forward that does not suit the form may raise anything
-                fallbacks.append(f'The "{name}" encoder was not used: {cause(error).rstrip(".")}.')
-        else:
-            name, network = "plain module", copy()
-    # Not Module.to, which would make complex weights real.
-    network._apply(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
-    return Prepared(network, name, tuple(fallbacks))
+        if not all(is_from_library(type(layer), tested=True) for layer in model.modules()):
+            pair: list[Function] = [network.forward, private_copy(model, unused, True)]
+            if device != CPU:
+                pair = [streamed(network, device), streamed(model, device)]
+            if not agree_on_noise(pair[0], pair[1], model.input, device):
+                raise ValueError("its latents differ from the module's")
+    return network if onednn else converted(network, device, dtype)
 
 
 def _layer_by_layer(network: nn.Module, onednn: bool) -> nn.Module:
@@ -99,18 +105,17 @@ def _layer_by_layer(network: nn.Module, onednn: bool) -> nn.Module:
     return network
 
 
-_TORCH_FORMS = {"fused torch graph": fused_graph, "torch layer by layer": _layer_by_layer}
+_TORCH_FORMS = {FUSED: fused_graph, "torch layer by layer": _layer_by_layer}
 
 
-def _channels_last(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
-
-
-def _check_copies_stand_alone(model: Encodable) -> None:
+def check_copies_stand_alone(model: Encodable) -> None:
     """Raise if a copy's hook still fills the original's attribute: it would repeat one output."""
+    if is_self_contained(model):
+        return
     original = in_eval_mode(model)
     original.run_on_blanks(model.input)
-    if not agree_on_noise(private_copy(model), original, model.input, model.device):
+    twin = private_copy(model, share_weights=True)
+    if not agree_on_noise(twin, original, model.input, model.device):
         raise PylatentError(
             "a copy of the module gives other outputs than the module does, so nothing was stored. "
             "Leave out what is random, and make its hooks methods of the module."
