@@ -62,6 +62,7 @@ def test_a_share_says_what_set_it_even_when_quiet(tmp_path, launch, vae, caplog)
 
 TORCHRUN = "RANK=5 WORLD_SIZE=16"
 SRUN = "SLURM_PROCID=5 SLURM_STEP_NUM_TASKS=7 SLURM_LOCALID=1 SLURM_NODEID=2"
+TASKS = f"{SRUN} SLURM_STEP_TASKS_PER_NODE"
 SBATCH = "SLURM_PROCID=0 SLURM_NTASKS=1 SLURM_LOCALID=0 ENVIRONMENT=BATCH"
 
 
@@ -76,18 +77,18 @@ SBATCH = "SLURM_PROCID=0 SLURM_NTASKS=1 SLURM_LOCALID=0 ENVIRONMENT=BATCH"
         (f"{TORCHRUN} LOCAL_RANK=1 LOCAL_WORLD_SIZE=2", None, "cuda:0,cuda:2", "2", False),
         (f"{TORCHRUN} LOCAL_RANK=1 LOCAL_WORLD_SIZE=2", "0/1", None, "0 1 2 3", False),
         (f"{TORCHRUN} LOCAL_RANK=2", None, None, "2", True),
-        (f"{SRUN} SLURM_STEP_TASKS_PER_NODE=2(x2),3", None, None, "1", False),
-        (f"{SRUN} SLURM_STEP_TASKS_PER_NODE=2(x3),1", "5/7", None, "1 3", False),
-        (f"{SRUN} SLURM_STEP_TASKS_PER_NODE=1(x7) SLURM_LOCALID=0", None, None, "0 1 2 3", False),
+        (f"{TASKS}=2(x2),3", None, None, "1", False),
+        (f"{TASKS}=2(x3),1", "5/7", None, "1 3", False),
+        (f"{TASKS}=1(x7) SLURM_LOCALID=0", None, None, "0 1 2 3", False),
         (f"{SRUN} SLURM_GPUS_PER_TASK=a100:4", None, None, "0 1 2 3", False),
-        (f"{SRUN} SLURM_STEP_TASKS_PER_NODE=2(x4) SLURM_GPUS_ON_NODE=8", None, None, "0 1 2 3", False),
-        (f"{SRUN} SLURM_STEP_TASKS_PER_NODE=2(x4) SLURM_GPUS_ON_NODE=4", None, None, "1 3", False),
+        (f"{TASKS}=2(x4) SLURM_GPUS_ON_NODE=8", None, None, "0 1 2 3", False),
+        (f"{TASKS}=2(x4) SLURM_GPUS_ON_NODE=4", None, None, "1 3", False),
         (SBATCH, "3/4", None, "3", True),
         (KUBEFLOW, None, None, "0 1 2 3", False),
         ("", "1/2", None, "1 3", True),
         ("", "0/2", "cuda:0,cuda:1,cuda:2", "0 1 2", False),
     ],
-)  # fmt: skip
+)
 def test_a_rank_takes_all_of_four_gpus_that_are_its_own(
     monkeypatch, launch, caplog, variables, share, devices, expected, is_said
 ):
