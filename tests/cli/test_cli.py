@@ -172,7 +172,8 @@ def test_info_tells_a_tar_from_a_checkpoint_and_a_models_folder_from_a_store(pho
 
 
 def test_the_readmes_python_runs(tmp_path):
-    shutil.copytree(EXAMPLES, tmp_path / "examples")
+    for folder in "examples", "docs":
+        shutil.copytree(ROOT / folder, tmp_path / folder)
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
     printed = run_python("\n".join([*blocks, "print(tuple(x.shape), len(store))"]), cwd=tmp_path)
     assert printed.splitlines()[-1] == "(8, 3, 64, 64) 256"
