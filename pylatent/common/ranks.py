@@ -2,6 +2,7 @@
 
 import os
 import re
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -44,8 +45,7 @@ def launcher_share() -> Share:
     # Kubeflow counts a process for each GPU in WORLD_SIZE, but only torchrun starts that many.
     if "RANK" in os.environ and "LOCAL_RANK" not in os.environ:
         pairs.insert(0, _KUBEFLOW)
-    # Under `srun --pty` only one task has the terminal, and the others end at once.
-    if "SLURM_PTY_PORT" not in os.environ:
+    if not _is_interactive():
         pairs.append(("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"))
         if not _is_batch_script():
             pairs.append(("SLURM_PROCID", "SLURM_NTASKS"))
@@ -58,6 +58,22 @@ def launcher_share() -> Share:
     return Share(Rank(), "")
 
 
+def _is_interactive() -> bool:
+    """Under `srun --pty` only one task has the terminal, and the others end at once.
+
+    All that the shell starts inherits its variable: a script for sbatch, which also runs once, and
+    the tasks of an srun, which are known by having no terminal.
+    """
+    if "SLURM_PTY_PORT" not in os.environ:
+        return False
+    try:
+        status = Path(f"/proc/{_number('SLURM_TASK_PID')}/stat").read_bytes()
+    except OSError:
+        return True
+    has_terminal = status.rpartition(b")")[2].split()[4] != b"0"
+    return has_terminal or "ENVIRONMENT" in os.environ
+
+
 def _is_batch_script() -> bool:
     """sbatch gives its script a task's variables, though it runs only once. It has no step."""
     in_job = "SLURM_JOB_ID" in os.environ or "ENVIRONMENT" in os.environ
@@ -67,7 +83,7 @@ def _is_batch_script() -> bool:
 def ignored_slurm_tasks() -> int:
     """Return the number of tasks in the step of an interactive shell, if that is several."""
     tasks = _number("SLURM_STEP_NUM_TASKS") or 0
-    return tasks if tasks > 1 and "SLURM_PTY_PORT" in os.environ else 0
+    return tasks if tasks > 1 and _is_interactive() else 0
 
 
 def training_rank() -> Rank:

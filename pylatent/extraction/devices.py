@@ -66,9 +66,15 @@ def local_devices(devices: Devices | None, share: Share) -> tuple[str, ...]:
 
 def _own(names: tuple[str, ...], share: Share, is_default: bool) -> tuple[str, ...]:
     """Deal the devices out among the ranks of this machine."""
-    place = local_place(len(names)) if launcher_share().rank == share.rank else None
+    place = local_place(torch.cuda.device_count()) if launcher_share().rank == share.rank else None
     if place and place.world_size:
-        return _dealt(names, *place)
+        own = _dealt(names, *place)
+        if not is_default and own != names:
+            log.warning(
+                "Share %s takes %s of `devices`, and this machine's other ranks take the rest.",
+                share.rank, ",".join(own),
+            )  # fmt: skip
+        return own
     if not is_default:
         return names
     # Nothing says how many ranks are on this machine, so there may be as many as there can be.

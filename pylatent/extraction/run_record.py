@@ -90,7 +90,7 @@ class RunRecord:
         if self._gpus:
             record["tuning"] = [trial for check in checks for trial in check.tuning]
             record["gpu_busy"] = round(self._gpu_busy, 3)
-            record["gpus_have_bf16"] = all(self.checks[name].has_bf16 for name in self._gpus)
+            record["gpus_have_bf16"] = self._have_bf16
             record["rows_redone_in_float32"] = self._overflows
             record["notes"] = list(self.notes())
         return record
@@ -100,15 +100,13 @@ class RunRecord:
         settings, gpus = self._settings, self._gpus
         if not gpus:
             return
+        advice = " `precision='bf16'` does not overflow." * self._have_bf16
         if settings.precision == "fp16" and self._force_upcast:
-            yield (
-                "The model ran in float32, since its config sets force_upcast: it may overflow in "
-                "fp16. For speed, use `precision='bf16'`."
-            )
+            yield f"The model ran in float32, since its config sets force_upcast.{advice}"
         if self._overflows:
             yield (
                 f"{counted(self._overflows, 'row')} overflowed in fp16, and had to be encoded "
-                "again in float32. `precision='bf16'` does not overflow."
+                f"again in float32.{advice}"
             )
         if not settings.ray and (idle := sorted(set(settings.devices) - self.checks.keys())):
             yield (
@@ -125,6 +123,10 @@ class RunRecord:
     @property
     def _gpus(self) -> list[str]:
         return [name for name, check in self.checks.items() if check.tuning]
+
+    @property
+    def _have_bf16(self) -> bool:
+        return all(self.checks[name].has_bf16 for name in self._gpus)
 
     @property
     def _encoding_seconds(self) -> float:

@@ -25,7 +25,7 @@ from ..store.writer import StoreWriter, existing_manifest
 from .augment import Views
 from .distributed import gpu_caller, launch, ranks
 from .encoders import Checked, DeviceSpec
-from .encoders.self_check import SAMPLE_FRAMES
+from .encoders.self_check import SAMPLE_FRAMES, finite_rows
 from .job import Failure, Job, LabelHasher, UnitResult, failure_messages
 from .plan import Plan, plan_work
 from .read import sample_frames
@@ -130,6 +130,8 @@ class Session:
         previous = existing_manifest(self._folder)
         if previous and not is_intact(previous):
             previous = None  # as if it were lost: the shards tell what they are
+        if previous and alone and not (previous["runs"] or shard_names(self._folder)):
+            previous = None  # a rank began it, and ended during its set-up
         manifest, dataset = migration.as_stored(
             self._folder, previous, self._manifest, self._dataset, settings.overwrite
         )
@@ -142,10 +144,9 @@ class Session:
         except OtherStore:
             if not alone:
                 raise in_use(self._folder) from None
-            # Ranks whose self-check failed leave a store with nothing in it.
-            self._replaces_store = bool(shard_names(self._folder))
-            if self._replaces_store and not settings.overwrite:
+            if not settings.overwrite:
                 raise
+            self._replaces_store = True
             return
         if not (settings.prune or settings.overwrite):
             refuse_to_drop_rows(valid)
@@ -184,6 +185,10 @@ class Session:
     def _make_job(self, sample: Frames) -> Job:
         dataset = self._dataset
         expected = self._reference.latents(sample, dataset.max_value)
+        if not finite_rows(expected).any():  # then nothing would be checked
+            noise = np.random.default_rng(0).uniform(0, dataset.max_value, sample.shape)
+            sample = noise.round().astype(sample.dtype)
+            expected = self._reference.latents(sample, dataset.max_value)
         if taken := [name for name in expected if "/" in name or name in dataset.label_columns]:
             raise PylatentError(
                 f"the model's output {taken[0]!r} cannot be a field of this store. "

@@ -1,6 +1,8 @@
 """Which share and which devices a process takes, from its options and its launcher's variables."""
 
 import os
+import subprocess
+from functools import partial
 
 import pytest
 import torch
@@ -46,6 +48,20 @@ def test_the_launchers_variables_give_the_share(launch, variables, expected):
     assert (str(find_share(None).rank), str(find_share("0/1").rank)) == (expected, "0/1")
 
 
+@pytest.mark.parametrize(("has_terminal", "expected"), [(True, "0/1"), (False, "0/4")])
+def test_srun_starts_ranks_from_an_interactive_shell(launch, has_terminal, expected):
+    ours, theirs = os.openpty()
+    start = partial(os.login_tty, theirs) if has_terminal else os.setsid
+    with subprocess.Popen(["sleep", "60"], preexec_fn=start) as task:
+        launch("SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=4 SLURM_PTY_PORT=4000")
+        launch(f"SLURM_TASK_PID={task.pid}")
+        share = find_share(None)
+        task.kill()
+    os.close(ours)
+    os.close(theirs)
+    assert str(share.rank) == expected
+
+
 def test_a_share_says_what_set_it_even_when_quiet(tmp_path, launch, vae, caplog):
     write_episodes(tmp_path / "in", [2] * 4)
     launch("SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=4")
@@ -83,6 +99,7 @@ SBATCH = "SLURM_PROCID=0 SLURM_NTASKS=1 SLURM_LOCALID=0 ENVIRONMENT=BATCH"
         (f"{SRUN} SLURM_GPUS_PER_TASK=a100:4", None, None, "0 1 2 3", False),
         (f"{TASKS}=2(x4) SLURM_GPUS_ON_NODE=8", None, None, "0 1 2 3", False),
         (f"{TASKS}=2(x4) SLURM_GPUS_ON_NODE=4", None, None, "1 3", False),
+        (f"{TASKS}=2(x4) SLURM_GPUS_ON_NODE=4", None, "cuda:0,cuda:1", "1", False),
         (SBATCH, "3/4", None, "3", True),
         (KUBEFLOW, None, None, "0 1 2 3", False),
         ("", "1/2", None, "1 3", True),
@@ -96,6 +113,8 @@ def test_a_rank_takes_all_of_four_gpus_that_are_its_own(
     launch(variables)
     assert local_devices(devices, find_share(share)) == tuple(f"cuda:{n}" for n in expected.split())
     assert ("of 4 visible GPUs" in caplog.text) == is_said
+    is_divided = "," in (devices or "") and devices.count(",") >= len(expected.split())
+    assert ("other ranks take the rest" in caplog.text) == is_divided
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a torch that cannot use a GPU")

@@ -17,13 +17,15 @@ from helpers import (
     write_episodes,
 )
 from PIL import Image
-from simulated_gpu import is_capturing, is_on_the_card, simulate
+from simulated_gpu import Event, Stream, is_capturing, is_on_the_card, simulate
 from torch import nn
 
 from pylatent import PylatentError, extract, verify, wrap_module
 from pylatent.extraction import pipeline, plan, run_record
-from pylatent.extraction.encoders import runner
+from pylatent.extraction.encoders import ring, runner
 from pylatent.models.inference import reference
+from pylatent.models.inference.copies import converted, private_copy
+from pylatent.models.inference.reference import streamed
 from pylatent.store.summary import describe_run
 
 FRAMES = random_images(40, 16, 16, 3)
@@ -179,7 +181,7 @@ def test_a_card_that_gives_wrong_values_leaves_the_store_as_it_was(tmp_path, mon
     extract(FRAMES, model, tmp_path)
     before = snapshot(tmp_path)
     simulate(monkeypatch)
-    with pytest.raises(PylatentError, match=r"cuda:0: .*differs .* by 1.0e-03.*devices='cpu'"):
+    with pytest.raises(PylatentError, match=r"cuda:0: .*differs .*devices='cpu'"):
         extract(FRAMES, model, tmp_path, overwrite=True)
     assert snapshot(tmp_path) == before
 
@@ -386,3 +388,82 @@ def test_a_compiled_model_is_used_only_if_it_passes_the_self_check(tmp_path, mon
     assert last_run(store)["encoder"].endswith("torch.compile, CUDA graph") == (factor == 1)
     assert ('torch.compile" encoder was not used' in summary(store)) == (factor != 1)
     assert relative_error(store["features"][:], plain(network)) < 1e-6
+
+
+def test_a_new_slot_does_not_upload_before_the_warm_up_has_run(tmp_path, monkeypatch):
+    """The allocator may give a slot the very memory that the queued warm-up will write to."""
+    create = ring.Slot.__init__
+
+    def in_used_memory(slot, *arguments):
+        torch.cuda.current_stream().queue.append(lambda: slot._frames.fill_(7))
+        with monkeypatch.context() as patch:  # allocating launches nothing
+            patch.setattr(Stream, "synchronize", lambda stream: None)
+            create(slot, *arguments)
+
+    def upload_first(slot, runner):
+        with torch.cuda.stream(slot.stream):
+            slot._frames[: slot._count].copy_(slot._host_frames[: slot._count])
+        slot.stream.synchronize()
+        with monkeypatch.context() as patch:
+            patch.setattr(slot, "_host_frames", slot._frames)
+            enqueue(slot, runner)
+
+    enqueue = ring.Slot.enqueue
+    simulate(monkeypatch)
+    monkeypatch.setattr(ring.Slot, "__init__", in_used_memory)
+    monkeypatch.setattr(ring.Slot, "enqueue", upload_first)
+    store = extract(FRAMES, wrap_module(network := Network(), 16), tmp_path, batch_size=8)
+    assert last_run(store)["encoder_fallbacks"] == []
+    assert relative_error(store["features"][:], plain(network)) < 1e-6
+
+
+def test_one_image_with_tiny_latents_does_not_refuse_the_card(tmp_path, monkeypatch):
+    frames = FRAMES[:16].copy()
+    frames[0] = 0
+    network = Network(lambda x, y: y * x.mean((1, 2, 3))[:, None] + 1e-7 * (1 + is_on_the_card()))
+    simulate(monkeypatch)
+    store = extract(frames, wrap_module(network, 16), tmp_path)
+    assert last_run(store)["encoder_fallbacks"] == []
+    assert relative_error(store["features"][:], plain(network, frames)) < 1e-5
+
+
+def test_a_sample_that_gives_only_nan_does_not_let_a_wrong_card_pass(tmp_path, monkeypatch):
+    frames = np.concatenate([np.zeros((128, 16, 16, 3), np.uint8), FRAMES])
+    network = Network(lambda x, y: y / x.amax((1, 2, 3))[:, None] * (1 + is_on_the_card()))
+    simulate(monkeypatch)
+    with pytest.raises(PylatentError, match=r"differs from the plain float32 model's by 1\.0e"):
+        extract(frames, wrap_module(network, 16), tmp_path, allow_skips=True)
+
+
+@pytest.mark.parametrize("is_set_up", [False, True])
+def test_a_fault_on_the_card_is_a_clear_error(tmp_path, monkeypatch, is_set_up):
+    def fault(*arguments):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    def break_the_card(*arguments):
+        monkeypatch.setattr(Event, "synchronize", fault)
+        monkeypatch.setattr(torch.cuda, "empty_cache", fault)
+        monkeypatch.setattr(Stream, "synchronize", fault)
+        return regroup(*arguments) if is_set_up else fault()
+
+    regroup = pipeline._regroup
+    simulate(monkeypatch)
+    step = (pipeline, "_regroup") if is_set_up else (runner.Runner, "timed")
+    monkeypatch.setattr(*step, break_the_card)
+    with pytest.raises(PylatentError, match=r"cuda:0: .*stopped .*illegal memory access"):
+        extract(FRAMES, wrap_module(Network(), 16), tmp_path)
+
+
+@pytest.mark.parametrize(
+    "copy", [streamed, lambda x, to: converted(private_copy(x), to, torch.float32)]
+)
+def test_a_tensor_that_a_module_has_cached_follows_it_to_the_device(copy):
+    class Caching(Network):
+        def forward(self, x):
+            self.table = vars(self).get("table", torch.ones(16, device=x.device))
+            return super().forward(x) + self.table
+
+    network, meta = Caching(), torch.device("meta")
+    plain(network)
+    assert copy(network, meta)(torch.zeros(2, 3, 16, 16, device=meta)).shape == (2, 16)
+    assert (network.table.is_cpu, network.convolution.weight.is_cpu) == (True, True)

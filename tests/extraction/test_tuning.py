@@ -56,7 +56,7 @@ def test_a_slow_model_is_raced_within_seconds():
         return 0.05 + 0.02 * candidate.batch_size
 
     _, tried = run_race(seconds)
-    assert sum(map(seconds, tried)) < 1.5
+    assert sum(map(seconds, tried)) < 3
 
 
 def test_batches_stop_growing_past_the_default_when_time_is_up(monkeypatch):
@@ -71,3 +71,8 @@ def test_a_layout_that_fails_is_never_tried_again():
     ranked, tried = run_race(seconds, ALL._replace(compiled=True))
     assert ranked[0] == Candidate("plain", False, 256, compiled=True, graph=True)
     assert sum(x.channels_last for x in tried) == 1
+
+
+def test_a_slow_batch_grows_while_that_gains():
+    ranked, tried = run_race(lambda x: 0.2 + 0.1 * x.batch_size, ALL._replace(batch_size=2))
+    assert ranked[0].batch_size == max(x.batch_size for x in tried) == 4

@@ -109,14 +109,21 @@ def plain(network, frames=FRAMES):
     return network.eval()(torch.from_numpy(frames).permute(0, 3, 1, 2) / 255).detach()
 
 
-@pytest.mark.parametrize("waits", [False, True])
-def test_a_graph_is_raced_unless_the_module_waits_for_the_gpu(tmp_path, waits):
-    network = Network(lambda x, y: y * bool(x.sum() >= 0) if waits else y)
+WAITS = {
+    "item": lambda x, y: y * bool(x.sum() >= 0),
+    "index list": lambda x, y: y + 0 * x[:, [2, 1, 0]].mean(),
+    "download": lambda x, y: y.cpu().to(y.device),
+    "upload": lambda x, y: y + torch.tensor([0.0], device=y.device),
+}
+
+
+@pytest.mark.parametrize("wait", [None, *WAITS])
+def test_a_graph_is_raced_unless_the_module_waits_for_the_gpu(tmp_path, wait):
+    network, waits = Network(WAITS[wait]) if wait else Network(), wait is not None
     store = extract(FRAMES, wrap_module(network, 32, capturable=True), tmp_path, devices=DEVICE)
     run = store.manifest["runs"][0]
     (graph,) = [trial for trial in run["tuning"] if "CUDA graph" in trial["encoder"]]
     assert ("waits for the GPU" in graph.get("failure", "")) == waits == ("failure" in graph)
-    assert 0 < run["gpu_busy"] <= 1
     assert relative_error(store["features"][:], plain(network)) < 1e-5
     assert torch.rand(1, device=DEVICE).item() < 1  # which a spoilt capture would break
 
@@ -166,3 +173,20 @@ def test_compile_passes_the_self_check(tmp_path):
     assert ("torch.compile" in run["encoder"], run["encoder_fallbacks"]) == (True, [])
     assert relative_error(store["features"][:], plain(network)) < 1e-5
     assert torch_settings() == before
+
+
+def test_a_slow_module_passes_its_self_check_at_once_and_keeps_the_card_busy(tmp_path):
+    def slow(x, y):
+        if torch.is_tensor(x) and x.is_cuda:
+            torch.cuda._sleep(50_000_000)  # clock cycles
+            torch.full_like(x, 7, dtype=torch.uint8)  # memory that a slot's frames may get next
+        return y
+
+    network = Network(slow)
+    network.layers[1] = nn.Identity()
+    for out in "ab":  # the second finds pinned memory in torch's cache, so nothing else waits
+        model = wrap_module(network, 32)
+        store = extract(FRAMES, model, tmp_path / out, devices=DEVICE, batch_size=32)
+        run = store.manifest["runs"][0]
+        assert (run["encoder_fallbacks"], run["gpu_busy"] > 0) == ([], True)
+        assert relative_error(store["features"][:], plain(network)) < 1e-5

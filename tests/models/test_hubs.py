@@ -120,7 +120,7 @@ def test_force_upcast_follows_the_config_and_is_not_in_the_recipe(tmp_path):
     for stated in {}, {"force_upcast": True}, {"force_upcast": False}:
         (tmp_path / "config.json").write_text(json.dumps(config | stated))
         models.append(load_model(f"diffusers:{tmp_path}").fitted(16))
-    assert [model.force_upcast for model in models] == [True, True, False]
+    assert [model.force_upcast for model in models] == [False, True, False]
     assert models[1].recipe() == models[2].recipe()
 
 

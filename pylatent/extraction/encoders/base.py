@@ -21,7 +21,7 @@ class DeviceSpec(NamedTuple):
 
 
 class DeviceFailed(PylatentError):
-    """A device that had passed its self-check has stopped working. Another may do its units."""
+    """A device has stopped working. Another may do its units."""
 
 
 class Checked(NamedTuple):

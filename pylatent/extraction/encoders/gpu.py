@@ -67,7 +67,7 @@ class GpuEncoder(Encoder):
                     if checked := self._start(candidate):
                         return checked
             self._weights = None
-            release_memory()
+            self._release_memory()
         raise self._nothing_works()
 
     def encode(self, parts: Sequence[Frames]) -> Arrays:
@@ -76,7 +76,10 @@ class GpuEncoder(Encoder):
             slot.fill(parts)
             with self._launching:
                 self._launch(slot)
-            latents, seconds = slot.result()
+            try:
+                latents, seconds = slot.result()
+            except RuntimeError as error:  # a kernel's fault shows only when it is waited for
+                raise self._stopped(cause(error)) from error
         finally:
             self._ring.put(slot)
         with self._counting:
@@ -131,7 +134,7 @@ class GpuEncoder(Encoder):
             self._note_failure(str(candidate), error)
         self._trials.append(trial := Trial(candidate, 0.0, self._failure, self._is_full))
         self._runner = None
-        release_memory()  # only now, since the error held the attempt's tensors
+        self._release_memory()  # only now, since the error held the attempt's tensors
         return trial
 
     def _note_failure(self, encoder: str, error: Exception) -> None:
@@ -207,8 +210,11 @@ class GpuEncoder(Encoder):
                 return
             if outcome.out_of_memory and (checked := self._start(candidate.halved())):
                 self.checked = checked
-        raise DeviceFailed(
-            f"{self.spec.name}: stopped encoding ({self._failure}). "
+        raise self._stopped(self._failure)
+
+    def _stopped(self, reason: str) -> DeviceFailed:
+        return DeviceFailed(
+            f"{self.spec.name}: stopped encoding ({reason}). "
             "Run the same command to go on, or use other `devices`."
         )
 
@@ -227,6 +233,15 @@ class GpuEncoder(Encoder):
             f"{self.spec.name}: even the plain module fails there ({self._failure}), so nothing "
             "was stored. Use a higher `precision`, or `devices='cpu'`."
         )
+
+    def _release_memory(self) -> None:
+        try:
+            self._call(release_memory)
+        except RuntimeError as error:  # a fault on the card fails every later call
+            raise DeviceFailed(
+                f"{self.spec.name}: has stopped working. {self._fallbacks[-1]} "
+                "Run the same command to go on, or use other `devices`."
+            ) from error
 
     def _release(self) -> None:
         with torch.cuda.device(self.device):

@@ -25,6 +25,8 @@ class Slot:
         self._host_latents = {name: _pinned_like(x) for name, x in self._latents.items()}
         self._count = 0
         self.stream = torch.cuda.Stream(device)
+        # The new buffers may be memory that queued work, such as a warm-up, has yet to write to.
+        self.stream.wait_stream(torch.cuda.current_stream())
         self._started = torch.cuda.Event(enable_timing=True)
         self._ended = torch.cuda.Event(enable_timing=True)
         self._done = torch.cuda.Event(blocking=True)  # sleeps, and leaves the core to the readers

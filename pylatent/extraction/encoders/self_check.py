@@ -42,17 +42,20 @@ def check_latents(job: Job, latents: Arrays) -> float | None:
     precision, length = job.precision, len(job.sample)
     count = len(next(iter(latents.values())))
     # Where the model itself gives NaN, writing reports that with the frame.
-    is_compared = np.resize(finite_rows(job.expected), count)
+    is_compared = np.resize(is_known := finite_rows(job.expected), count)
     if precision.dtype == torch.float16 and is_compared.any():
         is_compared &= finite_rows(latents)
         if not is_compared.any():
             return None
     worst = 0.0
-    # Each repeat by itself, or a fault at one end of a large batch would be averaged away.
+    # Each repeat by itself, or a fault at one end of a large batch would be averaged away. Rows
+    # that it lacks count as exact, so that one image with tiny latents does not decide alone.
     for start in range(0, count, length):
         rows = np.flatnonzero(is_compared[start : start + length])
         for name, expected in job.expected.items():
-            error = relative_error(latents[name][start + rows], expected[rows])
+            found = expected.copy()
+            found[rows] = latents[name][start + rows]
+            error = relative_error(found[is_known], expected[is_known])
             if not error <= precision.tolerance:
                 raise Mismatch(
                     f"{name} differs from the plain float32 model's by {error:.1e}, "

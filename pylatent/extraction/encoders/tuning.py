@@ -4,10 +4,9 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-# Larger batches than the model's default are tried only for this long.
-_GROWTH_SECONDS = 3.0
-# A batch that takes this long fills any card, and racing a larger one would only cost time.
-_FULL_SECONDS = 0.2
+# Batches grow up to the model's default while they are this quick, and otherwise only while that
+# gains: for so many seconds, and until a batch is slow.
+_FULL_SECONDS, _GROWTH_SECONDS, _SLOW_SECONDS = 0.2, 3.0, 0.5
 # cuDNN's search runs about twenty algorithms for each layer.
 _SEARCH_SECONDS = 0.3
 # What a change must gain, so that noise does not choose a batch that needs twice the memory.
@@ -62,7 +61,7 @@ class Trial(NamedTuple):
 class Choices(NamedTuple):
     """What a race may vary."""
 
-    batch_size: int  # the default, which is tried however long the race has taken
+    batch_size: int  # the model's default, or the user's
     largest_batch: int | None  # None if the batch size is the user's
     channels_last: bool  # the layout that is likely to suit the precision
     search: bool
@@ -122,12 +121,14 @@ def _race_sizes(ranking: _Ranking, candidate: Candidate, choices: Choices) -> No
         while trial.out_of_memory and trial.candidate.batch_size > 1:
             trial = ranking.enter(trial.candidate.halved())
         return
-    while choices.largest_batch and not trial.failure and trial.seconds < _FULL_SECONDS:
-        size = trial.candidate.batch_size
-        if size < choices.batch_size:
+    while choices.largest_batch and not trial.failure:
+        size, is_quick = trial.candidate.batch_size, trial.seconds < _FULL_SECONDS
+        has_time = trial.seconds < _SLOW_SECONDS and time.monotonic() < deadline
+        gains = has_time and ranking.passed[0] is trial
+        if size < choices.batch_size and (is_quick or gains):
             step = 4 if 4 * trial.seconds < _FULL_SECONDS else 2
             larger = min(step * size, choices.batch_size)
-        elif ranking.passed[0] is trial and time.monotonic() < deadline:
+        elif gains:
             larger = 2 * size
         else:
             break

@@ -65,7 +65,14 @@ def converted(twin: M, device: torch.device, dtype: torch.dtype) -> M:
     """Give a private copy weights of its own, one at a time, so that no second set is ever held."""
     # Not Module.to, which would make complex weights real.
     map_weights(twin, lambda x: x.to(device, dtype if x.is_floating_point() else None, copy=True))
+    move_attributes(twin, device)
     return twin
+
+
+def move_attributes(twin: nn.Module, device: torch.device) -> None:
+    """Move the tensors that a private copy holds as plain attributes, as lazy caches often are."""
+    for attributes in map(vars, twin.modules()):
+        attributes |= {name: x.to(device) for name, x in attributes.items() if torch.is_tensor(x)}
 
 
 def map_weights(twin: nn.Module, function: Callable[[torch.Tensor], torch.Tensor]) -> None:

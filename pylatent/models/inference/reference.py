@@ -16,7 +16,7 @@ from ...common.tensors import CPU
 from ...errors import PylatentError, cause
 from ...images.fit import Frames
 from ...kernels import preprocess
-from .copies import converted, map_weights, private_copy
+from .copies import converted, map_weights, move_attributes, private_copy
 from .encodable import Encodable, Function, Latents
 from .precision import precision_context
 
@@ -91,6 +91,7 @@ def streamed(network: nn.Module, device: torch.device) -> Function:
     """Return a function that runs a CPU network on `device`, which holds one weight at a time."""
     twin = private_copy(network, share_weights=True)
     map_weights(twin, lambda x: x if isinstance(x, nn.Parameter) else x.to(device))
+    move_attributes(twin, device)
 
     def run(x: torch.Tensor) -> Latents:
         with _UploadingWeights(device):

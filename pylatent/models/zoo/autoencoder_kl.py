@@ -26,7 +26,7 @@ class DiffusersVAE(HubModel, Autoencoder):
         kind = import_extra("diffusers", "diffusers").AutoencoderKL
         wanted = f"an AutoencoderKL, with {CONFIG} and {self.weights_name}"
         with self.loading(name, f"Name the repository or folder of {wanted}."):
-            folder, _ = self.fetch(self.locate(name), "vae", _check_class)
+            folder, saved = self.fetch(self.locate(name), "vae", _check_class)
             variant = None if self.file and self.file.name == self.weights_name else "fp16"
             network, report = kind.from_pretrained(
                 folder, variant=variant, use_safetensors=True, low_cpu_mem_usage=False,
@@ -37,7 +37,8 @@ class DiffusersVAE(HubModel, Autoencoder):
                 if keys := ", ".join(map(str, sorted(report[fault]))):
                     raise ValueError(f"{fault.replace('_', ' ')}: {keys}")
         self.network, config = network.float(), network.config
-        self.force_upcast = bool(config.force_upcast)
+        # Not the default of True, which the configs from before this key would get.
+        self.force_upcast = bool(saved.get("force_upcast"))
         if variant:
             self.notes += (
                 f"diffusers:{name}: {self.other_weights_names[0]} was loaded, since no "
