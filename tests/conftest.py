@@ -1,4 +1,5 @@
 import os
+import uuid
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,26 @@ def real_data():
 @pytest.fixture(scope="session")
 def vae():
     return pylatent.load_model(EXAMPLES / "vae")
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint():
+    from object_storage import moto_server
+
+    with moto_server() as endpoint:
+        yield endpoint
+
+
+@pytest.fixture
+def bucket(s3_endpoint, monkeypatch):
+    """The URL of an empty bucket, which this process and its children can reach."""
+    import s3fs
+    from object_storage import new_bucket, s3_environment
+
+    for name, value in s3_environment(s3_endpoint).items():
+        monkeypatch.setenv(name, value)
+    s3fs.S3FileSystem.clear_instance_cache()  # a client keeps the endpoint that it started with
+    return new_bucket(f"test-{uuid.uuid4().hex}")
 
 
 @pytest.fixture

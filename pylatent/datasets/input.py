@@ -77,6 +77,11 @@ class Input(ABC):
         """How many rows it has, found without decoding any."""
 
     @property
+    def is_slow_to_count(self) -> bool:
+        """Whether `rows` downloads it or reads all of it, so only its encoding should ask."""
+        return False
+
+    @property
     def layout(self) -> str:
         """For an episode, which of `episodes.LAYOUTS` it follows."""
         return ""

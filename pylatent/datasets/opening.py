@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy.typing as npt
@@ -109,9 +108,14 @@ def open_dataset(
     return dataset
 
 
-def check_source(source: Path) -> None:
+def source_exists(name: str | os.PathLike[str]) -> bool:
+    """Tell whether there is a source of that name."""
+    return local_path(name).exists()
+
+
+def check_source(name: str | os.PathLike[str]) -> None:
     """Raise if nothing is at the path, or if a store is."""
-    if not source.exists():
+    if not (source := local_path(name)).exists():
         raise PylatentError(f"{source}: no such file or folder. Check the source's path.")
     if (source / "manifest.json").is_file() and any(source.glob("shards/*.safetensors")):
         raise PylatentError(f"{source}: is a store of latents. Name a source of images.")

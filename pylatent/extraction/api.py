@@ -77,7 +77,7 @@ def extract(
     folder, own_share = local_path(out), find_share(share)
     existing_manifest(folder)
     if isinstance(source, str | os.PathLike) and not source_options.get("download"):
-        check_source(local_path(source))  # before a large model is loaded
+        check_source(source)  # before a large model is loaded
     check_action_order(action_order)
     if ray and own_share.rank.world_size > 1:
         raise PylatentError("`ray`: needs one process, not ranks. Run it once, with `share='0/1'`.")

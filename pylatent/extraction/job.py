@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import repeat
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +18,7 @@ from ..images.fit import Fitting, Frames
 from ..models import Model
 from ..models.inference.precision import PRECISIONS, Precision
 from ..store.manifest import Columns
-from ..store.shard import Pieces
+from ..store.shard import Destination, Pieces
 from .augment import Views
 from .settings import Settings
 
@@ -46,8 +45,7 @@ def unread_text(tally: Tally) -> str:
 class Job:
     """What is the same for every unit of a run."""
 
-    folder: Path
-    recipe_hash: str
+    destination: Destination
     model: Model  # on the CPU, in eval mode
     settings: Settings
     fitting: Fitting

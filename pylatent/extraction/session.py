@@ -1,34 +1,28 @@
 """One run: check the store, plan, encode what is missing, and finish."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 
 from ..common.messages import notes_log
-from ..common.progress import progress_bar, status
-from ..common.ranks import Rank, is_under_torchrun_on_nodes
+from ..common.progress import status
+from ..common.ranks import is_under_torchrun_on_nodes
 from ..common.rows import Arrays, Int64s
-from ..common.tensors import CPU
 from ..datasets import Dataset
-from ..errors import PylatentError, failed
 from ..images.fit import Frames
 from ..models import Model
 from ..models.inference.reference import Reference
 from ..store.files import shard_names
 from ..store.lock import StoreLock, in_use
 from ..store.manifest import Manifest, is_intact, json_hash, read_manifest, write_manifest
-from ..store.shard import Piece, Shard
+from ..store.shard import Piece, Pieces, Shard
 from ..store.writer import StoreWriter, existing_manifest
 from .augment import Views
-from .distributed import gpu_caller, launch, ranks
-from .encoders import Checked, DeviceSpec
-from .encoders.self_check import SAMPLE_FRAMES, finite_rows
-from .job import Failure, Job, LabelHasher, UnitResult, failure_messages
+from .distributed import gpu_caller, ranks
+from .encoding import Encoding, find_sample, make_job
+from .job import Failure, Job, failure_messages
 from .plan import Plan, plan_work
-from .read import sample_frames
 from .record import record_unread, renumbering_notes
 from .resume import migration
 from .resume.scan import OtherStore, refuse_to_drop_rows, scan_store
@@ -62,9 +56,6 @@ class Session:
         self._record = RunRecord(settings, model)
         self._reference = Reference(model, gpu_caller(settings, folder.absolute()))
         self._valid = ValidPieces(folder, dataset)
-        self._display = ExitStack()  # holds a status, and then `_bar`
-        self._bar = progress_bar("Encoding", None, "images", quiet=True)
-        self._advance: Callable[[int], None] = lambda frames: None
         self._has_begun = self._was_complete = self._replaces_store = False
 
     def run(self, quiet: bool) -> list[Failure]:
@@ -74,7 +65,7 @@ class Session:
                 self._resume()
                 plan = plan_work(self._dataset, self._valid, self._settings.share)
                 self._record.failures += plan.failures
-                sample = self._sample(plan)
+                sample = find_sample(plan, self._dataset, self._valid, self._model, self._settings)
             # The other ranks wait for this, so only a store with something to lose waits for the
             # self-check.
             if self._is_rank and not (self._was_complete or self._replaces_store):
@@ -94,32 +85,18 @@ class Session:
         return blocking
 
     def _encode(self, plan: Plan, sample: Frames, quiet: bool) -> None:
-        with self._display as display:
-            display.enter_context(status("Checking the encoder", quiet))
-            job = self._make_job(sample)
-            frames = sum(task.rows for task in plan.tasks) * job.frames_per_row
-            unit = "views" if job.views else "frames" if self._dataset.has_episodes else "images"
-            self._bar = progress_bar("Encoding", frames, unit, quiet)
-            launch(job, plan.tasks, self)
+        def new_job() -> Job:
+            parts = self._dataset, self._model, self._reference, self._views, self._settings
+            job = make_job(self._writer.destination, *parts, sample)
+            self._manifest["fields"] = job.fields
+            return job
 
-    def ready(self, device: DeviceSpec, checked: Checked) -> None:
-        """Start changing the store, now that an encoder works. See `pipeline.Listener`."""
-        if not self._record.checks:  # only now, so that the set-up is not in the bar's rate
-            self._display.close()
-            self._advance = self._display.enter_context(self._bar)
-        self._record.add_check(device, checked)
-        self._begin()
-
-    def advanced(self, frames: int) -> None:
-        """Move the progress bar."""
-        self._advance(frames)
-
-    def done(self, number: int, result: UnitResult, seconds: dict[str, float]) -> None:
-        """Take in a unit's shard."""
-        self._record.add(result, seconds)
-        for shard, pieces in result.shards.items():
+        def add_shard(shard: str, pieces: Pieces) -> None:
             self._writer.shards.add(shard)
             self._valid.add_new(shard, pieces)
+
+        encoding = Encoding(self._record, self._begin, add_shard, quiet)
+        encoding.run(new_job, plan, self._dataset.has_episodes)
 
     def _resume(self) -> None:
         """Take over the existing store's valid rows and records, unless it is to be replaced."""
@@ -163,51 +140,6 @@ class Session:
             notes_log.warning("%s: %s", self._folder, note)
         manifest["notes"] = manifest["notes"] + notes
         self._manifest, self._dataset, self._writer, self._valid = manifest, dataset, writer, valid
-
-    def _sample(self, plan: Plan) -> Frames:
-        """Return frames for the self-check. Raise if the store would end up with no rows."""
-        dataset, count = self._dataset, SAMPLE_FRAMES
-        if set(self._settings.devices) == {"cpu"}:  # where a large model takes seconds for each
-            fewest = 2 if self._settings.precision == "fp32" else 4
-            count = min(max(self._model.batch_size_on(CPU), fewest), count)
-        sample, failures = sample_frames(plan, dataset.fitting, count)
-        if sample is not None:
-            return sample
-        if not self._valid.paths_with_rows().any():
-            if self._is_rank:  # other ranks' shares may have rows
-                whole = plan_work(dataset, self._valid, Rank())
-                sample, failures = sample_frames(whole, dataset.fitting, 1)
-            if sample is None:
-                nothing = f"{dataset.source or 'the source'}: holds no frames. Name another source."
-                raise failed(failure_messages(failures)) if failures else PylatentError(nothing)
-        return np.zeros((1, *self._model.input.shape), dataset.dtype)
-
-    def _make_job(self, sample: Frames) -> Job:
-        dataset = self._dataset
-        expected = self._reference.latents(sample, dataset.max_value)
-        if not finite_rows(expected).any():  # then nothing would be checked
-            noise = np.random.default_rng(0).uniform(0, dataset.max_value, sample.shape)
-            sample = noise.round().astype(sample.dtype)
-            expected = self._reference.latents(sample, dataset.max_value)
-        if taken := [name for name in expected if "/" in name or name in dataset.label_columns]:
-            raise PylatentError(
-                f"the model's output {taken[0]!r} cannot be a field of this store. "
-                "Give it a name that has no slash and is not one of the labels'."
-            )
-        job = Job(
-            folder=self._folder.absolute(),
-            recipe_hash=self._writer.recipe_hash,
-            model=self._model,
-            settings=self._settings,
-            fitting=dataset.fitting,
-            max_value=dataset.max_value,
-            views=self._views,
-            hash_labels=LabelHasher(dataset),
-            sample=sample,
-            expected=expected,
-        )
-        self._manifest["fields"] = job.fields
-        return job
 
     def _is_up_to_date(self, plan: Plan) -> bool:
         """Return whether there is nothing to encode or drop, so the store can stay finished."""
@@ -266,7 +198,7 @@ class Session:
         source, inputs = self._dataset.source, self._dataset.by_path
         if (
             not (failures and self._settings.allow_skips)
-            or (source is not None and not source.exists())
+            or (source is not None and not source_exists(str(source)))
             or not np.delete(self._valid.paths_with_rows(), self._failed_whole(failures)).any()
         ):
             return failures

@@ -44,7 +44,7 @@ def write_unit(job: Job, unit: OpenUnit) -> UnitResult:
     if not parts:
         return UnitResult({}, failures, 0)
     overflows = len(unit.overflowed - errors.keys())
-    shard, pieces = write_shard(job.folder, job.recipe_hash, parts)
+    shard, pieces = write_shard(job.destination, parts)
     return UnitResult({shard: pieces}, failures, count_rows(pieces), overflows)
 
 

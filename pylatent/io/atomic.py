@@ -1,5 +1,6 @@
 """Writing a file so that it is either complete or absent."""
 
+import errno
 import os
 import secrets
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ PARTIAL_FILES = ".pylatent-*.partial"  # what a killed writer leaves behind
 
 
 @contextmanager
-def wrap_write_errors(path: Path) -> Iterator[None]:
+def wrap_write_errors(path: object) -> Iterator[None]:
     """Turn an OSError in the block into a PylatentError that names `path`."""
     try:
         yield
@@ -26,7 +27,7 @@ def wrap_write_errors(path: Path) -> Iterator[None]:
 @contextmanager
 def open_atomic(file: Path) -> Iterator[IO[bytes]]:
     """Open a temporary file that atomically replaces `file` if the block succeeds."""
-    partial = file.with_name(PARTIAL_FILES.replace("*", secrets.token_hex(8)))
+    partial = file.with_name(partial_name())
     with wrap_write_errors(file):
         try:
             with partial.open("xb") as opened:
@@ -38,11 +39,24 @@ def open_atomic(file: Path) -> Iterator[IO[bytes]]:
             partial.unlink(missing_ok=True)
             raise
         # The rename must reach the disk before anything that relies on it does.
-        folder = os.open(file.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        sync_folder(file.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    """Write a folder's entries to disk, on a file system that can."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.EBADF):
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def partial_name() -> str:
+    """Return a new name for a file or folder that is being written."""
+    return PARTIAL_FILES.replace("*", secrets.token_hex(8))
 
 
 def write_atomic(file: Path, data: bytes) -> None:

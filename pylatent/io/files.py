@@ -50,6 +50,8 @@ def _nonzero_hash(data: bytes, seed: int) -> int:
 class File:
     """A file of a source. Its version covers its `companions` too, such as a file of labels."""
 
+    is_remote = False  # then opening it waits for a download, and several should be in flight
+
     def __init__(self, path: Path, *companions: Path) -> None:
         self.path, self.companions = path, companions
         self._pinned: Stamp | None = None

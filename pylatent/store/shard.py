@@ -80,7 +80,14 @@ class Part(NamedTuple):
     side_arrays: Mapping[int, Arrays]  # by piece, for those that start an episode
 
 
-def write_shard(folder: Path, recipe_hash: str, parts: Sequence[Part]) -> tuple[str, Pieces]:
+class Destination(NamedTuple):
+    """Where a job's shards go, and what each says of that job."""
+
+    folder: Path
+    metadata: dict[str, str]
+
+
+def write_shard(destination: Destination, parts: Sequence[Part]) -> tuple[str, Pieces]:
     """Publish a shard, and return its name and its pieces."""
     arrays = join_columns([part.latents for part in parts])
     for field, labels in join_columns([part.labels for part in parts]).items():
@@ -101,9 +108,9 @@ def write_shard(folder: Path, recipe_hash: str, parts: Sequence[Part]) -> tuple[
                     arrays[f"side/{first + number}/{name}"] = array
                 else:
                     arrays[f"side_npy/{first + number}/{name}"] = _npy_bytes(array)
-    data = list(serialize(arrays, {"recipe": recipe_hash}))
+    data = list(serialize(arrays, destination.metadata))
     name = checksum_of(data)
-    with open_atomic(shard_file(folder, name)) as file:
+    with open_atomic(shard_file(destination.folder, name)) as file:
         file.writelines(data)
     return name, pieces
 

@@ -26,7 +26,16 @@ from .files import (
 )
 from .index import build_index
 from .manifest import Manifest, read_manifest, write_manifest
-from .shard import Part, Piece, Shard, as_pieces, join_columns, slice_columns, write_shard
+from .shard import (
+    Destination,
+    Part,
+    Piece,
+    Shard,
+    as_pieces,
+    join_columns,
+    slice_columns,
+    write_shard,
+)
 from .tensors import serialize
 
 _CHECKING_THREADS = 8
@@ -58,6 +67,7 @@ class StoreWriter:
     def __init__(self, folder: Path, recipe_hash: str) -> None:
         self.folder = folder
         self.recipe_hash = recipe_hash
+        self.destination = Destination(folder.absolute(), {"recipe": recipe_hash})
         self.shards: set[str] = set()  # all other shard files get deleted
         self.has_other_recipes = False
 
@@ -101,7 +111,7 @@ class StoreWriter:
             if is_kept.any():
                 part = Shard(self.folder, name).part(is_kept)
                 part = _revised(part, slice_columns(changes, is_kept), relabel)
-                successor, _ = write_shard(self.folder, self.recipe_hash, [part])
+                successor, _ = write_shard(self.destination, [part])
                 self.shards.add(successor)
                 rewritten.add(successor)
             self.shards.remove(name)

@@ -104,7 +104,7 @@ def test_a_rank_with_a_bad_file_fails_only_after_the_others(tmp_path, monkeypatc
     def held_up(job, *arguments):
         if job.settings.share.rank == 1:
             inside.set()
-            wait_for(lambda: read_manifest(job.folder)["failures"])
+            wait_for(lambda: read_manifest(job.destination.folder)["failures"])
             assert not wait([failing], timeout=0.3).done
         return write(job, *arguments)
 
@@ -213,7 +213,7 @@ def held_up(job, unit):
     while not os.path.exists("started1"):
         time.sleep(0.05)
     if job.settings.share.rank:
-        while not read_manifest(job.folder)["runs"]:
+        while not read_manifest(job.destination.folder)["runs"]:
             time.sleep(0.05)
         time.sleep(6)
     return write(job, unit)

@@ -5,7 +5,7 @@ import pytest
 
 from pylatent.common.paths import PathTable
 from pylatent.store.index import NotExactlyOnce, build_index
-from pylatent.store.shard import Part, Piece, as_columns, write_shard
+from pylatent.store.shard import Destination, Part, Piece, as_columns, write_shard
 
 
 def piece(path, start=0, stop=1, rows=1, content=0):
@@ -16,7 +16,9 @@ def index_of(folder, shards, paths, failures=()):
     """Return the index, and the shards' pieces in its order of shards."""
     (folder / "shards").mkdir()
     parts = (Part(as_columns(pieces), {}, {}, [], {}) for pieces in shards)
-    names = [write_shard(folder, str(n), [part])[0] for n, part in enumerate(parts)]
+    names = [
+        write_shard(Destination(folder, {"n": str(n)}), [part])[0] for n, part in enumerate(parts)
+    ]
     index = build_index(folder, names, PathTable(paths), failures)
     return index, [shards[names.index(name)] for name in sorted(names)]
 

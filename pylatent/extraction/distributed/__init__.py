@@ -23,7 +23,7 @@ def launch(job: Job, tasks: list[Task], listener: Listener) -> None:
         return
     largest = max(sum(task.rows for task in unit) for unit in units)
     max_batch = max(largest, 1) * job.frames_per_row
-    if slots := _slots(settings, job.folder):
+    if slots := _slots(settings, job.destination.folder):
         run_on_workers(job, units, max_batch, slots, listener)
     else:
         queue = UnitQueue()

@@ -1,0 +1,188 @@
+"""Files in object storage, through fsspec. Passing faults are retried, and nothing is cached."""
+
+import errno
+import os
+import re
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import xxhash
+
+from ..errors import PylatentError, cause
+from .files import Stamp
+
+T = TypeVar("T")
+
+# How long a request is retried for, after the driver's own retries.
+RETRY_SECONDS = 60.0
+_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure"}
+# The names that drivers give to what changes with a file's content, and to when it did.
+_VERSION_KEYS = "ETag", "etag", "blob_id", "mtime", "created"
+_TIME_KEYS = "LastModified", "last_modified", "mtime", "created"
+_SECRET_VARIABLE = re.compile("KEY|SECRET|TOKEN|PASSWORD|CONNECTION_STRING")
+
+
+class Entry(NamedTuple):
+    """What a listing says of a file."""
+
+    stamp: Stamp
+    modified: float  # in seconds since the epoch
+
+
+class Unreachable(OSError):
+    """Storage did not answer, or refused. That says nothing about the file itself."""
+
+
+@dataclass(frozen=True, order=True)
+class Url:
+    """A file or folder in object storage. A missing file raises FileNotFoundError."""
+
+    text: str  # with no slash at its end
+
+    def __str__(self) -> str:
+        return self.text
+
+    def __truediv__(self, name: str) -> "Url":
+        return Url(f"{self.text}/{name}") if name else self
+
+    @property
+    def name(self) -> str:
+        """Its last part."""
+        return self.text.rpartition("/")[2]
+
+    @property
+    def parent(self) -> "Url":
+        """The folder that it is in."""
+        return Url(self.text.rpartition("/")[0])
+
+    def read(self, start: int | None = None, stop: int | None = None) -> bytes:
+        """Return its bytes, or those of a range that is not empty."""
+        return bytes(self.request(lambda fs, path: fs.cat_file(path, start=start, end=stop)))
+
+    def download(self, file: Path) -> None:
+        """Copy it to a local file."""
+        self.request(lambda fs, path: fs.get_file(path, str(file)))
+
+    def upload(self, file: Path) -> None:
+        """Replace it with a local file."""
+        self.request(lambda fs, path: fs.put_file(str(file), path))
+
+    def write(self, data: bytes) -> None:
+        """Replace it."""
+        self.request(lambda fs, path: fs.pipe_file(path, data))
+
+    def create(self, data: bytes) -> bool:
+        """Write it unless it exists, in one step. Return whether it now holds `data`."""
+
+        def attempt(fs: Any, path: str) -> bool:
+            try:
+                fs.pipe_file(path, data, mode="create")
+            except Exception as error:
+                # Each service reports a lost race in its own way, and a retry may lose to itself.
+                try:
+                    return bool(fs.cat_file(path) == data)
+                except FileNotFoundError:
+                    raise error from None
+            return True
+
+        return self.request(attempt)
+
+    def move(self, target: "Url") -> None:
+        """Copy it within its service, and then delete it."""
+        self.request(lambda fs, path: fs.cp_file(path, fs._strip_protocol(target.text)))
+        self.delete()
+
+    def delete(self) -> None:
+        """Delete the file."""
+        self.request(lambda fs, path: fs.rm_file(path))
+
+    def entry(self) -> Entry | None:
+        """Describe the file, or return None for a folder."""
+        details = self.request(lambda fs, path: fs.info(path))
+        return _entry(details) if details["type"] == "file" else None
+
+    def files(self) -> dict[str, Entry]:
+        """List every file under the folder, by its relative path. A missing folder has none."""
+
+        def find(fs: Any, path: str) -> dict[str, Entry]:
+            prefix = f"{path.rstrip('/')}/"
+            return {
+                name.removeprefix(prefix): _entry(details)
+                for name, details in fs.find(path, detail=True).items()
+                if name.startswith(prefix) and not name.endswith("/") and details["type"] == "file"
+            }
+
+        try:
+            return self.request(find)
+        except FileNotFoundError:
+            return {}
+
+    def request(self, function: Callable[[Any, str], T]) -> T:
+        """Call a function with its fsspec file system and its path there, until that works."""
+        import tenacity
+
+        fs = self.file_system()
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(_may_pass),
+            wait=tenacity.wait_random_exponential(0.1, 10),
+            stop=tenacity.stop_after_delay(RETRY_SECONDS),
+            reraise=True,
+        )
+        try:
+            return retrying(function, fs, fs._strip_protocol(self.text))
+        except FileNotFoundError as error:
+            raise FileNotFoundError(errno.ENOENT, _without_secrets(error), self.text) from None
+        except Exception as error:
+            raise Unreachable(errno.EHOSTUNREACH, _without_secrets(error), self.text) from None
+
+    def file_system(self) -> Any:
+        """Return its driver. fsspec keeps one for each process, so a fork gets its own."""
+        import fsspec
+
+        protocol = self.text.partition("://")[0]
+        try:
+            return fsspec.filesystem(protocol, use_listings_cache=False)
+        except ImportError as error:
+            extra = _EXTRAS.get(protocol, protocol == "hf" and "hf")
+            remedy = (
+                f"In pylatent's folder, run: pip install '.[{extra}]'" if extra else cause(error)
+            )
+            raise PylatentError(f"{self}: its driver is not installed. {remedy}") from None
+        except ValueError as error:
+            raise PylatentError(
+                f"{self}: cannot be opened ({_without_secrets(error)}). "
+                "Use s3://, gs://, az:// or hf://, with credentials in the environment."
+            ) from None
+
+
+def _entry(details: dict[str, Any]) -> Entry:
+    version, modified = (
+        next((details[key] for key in keys if details.get(key)), None)
+        for keys in (_VERSION_KEYS, _TIME_KEYS)
+    )
+    # Every machine sees the same ETag, so it takes the place of the mtime.
+    stamp = Stamp(
+        details["size"], xxhash.xxh3_64_intdigest(str(version).strip('"').encode()) >> 1, 1
+    )
+    if isinstance(modified, datetime):
+        modified = modified.timestamp()
+    return Entry(stamp, modified if isinstance(modified, float) else time.time())
+
+
+def _may_pass(error: BaseException) -> bool:
+    is_final = isinstance(error, FileNotFoundError | PermissionError | ValueError | TypeError)
+    lacks_credentials = "Credentials" in type(error).__name__
+    return isinstance(error, Exception) and not (is_final or lacks_credentials)
+
+
+def _without_secrets(error: Exception) -> str:
+    """Drivers quote the addresses of their requests, which may be signed."""
+    text = re.sub(r"\?[^\s\"']+", "", getattr(error, "strerror", None) or str(error))
+    for name, value in os.environ.items():
+        if len(value) >= 8 and _SECRET_VARIABLE.search(name):
+            text = text.replace(value, f"${name}")
+    return cause(Exception(text or type(error).__name__))
