@@ -10,6 +10,7 @@ from ..common.progress import status
 from ..common.ranks import is_under_torchrun_on_nodes
 from ..common.rows import Arrays, Int64s
 from ..datasets import Dataset
+from ..datasets.opening import source_exists
 from ..images.fit import Frames
 from ..models import Model
 from ..models.inference.reference import Reference

@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Iterator
 from itertools import chain
-from pathlib import Path
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from ..common.rows import Int64s, by_owner, row_id
 from ..common.threads import serial_if_forked
 from ..datasets import Dataset
 from ..datasets.gather import read_frames
+from ..datasets.opening import source_exists
 from ..errors import PylatentError, failed
 from ..io.files import UNKNOWN
 from ..kernels.backends.cuda import gpu_problem
@@ -58,7 +58,7 @@ def verify(
     if manifest["failures"]:
         lines.append(f"Skipped: {counted(len(manifest['failures']), 'input')}, as was allowed")
     path, options = manifest["source"]["path"], manifest["source"]["options"]
-    if source is None and (options is None or not Path(path).exists()):
+    if source is None and (options is None or not source_exists(path)):
         lines += accounting.describe(manifest.get("ignored", {}), manifest.get("metadata"))
         return [*lines, "Source: not available, so not compared. Name it with `source`"]
     named = not isinstance(source, Dataset) and options
