@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from ..common.threads import parallel_map
 from ..errors import PylatentError
 from ..images.crops import Crops
 from ..images.fit import Fitting, Frames
+from ..io.locations import Location
 from .gather import InputTable, read_frames
 from .input import Column, Input, InputsByPath
 
@@ -26,9 +26,10 @@ from .input import Column, Input, InputsByPath
 class Dataset:
     """The images of a source. An integer, slice or list as index reads one NHWC array."""
 
-    source: Path | None  # None for arrays in memory
+    source: Location | None  # None for arrays in memory; for a pattern, the folder before it
     table: InputTable
     _: KW_ONLY
+    pattern: str | None = None  # which chooses among the files in `source`
     format: str = ""
     # Before fitting: uint8 or float32, and the (H, W, C) of a mask, whose resizing makes floats.
     stored_dtype: np.dtype[Any] = field(default=np.dtype(np.uint8))

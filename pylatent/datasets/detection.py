@@ -1,7 +1,6 @@
 """Detecting a source's format, and accounting for its other files."""
 
 from dataclasses import replace
-from itertools import filterfalse
 
 from ..common import accounting
 from ..common.accounting import ANOTHER_FORMAT, Tally, some_of
@@ -39,7 +38,7 @@ def open_files(listing: Listing, format: str | None, options: Options) -> Datase
     for other, paths in found.items():
         listing.mark_ignored(ANOTHER_FORMAT, paths if other != name else ())
     paths = found[name]
-    if listing.source.is_dir():
+    if listing.source is listing.root:
         paths = _with_missing_parts(listing, name, paths)
     dataset = known[name].open(listing, paths, options)
     if listing.packed_data and not format:
@@ -60,8 +59,7 @@ def _files_by_format(
             found[format.name] = paths
             left = left._replace(paths=without(left.paths, paths))
     collected = found.pop("webdataset", [])
-    for path in left.paths:
-        kind = kinds.kind_of_file(listing.root, path)
+    for path, kind in zip(left.paths, kinds.kinds_of_files(listing.root, left.paths), strict=True):
         is_zip = kind == kinds.ARCHIVE and path.lower().endswith(archives.ZIP_SUFFIXES)
         if takes_images and (is_zip or kind == kinds.IMAGE):
             collected.append(path)
@@ -84,7 +82,7 @@ def _with_missing_parts(listing: Listing, format: str, paths: list[str]) -> list
     parts = paths
     if format == "images":
         parts = listing._replace(paths=paths + spare).with_suffix(*archives.SUFFIXES)
-    missing, doubtful = (list(filterfalse(listing.excludes, gaps)) for gaps in find_gaps(parts))
+    missing, doubtful = (list(filter(listing.would_hold, gaps)) for gaps in find_gaps(parts))
     if doubtful:
         listing.notes.append(f"The numbering of the files skips {some_of(doubtful)}.")
     return merge_sorted(paths, missing)

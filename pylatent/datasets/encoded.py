@@ -5,7 +5,6 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from pathlib import Path
 from typing import IO, Self
 
 import numpy as np
@@ -19,6 +18,7 @@ from ..images.batch import Encoded
 from ..images.codecs.bitmap import BadImage
 from ..images.files import MAX_FILE_BYTES
 from ..io.compression import is_compressed, open_decompressed
+from ..io.remote import AnyPath
 from .cache import Cache
 from .dataset import Dataset
 from .file_input import FileInput, infer_columns
@@ -44,7 +44,11 @@ class EncodedInput(FileInput):
 
     @classmethod
     def infer_dataset(
-        cls, source: Path, inputs: Sequence[Self], splits: Sequence[str], unchosen: Iterable[Self]
+        cls,
+        source: AnyPath,
+        inputs: Sequence[Self],
+        splits: Sequence[str],
+        unchosen: Iterable[Self],
     ) -> Dataset:
         """Return a dataset whose columns are those of the first valid file."""
         for first in inputs:
@@ -70,6 +74,10 @@ class EncodedInput(FileInput):
     @property
     def rows(self) -> int:
         return len(self.extents)
+
+    @property
+    def is_slow_to_count(self) -> bool:
+        return self.file.is_remote and "extents" not in vars(self)
 
     @property
     def unpacked_bytes(self) -> int:
@@ -110,8 +118,10 @@ class EncodedInput(FileInput):
                         read_chunk(some), self.options.pixel_range, self.turns_upright
                     )
                     yield Chunk(some, encoded)
+            if to_end:
+                self.file.mark_spent()
 
-        with self._open_stream(cache) as stream:
+        with self.file.held(), self._open_stream(cache) as stream:
             read_image, is_file = self.image_reader(stream), isinstance(stream, io.BufferedReader)
             yield read
 
@@ -132,7 +142,7 @@ class EncodedInput(FileInput):
 
         with self.file.wrap_errors():
             _ = self.extents
-            if cache is not None and is_compressed(self.file.path):
+            if cache is not None and (self in cache or is_compressed(self.file.path)):
                 size = self.unpacked_bytes
                 if cache.has_room_for(size):
                     return io.BytesIO(cache.get(self, size, inflate))

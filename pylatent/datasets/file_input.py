@@ -4,7 +4,6 @@ from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -13,6 +12,7 @@ import numpy.typing as npt
 from ..common.rows import Array, Arrays, Int64s
 from ..errors import Ambiguous, PylatentError
 from ..io.files import File
+from ..io.remote import AnyPath
 from .dataset import Dataset
 from .format import Options, choose_files
 from .input import CLASS_COLUMN, Column, Input
@@ -51,7 +51,11 @@ class FileInput(Input):
     @classmethod
     @abstractmethod
     def infer_dataset(
-        cls, source: Path, inputs: Sequence[Self], splits: Sequence[str], unchosen: Iterable[Self]
+        cls,
+        source: AnyPath,
+        inputs: Sequence[Self],
+        splits: Sequence[str],
+        unchosen: Iterable[Self],
     ) -> Dataset:
         """Return the dataset of `inputs`. Those of the other splits are `unchosen`."""
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import PylatentError
 from ..images.pixels import Range
+from ..io.remote import AnyPath
 from .dataset import Dataset
 from .listing.files import Listing
 from .listing.splits import by_split, select_splits
@@ -28,7 +28,7 @@ class Options:
         """Return those that are set."""
         return {name: value for name, value in vars(self).items() if value is not None}
 
-    def refuse_unused(self, source: Path | str, format: str, used: tuple[str, ...]) -> None:
+    def refuse_unused(self, source: AnyPath | str, format: str, used: tuple[str, ...]) -> None:
         """Raise if an option was given that is not among those that the format uses."""
         if unused := self.given().keys() - used:
             raise PylatentError(

@@ -4,7 +4,8 @@ import threading
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import NamedTuple, TypeVar
+from operator import attrgetter
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -13,8 +14,11 @@ from ..common.threads import parallel_map, usable_threads
 from ..errors import Ambiguous, PylatentError
 from ..images.batch import Encoded, decode_batch, interleaved, other_shape
 from ..images.crops import Crops
+from ..images.files import fetch_files
 from ..images.fit import Fitting, Frames
 from ..images.pixels import mask_error
+from ..io.remote import RemotePath, in_flight
+from ..io.spool import FILES_AHEAD
 from .cache import Cache
 from .input import Chunk, Column, Input
 
@@ -105,6 +109,8 @@ class InputTable:
     @cached_property
     def starts(self) -> Int64s:
         """Each input's first row, then the number of rows."""
+        remote = [x for x in self.inputs if x.is_slow_to_count and x.file.is_remote]
+        in_flight(attrgetter("rows"), remote, FILES_AHEAD // 2)
         return np.cumsum([0, *(source.rows for source in self.inputs)])
 
     def by_input(self, numbers: Int64s) -> list[tuple[Input, Int64s, Int64s]]:
@@ -141,10 +147,10 @@ class InputTable:
         sources = [self.inputs[owner] for owner in owners.tolist()]
         rows = (numbers - self.starts[owners]).tolist()
         paths = [source.file_at(row) or "" for source, row in zip(sources, rows, strict=True)]
-        with sources[0].open() as read:
-            (first,) = read(np.array(rows[:1]), False)
-        assert isinstance(first.images, Encoded)
-        frames, errors, *_ = decode_batch(first.images._replace(data=paths), fitting, crops)
+        data: Sequence[bytes | str | Exception] = cast(list[str], paths)
+        if isinstance(paths[0], RemotePath):
+            data, _ = fetch_files(cast(list[RemotePath], paths))
+        frames, errors, *_ = decode_batch(Encoded(data, sources[0].pixel_range), fitting, crops)
         if errors:
             at = min(errors, key=numbers.__getitem__)
             raise _named(sources[at], rows[at], errors[at])

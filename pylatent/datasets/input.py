@@ -16,7 +16,9 @@ from ..common.paths import PathTable
 from ..common.rows import Arrays, Int64s, Kind, by_owner, row_id
 from ..images.batch import Encoded
 from ..images.fit import Frames
+from ..images.pixels import Range
 from ..io.files import File, Stamp
+from ..io.remote import RemotePath
 from .cache import Cache
 
 
@@ -49,7 +51,7 @@ class Chunk(NamedTuple):
         for start in range(0, len(self.rows), most):
             images, part = self.images, slice(start, start + most)
             if isinstance(images, Encoded):
-                yield Chunk(self.rows[part], images._replace(data=images.data[part]))
+                yield Chunk(self.rows[part], images.part(part))
             else:
                 yield Chunk(self.rows[part], images[part], self.max_value)
 
@@ -66,6 +68,7 @@ class Input(ABC):
     """
 
     kind = Kind.NUMBERED
+    pixel_range: Range | None = None  # the values of black and white, where they are known
 
     def __init__(self, file: File, path: str) -> None:
         self.file = file
@@ -107,8 +110,8 @@ class Input(ABC):
             return [row_id(self.paths[row], None) for row in rows.tolist()]
         return [row_id(self.path, name) for name in self.names(rows)]
 
-    def file_at(self, row: int) -> str | None:
-        """Return the absolute path of the image file that is that row, if the row is one."""
+    def file_at(self, row: int) -> str | RemotePath | None:
+        """Return the whole path of the image file that is that row, if the row is one."""
         return None
 
     def side_arrays(self) -> Arrays:
@@ -236,8 +239,9 @@ class InputsByPath(Mapping[str, Input]):
         return int(self.starts[-1])
 
 
-def _stamp_of(file: str | None) -> tuple[int, ...]:
+def _stamp_of(file: str | RemotePath | None) -> tuple[int, ...]:
     try:
-        return tuple(Stamp.of([os.stat(file or "")]))  # noqa: PTH116
+        status = file.stat() if isinstance(file, RemotePath) else os.stat(file or "")  # noqa: PTH116
+        return tuple(Stamp.of([status]))
     except OSError:
         return -1, -1, -1

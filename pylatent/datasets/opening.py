@@ -4,6 +4,7 @@ import math
 import os
 import re
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +17,9 @@ from ..errors import PylatentError
 from ..images.fit import Fitting
 from ..images.pixels import Range
 from ..io.files import local_path
+from ..io.locations import locate
+from ..io.remote import AnyPath, RemotePath, find_path
+from ..io.urls import Url
 from .dataset import Dataset
 from .detection import open_files
 from .downloads import download_into
@@ -23,11 +27,14 @@ from .format import Options
 from .formats.memory import open_array
 from .listing.exclusion import Exclusion, Globs
 from .listing.files import list_files
+from .listing.patterns import Pattern, split_pattern
 from .listing.splits import split_parts
+
+Name = str | os.PathLike[str] | Url
 
 
 def open_dataset(
-    path: str | os.PathLike[str] | npt.NDArray[Any] | torch.Tensor,
+    path: Name | npt.NDArray[Any] | torch.Tensor,
     *,
     split: str | None = None,
     subset: str | None = None,
@@ -50,6 +57,8 @@ def open_dataset(
     download_from: str | None = None,
 ) -> Dataset:
     """Open a folder with its subfolders, a single file, or an array. The format is found.
+
+    The path may be a URL such as s3://bucket/shards, and may hold braces and globs.
 
     split: such as "test" or "train+test". Without it, every split is read.
     subset: one of dSprites' factor subsets.
@@ -80,14 +89,12 @@ def open_dataset(
     fitting = Fitting().overridden(**asked)
     if download_from and not download:
         raise PylatentError("`download_from` is given, but not what to fetch. Add `download`.")
-    if isinstance(path, str | os.PathLike):
+    if isinstance(path, str | os.PathLike | Url):
         if labels is not None:
             raise TypeError("labels is for an array in memory; a file's are found by label_key")
-        source = local_path(path)
         if download:
-            download_into(source, download, options.split, download_from)
-        check_source(source)
-        dataset = open_files(list_files(source, Exclusion(exclude or ())), format, options)
+            download_into(local_path(str(locate(path))), download, options.split, download_from)
+        dataset = _open_path(path, exclude or (), format, options)
     else:
         if format or download or exclude:
             raise TypeError(
@@ -108,17 +115,32 @@ def open_dataset(
     return dataset
 
 
-def source_exists(name: str | os.PathLike[str]) -> bool:
-    """Tell whether there is a source of that name."""
-    return local_path(name).exists()
+def source_exists(name: Name) -> bool:
+    """Tell whether the source is there, or for a pattern its folder. An outage raises."""
+    return split_pattern(name) is not None
 
 
-def check_source(name: str | os.PathLike[str]) -> None:
+def check_source(name: Name) -> None:
     """Raise if nothing is at the path, or if a store is."""
-    if not (source := local_path(name)).exists():
-        raise PylatentError(f"{source}: no such file or folder. Check the source's path.")
-    if (source / "manifest.json").is_file() and any(source.glob("shards/*.safetensors")):
+    _find_source(name)
+
+
+def _find_source(name: Name) -> tuple[AnyPath, str | None]:
+    if (found := split_pattern(name)) is None:
+        raise PylatentError(f"{locate(name)}: no such file or folder. Check the source's path.")
+    source = found[0]
+    if find_path(source / "manifest.json") and any((source / "shards").glob("*.safetensors")):
         raise PylatentError(f"{source}: is a store of latents. Name a source of images.")
+    return found
+
+
+def _open_path(name: Name, exclude: Globs, format: str | None, options: Options) -> Dataset:
+    source, pattern = _find_source(name)
+    is_remote = isinstance(source, RemotePath)
+    with source.strictly() if isinstance(source, RemotePath) else nullcontext():
+        listing = list_files(source, Exclusion(exclude), Pattern(pattern) if pattern else None)
+        dataset = open_files(listing, format, options)
+    return replace(dataset, source=Url(str(source)) if is_remote else source, pattern=pattern)
 
 
 def _parse_layout(layout: str) -> str:

@@ -10,13 +10,16 @@ import torch
 from ..common.tensors import CPU, Images
 from ..datasets import Dataset, open_dataset
 from ..datasets.listing.exclusion import Exclusion
+from ..datasets.listing.patterns import split_pattern
 from ..errors import PylatentError
+from ..io.locations import locate
+from ..io.urls import Url
 from ..models import Model, load_model
 from ..models.inference.copies import cpu_copy, in_eval_mode
 from ..models.names import absolute_name
 
 Name = str | os.PathLike[str]
-Source = Dataset | Name | Images
+Source = Dataset | Name | Url | Images
 
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:
@@ -33,10 +36,16 @@ def as_dataset(source: Source, options: dict[str, Any]) -> tuple[Dataset, dict[s
         if options:
             raise TypeError(f"{min(options)} is for open_dataset, and this source is already open")
         return source, None
-    if not isinstance(source, str | os.PathLike | np.ndarray | torch.Tensor):
+    if not isinstance(source, str | os.PathLike | Url | np.ndarray | torch.Tensor):
         raise TypeError(f"source must be a path, an array or from open_dataset, got {type(source)}")
+    # A manifest holds a pattern apart from its folder, so that a wider one is the same source.
+    pattern = options.pop("pattern", None)
+    if pattern and isinstance(source, str | os.PathLike | Url):
+        found = split_pattern(source)
+        source = locate(source) / pattern if found and not found[1] else source
     dataset = open_dataset(source, **options)
     again = {name: value for name, value in options.items() if not name.startswith("download")}
+    again |= {"pattern": dataset.pattern} if dataset.pattern else {}
     return dataset, again if dataset.source else None
 
 

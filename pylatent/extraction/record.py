@@ -8,6 +8,7 @@ from typing import Any
 from ..common.accounting import METADATA, ignored_in, merged, some_of
 from ..common.rows import natural_order
 from ..datasets import Dataset
+from ..io.remote import resolved
 from ..models import Model
 from ..store.manifest import FORMAT, FORMAT_VERSION, Manifest
 from ..store.shard import Piece
@@ -48,7 +49,7 @@ def new_manifest(
         label_fields={name: column._asdict() for name, column in dataset.label_columns.items()},
         classes=list(dataset.classes),
         source={
-            "path": str(dataset.source.resolve()) if dataset.source else "",
+            "path": str(resolved(dataset.source)) if dataset.source else "",
             "format": dataset.format,
             "options": source_options,
         },

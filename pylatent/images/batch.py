@@ -37,6 +37,12 @@ class Encoded(NamedTuple):
     data: Sequence[bytes | str | Exception]
     pixel_range: Range | None = None
     upright: bool = True  # whether to follow EXIF's orientation
+    versions: Int64s | None = None  # of the files that the bytes were fetched from
+
+    def part(self, rows: slice) -> "Encoded":
+        """Return some of the images."""
+        versions = None if self.versions is None else self.versions[rows]
+        return self._replace(data=self.data[rows], versions=versions)
 
 
 class Decoded(NamedTuple):
@@ -45,7 +51,7 @@ class Decoded(NamedTuple):
     frames: Frames  # without the images that failed
     errors: dict[int, Exception]
     animated: list[int]  # the images that have further frames or pages, which are not read
-    versions: Int64s  # (N, 4): the `Version` of each image that was given by its path
+    versions: Int64s  # (N, 4): the `Version` of each image that was given by its path, or fetched
 
 
 def decode_batch(images: Encoded, fitting: Fitting, crops: Crops | None = None) -> Decoded:
@@ -54,6 +60,8 @@ def decode_batch(images: Encoded, fitting: Fitting, crops: Crops | None = None) 
     One native call does the plain JPEGs. Pillow then does the rest, to the same bytes.
     """
     frames, statuses, versions = _decode_natively(images, fitting, crops)
+    if images.versions is not None:
+        versions = images.versions
     errors: dict[int, Exception] = {}
     animated: list[int] = []
     if not np.count_nonzero(statuses):
@@ -136,7 +144,9 @@ def _decode_one(
     if fitting.fit != "tf1":
         return decode(data, fitting, images.pixel_range, images.upright, crop)
     # That fit gives floats, so only the decoding can be native.
-    whole = decode_batch(images._replace(data=[data]), Fitting(background=fitting.background))
+    whole = decode_batch(
+        images._replace(data=[data], versions=None), Fitting(background=fitting.background)
+    )
     if whole.errors:
         raise whole.errors[0]
     return fit_pixels(whole.frames[0], fitting, crop), bool(whole.animated)

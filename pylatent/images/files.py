@@ -2,12 +2,21 @@
 
 import errno
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+import xxhash
+
 from .. import _cpu
+from ..common.rows import Int64s
+from ..errors import PylatentError
 from ..io.files import File
+from ..io.remote import RemotePath, in_flight
+from ..io.urls import Unreachable
 
 MAX_FILE_BYTES = _cpu.MAX_FILE_BYTES
+_TOO_LARGE = "is over the limit of 1 GiB. Save it smaller."
 
 Version = tuple[int, int, int, int]  # a `Stamp`, and then the content hash
 
@@ -21,7 +30,31 @@ def read_file(path: str) -> tuple[bytes, Version]:
         if code == errno.ENXIO:
             file.check_regular()
         if code == errno.EFBIG:
-            raise file.error("is over the limit of 1 GiB. Save it smaller.") from None
+            raise file.error(_TOO_LARGE) from None
         if code == errno.ESTALE:
             raise file.changed("during the run. Run the command again.") from error
         raise file.unreadable(error) from error
+
+
+def fetch_file(path: RemotePath) -> tuple[bytes, Version]:
+    """Do as `read_file` does, for a file in object storage."""
+    with (file := File(path)).wrap_errors():
+        if (stamp := file.stamp()).size > MAX_FILE_BYTES:
+            raise file.error(_TOO_LARGE)
+        data = path.read_bytes()
+    return data, (*stamp, int.from_bytes(xxhash.xxh3_64_digest(data), signed=True))
+
+
+def fetch_files(paths: Sequence[RemotePath]) -> tuple[list[bytes | Exception], Int64s]:
+    """Return each file's bytes or error, and its version. An outage raises, to end the wait."""
+
+    def attempt(path: RemotePath) -> tuple[bytes | Exception, Version]:
+        try:
+            return fetch_file(path)
+        except PylatentError as error:
+            if isinstance(error.__cause__, Unreachable) and not error.__cause__.is_refusal:
+                raise
+            return error, (0, 0, 0, 0)
+
+    fetched = in_flight(attempt, paths)
+    return [data for data, _ in fetched], np.array([version for _, version in fetched], np.int64)

@@ -3,8 +3,9 @@
 import importlib
 import re
 import sys
-from pathlib import Path
 from typing import IO, Any
+
+from .remote import AnyPath
 
 _ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
 # How the files of each codec's module start.
@@ -30,13 +31,13 @@ def _codec(stream: IO[bytes]) -> Any:
     return next(map(importlib.import_module, modules), None)
 
 
-def is_compressed(file: Path) -> bool:
+def is_compressed(file: AnyPath) -> bool:
     """Return whether the file is compressed with gzip, bzip2, xz or Zstandard."""
     with file.open("rb") as opened:
         return _codec(opened) is not None
 
 
-def open_decompressed(file: Path) -> IO[bytes]:
+def open_decompressed(file: AnyPath) -> IO[bytes]:
     """Open a file for reading, and decompress it if necessary."""
     with file.open("rb") as opened:
         codec = _codec(opened)
@@ -49,7 +50,7 @@ def decompressed(stream: IO[bytes]) -> IO[bytes]:
     return codec.open(stream) if codec else stream
 
 
-def same_content(first: Path, second: Path) -> bool:
+def same_content(first: AnyPath, second: AnyPath) -> bool:
     """Return whether two files decompress to the same bytes. False if either is damaged."""
     try:
         if not (first.is_file() and second.is_file()):  # opening a pipe would hang

@@ -1,58 +1,25 @@
-"""Local files: their paths, and telling whether one is still the version that was read."""
+"""The files of a source, and telling whether one is still the version that was read."""
 
-import errno
 import os
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import xxhash
 
 from ..errors import Ambiguous, PylatentError, cause, printable
-
-# For a stamp from format version 1, or from another machine, whose inode numbers may differ.
-UNKNOWN = 0
-
-
-class Stamp(NamedTuple):
-    """A file's version. If it has not changed, the content is assumed not to have either."""
-
-    size: int
-    mtime_ns: int
-    # A hash of both. Programs can set the mtime and keep it through a rename, but not these.
-    ctime_inode: int
-
-    @classmethod
-    def of(cls, statuses: Sequence[os.stat_result]) -> "Stamp":
-        """Return one stamp for several files."""
-        size = time = identity = 0
-        for status in statuses:
-            size, time = size + status.st_size, time + status.st_mtime_ns
-            identity = _nonzero_hash(b"%d %d" % (status.st_ctime_ns, status.st_ino), identity)
-        return cls(size, time % 2**63, identity)
-
-    @property
-    def portable(self) -> "Stamp":
-        """The part that every machine sees alike."""
-        return self._replace(ctime_inode=UNKNOWN)
-
-    def salted(self, data: bytes) -> "Stamp":
-        """Return the stamp of the same file, read in the way that `data` describes."""
-        return self._replace(ctime_inode=_nonzero_hash(data, self.ctime_inode))
-
-
-def _nonzero_hash(data: bytes, seed: int) -> int:
-    return xxhash.xxh3_64_intdigest(data, seed) >> 1 | 1
+from .remote import AnyPath, RemotePath
+from .stamps import UNKNOWN as UNKNOWN
+from .stamps import Stamp as Stamp
+from .stamps import changed
 
 
 class File:
     """A file of a source. Its version covers its `companions` too, such as a file of labels."""
 
-    is_remote = False  # then opening it waits for a download, and several should be in flight
-
-    def __init__(self, path: Path, *companions: Path) -> None:
+    def __init__(self, path: AnyPath, *companions: AnyPath) -> None:
         self.path, self.companions = path, companions
         self._pinned: Stamp | None = None
 
@@ -63,9 +30,14 @@ class File:
         return vars(self) | {"_pinned": self._pinned and self._pinned.portable}
 
     @property
+    def is_remote(self) -> bool:
+        """Whether opening it waits for a download, so that several should be in flight."""
+        return isinstance(self.path, RemotePath)
+
+    @property
     def is_missing(self) -> bool:
         """Whether nothing is at its path, as for a part that a numbered set lacks."""
-        return not os.path.lexists(self.path)
+        return not (self.path.exists() if self.is_remote else os.path.lexists(self.path))
 
     def stamp(self) -> Stamp:
         """Return its present version."""
@@ -76,10 +48,26 @@ class File:
         self.check_regular()
         return content_hash(self.path, *self.companions)
 
+    def held(self) -> AbstractContextManager[object]:
+        """Keep a remote file's local copy during the block, so that it is downloaded only once."""
+        if not self.is_remote:
+            return nullcontext()
+        stack = ExitStack()
+        for path in self.path, *self.companions:
+            if isinstance(path, RemotePath):
+                stack.enter_context(path.held())
+        return stack
+
+    def mark_spent(self) -> None:
+        """Note that it has been read to its end, so a local copy need not be kept."""
+        for path in self.path, *self.companions:
+            if isinstance(path, RemotePath):
+                path.mark_spent()
+
     @contextmanager
     def pinned(self) -> Iterator[None]:
         """Read what will be kept, such as a header. The first use fixes the file's version."""
-        with self.wrap_errors():
+        with self.wrap_errors(), self.held():
             if self._pinned is None:
                 self.check_regular()
                 self._pinned = self.stamp()
@@ -109,9 +97,7 @@ class File:
 
     def changed(self, when: str) -> PylatentError:
         """Return the error for a file that changed, which is transient and not damage."""
-        error = self.error(f"changed {when}")
-        error.__cause__ = OSError(errno.ESTALE, "changed")
-        return error
+        return changed(self, when)
 
     def unreadable(self, error: Exception) -> PylatentError:
         """Return the error for a read that raised `error`."""
@@ -137,7 +123,7 @@ class File:
             raise self.unreadable(error) from error
 
 
-def content_hash(*files: Path) -> int:
+def content_hash(*files: AnyPath) -> int:
     """Return XXH3-64 of the files' bytes, as the signed integer that a store keeps."""
     digest = xxhash.xxh3_64()
     for file in files:

@@ -5,7 +5,6 @@ Here only dicts and tensors are rebuilt, and every other name in the pickle is a
 """
 
 from collections import OrderedDict
-from pathlib import Path
 from typing import IO, Any, NamedTuple
 from zipfile import ZIP_STORED, ZipFile, ZipInfo
 
@@ -14,6 +13,7 @@ import torch
 from .archives import data_offset
 from .compression import first_bytes
 from .pickles import Unpickler, numpy_stand_in
+from .remote import AnyPath
 
 ZIP_MAGIC = b"PK\x03\x04"
 MAX_BYTES = 64 << 30
@@ -46,17 +46,17 @@ class TensorLocation(NamedTuple):
     strides: tuple[int, ...] = ()
 
 
-def read_torch_file(path: Path) -> object:
+def read_torch_file(path: AnyPath) -> object:
     """Return the saved object, with its tensors on the CPU."""
     return _load(path, _TensorReader)[0]
 
 
-def locate_tensors(path: Path) -> tuple[object, dict[str, int]]:
+def locate_tensors(path: AnyPath) -> tuple[object, dict[str, int]]:
     """Return the saved object with a location for each tensor, and each storage's offset."""
     return _load(path, _TensorLocator)
 
 
-def _load(path: Path, kind: "type[_TensorReader]") -> tuple[object, dict[str, int]]:
+def _load(path: AnyPath, kind: "type[_TensorReader]") -> tuple[object, dict[str, int]]:
     """Unpickle the file, then let the unpickler visit the data of each storage."""
     with path.open("rb") as file:
         if first_bytes(file).startswith(ZIP_MAGIC):

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import xxhash
 
 from ..errors import PylatentError, cause
-from .files import Stamp
+from .stamps import Stamp
 
 T = TypeVar("T")
 
@@ -23,6 +23,8 @@ _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "a
 # The names that drivers give to what changes with a file's content, and to when it did.
 _VERSION_KEYS = "ETag", "etag", "blob_id", "mtime", "created"
 _TIME_KEYS = "LastModified", "last_modified", "mtime", "created"
+_PARTED_BYTES = 1 << 30
+_DISK_FULL = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 _SECRET_VARIABLE = re.compile("KEY|SECRET|TOKEN|PASSWORD|CONNECTION_STRING")
 
 
@@ -35,6 +37,8 @@ class Entry(NamedTuple):
 
 class Unreachable(OSError):
     """Storage did not answer, or refused. That says nothing about the file itself."""
+
+    is_refusal = False  # then other files may still be within reach
 
 
 @dataclass(frozen=True, order=True)
@@ -63,9 +67,12 @@ class Url:
         """Return its bytes, or those of a range that is not empty."""
         return bytes(self.request(lambda fs, path: fs.cat_file(path, start=start, end=stop)))
 
-    def download(self, file: Path) -> None:
-        """Copy it to a local file."""
-        self.request(lambda fs, path: fs.get_file(path, str(file)))
+    def download(self, file: Path, size: int | None = None) -> None:
+        """Copy it to a local file. Knowing its size may save a request."""
+        # To fetch in parts, s3fs first starts on the whole object, and throws that away.
+        is_one_part = self.text.startswith("s3") and size is not None and size < _PARTED_BYTES
+        options = {"max_concurrency": 1} if is_one_part else {}
+        self.request(lambda fs, path: fs.get_file(path, str(file), **options))
 
     def upload(self, file: Path) -> None:
         """Replace it with a local file."""
@@ -121,6 +128,24 @@ class Url:
         except FileNotFoundError:
             return {}
 
+    def contents(self, below: bool) -> dict[str, Stamp | None]:
+        """List the folder, or all levels `below` it. The paths of folders end in a slash."""
+
+        def find(fs: Any, path: str) -> dict[str, Stamp | None]:
+            prefix, found = f"{path.rstrip('/')}/", dict[str, Stamp | None]()
+            for details in fs.find(path, detail=True).values() if below else fs.ls(path, True):
+                name = details["name"]
+                if details["type"] != "file" or name.endswith("/"):
+                    found[f"{name.rstrip('/')}/"] = None
+                else:
+                    found[name] = _entry(details).stamp
+            return {x.removeprefix(prefix): y for x, y in found.items() if x.startswith(prefix)}
+
+        try:
+            return self.request(find)
+        except FileNotFoundError:
+            return {}
+
     def request(self, function: Callable[[Any, str], T]) -> T:
         """Call a function with its fsspec file system and its path there, until that works."""
         import tenacity
@@ -137,7 +162,11 @@ class Url:
         except FileNotFoundError as error:
             raise FileNotFoundError(errno.ENOENT, _without_secrets(error), self.text) from None
         except Exception as error:
-            raise Unreachable(errno.EHOSTUNREACH, _without_secrets(error), self.text) from None
+            if _is_disk_full(error):
+                raise
+            unreachable = Unreachable(errno.EHOSTUNREACH, _without_secrets(error), self.text)
+            unreachable.is_refusal = isinstance(error, PermissionError)
+            raise unreachable from None
 
     def file_system(self) -> Any:
         """Return its driver. fsspec keeps one for each process, so a fork gets its own."""
@@ -159,15 +188,17 @@ class Url:
             ) from None
 
 
+def stamp_of(size: int, version: str) -> Stamp:
+    """Return a file's stamp. Every machine sees the same ETag, so it takes the mtime's place."""
+    return Stamp(size, xxhash.xxh3_64_intdigest(version.strip('"').encode()) >> 1, 1)
+
+
 def _entry(details: dict[str, Any]) -> Entry:
     version, modified = (
         next((details[key] for key in keys if details.get(key)), None)
         for keys in (_VERSION_KEYS, _TIME_KEYS)
     )
-    # Every machine sees the same ETag, so it takes the place of the mtime.
-    stamp = Stamp(
-        details["size"], xxhash.xxh3_64_intdigest(str(version).strip('"').encode()) >> 1, 1
-    )
+    stamp = stamp_of(details["size"], str(version))
     if isinstance(modified, datetime):
         modified = modified.timestamp()
     return Entry(stamp, modified if isinstance(modified, float) else time.time())
@@ -176,7 +207,14 @@ def _entry(details: dict[str, Any]) -> Entry:
 def _may_pass(error: BaseException) -> bool:
     is_final = isinstance(error, FileNotFoundError | PermissionError | ValueError | TypeError)
     lacks_credentials = "Credentials" in type(error).__name__
-    return isinstance(error, Exception) and not (is_final or lacks_credentials)
+    return isinstance(error, Exception) and not (
+        is_final or lacks_credentials or _is_disk_full(error)
+    )
+
+
+def _is_disk_full(error: BaseException) -> bool:
+    """Tell whether a download failed here. s3fs gives these numbers to some answers of storage."""
+    return isinstance(error, OSError) and error.errno in _DISK_FULL and error.__cause__ is None
 
 
 def _without_secrets(error: Exception) -> str:

@@ -1,10 +1,12 @@
 """Users' names as captions."""
 
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 from matplotlib.font_manager import FontProperties, findfont, fontManager, get_font
 from matplotlib.textpath import text_to_path
+
+from ..io.locations import Location
+from ..io.remote import resolved
 
 # Matplotlib's own, then common ones for the scripts that it lacks.
 FONTS = (
@@ -32,9 +34,9 @@ def caption(text: object, most: int = 28) -> str:
     return shown if len(shown) <= most else f"{shown[: most // 2]}…{shown[1 - most // 2 :]}"
 
 
-def path_caption(path: Path | None) -> str:
+def path_caption(path: Location | None) -> str:
     """Name a source or a store."""
-    return caption(path.resolve().name) if path else "arrays"
+    return caption(resolved(path).name) if path else "arrays"
 
 
 def class_caption(label: int, classes: Sequence[str]) -> str:

@@ -5,10 +5,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..datasets import Dataset, open_dataset
+from ..datasets.listing.patterns import Pattern
 from ..datasets.loader.ebm import EbmRecipe
 from ..errors import PylatentError
 from ..io.atomic import open_atomic
 from ..io.files import local_path
+from ..io.locations import Location, locate
+from ..io.remote import find_path
 from ..kernels import Preprocess
 from ..models import Model, load_model
 from ..models.base import Autoencoder
@@ -59,7 +62,7 @@ def show(
         raise TypeError("show: transform must be a Preprocess or an EbmRecipe, to be undone")
     seed = int(seed) % 2**64
     with style.context(["default", _STYLE, {"font.family": installed_fonts()}]):
-        if isinstance(what, str | os.PathLike) and _is_store(local_path(what)):
+        if isinstance(what, str | os.PathLike) and _is_store(locate(what)):
             what = open_store(what)
         if isinstance(what, Store):
             if model is not None or transform is not None or source_options:
@@ -90,8 +93,8 @@ def show(
     return figure
 
 
-def _is_store(folder: Path) -> bool:
-    return (folder / MANIFEST).is_file() and (folder / SHARDS).is_dir()
+def _is_store(folder: Location) -> bool:
+    return bool(find_path(folder / MANIFEST) and find_path(folder / SHARDS))
 
 
 def _as_autoencoder(model: PathLike | Model) -> Autoencoder:
@@ -107,6 +110,10 @@ def _as_autoencoder(model: PathLike | Model) -> Autoencoder:
 def _check_outside_source(file: Path, data: Dataset) -> None:
     """Raise if the picture would replace one of the source's images, or be read as one."""
     reads_loose_images = data.is_encoded and data.format != "tfrecords"
-    images = data.source.resolve() if data.source and reads_loose_images else None
-    if images and (file.parent.resolve() / file.name).is_relative_to(images):
+    if not (reads_loose_images and isinstance(data.source, Path)):
+        return
+    path, images = file.parent.resolve() / file.name, data.source.resolve()
+    if path.is_relative_to(images) and (
+        not data.pattern or Pattern(data.pattern).matches(str(path.relative_to(images)))
+    ):
         raise PylatentError(f"{file}: would be among the source's images. Give `out` another path.")

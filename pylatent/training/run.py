@@ -13,6 +13,7 @@ from ..common.progress import progress_bar, status
 from ..datasets import Dataset, open_dataset
 from ..errors import PylatentError
 from ..io.files import local_path
+from ..io.remote import resolved
 from ..models import Model, load_model
 from .folder import RunFolder, locked
 from .setup import choose_device, new_model, pixels_hash, split_loaders
@@ -61,7 +62,7 @@ def train(
     identity = {"arch": arch, "latent_size": latent_size, **settings._asdict()}
     identity |= dataclasses.asdict(model.input) | {"images": images}
     folder = RunFolder(local_path(out), trainer, identity)
-    name = data.source.resolve().name if data.source else "arrays"
+    name = resolved(data.source).name if data.source else "arrays"
 
     with locked(folder.path):
         if not overwrite:

@@ -57,13 +57,13 @@ def test_an_error_shows_a_files_name_on_one_line_without_its_escapes(tmp_path):
     assert (r"in/b\n\x1b]0;x\x07.png: is empty" in first, "c.png" in second) == (True, True)
 
 
+@pytest.mark.usefixtures("bucket")  # so that no client that starts can look elsewhere
 def test_a_url_is_refused_and_makes_no_folder(tmp_path, monkeypatch, vae):
     store = extract(EXAMPLES / "rollouts", vae, tmp_path / "store")
     (here := tmp_path / "here").mkdir()
     monkeypatch.chdir(here)
     for call in (
         lambda url: extract(EXAMPLES / "rollouts", vae, url),
-        lambda url: extract(url, vae, "out"),
         lambda url: open_dataset(url, download="mnist"),
         lambda url: pylatent.export(store, "npy", url),
         lambda url: pylatent.save_model(vae, url),

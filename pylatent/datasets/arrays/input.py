@@ -5,7 +5,6 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
-from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -14,7 +13,8 @@ from ...common.rows import Int64s
 from ...errors import Ambiguous, PylatentError
 from ...images.batch import interleaved
 from ...images.fit import Frames
-from ...images.pixels import Pixels, Range, as_nhwc, find_layout
+from ...images.pixels import Pixels, as_nhwc, find_layout
+from ...io.remote import AnyPath
 from ..cache import Cache
 from ..dataset import Dataset
 from ..file_input import FileInput, infer_columns
@@ -40,9 +40,8 @@ class _Header(NamedTuple):
 class ArrayInput(FileInput):
     """A file with an array of pixels. A format says where that array and its labels are."""
 
-    # What the format knows of its arrays. The user's options come first.
+    # What the format knows of its arrays, with `pixel_range`. The user's options come first.
     axes: str | None = None  # such as NCHW
-    pixel_range: Range | None = None
     first: _Header | None = None  # of the first valid file
 
     @abstractmethod
@@ -52,6 +51,10 @@ class ArrayInput(FileInput):
     @property
     def rows(self) -> int:
         return self.header.shape[0]
+
+    @property
+    def is_slow_to_count(self) -> bool:
+        return self.file.is_remote and "header" not in vars(self)
 
     @contextmanager
     def open(self, cache: Cache | None = None) -> Iterator[Read]:
@@ -72,8 +75,10 @@ class ArrayInput(FileInput):
                     start += len(wanted)
                 if to_end and whole is None:
                     read_range(self.rows, self.rows)
+            if to_end:
+                self.file.mark_spent()
 
-        with ExitStack() as stack:
+        with self.file.held(), ExitStack() as stack:
             with self.file.wrap_errors():
                 if cache is None or self not in cache:
                     self.file.check_unchanged()
@@ -170,7 +175,7 @@ class ArrayInput(FileInput):
     @classmethod
     def infer_dataset(
         cls,
-        source: Path | None,
+        source: AnyPath | None,
         inputs: Sequence[Self],
         splits: Sequence[str] = (),
         unchosen: Iterable[Self] = (),

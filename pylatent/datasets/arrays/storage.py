@@ -7,7 +7,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from pathlib import Path
 from typing import IO
 
 import numpy as np
@@ -15,6 +14,7 @@ import numpy.typing as npt
 
 from ...common.rows import Array
 from ...io.compression import open_decompressed
+from ...io.remote import AnyPath
 
 ReadRange = Callable[[int, int], Array]
 
@@ -112,7 +112,7 @@ class FileArray(StoredArray):
 
     def __init__(
         self,
-        file: Path,
+        file: AnyPath,
         offset: int,
         shape: Sequence[int],
         dtype: npt.DTypeLike,
@@ -173,7 +173,9 @@ class FileArray(StoredArray):
 class StreamedArray(StoredArray):
     """A row-major array in a compressed file. Reading its last row checks the file's checksum."""
 
-    def __init__(self, file: Path, offset: int, shape: Sequence[int], dtype: npt.DTypeLike) -> None:
+    def __init__(
+        self, file: AnyPath, offset: int, shape: Sequence[int], dtype: npt.DTypeLike
+    ) -> None:
         super().__init__(shape, dtype)
         self._file, self._offset = file, offset
 

@@ -8,7 +8,6 @@ import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -20,6 +19,7 @@ from ...images.pixels import BYTES
 from ...io.compression import open_decompressed
 from ...io.files import File
 from ...io.pickles import read_dict, to_array
+from ...io.remote import AnyPath
 from ..arrays.input import ArrayInput
 from ..arrays.storage import MAX_LOADED_BYTES, LoadedArray, StoredArray
 from ..dataset import Dataset
@@ -102,11 +102,11 @@ class _Family:
             listing.mark_ignored(UNPACKED, [archive] if len(files) == before else [])
         names = set(map(name_of, files))
         numbered = [match for path in files if (match := _NUMBERED.fullmatch(path))]
-        for match in numbered if listing.source.is_dir() else ():
+        for match in numbered:
             # A batch that the training split lacks fails by name.
             last = max(int(match[2]), self.training_batches)
             for path in (f"{match[1]}{n}{match[3]}" for n in range(1, last + 1)):
-                if name_of(path) not in names:
+                if name_of(path) not in names and listing.would_hold(path):
                     names.add(name_of(path))
                     files[path] = _Batch(self, listing.root / path, path)
         return {path: batch for path, batch in files.items() if not listing.excludes(path)}
@@ -144,7 +144,7 @@ IMAGENET = Format(
 )
 
 
-def _members(archive: Path) -> dict[str, int]:
+def _members(archive: AnyPath) -> dict[str, int]:
     """Return each file in an archive, with its offset if that is a tar."""
     with File(archive).wrap_errors():
         if archive.suffix.lower() == ".zip":
@@ -160,7 +160,9 @@ def _members(archive: Path) -> dict[str, int]:
 class _Batch(ArrayInput):
     axes, pixel_range = "NCHW", BYTES
 
-    def __init__(self, family: _Family, file: Path, path: str, member: str = "", offset: int = 0):
+    def __init__(
+        self, family: _Family, file: AnyPath, path: str, member: str = "", offset: int = 0
+    ):
         super().__init__(File(file), path, Options())
         self._family, self._member, self._offset = family, member, offset
         self.label_columns = family.columns

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ...common.rows import Array
 from ...errors import import_extra
+from ...io.remote import AnyPath
 from ..arrays.container import CONTAINER_OPTIONS, Container
 from ..arrays.storage import FileArray, ReadRange, StoredArray
 from ..format import Format, by_suffix
@@ -19,7 +19,7 @@ _MAX_CHUNK_ROW_BYTES = 256 << 20
 _MAX_RATIO = 100_000
 
 
-def _opened(file: Path) -> Any:
+def _opened(file: AnyPath) -> Any:
     return import_extra("h5py", "hdf5").File(file, "r", locking=False)
 
 
@@ -38,7 +38,7 @@ class _Hdf5File(Container):
 
 
 class _Hdf5Array(StoredArray):
-    def __init__(self, file: Path, node: Any) -> None:
+    def __init__(self, file: AnyPath, node: Any) -> None:
         super().__init__(node.shape, node.dtype)
         self._file, self._name, self._chunks = file, node.name, node.chunks
         self._offset = node.id.get_offset()

@@ -3,13 +3,13 @@
 import re
 import struct
 from contextlib import suppress
-from pathlib import Path
 
 from ...common.accounting import COPY
 from ...common.rows import Arrays
 from ...errors import PylatentError
 from ...io.compression import is_compressed, open_decompressed, same_content
 from ...io.files import File
+from ...io.remote import AnyPath
 from ..arrays.input import ArrayInput
 from ..arrays.storage import MAX_DEFLATE_RATIO, FileArray, StoredArray, StreamedArray
 from ..dataset import Dataset
@@ -30,13 +30,13 @@ def _find(listing: Listing, options: Options) -> list[str]:
     return [path for path in named if _rank(listing.root / path)]
 
 
-def _stem(file: Path) -> str:
+def _stem(file: AnyPath) -> str:
     """Return what the file holds, such as `train-images`."""
     match = _NAME.fullmatch(file.name)
     return match[1].lower() if match else ""
 
 
-def _rank(file: Path) -> int:
+def _rank(file: AnyPath) -> int:
     """Return the number of axes, by name or header. Other files that end in .idx have 0."""
     match = _NAME.fullmatch(file.name)
     if match and match[2]:
@@ -48,7 +48,7 @@ def _rank(file: Path) -> int:
 
 def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
     # torchvision keeps each file both gzipped and plain. The plain one is faster.
-    kept: dict[tuple[Path, str], Path] = {}
+    kept: dict[tuple[AnyPath, str], AnyPath] = {}
     copies = []
     for path in sorted(paths, key=len):
         file = listing.root / path
@@ -74,19 +74,19 @@ def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
     return _Idx.infer_dataset(listing.source, inputs, list(splits))
 
 
-def _dataset_folder(file: Path) -> Path:
+def _dataset_folder(file: AnyPath) -> AnyPath:
     """Return the data set's folder. Some archivers put each file in a folder of its own name."""
     return file.parent.parent if _NAME.fullmatch(file.parent.name) else file.parent
 
 
 class _Idx(ArrayInput):
-    def __init__(self, file: Path, path: str, options: Options, excludes: Exclusion) -> None:
+    def __init__(self, file: AnyPath, path: str, options: Options, excludes: Exclusion) -> None:
         stem, self.axes = _stem(file), "NHW" if _rank(file) == 3 else None
         folder, wanted = _dataset_folder(file), stem.replace("images", "labels")
         beside = [*folder.iterdir(), *folder.glob("*idx*/*")] if wanted != stem else []
         labels = [other for other in beside if _stem(other) == wanted and not other.is_dir()]
         labels = [other for other in labels if not excludes(join_path(folder_of(path), other.name))]
-        labels.sort(key=lambda other: (len(str(other)), other))
+        labels.sort(key=lambda other: (len(str(other)), str(other)))
         super().__init__(File(file, *labels[:1]), path, options)
 
     def find_frames(self) -> StoredArray:
@@ -100,7 +100,7 @@ class _Idx(ArrayInput):
         return {}
 
 
-def _locate(file: Path) -> StoredArray:
+def _locate(file: AnyPath) -> StoredArray:
     with open_decompressed(file) as stream:
         zeros, kind, rank = struct.unpack(">HBB", stream.read(4))
         if zeros or kind not in _DTYPES or not rank:

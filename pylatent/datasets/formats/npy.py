@@ -6,13 +6,13 @@ import os
 import re
 import threading
 from collections import Counter
-from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
 from ...common.rows import Arrays
 from ...errors import Ambiguous
+from ...io.remote import AnyPath
 from ..arrays.container import label_names
 from ..arrays.input import ArrayInput
 from ..arrays.storage import FileArray, StoredArray, strides_of
@@ -79,7 +79,7 @@ def never_loaded(name: str) -> Ambiguous:
     return Ambiguous(f"{name} is a pickle, which is never loaded. Save a plain array.")
 
 
-def _locate(file: Path) -> FileArray:
+def _locate(file: AnyPath) -> FileArray:
     with file.open("rb") as opened:
         shape, column_major, dtype = read_header(opened)
         if dtype.hasobject:

@@ -4,7 +4,6 @@ import math
 import zipfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import deflate
@@ -12,6 +11,7 @@ import numpy as np
 
 from ...common.rows import Array
 from ...io.archives import data_offset
+from ...io.remote import AnyPath, peek
 from ..arrays.container import CONTAINER_OPTIONS, Container
 from ..arrays.storage import MAX_DEFLATE_RATIO, FileArray, ReadRange, StreamedArray, strides_of
 from ..format import Format, by_suffix
@@ -77,7 +77,7 @@ def read_whole(archive: zipfile.ZipFile, member: Member) -> Array:
 class NpzArray(StreamedArray):
     """An array in an .npz file."""
 
-    def __init__(self, file: Path, member: Member) -> None:
+    def __init__(self, file: AnyPath, member: Member) -> None:
         super().__init__(file, member.header_bytes, member.shape, member.dtype)
         self._member = member
 
@@ -114,17 +114,17 @@ class NpzArray(StreamedArray):
         return FileArray(self._file, offset, self.shape, self.dtype, strides)
 
 
-def locate_arrays(file: Path) -> dict[str, NpzArray]:
+def locate_arrays(file: AnyPath) -> dict[str, NpzArray]:
     """Return where each of a file's arrays is."""
     with zipfile.ZipFile(file) as archive:
         return {name: NpzArray(file, describe(archive, name)) for name in array_names(archive)}
 
 
-def names_in(file: Path) -> list[str]:
+def names_in(file: AnyPath) -> list[str]:
     """Return the arrays' names, to detect the format. A damaged file has none, and fails later."""
     with suppress(Exception):
         if file.is_file():
-            with zipfile.ZipFile(file) as archive:
+            with peek(file) as opened, zipfile.ZipFile(opened) as archive:
                 return array_names(archive)
     return []
 

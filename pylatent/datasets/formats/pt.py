@@ -3,13 +3,13 @@
 import dataclasses
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 import torch
 
 from ...errors import Ambiguous
 from ...io.pickles import to_array
+from ...io.remote import AnyPath
 from ...io.torch_file import TensorLocation, locate_tensors
 from ..arrays.container import CONTAINER_OPTIONS, Container
 from ..arrays.storage import FileArray, HeldArray, StoredArray
@@ -31,7 +31,7 @@ def _find(listing: Listing, options: Options) -> list[str]:
     return [path for path in paths if not _is_checkpoint(listing.root / path)]
 
 
-def _is_checkpoint(file: Path) -> bool:
+def _is_checkpoint(file: AnyPath) -> bool:
     def has_layers(saved: object) -> bool:
         items = saved.items() if isinstance(saved, dict) else ()
         return any(str(key).endswith(".weight") or has_layers(value) for key, value in items)

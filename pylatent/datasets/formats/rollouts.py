@@ -3,7 +3,6 @@
 import zipfile
 from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +13,7 @@ from ...common.messages import log
 from ...common.rows import Arrays, Kind
 from ...images.pixels import BYTES
 from ...io.files import File
+from ...io.remote import AnyPath
 from ..arrays.input import ArrayInput
 from ..arrays.storage import HeldArray, StoredArray
 from ..dataset import Dataset
@@ -46,7 +46,7 @@ def _frame_names(names: list[str]) -> list[str]:
     return found or [_DREAMER.frames] * (_DREAMER.frames in names and "action" in names)
 
 
-def _is_dreamers(file: Path, options: Options) -> bool:
+def _is_dreamers(file: AnyPath, options: Options) -> bool:
     """Return whether `image` is uint8 (T, H, W, C). Any other form is read as a plain array."""
     if options.layout or options.pixel_range or options.label_key:
         return False
@@ -146,7 +146,7 @@ class Rollout(ArrayInput):
         actions = npz.describe(archive, name) if name in names else None
         count = actions.shape[0] if actions and actions.shape else None
         if frame_name != _DREAMER.frames:
-            return layout_of_usual_names(self.file.path.absolute().as_posix(), frames, count)
+            return layout_of_usual_names(str(self.file.path.absolute()), frames, count)
         # Dreamer's first row is the reset, with a zero for its action. So many files have that
         # by chance, if actions are whole numbers, that it takes floats or Dreamer's own flags.
         if not actions or not count or count != frames or actions.dtype.kind not in "biuf":

@@ -3,13 +3,13 @@
 import math
 import re
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
 from ...common.rows import Array, Arrays
 from ...images.pixels import BYTES
 from ...io.files import File
+from ...io.remote import AnyPath
 from ..arrays.input import ArrayInput
 from ..arrays.storage import MAX_DEFLATE_RATIO, LoadedArray, StoredArray
 from ..dataset import Dataset
@@ -33,7 +33,7 @@ def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
     return Dataset(listing.source, table, splits=list(splits), label_columns=CLASS_COLUMN)
 
 
-def _load(file: Path, name: str, shape: tuple[int, ...] | None = None) -> Array:
+def _load(file: AnyPath, name: str, shape: tuple[int, ...] | None = None) -> Array:
     from scipy.io import loadmat  # slow to import
 
     with file.open("rb") as opened:

@@ -41,7 +41,7 @@ def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
     indexes = {folder: _counts(listing, folder) for folder in set(map(folder_of, paths))}
     # A file that index.json names and the folder lacks fails by name.
     named = (join_path(folder, name) for folder, counts in indexes.items() for name in counts)
-    more = [path for path in named if listing.source.is_dir() and not listing.excludes(path)]
+    more = filter(listing.would_hold, named)
     chosen, splits = choose_files(listing, merge_sorted(paths, more), options)
     inputs = {path: _Records(File(listing.root / path), path, options) for path in chosen}
     groups = [chosen, *by_split(chosen).values()]
@@ -144,6 +144,10 @@ class _Records(EncodedInput):
     turns_upright = False  # as TensorFlow decodes them
     is_labelled = False  # set for all inputs of a dataset alike
     declared: int | None = None  # by index.json
+
+    @property
+    def is_slow_to_count(self) -> bool:
+        return self.declared is None and "extents" not in vars(self)
 
     @property
     def rows(self) -> int:

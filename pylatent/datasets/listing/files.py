@@ -13,7 +13,9 @@ from ...common import accounting
 from ...common.accounting import Tally
 from ...common.rows import natural_order, naturally_sorted
 from ...errors import PylatentError, cause
+from ...io.remote import AnyPath, RemotePath
 from .exclusion import Exclusion
+from .patterns import Pattern
 
 # Besides names with a leading dot, which cover macOS's ._* companions and .ipynb_checkpoints.
 _SYSTEM_NAMES = frozenset(
@@ -33,14 +35,15 @@ _Tree = dict[str, list[list[str] | str]]
 class Listing(NamedTuple):
     """A source's files, and what the formats find out about those that they do not read."""
 
-    source: Path
-    root: Path  # the source, or the folder of a source that is one file
+    source: AnyPath  # for a pattern, the folder before it
+    root: AnyPath  # the source, or the folder of a source that is one file
     paths: list[str]  # relative to the root, in source order
     endings: frozenset[str]  # their last three characters, in lower case
     # A broken link may stand for a whole folder of inputs, so it fails by name.
     broken_links: frozenset[str]
     empty_folders: list[str]
     excludes: Exclusion
+    pattern: Pattern | None
     unlisted: Tally  # what is hidden or excluded, and so not among `paths`
     reasons: dict[str, str]  # by path: why it is not an input
     notes: list[str]  # for the summary
@@ -52,6 +55,11 @@ class Listing(NamedTuple):
         if all(len(suffix) > 2 and suffix[-3:] not in self.endings for suffix in suffixes):
             return []
         return [path for path in self.paths if path.lower().endswith(suffixes)]
+
+    def would_hold(self, path: str) -> bool:
+        """Return whether a file at this path would be in the source, so that it may be missed."""
+        is_named = self.pattern.matches(path) if self.pattern else self.source is self.root
+        return is_named and not self.excludes(path)
 
     def with_broken_links(self, paths: list[str]) -> list[str]:
         """Return `paths` with the broken links merged in."""
@@ -136,13 +144,20 @@ def merge_sorted(paths: list[str], more: Iterable[str]) -> list[str]:
     return merged + paths[start:] if more else paths
 
 
-def list_files(source: Path, excludes: Exclusion | None = None) -> Listing:
-    """List a folder recursively, in natural order. A single file is listed by its name."""
+def list_files(
+    source: AnyPath, excludes: Exclusion | None = None, pattern: Pattern | None = None
+) -> Listing:
+    """List a folder recursively, in natural order. A single file is listed by its name.
+
+    What a `pattern` does not match is no part of the source.
+    """
     excludes, unlisted = excludes or Exclusion(), Tally()
     is_folder = source.is_dir()
     try:
-        tree, broken = (
-            _scan(source, excludes, unlisted) if is_folder else ({"": [[source.name]]}, [])
+        tree, broken, matched = (
+            _scan(source, excludes, pattern, unlisted)
+            if is_folder
+            else ({"": [[source.name]]}, [], [])
         )
     except OSError as error:
         raise PylatentError(
@@ -159,14 +174,21 @@ def list_files(source: Path, excludes: Exclusion | None = None) -> Listing:
             pending += reversed(tree[item])
         else:
             accounting.add(unlisted, accounting.LINKED_TWICE, item)
+    folders = [folder[:-1] for folder in tree]
+    if pattern:
+        folders = list(filter(pattern.matches, folders))
+        # Like a broken link, an absent member of a brace may be a file or a folder.
+        absent = list(filterfalse(excludes, _absent_members(source, pattern, matched)))
+        paths, broken = merge_sorted(paths, absent), broken + absent
     return Listing(
         source=source,
         root=source if is_folder else source.parent,
         paths=paths,
         endings=frozenset(map(str.lower, {path[-3:] for path in paths})),
         broken_links=frozenset(broken),
-        empty_folders=find_empty_folders((folder[:-1] for folder in tree), examples),
+        empty_folders=find_empty_folders(folders, examples),
         excludes=excludes,
+        pattern=pattern,
         unlisted=unlisted,
         reasons={},
         notes=[],
@@ -175,20 +197,43 @@ def list_files(source: Path, excludes: Exclusion | None = None) -> Listing:
     )
 
 
-def _scan(root: Path, excludes: Exclusion, unlisted: Tally) -> tuple[_Tree, list[str]]:
-    """Return the tree and its broken links, and count in `unlisted` what is hidden or excluded.
+def _absent_members(root: AnyPath, pattern: Pattern, matched: list[str]) -> list[str]:
+    """Return the names that a pattern spells out and the folder lacks. A glob must match."""
+    names, globs = pattern.unmatched(matched)
+    if globs or not matched:
+        idle = globs[0] if globs else pattern.text
+        raise PylatentError(f"{root}/{idle}: matches no file or folder. Check the source's path.")
+    return names
+
+
+def _scan(
+    root: AnyPath, excludes: Exclusion, pattern: Pattern | None, unlisted: Tally
+) -> tuple[_Tree, list[str], list[str]]:
+    """Return the tree, its broken links and what matches. Count the ignored in `unlisted`.
 
     A folder is listed once, however many links lead to it, and under its real name if it has one.
     """
     tree: _Tree = {}
-    folders, links, broken_links, seen = [""], list[str](), list[str](), set[Path]()
+    matched: list[str] = []
+    folders, links, broken_links, seen = [""], list[str](), list[str](), set[AnyPath]()
     found = {_FOLDER: folders, _FOLDER_LINK: links, _BROKEN_LINK: broken_links}
     while folders or links:
         folder = folders.pop() if folders else links.pop(0)
         if (real := (root / folder).resolve()) in seen:
             continue
         seen.add(real)
-        names, kinds = _read_folder(root / folder)
+        # A pattern for the top level alone may be there to pass over a huge folder.
+        is_shallow = bool(pattern and not folder and not re.search(r"/|\*\*", pattern.text))
+        names, kinds = _read_folder(root / folder, is_shallow)
+        if pattern:
+            taken = {name for name in names if pattern.matches(folder + name)}
+            matched += (folder + name for name in taken)
+            taken.update(
+                name
+                for name, kind in kinds.items()
+                if kind != _BROKEN_LINK and pattern.may_match_in(folder + name)
+            )
+            names = list(filter(taken.__contains__, names))
         items = tree[folder] = []
         # Most names are of plain files, which need no step of their own.
         unusual = {*kinds, *_SYSTEM_NAMES, *[name for name in names if name[0] == "."]}
@@ -208,11 +253,14 @@ def _scan(root: Path, excludes: Exclusion, unlisted: Tally) -> tuple[_Tree, list
                 else:
                     items.append([path] if kind == _BROKEN_LINK else path)
                     found[kinds[name]].append(path)
-    return tree, broken_links
+    return tree, broken_links, matched
 
 
-def _read_folder(folder: Path) -> tuple[list[str], dict[str, str]]:
+def _read_folder(folder: AnyPath, is_shallow: bool) -> tuple[list[str], dict[str, str]]:
     """Return a folder's names in order, and the kind of each that is a folder or a broken link."""
+    if isinstance(folder, RemotePath):
+        found = folder.names(below=not is_shallow)
+        return naturally_sorted(list(found)), {name: _FOLDER for name in found if found[name]}
     names, kinds = [], {}
     with os.scandir(folder) as entries:
         for entry in entries:
@@ -226,7 +274,7 @@ def _read_folder(folder: Path) -> tuple[list[str], dict[str, str]]:
     return naturally_sorted(names), kinds
 
 
-def _count(tally: Tally, reason: str, root: Path, path: str) -> None:
+def _count(tally: Tally, reason: str, root: AnyPath, path: str) -> None:
     """Count an ignored file, or the files of an ignored folder."""
     is_folder = path.endswith("/")
     files = list(islice(_files_under(root, path), _MAX_COUNTED + 1)) if is_folder else [path]
@@ -234,7 +282,12 @@ def _count(tally: Tally, reason: str, root: Path, path: str) -> None:
         accounting.add(tally, reason, file)
 
 
-def _files_under(root: Path, folder: str) -> Iterator[str]:
+def _files_under(root: AnyPath, folder: str) -> Iterator[str]:
+    if isinstance(root, RemotePath):
+        found = (root / folder).names(below=True)
+        for is_folder, name in sorted((is_folder, name) for name, is_folder in found.items()):
+            yield from _files_under(root, f"{folder}{name}/") if is_folder else [folder + name]
+        return
     for parent, folders, files in os.walk(root / folder):
         folders.sort()
         inner = Path(parent).relative_to(root).as_posix()

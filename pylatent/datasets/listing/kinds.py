@@ -1,7 +1,8 @@
 """Classifying a file as an image, an archive or other data, by its name or its first bytes."""
 
 import re
-from pathlib import Path
+from collections.abc import Iterator
+from functools import partial
 from typing import IO
 
 from ...common.accounting import NOT_IMAGE
@@ -9,6 +10,7 @@ from ...errors import is_from_system
 from ...images.signatures import HEAD_BYTES, SUFFIXES, looks_like_image
 from ...io import archives
 from ...io.compression import decompressed, first_bytes
+from ...io.remote import AnyPath, RemotePath, in_flight, peek
 from .files import name_of
 
 IMAGE = "image"
@@ -55,14 +57,23 @@ def kind_by_name(path: str) -> str | None:
     return UNREAD_ARCHIVE if _UNREAD_ARCHIVE.search(name) else None
 
 
-def kind_of_file(root: Path, path: str) -> str:
+def kinds_of_files(root: AnyPath, paths: list[str]) -> Iterator[str]:
+    """Yield each file's kind."""
+    if isinstance(root, RemotePath):
+        unknown = [path for path in paths if not kind_by_name(path)]
+        found = dict(zip(unknown, in_flight(partial(kind_of_file, root), unknown), strict=True))
+        return (kind_by_name(path) or found[path] for path in paths)
+    return map(partial(kind_of_file, root), paths)
+
+
+def kind_of_file(root: AnyPath, path: str) -> str:
     """Return a file's kind. One that cannot be opened may be an image, and must fail as one."""
     if kind := kind_by_name(path):
         return kind
     if not (file := root / path).is_file():
         return NOT_IMAGE
     try:
-        with file.open("rb") as opened:
+        with peek(file) as opened:
             if looks_like_image(first_bytes(opened, HEAD_BYTES)):
                 return IMAGE
             # Many other formats are zips too, and have suffixes of their own.

@@ -14,6 +14,8 @@ _SHARD = re.compile(
     rf"((.*[-_.])?({_SHARD_WORDS})[-_.]?)?\d+|.*[-_.](\d{{4,}}(_[a-z]+)?|\d+[-_]of[-_]\d+)", re.I
 )
 _MAX_PARTS = 1_000_000
+# With more archives than this, all are treated as shards, whatever their names.
+_MOST_NAMED = 16
 # Numbers spread more thinly than this are dates or ids, not a count.
 _MAX_SPREAD = 10
 
@@ -21,6 +23,11 @@ _MAX_SPREAD = 10
 def has_shard_name(path: str) -> bool:
     """Return whether an archive's name only numbers it, as `shard-07.tar`, and names no class."""
     return _SHARD.fullmatch(archives.without_suffix(name_of(path))) is not None
+
+
+def is_shard(path: str, archives: int) -> bool:
+    """Return whether one of that many archives need not be read when its source is opened."""
+    return archives > _MOST_NAMED or has_shard_name(path)
 
 
 def find_gaps(paths: Iterable[str]) -> tuple[list[str], list[str]]:

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import IO
 
 import xxhash
@@ -12,11 +11,13 @@ from ...common.messages import counted
 from ...images.signatures import HEAD_BYTES
 from ...io import archives
 from ...io.archives import Member
-from ...io.compression import open_decompressed, same_content
+from ...io.compression import decompressed, same_content
 from ...io.files import content_hash
+from ...io.remote import AnyPath, RemotePath, in_flight, peek
+from ...io.spool import FILES_AHEAD
 from . import kinds
 from .files import Listing, folder_of, group_paths, is_hidden_member, join_path, name_of
-from .numbered import has_shard_name
+from .numbered import has_shard_name, is_shard
 
 # Comparing every byte of a larger archive would take minutes each time the source is opened. There,
 # files whose size follows from their content are the same if their names and sizes are.
@@ -35,11 +36,21 @@ def mark_redundant_archives(listing: Listing, paths: list[str], loose_files: int
     if not candidates:
         return
     files = _FileIndex(listing)
-    for path in candidates:
+
+    def compare(path: str) -> _Comparison | None:
         comparison = _Comparison(path, listing, files)
         try:
-            comparison.run(min(loose_files, _FIRST_IMAGES))
+            comparison.run(min(loose_files, _FIRST_IMAGES), is_shard(path, len(paths)))
         except Exception:  # a damaged one fails by name when it is read
+            return None
+        return comparison
+
+    is_remote = isinstance(listing.root, RemotePath)
+    comparisons = (
+        in_flight(compare, candidates, FILES_AHEAD) if is_remote else map(compare, candidates)
+    )
+    for path, comparison in zip(candidates, comparisons, strict=True):
+        if comparison is None:
             continue
         if not comparison.has_new_images:
             reason = accounting.UNPACKED if comparison.matched else accounting.NO_IMAGES
@@ -84,7 +95,9 @@ class _FileIndex:
             self._by_hash[paths] = self._group(paths, content_hash)
         return self._by_hash[paths].get(digest, frozenset())
 
-    def _group(self, paths: Iterable[str], key: Callable[[Path], int]) -> dict[int, frozenset[str]]:
+    def _group(
+        self, paths: Iterable[str], key: Callable[[AnyPath], int]
+    ) -> dict[int, frozenset[str]]:
         groups = group_paths(paths, lambda path: key(self._root / path))
         return {value: frozenset(group) for value, group in groups.items()}
 
@@ -100,13 +113,14 @@ class _Comparison:
         self.in_place: list[str] = []  # the members that are where unpacking would put them
         self.other_data: str | None = None
 
-    def run(self, max_misses: int) -> None:
+    def run(self, max_misses: int, is_shard: bool) -> None:
         """Compare the members. Stop after `max_misses` new images if none has matched."""
         file = self._listing.root / self._path
         if not file.is_file():  # opening a pipe would hang
             raise ValueError
         self._is_huge = file.stat().st_size > MAX_COMPARED_BYTES
-        with open_decompressed(file) as opened:
+        # Any other archive is about to be read whole, for its folders.
+        with peek(file) if is_shard else file.open("rb") as packed, decompressed(packed) as opened:
             for member, stream in archives.walk(opened, self._should_enter):
                 kind = self._new_kind(member, stream)
                 if kind in (kinds.IMAGE, kinds.ARCHIVE):

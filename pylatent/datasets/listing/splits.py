@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Collection, Iterable, Mapping
-from pathlib import Path
 from typing import TypeVar
 
 from ...errors import PylatentError
+from ...io.remote import AnyPath
 from .files import group_paths
 
 T = TypeVar("T")
@@ -41,7 +41,7 @@ def split_parts(split: str) -> list[str]:
     return [FOLDER_SPLITS.get(part, part) for part in parts]
 
 
-def resolve_splits(source: Path, splits: Collection[str], split: str) -> list[str]:
+def resolve_splits(source: AnyPath, splits: Collection[str], split: str) -> list[str]:
     """Return the splits asked for, under the names that the source has for them."""
     chosen = []
     for name in split_parts(split):
@@ -55,7 +55,7 @@ def resolve_splits(source: Path, splits: Collection[str], split: str) -> list[st
 
 
 def select_splits(
-    source: Path, everything: list[T], splits: Mapping[str, list[T]], split: str | None
+    source: AnyPath, everything: list[T], splits: Mapping[str, list[T]], split: str | None
 ) -> list[T]:
     """Return the items of the splits asked for, in that order, or `everything` for None."""
     if split is None:
@@ -65,6 +65,6 @@ def select_splits(
     return chosen
 
 
-def _check_disjoint(source: Path, split: str, chosen: list[T]) -> None:
+def _check_disjoint(source: AnyPath, split: str, chosen: list[T]) -> None:
     if len(set(chosen)) < len(chosen):
         raise PylatentError(f"{source}: the splits in {split} overlap. Name ones that do not.")

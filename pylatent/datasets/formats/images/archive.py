@@ -46,6 +46,12 @@ class ImageArchive(EncodedInput):
         """All its rows, chosen or not."""
         return index_archive(self.file, self.path, self.options, self._skip_reason)
 
+    @property
+    def is_slow_to_count(self) -> bool:
+        """A tar has no table of its members."""
+        has_table = self.path.lower().endswith(archives.ZIP_SUFFIXES)
+        return "index" not in vars(self) and (self.file.is_remote or not has_table)
+
     def _skip_reason(self, member: str) -> str | None:
         if is_hidden_member(member):
             return accounting.HIDDEN

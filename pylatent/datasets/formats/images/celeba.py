@@ -2,17 +2,16 @@
 
 import csv
 import re
-import stat
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from operator import getitem, not_
-from pathlib import Path
 from typing import TypeVar
 
 from ....common.accounting import METADATA
 from ....errors import PylatentError, cause
 from ....images.signatures import SUFFIXES
+from ....io.remote import AnyPath
 from ...listing.files import Listing, name_of
 
 T = TypeVar("T")
@@ -49,10 +48,10 @@ def stem_of(path: str) -> str:
     return name.rpartition(".")[0] if name.lower().endswith(SUFFIXES) else name
 
 
-def read_lines(file: Path) -> Iterator[tuple[int, str]]:
+def read_lines(file: AnyPath) -> Iterator[tuple[int, str]]:
     """Return the non-empty lines of a text file, stripped, with their numbers."""
     try:
-        is_regular = stat.S_ISREG(file.stat().st_mode)
+        is_regular = file.is_file() or not file.exists()
         data = file.read_bytes() if is_regular else b""
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except (OSError, UnicodeError) as error:
@@ -67,16 +66,16 @@ def find_celeba(listing: Listing) -> CelebA:
     names = (name + suffix for name in _READERS for suffix in (".txt", ".csv"))
     files = {listing.root / path: [path] for path in listing.with_suffix(*names)}
     if listing.source.is_dir() and (folder := listing.source.absolute()).name.startswith("img_"):
-        beside = sorted([*folder.parent.glob("*.txt"), *folder.parent.glob("*.csv")])
+        beside = sorted([*folder.parent.glob("*.txt"), *folder.parent.glob("*.csv")], key=str)
         files |= {file: [] for file in beside if not listing.excludes(file.name)}
-    chosen: list[Path] = []
+    chosen: list[AnyPath] = []
     for name in _READERS:
         chosen += [file for file in files if file.stem.lower() == name][:1]
     listing.mark_ignored(METADATA, (path for file in chosen for path in files[file]))
     return read_celeba(chosen)
 
 
-def read_celeba(files: Sequence[Path]) -> CelebA:
+def read_celeba(files: Sequence[AnyPath]) -> CelebA:
     """Read the files that are named as CelebA's lists. Two copies of one must agree."""
     celeba = CelebA()
     for file in files:
@@ -88,7 +87,7 @@ def read_celeba(files: Sequence[Path]) -> CelebA:
 class _Table:
     """A list's rows, and its header: the line above the first that names an image."""
 
-    def __init__(self, file: Path) -> None:
+    def __init__(self, file: AnyPath) -> None:
         self.file = file
         lines = [(number, line) for number, line in read_lines(file) if line.strip(',;" \t')]
         for first, (_, line) in enumerate(lines):  # noqa: B007

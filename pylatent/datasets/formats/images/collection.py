@@ -1,6 +1,5 @@
 """A collection of images: loose files, tars and zips, read together."""
 
-import os
 import re
 from collections.abc import Container, Iterable, Iterator
 from itertools import groupby
@@ -23,7 +22,7 @@ from ...listing.splits import by_split, resolve_splits, select_splits, split_in_
 from .archive import ImageArchive
 from .celeba import CelebA, find_celeba, read_lines, stem_of
 from .labels import ImageLabels
-from .loose import GROUP_FILES, ImageFiles
+from .loose import GROUP_FILES, image_files
 
 # About this many images are sampled to see whether the source holds only masks.
 _MASKS_SAMPLED = 64
@@ -57,7 +56,6 @@ def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
     for archive in packed.values():
         archive.has_label_members = labels.has_label_members
         archive.listed = labels.labels_in(archive)
-    root = os.fspath(listing.root)
 
     def as_inputs(paths: list[str], group_files: int) -> Iterator[Input]:
         for is_packed, run in _packed_runs(paths, packed):
@@ -66,7 +64,7 @@ def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
                 continue
             for start in range(0, len(run), group_files):
                 group = run[start : start + group_files]
-                yield ImageFiles(root, group, labels.labels_of(group), options.pixel_range)
+                yield image_files(listing.root, group, labels.labels_of(group), options.pixel_range)
 
     if options.pixel_range is None and chosen:
         step = -(-len(chosen) // _MASKS_SAMPLED)

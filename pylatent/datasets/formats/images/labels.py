@@ -13,14 +13,12 @@ from ....io import archives
 from ...format import Options
 from ...input import CLASS_COLUMN, Column
 from ...listing.files import Listing, folder_of, folder_runs, join_path, name_of
-from ...listing.numbered import has_shard_name
+from ...listing.numbered import has_shard_name, is_shard
 from ...listing.splits import by_split, split_in_name, split_of_folder
 from .archive import ImageArchive
 from .celeba import CelebA, stem_of
 from .folders import Folders, read_folders
 
-# With more archives than this, all are treated as shards, whatever their names.
-_MOST_READ = 16
 _WORDNET_ID = re.compile(r"n\d{8}")  # ImageNet's classes, a tar each
 _MISSING = b"\xff"  # -1 as int8
 
@@ -157,11 +155,7 @@ def _read_archives(
     packed: list[ImageArchive], options: Options, needs_names: bool
 ) -> dict[ImageArchive, None]:
     """Index the archives whose members decide labels and splits. Return those that are valid."""
-    shards = {
-        archive.path: archive
-        for archive in packed
-        if len(packed) > _MOST_READ or has_shard_name(archive.path)
-    }
+    shards = {archive.path: archive for archive in packed if is_shard(archive.path, len(packed))}
     groups = [list(shards), list(shards)[::-1], *by_split(shards).values()]
     samples = {
         archive: None for paths in groups for archive in _valid(map(shards.__getitem__, paths), 1)

@@ -7,16 +7,18 @@ from pathlib import Path
 
 import numpy as np
 
-from ....common.rows import Arrays, Int64s, Kind
+from ....common.rows import Arrays, Int64s, Kind, grouped
 from ....images.batch import Encoded
-from ....images.files import read_file
+from ....images.files import fetch_file, fetch_files, read_file
 from ....images.pixels import Range
 from ....io.files import File, Stamp
+from ....io.remote import AnyPath, RemotePath
 from ...cache import Cache
 from ...input import Chunk, Input, Read
 
 # Enough to make an input's own cost negligible; few enough to share a small job between workers.
 GROUP_FILES = 256
+_FETCHED_BYTES = 64 << 20
 
 
 class ImageFiles(Input):
@@ -28,7 +30,7 @@ class ImageFiles(Input):
         self, root: str, paths: Sequence[str], columns: Arrays, pixel_range: Range | None
     ) -> None:
         self._root, self._paths, self.path = root, paths, paths[0]
-        self._columns, self._pixel_range = columns, pixel_range
+        self._columns, self.pixel_range = columns, pixel_range
 
     @property
     def file(self) -> File:  # type: ignore[override]
@@ -49,16 +51,16 @@ class ImageFiles(Input):
     def columns(self, rows: Int64s) -> Arrays:
         return {name: values[rows] for name, values in self._columns.items()}
 
-    def file_at(self, row: int) -> str:
+    def file_at(self, row: int) -> str | RemotePath:
         return f"{self._root}/{self._paths[row]}"
 
     def select(self, rows: Int64s) -> "ImageFiles":
         paths = [self._paths[row] for row in rows.tolist()]
-        return ImageFiles(self._root, paths, self.columns(rows), self._pixel_range)
+        return ImageFiles(self._root, paths, self.columns(rows), self.pixel_range)
 
     def part(self, number: int) -> "ImageFiles":
         columns = {name: values[number : number + 1] for name, values in self._columns.items()}
-        return ImageFiles(self._root, [self._paths[number]], columns, self._pixel_range)
+        return ImageFiles(self._root, [self._paths[number]], columns, self.pixel_range)
 
     def stamp(self) -> Stamp:
         return Stamp.of([os.stat(f"{self._root}/{self.path}")])  # noqa: PTH116
@@ -78,5 +80,56 @@ class ImageFiles(Input):
 
     def _read(self, rows: Int64s, to_end: bool) -> Iterator[Chunk]:
         """Yield paths: the call that decodes the files also reads and hashes them."""
-        paths = [self.file_at(row) for row in rows.tolist()]
-        yield Chunk(rows, Encoded(paths, self._pixel_range))
+        paths = [f"{self._root}/{self._paths[row]}" for row in rows.tolist()]
+        yield Chunk(rows, Encoded(paths, self.pixel_range))
+
+
+class RemoteImageFiles(ImageFiles):
+    """A group of image files in object storage, which are fetched as bytes, many at a time."""
+
+    def __init__(
+        self,
+        root: str,
+        paths: Sequence[str],
+        columns: Arrays,
+        pixel_range: Range | None,
+        stamps: Sequence[Stamp | None],
+    ) -> None:
+        super().__init__(root, paths, columns, pixel_range)
+        self._stamps = stamps  # as listed; None for a file that is missing
+
+    def file_at(self, row: int) -> RemotePath:
+        return RemotePath(f"{self._root}/{self._paths[row]}", self._stamps[row])
+
+    def select(self, rows: Int64s) -> "RemoteImageFiles":
+        paths = [self._paths[row] for row in rows.tolist()]
+        stamps = [self._stamps[row] for row in rows.tolist()]
+        return RemoteImageFiles(self._root, paths, self.columns(rows), self.pixel_range, stamps)
+
+    def part(self, number: int) -> "RemoteImageFiles":
+        return self.select(np.array([number]))
+
+    def stamp(self) -> Stamp:
+        return self.file.stamp()
+
+    def content_hash(self) -> int:
+        return fetch_file(self.file_at(0))[1][-1]
+
+    def _file(self, row: int) -> File:
+        return File(self.file_at(row))
+
+    def _read(self, rows: Int64s, to_end: bool) -> Iterator[Chunk]:
+        sizes = [stamp.size if (stamp := self._stamps[row]) else 0 for row in rows.tolist()]
+        for _, at in grouped(np.cumsum(sizes, dtype=np.int64) // _FETCHED_BYTES):
+            data, versions = fetch_files([self.file_at(row) for row in rows[at].tolist()])
+            yield Chunk(rows[at], Encoded(data, self.pixel_range, versions=versions))
+
+
+def image_files(
+    root: AnyPath, paths: Sequence[str], columns: Arrays, pixel_range: Range | None
+) -> ImageFiles:
+    """Return the input for some image files under `root`."""
+    if isinstance(root, RemotePath):
+        stamps = [(root / path).stamp for path in paths]
+        return RemoteImageFiles(str(root), paths, columns, pixel_range, stamps)
+    return ImageFiles(str(root), paths, columns, pixel_range)
