@@ -1,4 +1,3 @@
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -15,10 +14,15 @@ _HARDWARE, _LATENTS = "Hardware", "Latents"
 def extract(
     context: typer.Context,
     source: Annotated[
-        Path, typer.Argument(metavar="SOURCE", help="A folder or file of images or rollouts.")
+        str,
+        typer.Argument(
+            metavar="SOURCE", help="A folder, file, URL or pattern of images or rollouts."
+        ),
     ],
     model: Annotated[str, option("NAME", MODEL_HELP)],
-    out: Annotated[Path, option("FOLDER", "The store: a new or empty folder, or one to update.")],
+    out: Annotated[
+        str, option("FOLDER", "The store: a new or empty folder or URL, or one to update.")
+    ],
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace an existing store instead of updating it.")
     ] = False,
@@ -95,12 +99,10 @@ def extract(
         context.with_resource(notes_in_summary())
     with long_job(quiet, resumable=True):
         from ..extraction import extract
-        from ..extraction.devices import find_share
         from ..store.summary import describe_run
 
         store = extract(**context.params)  # whose keywords are the options
-    own_share = str(find_share(share).rank)
-    run = [run for run in store.manifest["runs"] if run["settings"]["share"] == own_share][-1]
+    run = store.manifest["runs"][-1]
     if dropped := run["inputs_dropped"]:
         say(f"Dropped the rows of {counted(dropped, 'input')} that the source has lost.", err=True)
     skips = list(store.manifest["failures"].values())
@@ -109,4 +111,4 @@ def extract(
     for skip in skips:
         say(f"{'skipped' if allow_skips else 'failed in another share'}: {skip}", err=True)
     if not quiet:
-        say(*describe_run(store, str(out), run))
+        say(*describe_run(store, out, run))

@@ -22,16 +22,16 @@ def info(
     source_options: dict[str, Any],
 ) -> None:
     """Describe PATH; or, without one, the versions, the devices and which backends work."""
-    from ..store.files import LOCK, shard_names
+    from ..io.locations import locate
     from ..store.summary import describe
+    from ..store.versions import is_store
 
     context.with_resource(notes_in_summary())
     if path is None:
         return _describe_installation()
     local = Path(path).expanduser()
-    # A store may have no shard yet. A model's folder has a lock file too.
-    if shard_names(local) or ((local / LOCK).is_file() and not (local / "model.pt").exists()):
-        return say(*describe(local))
+    if is_store(locate(path)):
+        return say(*describe(locate(path)))
     load_torch()
     from ..models import is_model, load_model
     from ..models.summary import describe as describe_model

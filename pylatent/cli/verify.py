@@ -1,4 +1,3 @@
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -9,9 +8,9 @@ from .startup import long_job
 
 
 def verify(
-    store: Annotated[Path, typer.Argument(metavar="STORE", help="The store to check.")],
+    store: Annotated[str, typer.Argument(metavar="STORE", help="The store to check.")],
     source: Annotated[
-        Path | None, option("PATH", "Where its source is now.", "where it was")
+        str | None, option("PATH", "Where its source is now.", "where it was")
     ] = None,
     model: Annotated[str | None, option("NAME", "Where its model is now.", "where it was")] = None,
     sample: Annotated[

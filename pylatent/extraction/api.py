@@ -15,11 +15,13 @@ from ..common.threads import serial_if_forked
 from ..datasets.opening import check_source
 from ..errors import PylatentError, failed
 from ..images.fit import Size
-from ..io.files import local_path
+from ..io.locations import locate, wrap_outages
 from ..models import Model
 from ..models.inference.prepare import check_copies_stand_alone
 from ..store import Store
-from ..store.writer import existing_manifest
+from ..store.manifest import with_runs
+from ..store.versions import newest_number
+from ..store.writing.base import check_folder
 from .arguments import Name, Source, as_dataset, as_model, check_float32, cpu_eval_model
 from .augment import find_views
 from .devices import Devices, announce, find_share, local_devices
@@ -74,8 +76,9 @@ def extract(
 
     `weights` and `group_norm` go to `load_model`, and `source_options` to `open_dataset`.
     """
-    folder, own_share = local_path(out), find_share(share)
-    existing_manifest(folder)
+    folder, own_share = locate(out), find_share(share)
+    with wrap_outages():
+        check_folder(folder)
     if isinstance(source, str | os.PathLike) and not source_options.get("download"):
         check_source(source)  # before a large model is loaded
     check_action_order(action_order)
@@ -124,15 +127,22 @@ def extract(
             )
         augmented = find_views(views, cutout, seed, network.input)
         wanted = new_manifest(dataset, network, settings, augmented, reopening, origin)
-        blocking = Session(folder, dataset, network, augmented, settings, wanted).run(quiet)
+        session = Session(folder, dataset, network, augmented, settings, wanted)
+        with wrap_outages():
+            blocking = session.run(quiet)
     if blocking:
         outcome = " All else is stored; `allow_skips=True` finishes without it."
         if allow_skips:
             outcome = (
                 " Skipping it would leave no rows or lose stored ones, so the store is unfinished."
             )
+        if newest_number(folder) >= 0:
+            outcome += " Until then, readers see its last finished version."
         raise failed(failure_messages(blocking), outcome)
     store = Store(folder)
+    if session.entry not in store.manifest["runs"][-1:]:  # other ranks record theirs too
+        others = [run for run in store.manifest["runs"] if run.get("id") != session.entry["id"]]
+        store.manifest = with_runs(store.manifest | {"runs": others}, [session.entry])
     unasked = {k: v for k, v in store.manifest["ignored"].items() if k not in accounting.EXPECTED}
     for line in () if quiet else accounting.describe(unasked, None):
         notes_log.warning("%s", line)

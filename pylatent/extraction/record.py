@@ -61,7 +61,6 @@ def new_manifest(
         metadata=dataset.unread.get(METADATA),
         notes=[*model.notes, *dataset.notes],
         action_orders={},
-        shares={},
         runs=[],
         index_checksum="",
         checksum="",

@@ -1,7 +1,12 @@
-"""One run: check the store, plan, encode what is missing, and finish."""
+"""One run: check the store, plan, encode what is missing, and commit."""
 
+import dataclasses
+import math
+import secrets
+from contextlib import suppress
 from itertools import chain
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
+from typing import Any
 
 import numpy as np
 
@@ -11,79 +16,95 @@ from ..common.ranks import is_under_torchrun_on_nodes
 from ..common.rows import Arrays, Int64s
 from ..datasets import Dataset
 from ..datasets.opening import source_exists
+from ..errors import PylatentError
 from ..images.fit import Frames
+from ..io.locations import Location, absolute
 from ..models import Model
 from ..models.inference.reference import Reference
-from ..store.files import shard_names
-from ..store.lock import StoreLock, in_use
-from ..store.manifest import Manifest, is_intact, json_hash, read_manifest, write_manifest
-from ..store.shard import Piece, Pieces, Shard
-from ..store.writer import StoreWriter, existing_manifest
+from ..store.manifest import Manifest, with_runs
+from ..store.shard import Piece, Pieces
+from ..store.versions import newest_number, pending_manifest
+from ..store.writing.checks import Checks
+from ..store.writing.cleanup import refresh_copies
+from ..store.writing.lock import StoreLock
+from ..store.writing.revising import Revision, Size
+from ..store.writing.writer import Overtaken
+from . import plan as planning
 from .augment import Views
 from .distributed import gpu_caller, ranks
 from .encoding import Encoding, find_sample, make_job
 from .job import Failure, Job, failure_messages
 from .plan import Plan, plan_work
-from .record import record_unread, renumbering_notes
-from .resume import migration
-from .resume.scan import OtherStore, refuse_to_drop_rows, scan_store
-from .resume.valid import ValidPieces
+from .record import record_unread
+from .resume.start import find_start
 from .run_record import RunRecord
 from .settings import Settings
 
-_RUNS_KEPT = 256
-
 
 class Session:
-    """Brings a store up to date with its source.
-
-    Every check comes before the store is changed, and no row is dropped before the end.
-    """
+    """Brings a store up to date with its source. Readers see no change until it commits."""
 
     def __init__(
         self,
-        folder: Path,
+        folder: Location,
         dataset: Dataset,
         model: Model,
         views: Views | None,
         settings: Settings,
         manifest: Manifest,
     ) -> None:
-        self._folder, self._dataset, self._model, self._views = folder, dataset, model, views
-        self._settings, self._manifest = settings, manifest
+        self._folder, self._model, self._views, self._settings = folder, model, views, settings
+        self._wanted = manifest, dataset
         self._is_rank = settings.share.world_size > 1
-        self._writer = StoreWriter(folder, json_hash(manifest["recipe"]))
-        self._lock = StoreLock(folder, shared=self._is_rank)
-        self._record = RunRecord(settings, model)
-        self._reference = Reference(model, gpu_caller(settings, folder.absolute()))
-        self._valid = ValidPieces(folder, dataset)
-        self._has_begun = self._was_complete = self._replaces_store = False
+        self._record, self._id = RunRecord(settings, model), secrets.token_hex(8)
+        self._reference = Reference(model, gpu_caller(settings, absolute(folder)))
+        self._checks = Checks(folder)
+        self._has_begun = False
+        self.entry: dict[str, Any] = {}  # this run, as the manifest has it
 
     def run(self, quiet: bool) -> list[Failure]:
         """Do the whole run, and return the failures that this process must report as an error."""
-        with self._lock:
-            with status("Checking the store", quiet):
-                self._resume()
-                plan = plan_work(self._dataset, self._valid, self._settings.share)
-                self._record.failures += plan.failures
-                sample = find_sample(plan, self._dataset, self._valid, self._model, self._settings)
-            # The other ranks wait for this, so only a store with something to lose waits for the
-            # self-check.
-            if self._is_rank and not (self._was_complete or self._replaces_store):
-                self._begin()
-            if plan.tasks or not self._manifest["fields"]:
-                self._encode(plan, sample, quiet)
-            if not self._is_up_to_date(plan):
-                self._begin()
-            blocking = self._end_share() if self._is_rank else self._end(self._record.failures)
+        lock = StoreLock(self._folder, shared=self._is_rank)
+        with lock, ranks.at_work(self._is_rank) as wait_for_other_ranks:
+            blocking = self._run_until_not_overtaken(quiet)
             if not self._settings.allow_skips:
                 blocking = self._record.failures  # a rank answers for its own share alone
-            # torchrun ends all ranks when one fails, or five minutes after its host node is done.
-            if blocking or (self._is_rank and is_under_torchrun_on_nodes()):
-                self._lock.wait_for_other_ranks()
+            # A launcher ends all ranks when one fails, and torchrun soon after its host is done.
+            if self._is_rank and (blocking or is_under_torchrun_on_nodes()):
+                wait_for_other_ranks()
+                lock.wait_for_other_ranks()
         for note in () if quiet else self._record.notes():
             notes_log.warning("%s", note)
         return blocking
+
+    def _run_until_not_overtaken(self, quiet: bool) -> list[Failure]:
+        """If another process commits first, start again from its version."""
+        settings = self._settings
+        while True:
+            number = newest_number(self._folder)
+            try:
+                return self._run_once(settings, quiet)
+            except (Overtaken, PylatentError) as error:  # its commit may have removed our shards
+                if isinstance(error, PylatentError) and newest_number(self._folder) == number:
+                    raise
+            finally:
+                if self._has_begun:
+                    with suppress(PylatentError, OSError):
+                        self._checks.save()
+            # Two overwrites must not undo each other for ever. Another recipe is now an error.
+            prune = settings.prune or settings.overwrite
+            settings = dataclasses.replace(settings, overwrite=False, prune=prune)
+
+    def _run_once(self, settings: Settings, quiet: bool) -> list[Failure]:
+        with status("Checking the store", quiet):
+            start = find_start(self._folder, self._checks, *self._wanted, self._reference, settings)
+            self._manifest, self._dataset, self._writer, self._valid = start
+            plan = plan_work(self._dataset, self._valid, settings.share)
+            self._has_begun, self._record.failures = False, list(plan.failures)
+            sample = find_sample(plan, self._dataset, self._valid, self._model, settings)
+        if plan.tasks or not self._manifest["fields"]:
+            self._encode(plan, sample, quiet)
+        return self._end_share() if self._is_rank else self._end(self._record.failures)
 
     def _encode(self, plan: Plan, sample: Frames, quiet: bool) -> None:
         def new_job() -> Job:
@@ -92,107 +113,69 @@ class Session:
             self._manifest["fields"] = job.fields
             return job
 
+        def begin() -> None:
+            if not self._has_begun:
+                self._writer.begin(self._manifest)
+            self._has_begun = True
+
         def add_shard(shard: str, pieces: Pieces) -> None:
-            self._writer.shards.add(shard)
+            self._writer.add(shard)
             self._valid.add_new(shard, pieces)
 
-        encoding = Encoding(self._record, self._begin, add_shard, quiet)
-        encoding.run(new_job, plan, self._dataset.has_episodes)
-
-    def _resume(self) -> None:
-        """Take over the existing store's valid rows and records, unless it is to be replaced."""
-        settings, alone = self._settings, self._lock.alone
-        # A rank cannot tell an old store from the others' work, so it keeps all that fits.
-        if settings.overwrite and not self._is_rank:
-            return
-        previous = existing_manifest(self._folder)
-        if previous and not is_intact(previous):
-            previous = None  # as if it were lost: the shards tell what they are
-        if previous and alone and not (previous["runs"] or shard_names(self._folder)):
-            previous = None  # a rank began it, and ended during its set-up
-        manifest, dataset = migration.as_stored(
-            self._folder, previous, self._manifest, self._dataset, settings.overwrite
+        Encoding(self._record, begin, add_shard, quiet).run(
+            new_job, plan, self._dataset.has_episodes
         )
-        writer = StoreWriter(self._folder, json_hash(manifest["recipe"]))
-        writer.read_shards(checksums=alone)
-        try:
-            valid = scan_store(writer, previous, manifest, dataset, self._reference)
-            if not alone and previous and previous["source"] != manifest["source"]:
-                raise OtherStore
-        except OtherStore:
-            if not alone:
-                raise in_use(self._folder) from None
-            if not settings.overwrite:
-                raise
-            self._replaces_store = True
-            return
-        if not (settings.prune or settings.overwrite):
-            refuse_to_drop_rows(valid)
-        notes = []
-        if dataset.is_encoded and migration.drops_alpha(manifest["recipe"]):
-            notes.append(migration.ALPHA_NOTE)
-        if previous:
-            self._was_complete = previous["complete"]
-            manifest["fields"], manifest["runs"] = previous["fields"], previous["runs"]
-            manifest["shares"] = previous["shares"] if self._is_rank else {}
-            manifest["action_orders"] = previous.get("action_orders", {})
-            notes += renumbering_notes(previous, manifest)
-        for note in notes:
-            notes_log.warning("%s: %s", self._folder, note)
-        manifest["notes"] = manifest["notes"] + notes
-        self._manifest, self._dataset, self._writer, self._valid = manifest, dataset, writer, valid
-
-    def _is_up_to_date(self, plan: Plan) -> bool:
-        """Return whether there is nothing to encode or drop, so the store can stay finished."""
-        return (
-            self._was_complete
-            and not (self._is_rank or plan.tasks or plan.failures)
-            and all(x.is_valid.all() and not x.changes for x in self._valid.shards.values())
-        )
-
-    def _begin(self) -> None:
-        if self._has_begun:
-            return
-        if self._lock.alone:
-            self._writer.begin(self._manifest)
-            self._lock.admit_ranks()
-        self._has_begun = True
 
     def _end_share(self) -> list[Failure]:
-        """Record this rank's part. The last rank to end finishes the store, if it is whole."""
-        self._lock.take_turn()
-        own, self._manifest = self._manifest, read_manifest(self._folder)
-        if self._manifest["recipe"] != own["recipe"]:
-            raise in_use(self._folder)
-        manifest, failures = self._manifest, self._record.failures
-        manifest["fields"] = own["fields"]
-        ranks.note_failures(manifest, self._settings.share, self._dataset, failures)
-        if self._lock.alone and (work := ranks.work_of_all(self._writer, manifest, self._dataset)):
-            self._valid, all_failures = work
-            return self._end(all_failures)
-        manifest["failures"] |= failure_messages(failures)
-        self._add_record()
-        write_manifest(self._folder, manifest)
+        """Report this share. A rank that finds every report and every row finishes the store."""
+        writer, share, failures = self._writer, self._settings.share, self._record.failures
+        pending = pending_manifest(self._folder, writer.base.number)
+        if pending and pending.get("attempt", 0) != writer.attempt:
+            pending = None  # another job's
+        is_unfinished = bool(self._has_begun or failures or writer.attempt or pending)
+        is_unfinished |= writer.base.version is None
+        self._add_entry(finished=not is_unfinished)
+        if is_unfinished:
+            others = pending["failures"] if pending and pending != writer.base.pending else {}
+            writer.begin(self._manifest | {"failures": others | failure_messages(failures)})
+        else:
+            refresh_copies(self._folder, [self.entry], index=False)
+        self._checks.save()
+        ranks.report(writer, share, self._dataset, failures, self.entry)
+        if work := ranks.work_of_all(writer, share.world_size, self._dataset):
+            known = pending["runs"] if pending else []
+            self._valid, self._manifest = work.valid, with_runs(self._manifest, known + work.runs)
+            return self._end(work.failures)
+        if writer.is_overtaken:
+            raise Overtaken
         return []
 
     def _end(self, failures: list[Failure]) -> list[Failure]:
-        """Finish the store, or return the failures that keep it unfinished."""
+        """Commit a version, or return the failures that prevent it."""
         manifest, dataset = self._manifest, self._dataset
         manifest["failures"] = failure_messages(failures)
         record_unread(manifest, dataset, self._valid.described())
         if order := self._settings.action_order:
             manifest["action_orders"] = {piece.layout: order for piece in self._valid.described()}
         if blocking := self._blocking(failures):
-            self._add_record()
-            write_manifest(self._folder, manifest)
-        else:
-            self._drop_stale_rows(failures)
-            self._add_record()
-            self._writer.finish(manifest, dataset.by_path.table)
-        return blocking
+            self._add_entry(finished=False)
+            self._writer.begin(self._manifest)
+            self._has_begun = True
+            return blocking
+        self._drop_stale_rows(failures)
+        row_bytes = sum(4 * math.prod(field["shape"]) for field in manifest["fields"].values())
+        rows = min(planning.UNIT_ROWS, planning.UNIT_BYTES // max(row_bytes, 1))
+        self._writer.merge(Size(rows, planning.UNIT_BYTES, planning.UNIT_EPISODES))
+        self._add_entry(finished=True)
+        keep_earlier = not self._record.inputs_dropped
+        self._writer.commit(self._manifest, dataset.by_path.table, keep_earlier)
+        return []
 
-    def _add_record(self) -> None:
-        self._manifest["runs"] = [*self._manifest["runs"], self._record.to_json()][-_RUNS_KEPT:]
+    def _add_entry(self, finished: bool) -> None:
+        """Put this run last among the manifest's."""
+        self.entry = {"id": self._id, "finished": finished} | self._record.to_json()
+        others = [run for run in self._manifest["runs"] if run.get("id") != self._id]
+        self._manifest = with_runs(self._manifest | {"runs": others}, [self.entry])
 
     def _blocking(self, failures: list[Failure]) -> list[Failure]:
         """Return the failures that may not be skipped."""
@@ -207,7 +190,7 @@ class Session:
         transient = [failure for failure in failures if failure.is_transient]
         stored, failing = set(), {failure.path for failure in transient}
         for shard in self._writer.shards if transient else ():
-            paths = Shard(self._folder, shard).pieces()["path"]
+            paths = self._writer.open(shard).pieces()["path"]
             # A broken link to a folder is listed in the place of that folder's files.
             folders = (str(folder) for path in paths for folder in PurePosixPath(path).parents)
             stored |= failing.intersection(chain(paths, folders))
@@ -225,7 +208,7 @@ class Session:
         has_failed = np.zeros(len(inputs), bool)
         has_failed[self._failed_whole(failures)] = True
         revisions = (
-            (shard, state.is_valid & ~has_failed[state.owners], state.changes)
+            Revision(shard, state.is_valid & ~has_failed[state.owners], state.changes)
             for shard, state in valid.shards.items()
         )
 
@@ -233,7 +216,7 @@ class Session:
             with (source := inputs[piece.path]).file.wrap_errors():
                 return source.columns(np.arange(piece.start, piece.stop))
 
-        self._writer.retain(revisions, relabel)
+        self._writer.revise(revisions, relabel)
         valid.shards.clear()  # now out of date, and the index needs the memory
 
     def _failed_whole(self, failures: list[Failure]) -> Int64s:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -16,12 +17,15 @@ from ..datasets.gather import read_frames
 from ..datasets.opening import source_exists
 from ..errors import PylatentError, failed
 from ..io.files import UNKNOWN
+from ..io.locations import wrap_outages
 from ..kernels.backends.cuda import gpu_problem
 from ..models import InputSpec, Model
 from ..models.inference.reference import Reference
 from ..store import Store, open_store
 from ..store.index import Index
+from ..store.shard import Shard
 from ..store.verification import store_problems
+from ..store.versions import pending_manifest
 from .arguments import Name, Source, as_dataset, as_model, cpu_eval_model
 from .augment import Views
 from .record import as_json, record_unread
@@ -34,6 +38,7 @@ _PRUNE = "Restore it, or run the extraction again with `prune=True`."
 
 
 @serial_if_forked()
+@wrap_outages()
 def verify(
     store: Store | Name,
     source: Source | None = None,
@@ -49,12 +54,14 @@ def verify(
     manifest = store.manifest
     with status("Checking the store"):
         _raise_any(store_problems(store))
-    shards = list(Index(store.path).shard_name)
+    shards = list(Index(store.version.index.file).shard_name)
     lines = [
         f"Checksums: {counted(len(shards), 'shard')} valid, with no NaN or infinity",
         f"Counts and ids: {counted(len(store), 'row')} of "
         f"{counted(manifest['inputs'], 'input')}, each once",
     ]
+    if pending_manifest(store.path, store.version.number):
+        lines.append("Unfinished: a later extraction, whose rows readers do not see yet")
     if manifest["failures"]:
         lines.append(f"Skipped: {counted(len(manifest['failures']), 'input')}, as was allowed")
     path, options = manifest["source"]["path"], manifest["source"]["options"]
@@ -64,7 +71,8 @@ def verify(
     named = not isinstance(source, Dataset) and options
     with status("Checking the source"):
         dataset, _ = as_dataset(path if source is None else source, options if named else {})
-        valid = valid_pieces(store.path, dataset, shards, trust_stamps=False, migrate=False)
+        opener = partial(Shard, store.path)
+        valid = valid_pieces(store.path, dataset, shards, opener, trust_stamps=False, migrate=False)
     _raise_any(_source_problems(store, dataset, valid))
     now = manifest.copy()
     record_unread(now, dataset, valid.described())
@@ -123,7 +131,7 @@ def _matching_model(store: Store, model: Model | Name | None) -> Reference:
 
 def _sampled_rows(store: Store, count: int) -> list[tuple[str, Int64s, Int64s]]:
     """Return rows from all over the store by input: its path, their numbers, and those in it."""
-    index, rows = Index(store.path), spread(len(store), count)
+    index, rows = Index(store.version.index.file), spread(len(store), count)
     pieces = np.searchsorted(index.piece_starts, rows, "right") - 1
     in_input = rows - index.piece_starts[pieces] + index.piece_row_in_input[pieces]
     owners = by_owner(rows, index.input_starts)

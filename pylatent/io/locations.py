@@ -4,14 +4,14 @@ import errno
 import os
 import re
 import shutil
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..errors import PylatentError
 from .atomic import open_atomic, partial_name, sync_folder, wrap_write_errors
 from .files import Stamp
-from .urls import Entry, Url
+from .urls import Entry, Unreachable, Url
 
 Location = Path | Url
 Parts = Sequence[bytes | memoryview]
@@ -41,6 +41,18 @@ def locate(name: str | os.PathLike[str] | Url) -> Location:
             "or download it."
         )
     return Url(f"{protocol}://{rest}")
+
+
+@contextmanager
+def wrap_outages() -> Iterator[None]:
+    """Turn an outage of object storage in the block into a PylatentError."""
+    try:
+        yield
+    except Unreachable as error:
+        raise PylatentError(
+            f"{error.filename}: cannot be reached ({error.strerror}). Check the network and the "
+            "credentials, and run the same command again."
+        ) from error
 
 
 def absolute(location: Location) -> Location:
@@ -97,7 +109,7 @@ def write_file(file: Location, parts: Parts) -> None:
     return None
 
 
-def create_file(file: Location, parts: Parts) -> bool:
+def create_file(file: Location, parts: Iterable[bytes | memoryview]) -> bool:
     """Publish a file that is alone in its folder, unless it exists. Of racers, only one succeeds.
 
     Locally the folder is renamed into place, which needs neither locks nor hard links.
@@ -107,7 +119,9 @@ def create_file(file: Location, parts: Parts) -> bool:
             return file.create(b"".join(parts))
         staging = file.parent.with_name(partial_name())
         try:
-            write_file(staging / file.name, parts)
+            staging.mkdir(parents=True)
+            with open_atomic(staging / file.name) as opened:
+                opened.writelines(parts)
             staging.rename(file.parent)
         except OSError as error:
             if error.errno in (errno.ENOTEMPTY, errno.EEXIST):

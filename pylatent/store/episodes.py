@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from ..common.episodes import ACTION_FIRST, FRAME_FIRST, LAYOUTS, action_order_of
 from ..common.rows import Array, Arrays, Int64s
 from ..errors import PylatentError
+from ..io.locations import Location
 
 _STEP_ARRAYS = ("actions", "rewards", "dones")
 
@@ -37,7 +37,7 @@ class Episode(Mapping[str, Array]):
 
 
 def find_windows(
-    folder: Path,
+    folder: Location,
     episodes: Iterable[Episode],
     bounds: Int64s,
     orders: Mapping[str, str],
@@ -68,7 +68,9 @@ def find_windows(
     return np.concatenate(starts), columns
 
 
-def _steps(folder: Path, episode: Episode, frames: int, order: str | None) -> tuple[int, Arrays]:
+def _steps(
+    folder: Location, episode: Episode, frames: int, order: str | None
+) -> tuple[int, Arrays]:
     """Return from how many frames a recorded step is taken, and those steps."""
     skipped = int(order == ACTION_FIRST)  # the step that led to the first frame
     arrays = {}
@@ -94,7 +96,7 @@ def _steps(folder: Path, episode: Episode, frames: int, order: str | None) -> tu
     return usable, {name: values[:usable] for name, values in arrays.items()}
 
 
-def _by_row(folder: Path, name: str, steps: list[tuple[str, int, Arrays]], rows: int) -> Array:
+def _by_row(folder: Location, name: str, steps: list[tuple[str, int, Arrays]], rows: int) -> Array:
     """Return all steps in one array, each at the row of the frame that it is taken from."""
     shape = steps[0][2][name].shape[1:]
     dtype = np.result_type(*{arrays[name].dtype for *_, arrays in steps})

@@ -1,13 +1,12 @@
 """index.safetensors: where each piece is, in source order."""
 
 from collections.abc import Container, Iterable, Sequence
-from pathlib import Path
 
 import numpy as np
 
 from ..common.paths import PathTable
 from ..common.rows import Array, Arrays, narrowed, row_id
-from .files import INDEX
+from ..io.locations import Location
 from .shard import Shard
 from .tensors import MappedFile, text_arrays
 
@@ -19,7 +18,7 @@ class NotExactlyOnce(RuntimeError):
 
 
 def build_index(
-    folder: Path, shards: Iterable[str], inputs: PathTable, failures: Container[str]
+    folder: Location, shards: Iterable[str], inputs: PathTable, failures: Container[str]
 ) -> Arrays:
     """Return the index. Raise unless each row of `inputs` is stored once or is in `failures`.
 
@@ -55,7 +54,9 @@ def build_index(
     return index | text_arrays("shard_name", names)
 
 
-def _in_source_order(folder: Path, names: list[str], inputs: PathTable) -> tuple[Arrays, list[str]]:
+def _in_source_order(
+    folder: Location, names: list[str], inputs: PathTable
+) -> tuple[Arrays, list[str]]:
     """Return the columns that the index needs, and some stored paths that are not inputs."""
     keys = "owner", "shard", "number", "row", "kind", "layout", *_COVERAGE
     parts = {key: [np.empty(0, np.int8)] for key in keys}
@@ -115,8 +116,8 @@ def _check_input(
 class Index(MappedFile):
     """A store's index. It is mapped, so opening it costs the same at any size."""
 
-    def __init__(self, folder: Path) -> None:
-        super().__init__(folder / INDEX)
+    def __init__(self, file: Location) -> None:
+        super().__init__(file)
         self.piece_starts = self["piece_starts"]
         self.piece_input = self["piece_input"]
         self.piece_row_in_input = self["piece_row_in_input"]

@@ -1,7 +1,7 @@
 """manifest.json: what a store holds, how it was made, and whether it is whole."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
@@ -9,11 +9,12 @@ import xxhash
 
 from ..common.accounting import Count
 from ..errors import PylatentError, cause
-from ..io.atomic import write_atomic
+from ..io.locations import Location, read_file, write_file
 from .files import MANIFEST
 
 FORMAT = "pylatent-store"
 FORMAT_VERSION = 2
+_RUNS_KEPT = 256
 
 Columns = dict[str, dict[str, Any]]  # each one's dtype and the shape of a row
 
@@ -34,26 +35,37 @@ class Manifest(TypedDict):
     model: dict[str, Any]  # the name and options that loaded it
     recipe: dict[str, Any]  # all that decides the values; rows of two recipes are never mixed
     failures: dict[str, str]  # by relative path, or for one row of an input by `path:row`
-    # Version 1 lacks the next five.
+    # Format version 1 lacks the next eight.
     splits: NotRequired[list[str]]  # all that the source has
     ignored: NotRequired[dict[str, Count]]  # what the source holds that is not read, by reason
     metadata: NotRequired[Count | None]  # the files that gave labels or splits
     notes: NotRequired[list[str]]  # for a summary
     action_orders: NotRequired[dict[str, str]]  # by layout, where the user has stated one
-    shares: dict[str, list[Any]]  # the failures that each rank left for the last one
+    version: NotRequired[int]  # the commit's number; for an unfinished job, the one that it wants
+    oldest_version: NotRequired[int]  # no version before this one is kept
+    attempt: NotRequired[int]  # of an unfinished job: above 0 for an overwrite
     runs: list[dict[str, Any]]
     index_checksum: str
     checksum: str  # of all the rest
 
 
-def read_manifest(folder: Path) -> Manifest:
-    """Read the manifest, and raise unless it is a store's of a known format version."""
-    file = folder / MANIFEST
-    if not file.is_file():
-        problem = f"has no {MANIFEST}" if folder.exists() else "no such folder"
+class NewerFormat(PylatentError):
+    """A later release of pylatent wrote the store."""
+
+
+def read_manifest(folder: Location, name: str = MANIFEST) -> Manifest:
+    """Read a manifest's file."""
+    if (data := read_file(folder / name)) is None:
+        is_missing = isinstance(folder, Path) and not folder.exists()
+        problem = "no such folder" if is_missing else f"has no {name}"
         raise PylatentError(f"{folder}: {problem}. Name a folder that extract wrote.")
+    return parse_manifest(data, folder / name)
+
+
+def parse_manifest(data: bytes, file: Location) -> Manifest:
+    """Return a manifest, or raise unless it is a store's of a known format version."""
     try:
-        manifest: Manifest = json.loads(file.read_bytes())
+        manifest: Manifest = json.loads(data)
         if manifest["format"] != FORMAT:
             raise ValueError(f"its format is not {FORMAT}")
         newer = manifest["format_version"] > FORMAT_VERSION
@@ -65,8 +77,8 @@ def read_manifest(folder: Path) -> Manifest:
             "Use another folder; or, if this is a store, delete that file and extract again."
         ) from error
     if newer:
-        raise PylatentError(
-            f"{folder}: has format version {manifest['format_version']}, but this pylatent knows "
+        raise NewerFormat(
+            f"{file}: has format version {manifest['format_version']}, but this pylatent knows "
             f"versions up to {FORMAT_VERSION}. Upgrade pylatent."
         )
     return manifest
@@ -82,9 +94,28 @@ def is_intact(manifest: Manifest) -> bool:
     return manifest["checksum"] == json_hash(manifest | {"checksum": ""})
 
 
-def write_manifest(folder: Path, manifest: Manifest) -> None:
-    """Replace the store's manifest atomically, with a new checksum."""
+def same_store(first: Manifest, second: Manifest) -> bool:
+    """Tell whether two manifests differ in nothing but their runs."""
+    blank = {"runs": [], "checksum": ""}
+    return json_hash({**first, **blank}) == json_hash({**second, **blank})
+
+
+def with_runs(manifest: Manifest, runs: Iterable[dict[str, Any]]) -> Manifest:
+    """Return the manifest with more runs. One that it has already is replaced."""
+    by_id = {run.get("id") or json_hash(run): run for run in (*manifest["runs"], *runs)}
+    longer = manifest.copy()
+    longer["runs"] = list(by_id.values())[-_RUNS_KEPT:]
+    return longer
+
+
+def as_bytes(manifest: Manifest) -> bytes:
+    """Return the manifest as JSON, with a new checksum."""
     manifest = manifest | {"checksum": json_hash(manifest | {"checksum": ""})}
     text = json.dumps(manifest, indent=2, ensure_ascii=False) + "\n"
     # A file name that is not UTF-8 holds lone surrogates; this writes them as JSON escapes.
-    write_atomic(folder / MANIFEST, text.encode(errors="backslashreplace"))
+    return text.encode(errors="backslashreplace")
+
+
+def write_manifest(folder: Location, manifest: Manifest, name: str = MANIFEST) -> None:
+    """Replace a manifest's file atomically."""
+    write_file(folder / name, [as_bytes(manifest)])

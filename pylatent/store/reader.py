@@ -4,7 +4,7 @@ import functools
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
@@ -12,12 +12,14 @@ import numpy as np
 from ..common.episodes import LAYOUTS, check_action_order, layout_of_usual_names
 from ..common.rows import Array, Arrays, Int64s, Kind, LazyIds, Rows, grouped, row_id, row_numbers
 from ..errors import PylatentError
-from ..io.files import local_path
+from ..io.locations import Location, absolute, locate
 from .episodes import Episode, find_windows
-from .files import INDEX, MANIFEST, checksum, damaged
+from .files import RETIRED
 from .index import Index
-from .manifest import is_intact, read_manifest
+from .manifest import Manifest
 from .shard import Shard
+from .versions import Version, newest_version, removed, same_version
+from .writing.checks import report_damage
 
 if TYPE_CHECKING:  # it imports torch, which reading as NumPy does not need
     from .torch_dataset import Item, StoreRows, StoreWindows
@@ -26,30 +28,39 @@ if TYPE_CHECKING:  # it imports torch, which reading as NumPy does not need
 _MAPPED_SHARDS = 4096
 
 
-def open_store(path: str | os.PathLike[str]) -> "Store":
-    """Open a finished store. An unfinished one is an error."""
-    store = Store(local_path(path))
+def open_store(path: str | os.PathLike[str] | Location) -> "Store":
+    """Open the newest version of a store, by its path or URL. One that has none is an error."""
+    store = Store(locate(path))
     len(store)
     return store
 
 
+def _reopen(folder: Location, number: int, index_checksum: str) -> "Store":
+    return Store(folder, same_version(folder, number, index_checksum))
+
+
 class Store:
-    """A store of latents, open for reading.
+    """One version of a store of latents, open for reading. Later runs do not change what it reads.
 
     A name gives that field, which reads as NumPy. An integer gives that row of every field as
     tensors, so torch's DataLoader takes a store as it does a map-style Dataset.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self.path = folder.absolute()
-        self.manifest = read_manifest(folder)
+    def __init__(self, folder: Location, version: Version | None = None) -> None:
+        self.path = absolute(folder)
+        self._set_version(version or newest_version(self.path))
         self._shard = functools.lru_cache(_MAPPED_SHARDS)(self._open_shard)
 
-    @functools.cached_property
-    def _index(self) -> Index:
-        if not self.manifest["complete"]:  # a rank's store, which the others may since have ended
-            self.manifest = read_manifest(self.path)
-        if not self.manifest["complete"]:
+    def _set_version(self, found: Version | Manifest) -> None:
+        self._version = found if isinstance(found, Version) else None
+        self.manifest = found.manifest if isinstance(found, Version) else found
+
+    @property
+    def version(self) -> Version:
+        """The version that it reads. Raise if the store has never been finished."""
+        if self._version is None:  # a rank's store, which the others may since have ended
+            self._set_version(newest_version(self.path))
+        if self._version is None:
             problem = ". Run the same extraction again to finish it."
             if failed := next(iter(self.manifest["failures"]), None):
                 problem = (
@@ -57,7 +68,11 @@ class Store:
                     "again, or run it with `allow_skips=True`."
                 )
             raise PylatentError(f"{self.path}: the store is unfinished{problem}")
-        return Index(self.path)
+        return self._version
+
+    @functools.cached_property
+    def _index(self) -> Index:
+        return self.version.index
 
     @functools.cached_property
     def _rows(self) -> "StoreRows":
@@ -175,21 +190,16 @@ class Store:
 
     def check(self) -> None:
         """Read every file, and raise if one fails its checksum."""
-        self.check_index()
-        for number in range(len(self._index.shard_name)):
-            self._open_shard(number).check()
-
-    def check_index(self) -> None:
-        """Raise unless the store is finished, and its manifest and index pass their checksums."""
-        len(self)
-        if not is_intact(self.manifest):
-            raise damaged(self.path / MANIFEST, "it fails its checksum")
-        if checksum(self.path / INDEX) != self.manifest["index_checksum"]:
-            self._check_unchanged()
-            raise damaged(self.path / INDEX, "it fails its checksum")
+        self.version.check(self.path)
+        for number, name in enumerate(self._index.shard_name):
+            try:
+                self._open_shard(number).check()
+            except PylatentError:
+                report_damage(self.path, name)
+                raise
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return open_store, (self.path,)
+        return _reopen, (self.path, self.version.number, self.manifest["index_checksum"])
 
     def __repr__(self) -> str:
         rows = f"{len(self):,}" if self.manifest["complete"] else "unfinished,"
@@ -231,15 +241,16 @@ class Store:
         return [row_id(path, name) for name in names]
 
     def _open_shard(self, number: int) -> Shard:
+        name = self._index.shard_name[number]
         try:
-            return Shard(self.path, self._index.shard_name[number])
+            return Shard(self.path, name)
         except PylatentError:
-            self._check_unchanged()
+            with suppress(PylatentError):
+                return Shard(self.path, name, RETIRED)
+            newest = newest_version(self.path)
+            if not isinstance(newest, Version) or name not in set(newest.index.shard_name):
+                raise removed(self.path) from None
             raise
-
-    def _check_unchanged(self) -> None:
-        if read_manifest(self.path)["index_checksum"] != self.manifest["index_checksum"]:
-            raise PylatentError(f"{self.path}: has changed since it was opened. Open it again.")
 
     def _gather(self, tensor: str, rows: Array, values: Array) -> None:
         index = self._index

@@ -4,15 +4,14 @@ import io
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate, chain, compress
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from ..common.rows import Array, Arrays, Int64s, Kind
-from ..io.atomic import open_atomic
 from ..io.files import UNKNOWN, Stamp
-from .files import checksum, checksum_of, damaged, shard_file
+from ..io.locations import Location, write_file
+from .files import SHARDS, checksum, checksum_of, damaged, shard_file
 from .tensors import MappedFile, serialize, text_arrays
 
 _SAFETENSORS_DTYPES = {np.dtype(f"<{code}") for code in "?bBhHiIqQefd"}
@@ -83,7 +82,7 @@ class Part(NamedTuple):
 class Destination(NamedTuple):
     """Where a job's shards go, and what each says of that job."""
 
-    folder: Path
+    folder: Location
     metadata: dict[str, str]
 
 
@@ -110,8 +109,7 @@ def write_shard(destination: Destination, parts: Sequence[Part]) -> tuple[str, P
                     arrays[f"side_npy/{first + number}/{name}"] = _npy_bytes(array)
     data = list(serialize(arrays, destination.metadata))
     name = checksum_of(data)
-    with open_atomic(shard_file(destination.folder, name)) as file:
-        file.writelines(data)
+    write_file(shard_file(destination.folder, name), data)
     return name, pieces
 
 
@@ -129,12 +127,15 @@ def _npy_bytes(array: Array) -> Array:
 class Shard(MappedFile):
     """A shard that is open for reading."""
 
-    def __init__(self, folder: Path, name: str) -> None:
-        super().__init__(shard_file(folder, name))
+    source_stamps: Array | None = None  # (pieces, 3): newer stamps of its unchanged inputs
+
+    def __init__(self, folder: Location, name: str, subfolder: str = SHARDS) -> None:
+        super().__init__(shard_file(folder, name, subfolder))
+        self.name = name
 
     def check(self) -> None:
         """Read the whole file, and raise unless it is what was written."""
-        if checksum(self.file) != self.file.stem:
+        if checksum(self.file) != self.name:
             raise damaged(self.file, "it fails its checksum")
 
     def pieces(self) -> Pieces:
@@ -148,6 +149,8 @@ class Shard(MappedFile):
             return np.fromiter(self.texts(key), object) if name in _TEXT_COLUMNS else self[key]
 
         pieces = {name: column(name) for name in Piece._fields}
+        if self.source_stamps is not None and self.source_stamps.shape == (count, 3):
+            pieces |= zip(Stamp._fields, self.source_stamps.T, strict=True)
         if any(values.shape != (count,) for values in pieces.values()):
             raise damaged(self.file, "the columns of its pieces differ in length")
         return pieces
@@ -162,9 +165,13 @@ class Shard(MappedFile):
         start, stop = self.piece_starts[piece : piece + 2]
         return self.texts("rows/name")[start:stop] if start < stop else []
 
+    def fields(self) -> list[str]:
+        """Return the names of the model's outputs."""
+        return [name for name in self.names() if "/" not in name]
+
     def latents(self) -> Arrays:
         """Return all its rows of each of the model's outputs."""
-        return {name: self[name] for name in self.names() if "/" not in name}
+        return {name: self[name] for name in self.fields()}
 
     def labels(self) -> Arrays:
         """Return all its rows of each of the source's columns."""
@@ -194,6 +201,10 @@ class Shard(MappedFile):
             else:
                 arrays[name] = np.lib.format.read_array(io.BytesIO(self[key].data))
         return arrays
+
+    def whole(self) -> Part:
+        """Return all its pieces, with their data."""
+        return self.part(np.ones(len(self["pieces/kind"]), bool))
 
     def part(self, is_kept: Array) -> Part:
         """Return the pieces that a mask keeps, with their data."""

@@ -1,38 +1,34 @@
 """A store, finished or not, and a run of an extraction into it, in a few lines."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from ..common import accounting
 from ..common.episodes import describe_action_order
 from ..common.messages import counted
 from ..errors import PylatentError
-from .files import shard_file, shard_names
-from .manifest import Columns, json_hash
+from ..io.locations import Location
+from ..io.urls import Entry
+from .files import RETIRED, list_shards
+from .manifest import Columns, Manifest, json_hash
 from .reader import Store
-from .tensors import MappedFile
+from .shard import Shard
+from .versions import pending_manifest
+from .writing.checks import in_parallel
 
 _NAMES_SHOWN = 10
 
 
-def describe(folder: Path) -> list[str]:
+def describe(folder: Location) -> list[str]:
     """Return what the store holds and lacks; then, after an empty line, how it was made."""
     store = Store(folder)
     manifest = store.manifest
     recipe, source, failures = manifest["recipe"], manifest["source"], manifest["failures"]
-    sizes, rows = [], 0
-    for name in shard_names(folder):
-        # One may be damaged, or deleted by an extraction that is under way.
-        with suppress(FileNotFoundError, PylatentError):
-            sizes.append((file := shard_file(folder, name)).stat().st_size)
-            if not manifest["complete"]:
-                shard = MappedFile(file)
-                if shard.metadata.get("recipe") == json_hash(recipe):
-                    rows += int((shard["pieces/stop"] - shard["pieces/start"]).sum())
+    shards = list_shards(folder)
     if not manifest["complete"]:
         remedy = "See what failed, below" if failures else "The same extraction finishes it"
+        rows = _pending_rows(folder, manifest, shards)
         state = f"unfinished, with {counted(rows, 'row')} so far. {remedy}"
     elif store.has_episodes:
         episodes = counted(manifest["episodes"], "episode")
@@ -47,6 +43,12 @@ def describe(folder: Path) -> list[str]:
         "Model": f"{manifest['model']['name'] or 'a Python object'} ({model.pop('architecture')})",
     }
     lines = _titled(contents) + _findings(store)
+    if manifest["complete"] and (pending := pending_manifest(folder, store.version.number)):
+        later = shards.keys() - set(store.version.index.shard_name)
+        job = "overwrite" if pending.get("attempt") else "update"
+        failure = next(iter(pending["failures"].values()), "The same extraction finishes it.")
+        rows = _pending_rows(folder, pending, later)
+        lines.append(f"Unfinished {job}: {counted(rows, 'row')} so far. {failure}")
     if first := next(iter(failures.values()), None):
         title = "Skipped" if manifest["complete"] else "Failed"
         lines.append(f"{title}: {len(failures):,}, listed in manifest.json. The first: {first}")
@@ -57,8 +59,8 @@ def describe(folder: Path) -> list[str]:
         "Views": _members(recipe["views"] or {}),
         "Model details": _members(model),
         "Precision": recipe["precision"],
-        "Files": f"{counted(len(sizes), 'shard')}, {sum(sizes) / 1e6:,.1f} MB, "
-        f"format version {manifest['format_version']}",
+        "Files": f"{_size_of(shards)}, format version {manifest['format_version']}",
+        "Kept for readers of earlier versions": _size_of(list_shards(folder, RETIRED), ""),
     }
     for run in manifest["runs"][-1:]:
         encoded = counted(run["frames_encoded"], row_noun(store))
@@ -67,10 +69,26 @@ def describe(folder: Path) -> list[str]:
     return [*lines, "", *_titled(details), *(encoders[-1] if encoders else [])]
 
 
+def _size_of(shards: Mapping[str, Entry], empty: str = "no shards") -> str:
+    megabytes = sum(entry.stamp.size for entry in shards.values()) / 1e6
+    return f"{counted(len(shards), 'shard')}, {megabytes:,.1f} MB" if shards else empty
+
+
+def _pending_rows(folder: Location, pending: Manifest, shards: Iterable[str]) -> int:
+    def rows(name: str) -> int:
+        with suppress(PylatentError):  # it is damaged, or an extraction has just deleted it
+            if (shard := Shard(folder, name)).metadata.get("recipe") == recipe:
+                return int(shard.piece_starts[-1])
+        return 0
+
+    recipe = json_hash(pending["recipe"])
+    return sum(in_parallel(folder, rows, shards))
+
+
 def describe_run(store: Store, name: str, run: dict[str, Any]) -> list[str]:
     """Return what the store `name` holds after `run`, and how much that encoded, and how."""
     frames, seconds, settings = run["frames_encoded"], run["seconds"], run["settings"]
-    lines = [_contents(store, name, settings), *_findings(store)]
+    lines = [_contents(store, name, run), *_findings(store)]
     if not frames:
         return [*lines, "Nothing needed encoding."]
     stages = ", ".join(f"{stage} {time:.2f} s" for stage, time in run["stage_seconds"].items())
@@ -109,11 +127,15 @@ def row_noun(store: Store) -> str:
     return "frame" if store.has_episodes else "image"
 
 
-def _contents(store: Store, name: str, settings: dict[str, Any]) -> str:
-    if not store.manifest["complete"]:
+def _contents(store: Store, name: str, run: dict[str, Any]) -> str:
+    if not run["finished"]:
+        settings, state = (
+            run["settings"],
+            "as it was" if store.manifest["complete"] else "unfinished",
+        )
         return (
             f"Share {settings['share']}, as set by {settings['share_origin']}, is stored. {name} "
-            "stays unfinished until all the others are too. To encode them all here, pass "
+            f"stays {state} until all the others are too. To encode them all here, pass "
             "`share='0/1'`."
         )
     rows = counted(len(store), row_noun(store))

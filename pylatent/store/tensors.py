@@ -15,6 +15,7 @@ import numpy as np
 
 from ..common.rows import Array, Arrays
 from ..errors import cause
+from ..io.locations import Location
 from .files import damaged
 
 _DTYPES = {"BOOL": "?", "F16": "<f2", "F32": "<f4", "F64": "<f8"} | {
@@ -86,13 +87,17 @@ class MappedFile:
     Only the rows that are used get read. safetensors' own readers either copy or need torch.
     """
 
-    def __init__(self, file: Path) -> None:
+    def __init__(self, file: Location) -> None:
         self.file = file
         self._arrays: Arrays = {}
         try:
-            content = np.asarray(_MemoryMap(file))
+            if isinstance(file, Path):
+                content = np.asarray(_MemoryMap(file))
+            else:
+                content = np.frombuffer(file.read(), np.uint8)
         except (FileNotFoundError, NotADirectoryError) as error:
             raise damaged(file, cause(error)) from error
+        self.size = len(content)
         length = int.from_bytes(content[:8].tobytes(), "little")
         if length > min(len(content) - 8, _MAX_HEADER_BYTES):
             raise damaged(file, "its header is cut short or too long")

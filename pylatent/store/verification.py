@@ -1,49 +1,69 @@
 """What can be proved of a store from its own files."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
 from ..common.paths import PathTable
 from ..common.rows import Kind
 from ..errors import PylatentError
-from .files import INDEX, damaged
+from .files import INDEX, MANIFEST, checksum, damaged
 from .index import Index, NotExactlyOnce, build_index
-from .manifest import json_hash
+from .manifest import json_hash, same_store
 from .reader import Store
 from .shard import Shard, count_rows
+from .versions import intact_manifest, newest_number
+from .writing.checks import in_parallel, report_damage
 
 
 def store_problems(store: Store) -> Iterator[str]:
     """Yield what is wrong with a store's files."""
-    store.check_index()
+    folder, file = store.path, store.version.index.file
     # The index is mapped anew for each use, so that what was read of it does not stay in memory.
-    names, are_valid = list(Index(store.path).shard_name), True
-    for name in names:
-        try:
-            _check_shard(store, name)
-        except PylatentError as error:
-            are_valid = False
-            yield str(error)
-    if not are_valid:
+    store.version._replace(index=Index(file)).check(folder)
+    yield from _problems_of_copies(store)
+    names = list(Index(file).shard_name)
+    if problems := [*filter(None, in_parallel(folder, partial(_shard_problem, store), names))]:
+        yield from problems
         return
-    inputs = PathTable(Index(store.path).input_path)
+    inputs = PathTable(Index(file).input_path)
     try:
-        rebuilt = build_index(store.path, names, inputs, store.manifest["failures"])
+        rebuilt = build_index(folder, names, inputs, store.manifest["failures"])
     except NotExactlyOnce as error:
-        yield str(damaged(store.path / INDEX, str(error)))
+        yield str(damaged(file, str(error)))
         return
     del inputs
-    if wrong := [
-        key for key, x in rebuilt.items() if not np.array_equal(x, Index(store.path)[key])
-    ]:
-        yield str(damaged(store.path / INDEX, f"its {wrong[0]} disagrees with the shards"))
+    if wrong := [key for key, x in rebuilt.items() if not np.array_equal(x, Index(file)[key])]:
+        yield str(damaged(file, f"its {wrong[0]} disagrees with the shards"))
     counts = int(rebuilt["piece_starts"][-1]), len(rebuilt["input_kind"])
     if counts != (store.manifest["rows"], store.manifest["inputs"]):
         yield (
-            f"{store.path}: holds {counts[0]:,} rows of {counts[1]:,} inputs, which is not what "
+            f"{folder}: holds {counts[0]:,} rows of {counts[1]:,} inputs, which is not what "
             "its manifest says. Run the extraction again."
         )
+
+
+def _problems_of_copies(store: Store) -> list[str]:
+    """Other programs read the copies at the top of the folder."""
+    folder, manifest = store.path, intact_manifest(store.path, MANIFEST)
+    is_right = {
+        MANIFEST: manifest and same_store(manifest, store.manifest),
+        INDEX: checksum(folder / INDEX) == store.manifest["index_checksum"],
+    }
+    if newest_number(folder) > store.version.number:  # they are a later version's
+        return []
+    reason = "it fails its checksum, or is out of date"
+    return [str(damaged(folder / name, reason)) for name, is_so in is_right.items() if not is_so]
+
+
+def _shard_problem(store: Store, name: str) -> str | None:
+    try:
+        _check_shard(store, name)
+    except PylatentError as error:
+        report_damage(store.path, name)
+        return str(error)
+    return None
 
 
 def _check_shard(store: Store, name: str) -> None:

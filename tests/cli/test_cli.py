@@ -154,6 +154,7 @@ def test_info_leads_with_the_contents_and_names_the_last_encoder(photos, tmp_pat
     ]
     assert details.endswith("Encoder: the module\nEncoder fallback: It does not trace.\n")
 
+    shutil.rmtree(out / "versions")
     write_manifest(out, manifest | {"complete": False, "rows": 0})
     (out / f"shards/{'0' * 32}.safetensors").write_bytes(b"damaged")
     assert invoke("info", out).stdout.startswith("Store: unfinished, with 3 rows so far")

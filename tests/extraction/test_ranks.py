@@ -1,5 +1,6 @@
 """Several processes on one job, over a shared folder."""
 
+import fcntl
 import os
 import shutil
 import socket
@@ -9,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from types import SimpleNamespace
 
 import pytest
+import torch
 from helpers import (
     EXAMPLES,
     assert_store_holds,
@@ -66,8 +68,11 @@ def test_ranks_that_never_overlap_finish_the_store_with_the_last(
         rank("0/1", store_dtype="float16")
     for share in "2/3", "0/3":
         early = rank(share, overwrite=overwrite)
-        with pytest.raises(PylatentError, match="unfinished"):
-            open_store(tmp_path / "out")
+        if overwrite:
+            assert open_store(tmp_path / "out")["mu"].dtype == "float16"
+        else:
+            with pytest.raises(PylatentError, match="unfinished"):
+                open_store(tmp_path / "out")
     store = rank("1/3", overwrite=overwrite)
     assert_store_holds(store, episodes)
     assert [run["frames_encoded"] for run in store.manifest["runs"]] == [12, 14, 25]
@@ -89,15 +94,23 @@ def test_ranks_work_at_the_same_time_and_keep_other_jobs_out(tmp_path, monkeypat
         jobs = [pool.submit(rank, f"{number}/3") for number in range(3)]
         try:
             assert all(inside.acquire(timeout=60) for _ in jobs)
-            for share in "0/1", "0/3":
-                with pytest.raises(PylatentError, match="another extraction"):
-                    rank(share, other, overwrite=True)
+            with pytest.raises(PylatentError, match="another extraction"):
+                rank("0/1", other, overwrite=True)
         finally:
             go_on.set()
     assert_store_holds(jobs[0].result(), episodes)
 
 
-def test_a_rank_with_a_bad_file_fails_only_after_the_others(tmp_path, monkeypatch, episodes, rank):
+@pytest.mark.parametrize("has_locks", [True, False])
+def test_a_rank_with_a_bad_file_fails_only_after_the_others(
+    tmp_path, monkeypatch, episodes, rank, has_locks
+):
+    if not has_locks:  # then it needs torchrun's key-value store
+        agent = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        monkeypatch.setattr(fcntl, "flock", lambda *call: None)
+        monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", "True")
+        monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+        monkeypatch.setenv("MASTER_PORT", str(agent.port))
     flip_byte(tmp_path / "in/0.npz", 5000)
     inside, write = threading.Event(), pipeline.write_unit
 
@@ -190,7 +203,7 @@ def test_torchrun(tmp_path):
     store = open_store(tmp_path / "out")
     assert_store_holds(store, episodes)
     assert sorted(run["frames_encoded"] for run in store.manifest["runs"]) == [5, 42]
-    assert printed.count("out holds 47 frames") == 1
+    assert "out holds 47 frames" in printed
 
 
 # torchrun, but a node that is done waits one second for the others, in place of five minutes.

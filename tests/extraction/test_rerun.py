@@ -13,11 +13,13 @@ import safetensors.numpy
 from helpers import EXAMPLES, assert_store_holds, flip_byte, snapshot, wait_for, write_episode
 
 from benchmarks import endurance
-from pylatent import PylatentError, extract, load_model, open_store
+from pylatent import PylatentError, extract, load_model, open_store, verify
 from pylatent.datasets.formats import npz
 from pylatent.datasets.formats.rollouts import Rollout
 from pylatent.extraction import plan
-from pylatent.store.lock import StoreLock
+from pylatent.store.writing.lock import StoreLock
+
+VERSION_1 = "versions/00000001/index.safetensors"
 
 
 class Job:
@@ -185,15 +187,20 @@ def test_each_damaged_shard_is_redone_alone(job, damage):
         assert job.run() == rows
 
 
-def test_a_lost_index_is_rebuilt_from_the_shards(job):
-    (job.out / "index.safetensors").unlink()
-    with pytest.raises(PylatentError, match=r"index\.safetensors: is missing"):
-        open_store(job.out)
+@pytest.mark.parametrize("damage", [Path.unlink, lambda file: flip_byte(file, 700)])
+@pytest.mark.parametrize("name", ["index.safetensors", "manifest.json", VERSION_1])
+def test_a_damaged_index_or_manifest_is_found_and_made_again(job, name, damage):
+    damage(job.out / name)
+    if damage is not Path.unlink or name != VERSION_1:  # the copies are a whole store too
+        with pytest.raises(PylatentError, match=f"{name}: is missing or damaged"):
+            verify(job.out)
     assert job.run() == 0
+    verify(job.out)
 
 
 def test_a_lost_manifest_is_rebuilt_but_only_for_the_same_model(job):
     (job.out / "manifest.json").unlink()
+    shutil.rmtree(job.out / "versions")
     before, model = snapshot(job.out), job.model
     other_weights(job)
     with pytest.raises(PylatentError, match=r"another model.*`overwrite"):
@@ -208,7 +215,7 @@ class Killed(BaseException):
     pass
 
 
-def test_a_stop_before_any_rename_or_delete_is_mended_by_a_rerun(job, tmp_path, monkeypatch):
+def test_a_stop_before_any_rename_or_delete_is_fixed_by_a_rerun(job, tmp_path, monkeypatch):
     finished = shutil.copytree(job.out, tmp_path / "finished")
     before = dict(job.episodes)
     job.remove("0.npz")
@@ -227,18 +234,15 @@ def test_a_stop_before_any_rename_or_delete_is_mended_by_a_rerun(job, tmp_path, 
         shutil.copytree(finished, job.out)
         countdown = itertools.count(steps, -1)
         with monkeypatch.context() as patch:
-            for name in "replace", "unlink":
+            for name in "replace", "rename", "unlink":
                 patch.setattr(Path, name, stopping(getattr(Path, name), countdown))
             try:
                 extract(job.source, job.model, job.out, prune=True)
                 break
             except Killed:
                 pass
-        if steps == 0:
-            assert_store_holds(open_store(job.out), before)
-        else:
-            with pytest.raises(PylatentError, match="unfinished"):
-                open_store(job.out)
+        is_committed = (job.out / "versions/00000002").exists()
+        assert_store_holds(open_store(job.out), job.episodes if is_committed else before)
         job.run(prune=True)
     assert steps >= 8
 

@@ -68,7 +68,7 @@ def edit_keeping_the_mtime(folder):
         (lambda folder: a_shard(folder).unlink(), "is missing or damaged"),
         (edit_index, r"index\.safetensors: .*fails its checksum"),
         (lambda folder: edit_manifest(folder, rows=30), r"manifest\.json: .*fails its checksum"),
-        (lambda folder: edit_manifest(folder, complete=False), "unfinished"),
+        (lambda folder: edit_manifest(folder, complete=False), r"manifest\.json: is missing or"),
         (lambda folder: (folder / "in/3.npz").unlink(), "3.npz: is in the store, but not"),
         (lambda folder: write_episode(folder / "in/4.npz", 1), "4.npz: is in the source, but"),
         (edit_keeping_the_mtime, "0.npz: it, its rows or its labels have changed"),
@@ -94,13 +94,14 @@ def test_rows_in_the_wrong_place_are_found_by_encoding_again(store, tmp_path, mo
 
 def test_a_wrong_index_with_the_right_checksum_is_found(store, tmp_path):
     edit_index(tmp_path)
+    shutil.rmtree(store.path / "versions")
     write_manifest(store.path, store.manifest | {"index_checksum": checksum(store.path / INDEX)})
     with pytest.raises(PylatentError, match="piece_row_in_shard disagrees"):
         verify(store)
 
 
 def test_export_refuses_a_damaged_index(store, tmp_path):
-    edit_index(tmp_path)
+    flip_byte(file := store.version.index.file, 8 + int.from_bytes(file.read_bytes()[:8], "little"))
     with pytest.raises(PylatentError, match="fails its checksum"):
         export(store.path, "npy", tmp_path / "npy")
 
@@ -116,6 +117,7 @@ def test_info_describes_a_store_a_model_and_a_source(store, tmp_path):
     printed = command("info", store.path)
     for fact in "finished, with 29 rows of 4 episodes", "mu float32 (32,)", "burgess", "rollouts":
         assert fact in printed
+    shutil.rmtree(store.path / "versions")
     edit_manifest(tmp_path, complete=False)
     assert "unfinished" in command("info", store.path)
     count = sum(weight.numel() for weight in load_model(tmp_path / "vae").parameters())

@@ -1,6 +1,7 @@
 """Stores, models and training runs that release 0.1.0 wrote: see released/README.md."""
 
 import json
+import pickle
 import tarfile
 
 import numpy as np
@@ -185,3 +186,13 @@ def test_the_usual_names_are_not_taken_for_ctallecs(home):
         rerun(home, "usual-names").windows(2)
     store = rerun(home, "usual-names", action_order="action-first")
     assert (frames_encoded(store), store.windows(2)[0]["actions"].tolist()) == (0, [1, 2])
+
+
+def test_a_reader_of_version_1_outlasts_the_stores_migration(home):
+    store = pylatent.open_store(home / "stores/images")
+    pickled, ids, mu = pickle.dumps(store), list(store.ids), store["mu"][:]
+    write(home / "sources/images/ant/1.png", image(20))
+    assert rerun(home, "images").manifest["format_version"] == 2
+    reader = pickle.loads(pickled)
+    assert (list(reader.ids), reader["labels"][:].tolist()) == (ids, LABELS["images"])
+    assert_same_array(reader["mu"][:], mu)

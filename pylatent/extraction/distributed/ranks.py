@@ -1,37 +1,69 @@
-"""Ranks, which share a store: each leaves its failures for the last one, which finishes it."""
+"""Ranks, which share a store. Each leaves a report, and one that finds them all finishes it."""
+
+import json
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
 
 from ...common.ranks import Rank
 from ...common.rows import Kind
 from ...datasets import Dataset, Input
-from ...store.manifest import Manifest
-from ...store.writer import StoreWriter
+from ...io.locations import list_files, read_file, write_file
+from ...store.files import REPORTS
+from ...store.writing.checks import in_parallel
+from ...store.writing.writer import StoreWriter
 from ..job import Failure
 from ..plan import plan_work
 from ..resume.valid import ValidPieces, valid_pieces
 
+_POLL_SECONDS = 1.0
 
-def note_failures(
-    manifest: Manifest, share: Rank, dataset: Dataset, failures: list[Failure]
+
+class Work(NamedTuple):
+    """What all ranks did."""
+
+    valid: ValidPieces
+    failures: list[Failure]
+    runs: list[dict[str, Any]]
+
+
+def _report_name(writer: StoreWriter, share: Rank) -> str:
+    recipe = writer.destination.metadata["recipe"][:8]
+    return f"{writer.job}-{recipe}-{share.rank}-of-{share.world_size}.json"
+
+
+def report(
+    writer: StoreWriter, share: Rank, dataset: Dataset, failures: list[Failure], run: dict[str, Any]
 ) -> None:
-    """Put a rank's failures in the manifest, each with the stamp of the file that failed."""
-    inputs, suffix = dataset.by_path, f"/{share.world_size}"
-    same_job = {key: notes for key, notes in manifest["shares"].items() if key.endswith(suffix)}
-    same_job[str(share)] = [[*failure, _stamp(inputs[failure.path])] for failure in failures]
-    manifest["shares"] = {key: notes for key, notes in same_job.items() if notes}
+    """Save a rank's run and its failures, each with the stamp of the file that failed."""
+    notes = [[*failure, _stamp(dataset.by_path[failure.path])] for failure in failures]
+    text = json.dumps({"run": run, "failures": notes})
+    write_file(writer.folder / REPORTS / _report_name(writer, share), [text.encode()])
 
 
-def work_of_all(
-    writer: StoreWriter, manifest: Manifest, dataset: Dataset
-) -> tuple[ValidPieces, list[Failure]] | None:
-    """Return what all ranks stored and what failed; None if one has yet to start, or has died."""
-    writer.read_shards(checksums=False)
-    valid = valid_pieces(writer.folder, dataset, writer.shards, trust_stamps=True, migrate=True)
+def work_of_all(writer: StoreWriter, ranks: int, dataset: Dataset) -> Work | None:
+    """Return what all ranks stored and what failed; None if one has yet to end, or has died."""
+    folder, inputs = writer.folder / REPORTS, dataset.by_path
+    names = [_report_name(writer, Rank(rank, ranks)) for rank in range(ranks)]
+    if not list_files(folder).keys() >= set(names):
+        return None
+    try:
+        files = in_parallel(folder, read_file, (folder / name for name in names))
+        reports = [json.loads(data or "") for data in files]
+    except ValueError:  # another rank has finished the store and cleared them away
+        return None
+    writer.read_shards()
+    valid = valid_pieces(writer.folder, dataset, writer.shards, writer.open, True, migrate=True)
     tasks, failures = plan_work(dataset, valid, Rank())
-    inputs = dataset.by_path
     noted = {
         (path, row): Failure(path, row, message, is_transient)
-        for notes in manifest["shares"].values()
-        for path, row, message, is_transient, stamp in notes
+        for found in reports
+        for path, row, message, is_transient, stamp in found["failures"]
         if path in inputs and stamp == _stamp(inputs[path])
     }
     for source, start, stop, *_ in tasks:
@@ -43,7 +75,7 @@ def work_of_all(
         if not all(key in noted for key in missing):
             return None
         failures += [noted[key] for key in missing]
-    return valid, failures
+    return Work(valid, failures, [found["run"] for found in reports])
 
 
 def _stamp(source: Input) -> list[int] | None:
@@ -51,3 +83,31 @@ def _stamp(source: Input) -> list[int] | None:
         return list(source.stamp().portable)
     except OSError:
         return None
+
+
+@contextmanager
+def at_work(is_rank: bool) -> Iterator[Callable[[], None]]:
+    """Count a rank of torchrun as at work. Yield a function that makes it wait for the rest.
+
+    The count is in torchrun's own key-value store, so this needs no shared file system.
+    """
+    if not is_rank or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        yield lambda: None
+        return
+    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    key = f"pylatent/at-work/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
+    must_wait: list[bool] = []
+    counts = None
+    with suppress(torch.distributed.DistError):  # its host has ended, so no one waits for us
+        counts = torch.distributed.TCPStore(  # type: ignore[attr-defined]
+            address, port, timeout=timedelta(seconds=20)
+        )
+        counts.add(key, 1)
+    try:
+        yield lambda: must_wait.append(True)
+    finally:
+        with suppress(torch.distributed.DistError):
+            working = counts.add(key, -1) if counts else 0
+            while counts and working and must_wait:
+                time.sleep(_POLL_SECONDS)
+                working = counts.add(key, 0)

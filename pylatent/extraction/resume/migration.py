@@ -1,7 +1,6 @@
 """Continuing a store of format version 1."""
 
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,8 +9,9 @@ from ...common.rows import Kind
 from ...datasets import Dataset, Input
 from ...datasets.formats.images.archive import ImageArchive
 from ...errors import PylatentError
+from ...io.locations import Location
 from ...kernels.checks import per_channel_mean
-from ...store.files import shard_names
+from ...store.files import list_shards
 from ...store.manifest import Manifest, json_hash
 from ...store.shard import Shard
 
@@ -29,7 +29,7 @@ def drops_alpha(recipe: Recipe) -> bool:
 
 
 def as_stored(
-    folder: Path, previous: Manifest | None, wanted: Manifest, dataset: Dataset, overwrite: bool
+    folder: Location, previous: Manifest | None, wanted: Manifest, dataset: Dataset, overwrite: bool
 ) -> tuple[Manifest, Dataset]:
     """Return the manifest and dataset that continue a store, which version 1 may have begun."""
     manifest = wanted.copy()
@@ -45,12 +45,12 @@ def as_stored(
     return manifest, dataset
 
 
-def _lost_recipe(folder: Path, wanted: Manifest) -> Recipe | None:
+def _lost_recipe(folder: Location, wanted: Manifest) -> Recipe | None:
     """Return the shards' recipe, if that is `wanted` from before backgrounds."""
     rule = wanted["recipe"]["preprocessing"].copy()
     rule.pop("background", None)
     recipe = wanted["recipe"] | {"preprocessing": rule}
-    for name in shard_names(folder):
+    for name in list_shards(folder):
         with suppress(PylatentError):
             return (
                 recipe if Shard(folder, name).metadata.get("recipe") == json_hash(recipe) else None

@@ -14,7 +14,6 @@ from ...errors import PylatentError
 from ...images.fit import Frames
 from ...models.inference.precision import PRECISIONS
 from ...models.inference.reference import Reference
-from ...store.shard import Shard, slice_columns
 from ..encoders.self_check import SAMPLE_FRAMES, relative_error
 from .valid import ValidPieces
 
@@ -75,8 +74,9 @@ def _samples(valid: ValidPieces, dataset: Dataset, count: int) -> Iterator[tuple
         name, number, piece = earliest[path]
         offsets = spread(piece.rows, count // len(chosen))
         with suppress(PylatentError):
-            shard = Shard(valid.folder, name)
-            stored = slice_columns(shard.latents(), shard.piece_starts[number] + offsets)
+            shard = valid.open(name)
+            rows, fields = shard.piece_starts[number] + offsets, shard.fields()
+            stored = {field: np.asarray(shard.take(field, rows)) for field in fields}
             frames = read_frames(valid.inputs[path], piece.start + offsets, dataset.fitting)
             yield np.concatenate(list(frames)), stored
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,7 @@ from ...errors import PylatentError
 from ...io.files import UNKNOWN
 from ...models.inference.reference import Reference
 from ...store.manifest import Manifest
-from ...store.shard import Shard
-from ...store.writer import StoreWriter
+from ...store.writing.writer import StoreWriter
 from . import migration
 from .recheck import changed_output
 from .valid import StoredPiece, ValidPieces, valid_pieces
@@ -43,11 +42,12 @@ def scan_store(
         )
         if found := list(differences(*recipes)):
             raise OtherStore(f"{folder}: was made with {'; '.join(found)}. {_REMEDY}")
-    elif writer.has_other_recipes:
+    writer.read_shards()
+    if not previous and writer.has_other_recipes:
         raise OtherStore(f"{folder}: was made with another model or other options. {_REMEDY}")
     before = previous["source"]["path"] if previous else ""
     moved = not before or before != wanted["source"]["path"]
-    valid = valid_pieces(folder, dataset, writer.shards, trust_stamps=not moved, migrate=True)
+    valid = valid_pieces(folder, dataset, writer.shards, writer.open, not moved, migrate=True)
     states = valid.shards.values()
     # At another path, only a source that holds all that is stored is the same one, moved.
     strict = moved and bool(previous or not any(state.is_valid.any() for state in states))
@@ -100,7 +100,7 @@ def refuse_to_drop_rows(valid: ValidPieces) -> None:
     gone: dict[str, int] = {}
     for path, stored in sorted(doubtful.items()):
         if path in inputs and not inputs[path].file.is_missing:
-            gone |= dict.fromkeys(_lost_members(folder, inputs[path], stored), 1)
+            gone |= dict.fromkeys(_lost_members(valid, inputs[path], stored), 1)
         # A broken link to a folder is listed in the place of its files, and fails by name.
         elif inputs.keys().isdisjoint(map(str, PurePosixPath(path).parents)):
             gone[path] = sum(piece.rows for *_, piece in stored)
@@ -112,7 +112,7 @@ def refuse_to_drop_rows(valid: ValidPieces) -> None:
         )
 
 
-def _lost_members(folder: Path, source: Input, stored: list[StoredPiece]) -> list[str]:
+def _lost_members(valid: ValidPieces, source: Input, stored: list[StoredPiece]) -> list[str]:
     """Return the stored ids that an archive no longer has."""
     first = stored[0].piece
     with suppress(OSError, PylatentError):  # then it fails by name, and its rows stay
@@ -121,6 +121,6 @@ def _lost_members(folder: Path, source: Input, stored: list[StoredPiece]) -> lis
         if first.ctime_inode == UNKNOWN and first.content_hash == source.content_hash():
             return []  # version 1 had other keys for the same members
         present = set(source.names(np.arange(source.rows)))
-        names = (name for shard, at, _ in stored for name in Shard(folder, shard).row_names(at))
+        names = (name for shard, at, _ in stored for name in valid.open(shard).row_names(at))
         return [row_id(source.path, name) for name in names if name not in present]
     return []

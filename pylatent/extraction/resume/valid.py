@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache, lru_cache, partial
 from itertools import chain, compress, starmap
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -15,9 +14,12 @@ from ...common.rows import Array, Arrays, Kind, narrowed
 from ...datasets import Dataset, Input
 from ...errors import PylatentError
 from ...io.files import UNKNOWN, Stamp
+from ...io.locations import Location
 from ...store.shard import Piece, Pieces, Shard, as_columns, as_pieces, slice_columns
 from ..job import LabelHasher, unread_text
 from . import migration
+
+OpenShard = Callable[[str], Shard]
 
 
 class StoredPiece(NamedTuple):
@@ -43,8 +45,8 @@ class ShardState(NamedTuple):
 class ValidPieces:
     """Which of a store's pieces are valid. The pieces themselves are left in the shards."""
 
-    def __init__(self, folder: Path, dataset: Dataset) -> None:
-        self.folder, self.inputs = folder, dataset.by_path
+    def __init__(self, folder: Location, dataset: Dataset, open_shard: OpenShard) -> None:
+        self.folder, self.inputs, self.open = folder, dataset.by_path, open_shard
         self.shards: dict[str, ShardState] = {}
 
     def add_new(self, shard: str, pieces: Pieces) -> None:
@@ -70,7 +72,7 @@ class ValidPieces:
     def read(self, choose: Callable[[ShardState], Array]) -> Iterator[StoredPiece]:
         """Read the pieces for which `choose` is true from their shards."""
         for name, state in self.shards.items():
-            yield from _read(self.folder, name, choose(state))
+            yield from _read(self.open, name, choose(state))
 
     def read_lost(self) -> Iterator[StoredPiece]:
         """Read the pieces of the paths that have no valid one."""
@@ -78,9 +80,9 @@ class ValidPieces:
         return self.read(lambda state: ~is_kept[state.owners])
 
 
-def _read(folder: Path, name: str, is_chosen: Array) -> Iterator[StoredPiece]:
+def _read(open_shard: OpenShard, name: str, is_chosen: Array) -> Iterator[StoredPiece]:
     if numbers := np.flatnonzero(is_chosen).tolist():
-        pieces = as_pieces(slice_columns(Shard(folder, name).pieces(), is_chosen))
+        pieces = as_pieces(slice_columns(open_shard(name).pieces(), is_chosen))
         yield from map(partial(StoredPiece, name), numbers, pieces)
 
 
@@ -98,17 +100,22 @@ def _state(owners: Array, is_valid: Array, stored: Pieces, now: Pieces) -> Shard
 
 
 def valid_pieces(
-    folder: Path, dataset: Dataset, shards: Iterable[str], *, trust_stamps: bool, migrate: bool
+    folder: Location,
+    dataset: Dataset,
+    shards: Iterable[str],
+    open_shard: OpenShard,
+    trust_stamps: bool,
+    migrate: bool,
 ) -> ValidPieces:
     """Return the pieces whose input is unchanged, with no row in two of them.
 
-    `migrate` leaves out those of version 1 that are better encoded again.
+    Of two equal pieces, it keeps the one whose shard comes first. `migrate` leaves out those
+    of version 1 that are better encoded again.
     """
-    valid = ValidPieces(folder, dataset)
-    inputs, opened = valid.inputs, lru_cache(2)(partial(Shard, folder))
+    valid = ValidPieces(folder, dataset, open_shard)
+    inputs, opened = valid.inputs, lru_cache(2)(open_shard)
     owners = {
-        name: narrowed(inputs.table.numbers(opened(name).pieces()["path"]))
-        for name in sorted(shards)
+        name: narrowed(inputs.table.numbers(opened(name).pieces()["path"])) for name in shards
     }
     if not owners:
         return valid
@@ -129,7 +136,7 @@ def valid_pieces(
     # The pieces of one input are checked together, so those that have others come first.
     by_owner: dict[int, list[StoredPiece]] = {}
     for name, own in owners.items():
-        for entry in _read(folder, name, is_split[own]):
+        for entry in _read(opened, name, is_split[own]):
             by_owner.setdefault(int(own[entry.number]), []).append(entry)
     by_shard: dict[str, list[StoredPiece]] = {name: [] for name in owners}
     for entry in chain.from_iterable(starmap(check, by_owner.items())):
@@ -144,7 +151,7 @@ def valid_pieces(
         now = {key: values.copy() for key, values in stored.items()}
         now["labels_hash"][is_valid] = labels_hashes[own[is_valid]]
         checked = by_shard.pop(name)
-        for entry in _read(folder, name, is_alone & ~is_valid):
+        for entry in _read(opened, name, is_alone & ~is_valid):
             checked += check(int(own[entry.number]), [entry])
         numbers = [entry.number for entry in checked]
         is_valid[numbers] = True
@@ -159,7 +166,7 @@ def _unchanged(
     stored: list[StoredPiece],
     labels_hash: int,
     trust_stamps: bool,
-    opened: Callable[[str], Shard],
+    opened: OpenShard,
 ) -> list[StoredPiece]:
     """Return an input's valid pieces, with its present stamp and labels."""
     stamp, first = source.stamp(), stored[0].piece
@@ -174,7 +181,7 @@ def _unchanged(
     valid: list[StoredPiece] = []
     reached = -1
     for shard, number, piece in sorted(stored, key=lambda x: (x.piece.start, -x.piece.stop)):
-        # A kill in the middle of rewriting a shard leaves its pieces twice.
+        # A kill before a commit, or two processes that do the same work, leave a piece twice.
         if piece.start < reached or piece.size != stamp.size:
             continue
         if is_trusted or (source.kind == Kind.FILES and piece.content_hash == content_hash()):

@@ -1,0 +1,1 @@
+"""Changing a store. Writers only add files, until a commit has made some provably unused."""
