@@ -1,6 +1,6 @@
+import os
 import platform
 from collections import Counter
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -29,7 +29,6 @@ def info(
     context.with_resource(notes_in_summary())
     if path is None:
         return _describe_installation()
-    local = Path(path).expanduser()
     if is_store(locate(path)):
         return say(*describe(locate(path)))
     load_torch()
@@ -37,16 +36,21 @@ def info(
     from ..models.summary import describe as describe_model
 
     # Checkpoints are often named *.tar, but are not tar archives.
-    if is_model(path) and not (local.is_file() and _is_tar(local)):
+    if is_model(path) and not _is_tar(path):
         model = load_model(path)
         return say(*describe_model(model), *(f"Note: {note}" for note in model.notes))
     return _describe_source(path, source_options)
 
 
-def _is_tar(file: Path) -> bool:
+def _is_tar(name: str) -> bool:
     import tarfile
 
-    return file.suffix.lower() == ".tar" and tarfile.is_tarfile(file)
+    from ..io.locations import locate
+    from ..io.remote import as_path
+
+    if not name.lower().endswith(".tar"):
+        return False
+    return (file := as_path(locate(name))).is_file() and tarfile.is_tarfile(os.fspath(file))
 
 
 def _describe_source(path: str, options: dict[str, Any]) -> None:

@@ -22,7 +22,9 @@ def _source(metavar: str, help: str, default: str | bool = False, kind: Any = st
     return Annotated[kind | None, option(metavar, help, default, SOURCE_PANEL)]
 
 
-MODEL_HELP = "A checkpoint file, a model's folder, timm:NAME, diffusers:NAME or taskonomy:TASK."
+MODEL_HELP = (
+    "A checkpoint's or model folder's path or URL, timm:NAME, diffusers:NAME or taskonomy:TASK."
+)
 _TASKONOMY = "Taskonomy and FCN5 models"
 Weights = Annotated[
     str | None, option("FOLDER", "The folder or base URL of Taskonomy's files.", panel=_TASKONOMY)

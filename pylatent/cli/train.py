@@ -12,7 +12,8 @@ from .startup import long_job
 def train(
     context: typer.Context,
     source: Annotated[
-        Path, typer.Argument(metavar="SOURCE", help="A folder or file of images or rollouts.")
+        Path,
+        typer.Argument(metavar="SOURCE", help="Images or rollouts: a path, a URL or a pattern."),
     ],
     out: Annotated[Path, option("FOLDER", "The model's folder: a new one, or one to resume.")],
     source_options: dict[str, Any],

@@ -1,7 +1,9 @@
 """The files that a dataset keeps unpacked or mapped, for reading rows in any order."""
 
+import functools
+import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 T = TypeVar("T")
 
@@ -9,6 +11,19 @@ T = TypeVar("T")
 CACHE_BYTES = 4 << 30
 # Each map holds a file open, so it counts as this share of the cache.
 _MAPS = 128
+
+
+if TYPE_CHECKING or sys.version_info >= (3, 12):
+    from functools import cached_property as cached_property
+else:
+
+    class cached_property(functools.cached_property):
+        """Python 3.11's has one lock for all instances, so inputs would download one at a time."""
+
+        def __get__(self, instance: Any, owner: Any = None) -> Any:
+            if instance is None:
+                return self
+            return vars(instance).setdefault(self.attrname, self.func(instance))
 
 
 class Cache:

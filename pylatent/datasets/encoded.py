@@ -4,7 +4,6 @@ import io
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cached_property
 from typing import IO, Self
 
 import numpy as np
@@ -19,7 +18,7 @@ from ..images.codecs.bitmap import BadImage
 from ..images.files import MAX_FILE_BYTES
 from ..io.compression import is_compressed, open_decompressed
 from ..io.remote import AnyPath
-from .cache import Cache
+from .cache import Cache, cached_property
 from .dataset import Dataset
 from .file_input import FileInput, infer_columns
 from .gather import InputTable

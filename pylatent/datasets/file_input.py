@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -13,6 +12,7 @@ from ..common.rows import Array, Arrays, Int64s
 from ..errors import Ambiguous, PylatentError
 from ..io.files import File
 from ..io.remote import AnyPath
+from .cache import cached_property
 from .dataset import Dataset
 from .format import Options, choose_files
 from .input import CLASS_COLUMN, Column, Input

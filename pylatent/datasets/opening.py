@@ -4,7 +4,6 @@ import math
 import os
 import re
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +17,7 @@ from ..images.fit import Fitting
 from ..images.pixels import Range
 from ..io.files import local_path
 from ..io.locations import locate
-from ..io.remote import AnyPath, RemotePath, find_path
+from ..io.remote import AnyPath, RemotePath, find_path, strictly
 from ..io.urls import Url
 from .dataset import Dataset
 from .detection import open_files
@@ -136,11 +135,11 @@ def _find_source(name: Name) -> tuple[AnyPath, str | None]:
 
 def _open_path(name: Name, exclude: Globs, format: str | None, options: Options) -> Dataset:
     source, pattern = _find_source(name)
-    is_remote = isinstance(source, RemotePath)
-    with source.strictly() if isinstance(source, RemotePath) else nullcontext():
+    with strictly(source):
         listing = list_files(source, Exclusion(exclude), Pattern(pattern) if pattern else None)
         dataset = open_files(listing, format, options)
-    return replace(dataset, source=Url(str(source)) if is_remote else source, pattern=pattern)
+    place = Url(str(source)) if isinstance(source, RemotePath) else source
+    return replace(dataset, source=place, pattern=pattern)
 
 
 def _parse_layout(layout: str) -> str:

@@ -38,7 +38,7 @@ class _Tree:
         self.files: dict[str, Stamp] = {}
         self.folders: dict[str, dict[str, bool]] = {}  # each name in it, and if that is a folder
         self.listed, self.listed_below = set[str](), set[str]()
-        self.faults: list[PylatentError] | None = None  # kept only by `RemotePath.strictly`
+        self.faults: list[PylatentError] | None = None  # kept only by `strictly`
 
     def is_listed_below(self, text: str) -> bool:
         while text and text not in self.listed_below:
@@ -207,24 +207,6 @@ class RemotePath(Url):
                 self._check_listed(len(data))
         return data
 
-    @contextmanager
-    def strictly(self) -> Iterator[None]:
-        """End the block with the first fault in any file of the listing, even one that it caught.
-
-        Detection skips damaged files, and must not take an outage for damage.
-        """
-        assert self.tree is not None
-        faults = self.tree.faults = []
-        try:
-            yield
-        except PylatentError:
-            if not faults:
-                raise
-        finally:
-            self.tree.faults = None
-        if faults:
-            raise faults[0]
-
     @property
     def _is_top(self) -> bool:
         return self.text.count("/") <= 2
@@ -319,6 +301,41 @@ def find_path(location: Path | Url) -> AnyPath | None:
         if error.errno != errno.ENAMETOOLONG:  # as a long list in braces is
             raise
     return None
+
+
+def as_path(location: Path | Url) -> AnyPath:
+    """Return a path or a URL as something to read from, whether it exists or not."""
+    if isinstance(location, Path | RemotePath):
+        return location
+    return RemotePath.find(location) or RemotePath(location.text)
+
+
+@contextmanager
+def strictly(path: object) -> Iterator[None]:
+    """End the block with the first fault of storage around a remote path, even one that it caught.
+
+    Code that passes over damaged files must not take an outage for damage.
+    """
+    tree = (path.tree if isinstance(path, RemotePath) else None) or _Tree()
+    faults = tree.faults = []
+    try:
+        yield
+    except PylatentError:
+        if not faults:
+            raise
+    finally:
+        tree.faults = None
+    if faults:
+        raise faults[0]
+
+
+def local_folder(files: Sequence[RemotePath]) -> Path:
+    """Return a folder that has these files under their names, for a library to load at once."""
+    copies = [Path(os.fspath(file)) for file in files]
+    folder = Path(tempfile.mkdtemp(dir=copies[0].parent))
+    for file, copy in zip(files, copies, strict=True):
+        (folder / file.name).symlink_to(copy)
+    return folder
 
 
 def resolved(location: Path | Url) -> Path | Url:

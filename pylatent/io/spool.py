@@ -54,13 +54,14 @@ class Spool:
     @contextmanager
     def held(self, name: str) -> Iterator[None]:
         """Keep a file from being evicted. That does not fetch it."""
-        with self._lock:
-            self._holds[name] += 1
+        lock, holds = self._lock, self._holds  # a fork within the block starts with others
+        with lock:
+            holds[name] += 1
         try:
             yield
         finally:
-            with self._lock:
-                self._holds[name] -= 1
+            with lock:
+                holds[name] -= 1
 
     def mark_spent(self, name: str) -> None:
         """Note that a file has been read to its end."""
@@ -73,34 +74,21 @@ class Spool:
             with self._lock:
                 file = self._own_folder() / name
                 if (copy := self._copies.pop(name, None)) is None:
-                    self._make_room(file.parent, size)
+                    self._make_room(file.parent, size, is_shared=_share(file))
                     self._count_repeat(name)
                 copy = self._copies[name] = copy or _Copy(size)
             with copy.fetching:
                 if not file.exists():
-                    self._fill(file, copy, download)
+                    _fill(file, download)
                 copy.is_whole = True
         return file
 
-    def _fill(self, file: Path, copy: _Copy, download: Callable[[Path], None]) -> None:
-        # A worker takes what its parent fetched to detect the format, and a rank another's.
-        for folder in _spools():
-            with suppress(OSError):
-                return os.link(folder / file.name, file)
-        partial = file.with_suffix(".partial")
-        try:
-            file.parent.mkdir(0o700, exist_ok=True)  # a cleaner of old files may have been here
-            download(partial)
-            partial.rename(file)
-        finally:
-            partial.unlink(missing_ok=True)
-        return None
-
-    def _make_room(self, folder: Path, size: int) -> None:
+    def _make_room(self, folder: Path, size: int, is_shared: bool) -> None:
         under_way = (x.size for name, x in self._copies.items() if self._is_under_way(name))
         free = shutil.disk_usage(folder.parent).free - sum(under_way) - _SPARE_BYTES
         used = sum(copy.size for copy in self._copies.values() if copy.is_whole)
         limit = _limit(free + used)
+        free = max(free, size) if is_shared else free
         if used + size <= limit and size <= free:
             return
         ahead = [name for name, x in self._copies.items() if not x.is_spent][-FILES_AHEAD:]
@@ -137,6 +125,25 @@ class Spool:
             # Unlike atexit, this also runs in multiprocessing's children, and only for their own.
             Finalize(None, _remove, (self._folder,), exitpriority=-1)
         return self._folder
+
+
+def _share(file: Path) -> bool:
+    """Link to another process's copy, such as one that a worker's parent opened the source with."""
+    for folder in _spools():
+        with suppress(OSError):
+            os.link(folder / file.name, file)
+            return True
+    return False
+
+
+def _fill(file: Path, download: Callable[[Path], None]) -> None:
+    partial = file.with_suffix(".partial")
+    try:
+        file.parent.mkdir(0o700, exist_ok=True)  # a cleaner of old files may have been here
+        download(partial)
+        partial.rename(file)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _limit(available: int) -> float:

@@ -13,7 +13,7 @@ import torch
 from .archives import data_offset
 from .compression import first_bytes
 from .pickles import Unpickler, numpy_stand_in
-from .remote import AnyPath
+from .remote import AnyPath, peek
 
 ZIP_MAGIC = b"PK\x03\x04"
 MAX_BYTES = 64 << 30
@@ -51,14 +51,19 @@ def read_torch_file(path: AnyPath) -> object:
     return _load(path, _TensorReader)[0]
 
 
-def locate_tensors(path: AnyPath) -> tuple[object, dict[str, int]]:
-    """Return the saved object with a location for each tensor, and each storage's offset."""
-    return _load(path, _TensorLocator)
+def locate_tensors(path: AnyPath, is_glance: bool = False) -> tuple[object, dict[str, int]]:
+    """Return the saved object with a location for each tensor, and each storage's offset.
+
+    For a glance, a remote file is not downloaded.
+    """
+    return _load(path, _TensorLocator, is_glance)
 
 
-def _load(path: AnyPath, kind: "type[_TensorReader]") -> tuple[object, dict[str, int]]:
+def _load(
+    path: AnyPath, kind: "type[_TensorReader]", is_glance: bool = False
+) -> tuple[object, dict[str, int]]:
     """Unpickle the file, then let the unpickler visit the data of each storage."""
-    with path.open("rb") as file:
+    with peek(path) if is_glance else path.open("rb") as file:
         if first_bytes(file).startswith(ZIP_MAGIC):
             with ZipFile(file) as archive:
                 members = _members(archive)

@@ -63,9 +63,16 @@ class Url:
         """The folder that it is in."""
         return Url(self.text.rpartition("/")[0])
 
+    @property
+    def _is_on_hub(self) -> bool:
+        return self.text.startswith("hf://")
+
     def read(self, start: int | None = None, stop: int | None = None) -> bytes:
         """Return its bytes, or those of a range that is not empty."""
-        return bytes(self.request(lambda fs, path: fs.cat_file(path, start=start, end=stop)))
+        options = {"cache_type": "none"} if self._is_on_hub else {}  # or it reads 5 MB ahead
+        return bytes(
+            self.request(lambda fs, path: fs.cat_file(path, start=start, end=stop, **options))
+        )
 
     def download(self, file: Path, size: int | None = None) -> None:
         """Copy it to a local file. Knowing its size may save a request."""
@@ -109,7 +116,13 @@ class Url:
 
     def entry(self) -> Entry | None:
         """Describe the file, or return None for a folder."""
-        details = self.request(lambda fs, path: fs.info(path))
+
+        def describe(fs: Any, path: str) -> Any:
+            if self._is_on_hub and fs.resolve_path(path).path:
+                return fs.info(path, refresh=True, expand_info=True)  # or it has no version
+            return fs.info(path)
+
+        details = self.request(describe)
         return _entry(details) if details["type"] == "file" else None
 
     def files(self) -> dict[str, Entry]:
@@ -133,6 +146,9 @@ class Url:
 
         def find(fs: Any, path: str) -> dict[str, Stamp | None]:
             prefix, found = f"{path.rstrip('/')}/", dict[str, Stamp | None]()
+            if self._is_on_hub:  # its driver keeps listings, whatever it is told
+                fs.dircache.clear()
+                fs.clear_instance_cache()  # each thread has an instance
             for details in fs.find(path, detail=True).values() if below else fs.ls(path, True):
                 name = details["name"]
                 if details["type"] != "file" or name.endswith("/"):
@@ -198,15 +214,18 @@ def _entry(details: dict[str, Any]) -> Entry:
         next((details[key] for key in keys if details.get(key)), None)
         for keys in (_VERSION_KEYS, _TIME_KEYS)
     )
+    version, modified = (
+        x.timestamp() if isinstance(x, datetime) else x for x in (version, modified)
+    )
     stamp = stamp_of(details["size"], str(version))
-    if isinstance(modified, datetime):
-        modified = modified.timestamp()
     return Entry(stamp, modified if isinstance(modified, float) else time.time())
 
 
 def _may_pass(error: BaseException) -> bool:
     is_final = isinstance(error, FileNotFoundError | PermissionError | ValueError | TypeError)
     lacks_credentials = "Credentials" in type(error).__name__
+    status = getattr(getattr(error, "response", None), "status_code", None)  # the hub's
+    is_final |= status in (401, 403)
     return isinstance(error, Exception) and not (
         is_final or lacks_credentials or _is_disk_full(error)
     )

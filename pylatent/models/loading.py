@@ -7,6 +7,7 @@ import torch
 from ..common.messages import notes_log
 from ..common.threads import serial_if_forked
 from ..errors import PylatentError, cause
+from ..io.remote import strictly
 from .base import Device, Model
 from .checkpoints.detect import model_from
 from .checkpoints.read import Checkpoint
@@ -30,6 +31,7 @@ def load_model(
 ) -> Model:
     """Load a checkpoint, a model's folder, taskonomy:TASK[,TASK], timm:NAME or diffusers:NAME.
 
+    A path may be a URL, such as s3://bucket/vae.
     No code from any file is run. The model is frozen, and stays in eval mode, unless `trainable`.
     FILE#MEMBER chooses among a checkpoint's networks. The model's `notes` are logged as warnings.
 
@@ -50,7 +52,8 @@ def load_model(
     else:
         checkpoint = find_checkpoint(name)
         model = model_from(checkpoint, ARCHITECTURES, device)
-        apply_specs(model, checkpoint.file)
+        with strictly(checkpoint.file):
+            apply_specs(model, checkpoint.file)
     if group_norm is not None and "group_norm" in model.option_names:
         setattr(model, "group_norm", bool(group_norm))  # noqa: B010
     elif group_norm is False:

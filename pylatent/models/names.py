@@ -5,7 +5,8 @@ from collections.abc import Container
 from pathlib import Path
 
 from ..errors import PylatentError
-from ..io.files import local_path
+from ..io.locations import locate
+from ..io.remote import RemotePath, as_path
 from .base import Model
 from .checkpoints.read import MODEL_FILE, Checkpoint
 from .zoo import HUBS
@@ -59,7 +60,7 @@ def absolute_name(model: Model, name: Name | None = None) -> str | None:
         return str(Checkpoint(_split_member(name).file.resolve(), model.member))
     if model.file and isinstance(model, HubModel):
         folder = Path(rest.removeprefix("local-dir:")).expanduser().resolve()
-        if not name or model.file.is_relative_to(folder):
+        if not name or isinstance(model.file, RemotePath) or model.file.is_relative_to(folder):
             return f"{model.architecture}:{model.file.parent}"
     if name:
         return os.fspath(name)
@@ -67,8 +68,8 @@ def absolute_name(model: Model, name: Name | None = None) -> str | None:
 
 
 def _split_member(name: Name) -> Checkpoint:
-    whole = local_path(name)
+    whole = as_path(locate(name))
     path, _, member = os.fspath(name).rpartition("#")
-    if path and not whole.exists() and local_path(path).exists():
-        return Checkpoint(local_path(path), member)
+    if path and not whole.exists() and (file := as_path(locate(path))).exists():
+        return Checkpoint(file, member)
     return Checkpoint(whole)

@@ -2,6 +2,9 @@
 
 import pickle
 import shutil
+import tempfile
+import threading
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -18,18 +21,27 @@ from helpers import (
     stored_images,
     write_episode,
 )
-from remote_sources import Traffic, upload
-from sources import cifar_files, picture, tar, tfrecord, write_files, write_mnist, zipped
+from remote_sources import Traffic, mock_hub, upload
+from sources import cifar_files, encoded, picture, tar, tfrecord, write_files, write_mnist, zipped
+from typer.testing import CliRunner
 
-from pylatent import PylatentError, extract, open_dataset, verify
+from pylatent import PylatentError, extract, open_dataset, show, train, verify
+from pylatent.cli.commands import app
 from pylatent.errors import is_from_system
-from pylatent.io import spool, urls
+from pylatent.io import remote, spool, urls
 
 
 @pytest.fixture
 def traffic(bucket, monkeypatch):
     monkeypatch.setattr(urls, "RETRY_SECONDS", 0)
     return Traffic(monkeypatch)
+
+
+def forget_downloads(monkeypatch, folder):
+    """Start as a new process on another machine would."""
+    folder.mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    monkeypatch.setattr(remote, "SPOOL", spool.Spool())
 
 
 def contents(source, **options):
@@ -123,11 +135,12 @@ def test_a_url_reads_as_the_same_tree_on_disk(tmp_path, bucket, name):
     assert contents(upload(tmp_path, f"{bucket}/a") + part) == contents(f"{tmp_path}{part}")
 
 
-@pytest.mark.parametrize("limit", ["1", "0.00005"])
+@pytest.mark.parametrize("limit", ["1", "0"])
 def test_each_shard_is_downloaded_once_and_a_rerun_asks_for_few(
     tmp_path, bucket, traffic, monkeypatch, limit
 ):
     monkeypatch.setenv(spool.LIMIT_VARIABLE, limit)
+    forget_downloads(monkeypatch, tmp_path / "spool")
     folder, model = write_shards(tmp_path / "in", 8), pixel_model()
     url = upload(folder, f"{bucket}/in")
     store = extract(url, model, tmp_path / "out")
@@ -137,8 +150,9 @@ def test_each_shard_is_downloaded_once_and_a_rerun_asks_for_few(
     assert_same_array(store["labels"][:], expected["labels"][:])
     assert store.manifest["source"]["path"] == url
     traffic.clear()
+    forget_downloads(monkeypatch, tmp_path / "other")
     assert frames_encoded(extract(url, model, tmp_path / "out")) == 0
-    assert not any(name.endswith(".tar") for name in traffic.requests)
+    assert {x for x in traffic.requests if x.endswith(".tar")} == {"shard-000.tar", "shard-007.tar"}
 
 
 def test_opening_and_describing_shards_downloads_only_the_first_and_last(tmp_path, bucket, traffic):
@@ -251,3 +265,50 @@ def test_forked_loader_workers_read_a_remote_source(tmp_path, bucket):
         data, 2, num_workers=2, multiprocessing_context="fork", timeout=60
     )
     assert_same_array(torch.cat(list(loader)).numpy(), open_dataset(tmp_path)[:])
+
+
+def test_shards_are_counted_side_by_side(tmp_path, bucket, traffic):
+    data = open_dataset(upload(write_shards(tmp_path, 5), f"{bucket}/in"))
+    together = threading.Barrier(3, timeout=20)
+    traffic.fails = lambda method, name, query: method == "GET" and together.wait() < 0
+    assert len(data) == 15
+
+
+def test_a_full_temporary_disk_is_named_at_once(tmp_path, bucket, monkeypatch):
+    data = open_dataset(upload(write_shards(tmp_path, 3), f"{bucket}/in"))
+    download = urls.Url.download
+    monkeypatch.setattr(urls.Url, "download", lambda url, _, size: download(url, "/dev/full", size))
+    with pytest.raises(PylatentError, match=r"001\.tar: .*No space left.* set TMPDIR") as caught:
+        len(data)
+    assert is_from_system(caught.value.__cause__)
+
+
+def test_info_show_and_train_take_a_url(tmp_path, bucket):
+    folder = tmp_path / "in"
+    images = {f"{n}.png": encoded(random_images(32, 32, 3, seed=n)) for n in range(4)}
+    write_files(folder, {"0.tar": tar(images)})
+    results = []
+    for number, source in enumerate([f"{folder}/0.tar", f"{upload(folder, f'{bucket}/in')}/0.tar"]):
+        described = CliRunner().invoke(app, ["info", source], catch_exceptions=False).output
+        show(Path(source), out := tmp_path / f"{number}.png")
+        model = train(Path(source), tmp_path / f"{number}", epochs=1, validation=0.25, quiet=True)
+        results.append((described, out.read_bytes(), model.weights_hash()))
+    assert "4 images" in results[0][0]
+    assert results[0] == results[1]
+
+
+def test_a_dataset_on_the_hub_is_read_once_and_listed_afresh(tmp_path, monkeypatch):
+    folder, url = write_loose(write_shards(tmp_path, 3)), "hf://datasets/us/pets"
+    (folder / "dog").rmdir()  # git has no empty folders
+    (folder / "cat/no suffix?").unlink()
+    with mock_hub(folder, monkeypatch) as sent:
+        assert contents(f"{url}/*.tar") == contents(folder / "*.tar")
+        assert sent["shard-001.tar"] == (folder / "shard-001.tar").stat().st_size
+        assert contents(url, folders="none") == contents(folder, folders="none")
+        write_files(folder, {"shard-001.tar": shard(7), "shard-003.tar": shard(8)})
+        data = open_dataset(f"{url}/*.tar")
+        assert contents(f"{url}/*[13].tar") == contents(folder / "*[13].tar")
+        write_files(folder, {"shard-001.tar": shard(5)})
+        forget_downloads(monkeypatch, tmp_path / ".other")
+        with pytest.raises(PylatentError, match=r"shard-001\.tar: changed since it was listed"):
+            len(data)

@@ -132,9 +132,3 @@ def test_a_fifo_is_refused(tmp_path, name, call):
     os.mkfifo(folder / name)
     with pytest.raises(PylatentError, match=f"^{folder / name}: is a pipe"):
         call(folder)
-
-
-@pytest.mark.parametrize("library", ["", "timm:", "diffusers:"])
-def test_a_url_is_refused(library):
-    with pytest.raises(PylatentError, match=r"s3://bucket/vae\.pt: is a URL"):
-        load_model(f"{library}s3://bucket/vae.pt")

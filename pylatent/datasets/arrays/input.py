@@ -4,7 +4,6 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -15,7 +14,7 @@ from ...images.batch import interleaved
 from ...images.fit import Frames
 from ...images.pixels import Pixels, as_nhwc, find_layout
 from ...io.remote import AnyPath
-from ..cache import Cache
+from ..cache import Cache, cached_property
 from ..dataset import Dataset
 from ..file_input import FileInput, infer_columns
 from ..gather import InputTable, refuse_masks

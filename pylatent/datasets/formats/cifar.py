@@ -7,7 +7,6 @@ import tarfile
 import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import IO, Any
 
 import numpy as np
@@ -22,6 +21,7 @@ from ...io.pickles import read_dict, to_array
 from ...io.remote import AnyPath
 from ..arrays.input import ArrayInput
 from ..arrays.storage import MAX_LOADED_BYTES, LoadedArray, StoredArray
+from ..cache import cached_property
 from ..dataset import Dataset
 from ..format import Format, Options
 from ..gather import InputTable

@@ -37,7 +37,7 @@ def _is_checkpoint(file: AnyPath) -> bool:
         return any(str(key).endswith(".weight") or has_layers(value) for key, value in items)
 
     with suppress(Exception):  # a damaged file fails when it is read
-        return file.is_file() and has_layers(locate_tensors(file)[0])
+        return file.is_file() and has_layers(locate_tensors(file, is_glance=True)[0])
     return False
 
 

@@ -2,7 +2,6 @@
 
 import zipfile
 from contextlib import suppress
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +15,7 @@ from ...io.files import File
 from ...io.remote import AnyPath
 from ..arrays.input import ArrayInput
 from ..arrays.storage import HeldArray, StoredArray
+from ..cache import cached_property
 from ..dataset import Dataset
 from ..format import Format, Options, choose_files
 from ..gather import InputTable

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
 from ...errors import PylatentError
+from ...io.remote import AnyPath
 from ..base import Device, Model, State
 from .read import Checkpoint, all_weights, as_state, read_checkpoint, usual_weights
 
@@ -27,8 +28,9 @@ def model_from(checkpoint: Checkpoint, kinds: Sequence[type[M]], device: Device)
             "For others, name a hub's model, such as timm:NAME, or use pylatent.wrap_module."
         )
     model: M = build_network(found, file, found.completed(state), device)
-    model.file, model.member, model.notes = file.resolve(), checkpoint.member, notes
-    model.after_loading(file)
+    path = cast(Path, file)  # a remote one has all of Path that models use
+    model.file, model.member, model.notes = path.resolve(), checkpoint.member, notes
+    model.after_loading(path)
     return model
 
 
@@ -74,7 +76,7 @@ def chosen_state(
     return state, (f"{note} For another, name {others}.",)
 
 
-def _choices(file: Path, members: list[str]) -> str:
+def _choices(file: AnyPath, members: list[str]) -> str:
     return " or ".join(f"{file}#{member}" for member in members)
 
 
@@ -108,7 +110,7 @@ def _encoder_keys(kind: type[Model]) -> list[str]:
         return [key for key in kind().state_dict() if not key.startswith(decoders)]
 
 
-def build_network(kind: Any, file: Path, state: State, device: Device) -> Any:
+def build_network(kind: Any, file: AnyPath, state: State, device: Device) -> Any:
     """Build `kind` with a copy of exactly these weights. Raise, naming any that do not fit."""
     # On the meta device nothing is initialised, so torch's random state is left alone.
     with torch.device("meta"):
@@ -130,7 +132,7 @@ def build_network(kind: Any, file: Path, state: State, device: Device) -> Any:
     return network
 
 
-def _check_state(file: Path, architecture: str, wanted: State, state: State) -> None:
+def _check_state(file: AnyPath, architecture: str, wanted: State, state: State) -> None:
     pairs = [(key, state[key], like) for key, like in wanted.items() if key in state]
     faults = {
         "missing": [key for key in wanted if key not in state],

@@ -1,18 +1,20 @@
 """From a checkpoint file to flat dicts of tensors."""
 
 import json
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import safetensors.torch
 import torch
 
 from ...errors import PylatentError, cause
+from ...io.remote import AnyPath
 from ...io.torch_file import ZIP_MAGIC, read_torch_file
 
+P = TypeVar("P", bound=AnyPath)
 Tensors = list[tuple[str, torch.Tensor]]
 
 MODEL_FILE = "model.pt"
@@ -30,14 +32,14 @@ _MAX_DEPTH = 3
 class Checkpoint(NamedTuple):
     """A file of weights, and which of its networks the user chose, if any."""
 
-    file: Path
+    file: AnyPath
     member: str | None = None
 
     def __str__(self) -> str:
         return str(self.file) if self.member is None else f"{self.file}#{self.member}"
 
 
-def regular_file(file: Path) -> Path:
+def regular_file(file: P) -> P:
     """Return `file`, unless it is something else, such as a FIFO that could block its reader."""
     if file.exists() and not file.is_file():
         raise PylatentError(
@@ -46,7 +48,7 @@ def regular_file(file: Path) -> Path:
     return file
 
 
-def read_checkpoint(path: Path) -> object:
+def read_checkpoint(path: AnyPath) -> object:
     """Read a torch file, a safetensors file or a vae.json, without running any code from it."""
     reader = _reader_for(path)
     try:
@@ -83,7 +85,7 @@ def _nested(saved: object, depth: int) -> Tensors:
     ]
 
 
-def as_state(path: Path, saved: object, tensors: Tensors) -> dict[str, torch.Tensor]:
+def as_state(path: AnyPath, saved: object, tensors: Tensors) -> dict[str, torch.Tensor]:
     """Return `tensors` as a dict. Raise if there are none, or if a key comes twice."""
     state = dict(tensors)
     if len(state) < len(tensors):
@@ -125,12 +127,12 @@ def _unwrapped(tensors: Iterable[tuple[str, torch.Tensor]]) -> Tensors:
     ]
 
 
-def _reader_for(path: Path) -> Callable[[Path], object]:
+def _reader_for(path: AnyPath) -> Callable[[AnyPath], object]:
     """Choose by content: ctallec's best.tar, for one, is no tar archive."""
     with regular_file(path).open("rb") as file:
         head = file.read(64)
     if head[8:10] == b'{"':
-        return safetensors.torch.load_file
+        return lambda path: safetensors.torch.load_file(os.fspath(path))
     if head.startswith((ZIP_MAGIC, b"\x80")):
         return read_torch_file
     if path.suffix.lower() == ".json" or head.lstrip().startswith(b"["):
@@ -143,7 +145,7 @@ def _reader_for(path: Path) -> Callable[[Path], object]:
     )
 
 
-def _read_vae_json(path: Path) -> dict[str, torch.Tensor]:
+def _read_vae_json(path: AnyPath) -> dict[str, torch.Tensor]:
     """Convert hardmaru's unnamed TensorFlow arrays, in 1/10,000s, to a WorldModelsVAE's state."""
     encoder, decoder = ([f"{part}.{n}" for n in (0, 2, 4, 6)] for part in ("encoder", "decoder"))
     layers = [*encoder, "mu", "logvar", "h", *decoder]

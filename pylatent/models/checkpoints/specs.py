@@ -21,6 +21,8 @@ import torch
 from ...errors import PylatentError, cause
 from ...io.atomic import write_atomic
 from ...io.files import content_hash, local_path
+from ...io.locations import locate
+from ...io.remote import AnyPath, as_path
 from ..base import VAE, InputSpec, Model
 from ..inference.copies import shallow_copy
 from .read import MODEL_FILE, regular_file
@@ -33,11 +35,12 @@ _OWN, _EARLIER, _COPIES = "pylatent", "pylatent_files", "pylatent_copies"
 
 def load_metadata(folder: Folder) -> dict[str, Any]:
     """Return all of the folder's specs.json, or an empty dict if there is none."""
-    file = regular_file(local_path(folder) / SPECS_FILE)
+    file = regular_file(as_path(locate(folder)) / SPECS_FILE)
     if not file.exists():
         return {}
+    data = file.read_bytes()
     try:
-        metadata = json.loads(file.read_bytes())
+        metadata = json.loads(data)
         if not isinstance(metadata, dict):
             raise ValueError(f"it holds a {type(metadata).__name__}")
     except (ValueError, RecursionError) as error:
@@ -49,7 +52,8 @@ def load_metadata(folder: Folder) -> dict[str, Any]:
 
 def save_metadata(metadata: Mapping[str, Any], folder: Folder) -> None:
     """Add to the folder's specs.json. Its other keys are kept."""
-    write_json(load_metadata(folder) | dict(metadata), local_path(folder) / SPECS_FILE, indent=4)
+    file = local_path(folder) / SPECS_FILE
+    write_json(load_metadata(folder) | dict(metadata), file, indent=4)
 
 
 def write_json(value: object, file: Path, indent: int | None = None) -> None:
@@ -122,7 +126,7 @@ def remove_model_specs(folder: Path) -> None:
         (folder / SPECS_FILE).unlink(missing_ok=True)
 
 
-def apply_specs(model: Model, file: Path) -> None:
+def apply_specs(model: Model, file: AnyPath) -> None:
     """Restore what the weights do not show, if a specs.json describes their file."""
     if path := _described(file):
         _restore(model, _specs_for(path, load_metadata(path.parent)), path)
@@ -143,7 +147,7 @@ def apply_specs(model: Model, file: Path) -> None:
         )
 
 
-def _described(file: Path) -> Path | None:
+def _described(file: AnyPath) -> AnyPath | None:
     """Return the file, or what it links to, if the specs.json beside that describes it by name."""
     named = filter(_key_of, (file, file.resolve()))
     return next((path for path in named if _specs_for(path, load_metadata(path.parent))), None)
@@ -161,20 +165,23 @@ def _copies_in(folder: Path, specs: Mapping[str, Any], saved: Model) -> dict[str
     return copies
 
 
-def _copy_key(file: Path) -> str:
+def _copy_key(file: AnyPath) -> str:
     return f"{file.name} {content_hash(file) % 2**64:016x}"
 
 
-def _originals(folder: Path, specs: Mapping[str, Any]) -> dict[int, list[Path]]:
+def _originals(folder: AnyPath, specs: Mapping[str, Any]) -> dict[int, list[AnyPath]]:
     """Return the checkpoints that `specs` describes by name, by their size."""
-    by_size: dict[int, list[Path]] = {}
-    for file in sorted(folder.glob("*.pt")):
+    by_size: dict[int, list[AnyPath]] = {}
+    files: list[AnyPath] = sorted(folder.glob("*.pt"), key=str)
+    for file in files:
         if _key_of(file) and _specs_for(file, specs) and file.is_file():
             by_size.setdefault(file.stat().st_size, []).append(file)
     return by_size
 
 
-def _specs_of_copy(file: Path, specs: Mapping[str, Any], originals: dict[int, list[Path]]) -> Any:
+def _specs_of_copy(
+    file: AnyPath, specs: Mapping[str, Any], originals: dict[int, list[AnyPath]]
+) -> Any:
     """Return what was recorded for a file of another name, or else for the one that it equals."""
     copies = specs.get(_COPIES)
     is_listed = isinstance(copies, dict) and any(key.startswith(file.name) for key in copies)
@@ -186,7 +193,7 @@ def _specs_of_copy(file: Path, specs: Mapping[str, Any], originals: dict[int, li
     return {}
 
 
-def _key_of(file: Path) -> str | None:
+def _key_of(file: AnyPath) -> str | None:
     """Return the key of specs.json that describes files of this name, if one does."""
     if re.fullmatch(r"model(-[0-9]+)?\.pt", file.name):
         return _OWN
@@ -194,7 +201,7 @@ def _key_of(file: Path) -> str | None:
     return f"{_OWN}-{snapshot[1]}" if snapshot else None
 
 
-def _specs_for(file: Path, specs: Mapping[str, Any]) -> Any:
+def _specs_for(file: AnyPath, specs: Mapping[str, Any]) -> Any:
     earlier = specs.get(_EARLIER, {})
     if not isinstance(earlier, dict):
         raise PylatentError(
@@ -204,14 +211,14 @@ def _specs_for(file: Path, specs: Mapping[str, Any]) -> Any:
     return earlier.get(file.name, _current(file, specs))
 
 
-def _current(file: Path, specs: Mapping[str, Any]) -> dict[str, Any]:
+def _current(file: AnyPath, specs: Mapping[str, Any]) -> dict[str, Any]:
     """Return what the key for such files says: our description, or else disvae's dataset."""
     if (key := _key_of(file)) and key in specs:
         return {_OWN: specs[key]}
     return {"dataset": specs["dataset"]} if key == _OWN and "dataset" in specs else {}
 
 
-def _restore(model: Model, specs: Any, file: Path) -> None:
+def _restore(model: Model, specs: Any, file: AnyPath) -> None:
     try:
         ours = specs.get(_OWN, {})
         if ours.get("architecture") != model.architecture:

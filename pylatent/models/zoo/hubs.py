@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
 from ...errors import PylatentError, cause, import_extra
-from ...io.files import local_path
+from ...io.locations import locate
+from ...io.remote import AnyPath, RemotePath, as_path, local_folder
 from ..base import Model
 from ..checkpoints.read import regular_file
 
@@ -45,10 +46,10 @@ class HubModel(Model):
                 f"{self.architecture}:{name}: cannot be loaded ({cause(error)}). {remedy}"
             ) from error
 
-    def locate(self, name: str, is_registered: bool = False) -> Path | str:
+    def locate(self, name: str, is_registered: bool = False) -> AnyPath | str:
         """Return a folder, or a name on the hub. A name that the library knows beats a folder."""
         prefix, bare = self.architecture, without_source(name)
-        folder = local_path(bare)
+        folder = as_path(locate(bare))
         on_hub = is_registered or (bare.count("/") == 1 and not bare.startswith((".", "/", "~")))
         if name.startswith(("hf-hub:", "hf_hub:")):
             if not on_hub:
@@ -71,7 +72,7 @@ class HubModel(Model):
         return bare
 
     def fetch(
-        self, place: Path | str, subfolder: str = "", check: Callable[[Any], None] | None = None
+        self, place: AnyPath | str, subfolder: str = "", check: Callable[[Any], None] | None = None
     ) -> tuple[Path, Any]:
         """Return the folder of the weights, and its config. A pipeline has them in `subfolder`.
 
@@ -79,7 +80,7 @@ class HubModel(Model):
         """
         configs = [CONFIG, f"{subfolder}/{CONFIG}"] if subfolder else [CONFIG]
         find: Callable[[list[str]], _Found | None]
-        if isinstance(place, Path):
+        if not isinstance(place, str):
             find, configs = partial(_find_in_folder, place), configs[::-1]
         else:
             find = _Repository(import_extra("huggingface_hub", self.architecture), place).find
@@ -91,16 +92,18 @@ class HubModel(Model):
         names = self.weights_name, *self.other_weights_names
         if not (found := find([inside + name for name in names])):
             raise ValueError(f"it has no {self.weights_name}, and pickled weights are never loaded")
-        self.file = found.file.parent.resolve() / found.file.name
+        self.file = cast(Path, found.file.parent.resolve() / found.file.name)
+        if isinstance(found.file, RemotePath):
+            return local_folder([found.file.with_name(CONFIG), found.file]), config
         return found.file.parent, config
 
 
 class _Found(NamedTuple):
     name: str  # within the folder or repository
-    file: Path
+    file: AnyPath
 
 
-def _find_in_folder(folder: Path, names: list[str]) -> _Found | None:
+def _find_in_folder(folder: AnyPath, names: list[str]) -> _Found | None:
     return next((_Found(x, folder / x) for x in names if regular_file(folder / x).exists()), None)
 
 

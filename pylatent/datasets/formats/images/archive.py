@@ -1,7 +1,6 @@
 """A tar or zip of images, as an input."""
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import IO
 
 import numpy as np
@@ -15,6 +14,7 @@ from ....images.codecs.bitmap import BadImage
 from ....io import archives
 from ....io.archives import Location, MemberReader
 from ....io.files import File, Stamp
+from ...cache import cached_property
 from ...encoded import EncodedInput
 from ...format import Options
 from ...listing.files import Listing, is_hidden_member, name_of

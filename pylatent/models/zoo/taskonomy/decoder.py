@@ -1,7 +1,6 @@
 """Taskonomy's decoders, from an encoder's un-normalised features to its task's output."""
 
 from functools import partial
-from pathlib import Path
 from typing import Self
 
 import torch
@@ -11,6 +10,7 @@ from ....common.messages import notes_log
 from ....common.tensors import CPU, as_tensor
 from ....common.threads import serial_if_forked
 from ....errors import PylatentError
+from ....io.remote import AnyPath
 from ...base import Floats, State, decode_in_batches
 from ...checkpoints.detect import build_network, chosen_state, prefixes_of
 from ...checkpoints.read import Checkpoint
@@ -99,6 +99,6 @@ def decoder_from(checkpoint: Checkpoint) -> TaskonomyDecoder:
     return decoder.requires_grad_(False).eval()
 
 
-def task_decoder(task: str, source: str | Path) -> TaskonomyDecoder:
+def task_decoder(task: str, source: str | AnyPath) -> TaskonomyDecoder:
     """Load a task's decoder from a folder or a base URL."""
     return decoder_from(Checkpoint(task_file(task, "decoder", source)))

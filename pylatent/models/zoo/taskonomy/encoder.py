@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ....common.tensors import Images
+from ....io.remote import AnyPath
 from ...base import Decoding, Floats, Function, InputSpec, Latents, Model, State
 from ...inference.cache import encode_images
 from ...inference.copies import shallow_copy
@@ -63,7 +64,7 @@ class MidLevelEncoder(Model):
             reach = (reach * self.groupnorm.weight.abs() + self.groupnorm.bias.abs()).max().item()
         return -reach, reach
 
-    def use_task_decoder(self, task: str, source: str | Path) -> None:
+    def use_task_decoder(self, task: str, source: str | AnyPath) -> None:
         """Decode with a task's decoder, which is loaded from a folder or URL when first used."""
         self.decoder_loader = partial(task_decoder, task, source)
 

@@ -1,13 +1,13 @@
 """taskonomy:TASK[,TASK]: one task's encoder, or several on one input."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
 from ....common.tensors import CPU, Images, as_tensor
+from ....io.remote import AnyPath
 from ...base import Decoding, Floats, Function, InputSpec, Latents, Model
 from ...checkpoints.detect import model_from
 from ...checkpoints.read import Checkpoint
@@ -25,10 +25,10 @@ def load_tasks(name: str, weights: Weights | None) -> Model:
     return encoders[tasks[0]] if len(tasks) == 1 else TaskonomyEncoders(encoders)
 
 
-def _task_encoder(task: str, source: str | Path) -> MidLevelEncoder:
+def _task_encoder(task: str, source: str | AnyPath) -> MidLevelEncoder:
     file = task_file(task, "encoder", source)
     model: MidLevelEncoder = model_from(Checkpoint(file), [FCN5, TaskonomyEncoder], CPU)
-    if isinstance(source, Path):
+    if not isinstance(source, str):
         model.notes += tuple(
             f"taskonomy:{task}: {file.name} was loaded, not {other.name} beside it. "
             f"For that one, name {other} as the model."

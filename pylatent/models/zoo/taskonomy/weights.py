@@ -8,7 +8,10 @@ from pathlib import Path
 import torch
 
 from ....errors import PylatentError
+from ....io import locations
 from ....io.download import fetch
+from ....io.remote import AnyPath, RemotePath, as_path
+from ....io.urls import Url
 
 Weights = str | os.PathLike[str]
 
@@ -34,19 +37,21 @@ def parse_tasks(text: str) -> list[str]:
     return tasks
 
 
-def locate(weights: Weights | None) -> str | Path:
+def locate(weights: Weights | None) -> str | AnyPath:
     """Return a base URL, or a folder that later changes of directory do not move."""
     text = os.fspath(OFFICIAL_URL if weights is None else weights)
     if text.lower().startswith(("http://", "https://")):
         return text.rstrip("/")
-    if not (folder := Path(text).expanduser()).is_dir():
+    if not (folder := as_path(locations.locate(text))).is_dir():
         raise PylatentError(f"`weights={text!r}`: is neither a folder nor an http(s) address.")
     return folder.resolve()
 
 
-def task_file(task: str, part: str, source: str | Path) -> Path:
+def task_file(task: str, part: str, source: str | AnyPath) -> AnyPath:
     """Find or download a task's file. `part` is "encoder" or "decoder"."""
-    if isinstance(source, Path):
+    if isinstance(source, RemotePath):  # listed afresh, since it may have been pickled
+        source = as_path(Url(source.text))
+    if not isinstance(source, str):
         return _in_folder(source, task, part)
     if part not in HASHES[task]:
         raise AbsentWeights(f"taskonomy:{task}: has no published {part}. Use another task.")
@@ -56,8 +61,8 @@ def task_file(task: str, part: str, source: str | Path) -> Path:
     return file
 
 
-def _sha256(file: Path) -> str:
-    with file.open("rb") as opened:
+def _sha256(file: AnyPath) -> str:
+    with Path(file).open("rb") as opened:
         return hashlib.file_digest(opened, "sha256").hexdigest()
 
 
@@ -65,16 +70,13 @@ def _official_name(task: str, part: str) -> str:
     return f"{task}_{part}-{HASHES[task].get(part)}.pth"
 
 
-def files_in(folder: Path, task: str, part: str) -> list[Path]:
+def files_in(folder: AnyPath, task: str, part: str) -> list[AnyPath]:
     """Return the folder's checkpoints that are named for this task and part."""
-    return sorted(
-        file
-        for file in folder.glob(f"{task}_{part}[.-]*")
-        if file.suffix in (".pth", ".pt", ".dat", ".safetensors")
-    )
+    named: list[AnyPath] = sorted(folder.glob(f"{task}_{part}[.-]*"), key=str)
+    return [file for file in named if file.suffix in (".pth", ".pt", ".dat", ".safetensors")]
 
 
-def _in_folder(folder: Path, task: str, part: str) -> Path:
+def _in_folder(folder: AnyPath, task: str, part: str) -> AnyPath:
     if (official := folder / _official_name(task, part)).is_file():
         # Torch's legacy format has no checksum, so damaged weights would load.
         if _sha256(official) != HASHES[task].get(part):
