@@ -58,25 +58,20 @@ def test_an_error_shows_a_files_name_on_one_line_without_its_escapes(tmp_path):
 
 
 @pytest.mark.usefixtures("bucket")  # so that no client that starts can look elsewhere
-def test_a_url_is_refused_and_makes_no_folder(tmp_path, monkeypatch, vae):
+def test_a_url_for_what_is_only_written_locally_is_refused_and_makes_no_folder(
+    tmp_path, monkeypatch, vae
+):
     store = extract(EXAMPLES / "rollouts", vae, tmp_path / "store")
     (here := tmp_path / "here").mkdir()
     monkeypatch.chdir(here)
     for call in (
-        lambda url: extract(EXAMPLES / "rollouts", vae, url),
         lambda url: open_dataset(url, download="mnist"),
-        lambda url: pylatent.export(store, "npy", url),
         lambda url: pylatent.save_model(vae, url),
         lambda url: pylatent.train(EXAMPLES / "rollouts", url),
         lambda url: pylatent.show(store, f"{url}.png"),
-        pylatent.open_store,
     ):
         with pytest.raises(PylatentError, match=r"s3://b/x.*: is a URL"):
             call("s3://b/x")
-    result = command(
-        "extract", EXAMPLES / "rollouts", "--model", EXAMPLES / "vae", "--out", "s3://b/x"
-    )
-    assert (result.returncode, "s3://b/x: is a URL" in result.stderr) == (1, True)
     assert not list(here.iterdir())
 
 
