@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 
 import xxhash
 
@@ -39,10 +40,10 @@ def checksum(file: Location) -> str | None:
     """Return the file's XXH3-128 in hex, or None if there is no such file."""
     if isinstance(file, Url):
         return None if (data := read_file(file)) is None else checksum_of([data])
-    if not file.is_file():
-        return None
-    with file.open("rb") as opened:
-        return hashlib.file_digest(opened, xxhash.xxh3_128).hexdigest()
+    if file.is_file():
+        with suppress(FileNotFoundError), file.open("rb") as opened:
+            return hashlib.file_digest(opened, xxhash.xxh3_128).hexdigest()
+    return None
 
 
 def checksum_of(parts: Iterable[bytes | memoryview]) -> str:

@@ -5,6 +5,7 @@ The top of the folder has copies of the newest one's two parts, as format versio
 
 import re
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -74,8 +75,16 @@ def version_arrays(index: Arrays, manifest: bytes) -> Arrays:
 
 def list_versions(folder: Location) -> dict[int, Entry]:
     """Describe the versions' files, by number."""
-    files = list_files(folder / VERSIONS).items()
-    return {int(match[1]): x for name, x in files if (match := _VERSION_FILE.fullmatch(name))}
+    while True:
+        # A disk is listed folder by folder, so the newest may go before its successor is seen.
+        before = _numbered_folders(folder)
+        files = list_files(folder / VERSIONS).items()
+        if _numbered_folders(folder) <= before:
+            return {int(m[1]): x for name, x in files if (m := _VERSION_FILE.fullmatch(name))}
+
+
+def _numbered_folders(folder: Location) -> set[Path]:
+    return set((folder / VERSIONS).glob("[0-9]*")) if isinstance(folder, Path) else set()
 
 
 def newest_number(folder: Location) -> int:

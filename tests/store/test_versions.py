@@ -1,7 +1,5 @@
 """Readers, reruns and racing jobs on one store, on a disk without locks and on an S3 server."""
 
-import errno
-import fcntl
 import pickle
 import shutil
 import threading
@@ -9,12 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import torch
 from helpers import flip_byte, frames_encoded
-from PIL import Image
+from store_jobs import Job, contents, fail_after, without_locks
 
-from pylatent import PylatentError, extract, open_store, verify, wrap_module
-from pylatent.extraction import pipeline, plan
+from pylatent import PylatentError, open_store, verify
+from pylatent.extraction import plan
 from pylatent.io.locations import list_files, locate, read_file, write_file
 from pylatent.store import shard
 from pylatent.store.files import list_shards, shard_file
@@ -22,49 +19,10 @@ from pylatent.store.summary import describe
 from pylatent.store.writing import checks, cleanup, writer
 
 
-class Brightness(torch.nn.Module):
-    def __init__(self, gain):
-        super().__init__()
-        self.gain = torch.nn.Parameter(torch.tensor([float(gain)]))
-
-    def forward(self, x):
-        return x[:, 0, 0, :1] * 255 * self.gain
-
-
-class Job:
-    """Images of one grey each, whose latent is that grey times the model's gain."""
-
-    def __init__(self, source, out):
-        self.source, self.out, self.greys = source, out, {}
-        self.models = {gain: wrap_module(Brightness(gain), 4) for gain in (1, 2)}
-
-    def add(self, *names):
-        for name in names:
-            self.greys[name] = max(self.greys.values(), default=0) + 1
-            (self.source / name).parent.mkdir(parents=True, exist_ok=True)
-            Image.new("RGB", (4, 4), (self.greys[name],) * 3).save(self.source / name)
-
-    def run(self, gain=1, **options):
-        return extract(self.source, self.models[gain], self.out, **options)
-
-    def expected(self, gain=1):
-        return {name: gain * grey for name, grey in self.greys.items()}
-
-
-def contents(store):
-    assert len(set(store.ids)) == len(store)
-    return dict(zip(store.ids, store["features"][:, 0].round().tolist(), strict=True))
-
-
-def no_locks(*arguments):
-    raise OSError(errno.ENOSYS, "Function not implemented")
-
-
 @pytest.fixture(params=["tmp_path", "bucket"])
 def job(request, tmp_path, monkeypatch):
     """A finished store of three shards."""
-    monkeypatch.setattr(fcntl, "flock", no_locks)
-    monkeypatch.setattr(plan, "UNIT_ROWS", 2)
+    without_locks(monkeypatch)
     job = Job(tmp_path / "in", locate(request.getfixturevalue(request.param)) / "out")
     job.add(*(f"{folder}/{number}.png" for folder in "bc" for number in range(3)))
     assert contents(job.run()) == job.expected()
@@ -72,18 +30,6 @@ def job(request, tmp_path, monkeypatch):
 
 
 local_only = pytest.mark.parametrize("job", ["tmp_path"], indirect=True)
-
-
-def fail_after(monkeypatch, shards):
-    written, write = [], pipeline.write_unit
-
-    def failing(*arguments):
-        if len(written) == shards:
-            raise PylatentError("No space left on device")
-        written.append(None)
-        return write(*arguments)
-
-    monkeypatch.setattr(pipeline, "write_unit", failing)
 
 
 def test_a_reader_keeps_its_version_through_added_classes_and_edits(job):

@@ -8,6 +8,7 @@ from ...io.locations import Location
 from ...models.inference.reference import Reference
 from ...store.files import list_shards
 from ...store.manifest import Manifest, json_hash
+from ...store.versions import newest_number
 from ...store.writing.base import read_base
 from ...store.writing.checks import Checks
 from ...store.writing.writer import StoreWriter
@@ -36,6 +37,8 @@ def find_start(
     settings: Settings,
 ) -> Start:
     """Take over the store's valid rows and records, or raise if it is not this job's."""
+    # Listed first, or another rank's shards could pass for those of the manifest that it replaces.
+    is_empty = newest_number(folder) < 0 and not list_shards(folder)
     base = read_base(folder)
     pending, attempt = base.pending, base.pending.get("attempt", 0) if base.pending else 0
 
@@ -66,7 +69,7 @@ def find_start(
         choices.append((pending, attempt))
     if base.manifest or not attempt:
         choices.append((base.manifest or pending, 0))
-    if pending and not (base.manifest or list_shards(folder)):
+    if pending and is_empty and not base.manifest:
         choices = [(None, attempt)]  # it ended before its first shard, so anything may follow
     # A rank cannot tell an old store from the others' work, so it keeps all that fits.
     if settings.overwrite and settings.share.world_size == 1:

@@ -37,7 +37,15 @@ class Base(NamedTuple):
 
 def read_base(folder: Location) -> Base:
     """Find a store's state."""
-    number = max(newest_number(folder), 0)
+    while True:
+        number = newest_number(folder)
+        base = _read_base(folder, max(number, 0))
+        # A commit in mid-read looks like a lost index, which would let the job use any shard.
+        if base.version or newest_number(folder) == number:
+            return base
+
+
+def _read_base(folder: Location, number: int) -> Base:
     try:
         if isinstance(version := newest_version(folder), Version):
             version.check(folder)

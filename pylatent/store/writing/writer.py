@@ -176,7 +176,8 @@ class StoreWriter:
         if base.version and not base.version.is_copy:
             if same_store(manifest, base.version.manifest) and not self._has_own:
                 return self._end(manifest, self._unused)
-            if self._unused:
+            # After this commit, nothing would show that the base's pruned rows are still to go.
+            if self._unused or 0 < manifest["oldest_version"] == base.number:
                 clear_away(folder, base.version.manifest, self._unused)
         manifest["version"] = base.number + 1
         if self.attempt or not keep_earlier:
@@ -189,8 +190,14 @@ class StoreWriter:
             raise PylatentError(
                 f"{folder}: the shard {min(missing)} has gone. Run the same command again."
             )
+        is_created, newest = self._create(index, manifest), newest_number(folder)
+        if not is_created and newest <= base.number:
+            raise PylatentError(
+                f"{version_file(folder, base.number + 1).parent}: holds no version, but other "
+                "files. Delete that folder, and run the same command again."
+            )
         # A number that has been cleared away can be created again, but is not the newest.
-        if not self._create(index, manifest) or newest_number(folder) > manifest["version"]:
+        if not is_created or newest > manifest["version"]:
             raise Overtaken
         del index
         return self._end(manifest, listed.keys() - self.shards.keys())
