@@ -87,3 +87,30 @@ class Encoder:
         /,
     ) -> None: ...
     def multiplications(self) -> int: ...
+
+def set_spare_maps(count: int, /) -> int: ...
+
+class StoreFiles:
+    def __init__(
+        self,
+        folders: Sequence[bytes],
+        piece_starts: _Array,
+        piece_shard: _Array,
+        piece_row_in_shard: _Array,
+        name_bytes: _Array,
+        name_offsets: _Array,
+        /,
+    ) -> None: ...
+
+class StoreColumn:
+    def __init__(
+        self,
+        store: StoreFiles,
+        dtype: npt.DTypeLike,
+        row_shape: Sequence[int],
+        values: tuple[str, str],
+        row_bytes: int,
+        text: tuple[str, str] | None,
+        /,
+    ) -> None: ...
+    def take(self, key: object, /) -> _Array | None: ...

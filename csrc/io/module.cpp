@@ -6,6 +6,7 @@
 #include <system_error>
 
 #include "io/file.h"
+#include "io/store_module.h"
 
 namespace py = pybind11;
 
@@ -56,6 +57,7 @@ auto read_ranges(int descriptor, const std::vector<std::pair<int64_t, int64_t>>&
 void bind(py::module_& module) {
   module.def("read_file", read_file);
   module.def("read_ranges", read_ranges);
+  bind_store(module);
 }
 
 }  // namespace pylatent::io
