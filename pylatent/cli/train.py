@@ -42,7 +42,7 @@ def train(
     quiet: Annotated[bool, typer.Option("--quiet", help="Show no progress or losses.")] = False,
 ) -> None:
     """Train a beta-VAE on SOURCE. Run it again to resume, or to train further."""
-    with long_job(quiet, resumable=True):
+    with long_job(quiet, resumable=True, rerun="it again without --overwrite"):
         from ..training import train
 
         # The options are the function's keywords. Those that were not given keep its defaults.

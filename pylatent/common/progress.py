@@ -23,6 +23,9 @@ from .messages import say
 
 _SECONDS_BETWEEN_LINES = 30
 
+# A number, None if it is unknown, or a function that gives the latest estimate.
+Total = int | Callable[[], int | None] | None
+
 _lock = threading.RLock()
 _steps: list["_Step"] = []  # those on display
 _display: Live | None = None
@@ -32,10 +35,14 @@ _quiet_command: bool | None = None  # None, unless a command reports its progres
 class _Step:
     """Something under way, and how far it has got. Without a unit, nothing is counted."""
 
-    def __init__(self, title: str, total: int | None, unit: str) -> None:
-        self.title, self.total, self.unit, self.done = printable(title), total, unit, 0
+    def __init__(self, title: str, total: Total, unit: str) -> None:
+        self.title, self._total, self.unit, self.done = printable(title), total, unit, 0
         self.started = self.last_line = time.monotonic()
         self._spinner = Spinner("dots", Text(self.title))
+
+    @property
+    def total(self) -> int | None:
+        return self._total() if callable(self._total) else self._total
 
     def counts(self) -> str:
         """Return how much is done, the rate and the time left."""
@@ -73,7 +80,7 @@ def reporting_progress(quiet: bool) -> Iterator[None]:
 
 @contextmanager
 def progress_bar(
-    title: str, total: int | None, unit: str, quiet: bool = False
+    title: str, total: Total, unit: str, quiet: bool = False
 ) -> Iterator[Callable[[int], None]]:
     """Show a bar within the block. Yield a function that adds to the count of what is done."""
     step, quiet = _Step(title, total, unit), quiet or bool(_quiet_command)

@@ -4,6 +4,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent import futures
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
@@ -63,6 +64,19 @@ class Stages:
 
         return results(deque(submit() for _ in range(depth)))
 
+    def poll(self, items: Iterable[T], seconds: float) -> Iterator[T | None]:
+        """Iterate over `items` one ahead, on a thread, and yield None after each wait that long."""
+        pool, source = self._new_pool(1), iter(items)
+        pending = pool.submit(next, source, _END)
+        while True:
+            if not futures.wait([pending], seconds).done:
+                yield None
+            elif (item := pending.result()) is _END:
+                return
+            else:
+                pending = pool.submit(next, source, _END)
+                yield cast(T, item)
+
     def ordered_map(
         self,
         function: Callable[[T], R],
@@ -76,8 +90,8 @@ class Stages:
         Results are not held up while `items` waits for its next one.
         """
         pool = self._new_pool(threads, initializer)
-        futures = self.prefetch((pool.submit(function, item) for item in items), depth)
-        return map(Future.result, futures)
+        pending = self.prefetch((pool.submit(function, item) for item in items), depth)
+        return map(Future.result, pending)
 
     def _new_pool(
         self, threads: int, initializer: Callable[[], None] | None = None

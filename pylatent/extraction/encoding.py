@@ -1,10 +1,13 @@
 """The part of a run that encodes: a sample for the self-check, the job, and its progress."""
 
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 
 import numpy as np
 
+from ..common.interrupts import STORING_SECONDS, raising_on_sigterm
+from ..common.messages import counted, log
 from ..common.progress import progress_bar, status
 from ..common.ranks import Rank
 from ..common.tensors import CPU
@@ -19,11 +22,15 @@ from .distributed import launch
 from .encoders import Checked, DeviceSpec
 from .encoders.self_check import SAMPLE_FRAMES, finite_rows
 from .job import Job, LabelHasher, UnitResult, failure_messages
-from .plan import Plan, plan_work
+from .pipeline import POLL_SECONDS
+from .plan import Plan, Rest, Task, plan_work
 from .read import sample_frames
 from .resume.valid import ValidPieces
 from .run_record import RunRecord
 from .settings import Settings
+
+# How long a run that has stopped waits for its device to be set free. A long batch ends unwatched.
+_CLOSING_SECONDS = 2.0
 
 
 def find_sample(
@@ -74,6 +81,7 @@ def make_job(
         max_value=dataset.max_value,
         views=views,
         hash_labels=LabelHasher(dataset),
+        is_remote=any(source.file.is_remote for source in dataset.inputs),
         sample=sample,
         expected=expected,
     )
@@ -83,7 +91,8 @@ class Encoding:
     """Encodes a plan, shows its progress and records it. It is the pipeline's `Listener`.
 
     `begin` is called once an encoder works, before any shard is written, and `add_shard` with the
-    name and the pieces of each shard that is stored.
+    name and the pieces of each shard that is stored. Both run on the work's thread, one call at a
+    time, and never after `run` has ended.
     """
 
     def __init__(
@@ -96,31 +105,103 @@ class Encoding:
         self._record, self._begin, self._add_shard, self._quiet = record, begin, add_shard, quiet
         self._display = ExitStack()  # holds a status, and then `_bar`
         self._advance: Callable[[int], None] = lambda frames: None
+        self._stop, self._is_stored = threading.Event(), threading.Event()
+        self._reporting = threading.Lock()
+        self._has_ended = False
 
     def run(self, new_job: Callable[[], Job], plan: Plan, has_episodes: bool) -> None:
-        """Make the job, and return when each task of the plan is stored or has failed."""
-        with self._display as display:
-            display.enter_context(status("Checking the encoder", self._quiet))
-            job = new_job()
-            frames = sum(task.rows for task in plan.tasks) * job.frames_per_row
-            unit = "views" if job.views else "frames" if has_episodes else "images"
-            self._bar = progress_bar("Encoding", frames, unit, self._quiet)
-            launch(job, plan.tasks, self)
+        """Make the job, and return when each task of the plan is stored or has failed.
+
+        On Ctrl-C or SIGTERM, store what is encoded and then raise KeyboardInterrupt.
+        """
+        try:
+            with raising_on_sigterm(), self._display as display:
+                display.enter_context(status("Checking the encoder", self._quiet))
+                job = new_job()
+                self._total = _Total(plan.tasks, job.frames_per_row)
+                unit = "views" if job.views else "frames" if has_episodes else "images"
+                self._bar = progress_bar("Encoding", self._total.frames, unit, self._quiet)
+                self._launch(job, plan.tasks)
+        except (KeyboardInterrupt, SystemExit):
+            log.warning("Stopped after storing %s.", counted(self._record.frames, "row"))
+            raise
+
+    def _launch(self, job: Job, tasks: list[Task]) -> None:
+        """Do the work on another thread, so that a signal's exception never breaks into it."""
+        errors, has_returned = list[BaseException](), threading.Event()
+
+        def work() -> None:
+            try:
+                launch(job, tasks, self, self._stop)
+            except BaseException as error:
+                errors.append(error)
+            self._is_stored.set()
+            has_returned.set()
+
+        try:
+            threading.Thread(target=work, name="pylatent-encoding").start()
+            while not has_returned.wait(POLL_SECONDS):  # a signal need not wake this thread
+                pass
+        except BaseException:
+            self._stop.set()
+            if self._record.checks:  # or else nothing is encoded, and the set-up may take minutes
+                self._is_stored.wait(STORING_SECONDS + 1)
+            has_returned.wait(_CLOSING_SECONDS)
+            for error in errors:
+                log.warning("%s", error)
+            raise
+        finally:
+            self._has_ended = True
+            with self._reporting:  # a call that has begun must end first
+                pass
+        if errors:
+            raise errors.pop()
 
     def ready(self, device: DeviceSpec, checked: Checked) -> None:
         """Start changing the store, now that an encoder works."""
-        if not self._record.checks:  # only now, so that the set-up is not in the bar's rate
-            self._display.close()
-            self._advance = self._display.enter_context(self._bar)
-        self._record.add_check(device, checked)
-        self._begin()
+        with self._reporting:
+            if self._has_ended:
+                return
+            if not self._record.checks:  # only now, so that the set-up is not in the bar's rate
+                self._display.close()
+                self._advance = self._display.enter_context(self._bar)
+            self._record.add_check(device, checked)
+            self._begin()
+
+    def counted(self, unit: int, later: int, rows: int) -> None:
+        """Improve the progress bar's total."""
+        self._total.counts.append(rows)
 
     def advanced(self, frames: int) -> None:
         """Move the progress bar."""
-        self._advance(frames)
+        if not self._has_ended:
+            self._advance(frames)
 
-    def done(self, number: int, result: UnitResult, seconds: dict[str, float]) -> None:
-        """Take in a unit's shard."""
-        self._record.add(result, seconds)
-        for shard, pieces in result.shards.items():
-            self._add_shard(shard, pieces)
+    def done(self, rest: Rest, result: UnitResult, seconds: dict[str, float]) -> None:
+        """Take in a shard."""
+        with self._reporting:
+            if self._has_ended:
+                return
+            self._record.add(result, seconds)
+            for shard, pieces in result.shards.items():
+                self._add_shard(shard, pieces)
+
+    def stopped(self) -> None:
+        """Let the interrupted run end."""
+        self._is_stored.set()
+
+
+class _Total:
+    """The frames to encode. Tasks that are not counted yet are taken to be like those that are."""
+
+    def __init__(self, tasks: list[Task], frames_per_row: int) -> None:
+        self._known = sum(task.rows for task in tasks)
+        self._uncounted = sum(not task.is_counted for task in tasks)
+        self._frames_per_row = frames_per_row
+        self.counts: list[int] = []
+
+    def frames(self) -> int | None:
+        if self._uncounted and not self.counts:
+            return None
+        estimate = sum(self.counts) * self._uncounted // max(len(self.counts), 1)
+        return (self._known + estimate) * self._frames_per_row

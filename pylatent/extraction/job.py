@@ -52,6 +52,7 @@ class Job:
     max_value: float
     views: Views | None
     hash_labels: LabelHasher
+    is_remote: bool  # whether opening an input waits for a download
     sample: Frames  # for the self-check
     expected: Arrays  # the reference latents of `sample`
 

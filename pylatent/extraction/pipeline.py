@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -19,14 +19,19 @@ from ..images.batch import Encoded
 from ..images.fit import Frames
 from .encoders import Checked, DeviceSpec, Encoder, new_encoder
 from .job import Job, UnitResult
-from .plan import Unit
-from .read import OpenUnit, TaskChunk, TaskReader, task_readers
+from .plan import Rest, Unit
+from .read import TaskChunk, TaskReader, count_task, sent_tasks, task_readers
+from .units import EncodedUnit, OpenUnit
 from .write import write_unit
 
 T = TypeVar("T")
 R = TypeVar("R")
 
+# After this long without a shard, the rows that are encoded become one. Writing it takes time too.
+SHARD_SECONDS = 50.0
+POLL_SECONDS = 0.1
 _MAX_READERS = 32
+_DOWNLOADS = 8
 
 # Numbered units, then None.
 UnitQueue = SimpleQueue[tuple[int, Unit] | None]
@@ -41,11 +46,17 @@ class Listener(Protocol):
         It is called again if the device's encoder changes.
         """
 
+    def counted(self, unit: int, later: int, rows: int) -> None:
+        """An uncounted task has that many rows. `later` tasks follow it in its unit."""
+
     def advanced(self, frames: int) -> None:
         """That many more frames are encoded."""
 
-    def done(self, number: int, result: UnitResult, seconds: dict[str, float]) -> None:
-        """A unit's shard is on disk. `seconds` are by stage and for "gpu", since the last call."""
+    def done(self, rest: Rest, result: UnitResult, seconds: dict[str, float]) -> None:
+        """A shard is stored. `seconds` are by stage and for "gpu", since the last call."""
+
+    def stopped(self) -> None:
+        """The work was told to stop, and all that it had encoded is stored."""
 
 
 class Batch(NamedTuple):
@@ -58,16 +69,28 @@ class Batch(NamedTuple):
 
 
 def store_units(
-    job: Job, device: DeviceSpec, max_batch: int, units: UnitQueue, listener: Listener
+    job: Job,
+    device: DeviceSpec,
+    most_rows: int,
+    units: UnitQueue,
+    listener: Listener,
+    stop: threading.Event,
 ) -> None:
-    """Encode units on one device, and write a shard for each."""
+    """Encode units on one device, into shards of at most `most_rows`, until told to stop."""
     clock = _StageClock()
     threads = max(device.threads, 1 if device.name == "cpu" else 2)
     readers = min(threads, _MAX_READERS)
     with ExitStack() as encoders, Stages() as stages, ExitStack() as on_exit:
         on_exit.callback(units.put, None)  # or the first stage would wait for ever
 
-        tasks = task_readers(iter(units.get, None), job)
+        sent, count = sent_tasks(iter(units.get, None)), partial(count_task, listener.counted)
+        if job.is_remote:  # counting an input downloads it
+            download = clock.timed("read", count, _DOWNLOADS)
+            counted = stages.ordered_map(download, sent, _DOWNLOADS, depth=_DOWNLOADS)
+        else:
+            counted = map(clock.timed("read", count, 1), sent)
+
+        tasks = task_readers(counted, job, most_rows)
         read = clock.timed("read", TaskReader.read_ahead, readers)
         started = stages.ordered_map(read, tasks, readers, depth=readers)
         chunks = chain.from_iterable(clock.timed_items("read", chunks) for chunks in started)
@@ -76,7 +99,7 @@ def store_units(
         decoded = stages.ordered_map(decode, chunks, threads, 2 * threads, use_one_core)
 
         # Made only now, so that the first frames are read meanwhile.
-        encoder = encoders.enter_context(new_encoder(job, device, max_batch))
+        encoder = encoders.enter_context(new_encoder(job, device, most_rows * job.frames_per_row))
         listener.ready(device, checked := encoder.checked)
         workers, batches = encoder.workers, _regroup(decoded, encoder.batch_size)
         encode = clock.timed("encode", partial(_encode, encoder), workers)
@@ -84,19 +107,23 @@ def store_units(
         encoded = stages.ordered_map(encode, batches, workers, depth, use_one_core)
 
         write = clock.timed("write", partial(write_unit, job), 1)
-        for unit in stages.prefetch(_collect(encoded, job, listener), depth=1):
+        under_way = deque[OpenUnit]()
+        finished = stages.poll(_collect(encoded, under_way, job, listener), POLL_SECONDS)
+        for unit in _cut_shards(finished, under_way, stop):
             result = write(unit)
             if encoder.checked is not checked:
                 listener.ready(device, checked := encoder.checked)
-            listener.done(unit.number, result, clock.lap() | {"gpu": encoder.take_busy_seconds()})
+            listener.done(unit.rest, result, clock.lap() | {"gpu": encoder.take_busy_seconds()})
+        if stop.is_set():
+            listener.stopped()  # before the wait for the batches that have begun
 
 
 def _decode(job: Job, item: TaskChunk) -> Batch:
-    unit, position, chunk = item
+    unit, entry, chunk = item
     if chunk is None:
         return Batch(unit, np.arange(0), [], is_last=True)
-    task = unit.tasks[position]
-    rows, shift = chunk.rows, unit.starts[position] - task.start
+    task = entry.task
+    rows, shift = chunk.rows, entry.first - task.start
     if isinstance(frames := chunk.images, Encoded):
         frames, errors, animated, versions = decode_chunk(task.input, chunk, job.fitting)
         unit.versions[rows + shift] = versions
@@ -138,11 +165,15 @@ def _encode(encoder: Encoder, batch: Batch) -> tuple[Batch, Arrays]:
 
 
 def _collect(
-    encoded: Iterable[tuple[Batch, Arrays]], job: Job, listener: Listener
+    encoded: Iterable[tuple[Batch, Arrays]],
+    under_way: deque[OpenUnit],
+    job: Job,
+    listener: Listener,
 ) -> Iterator[OpenUnit]:
-    """Put latents at their rows, and yield each unit when it has all of them."""
+    """Put latents at their rows. Note each unit when it has its first, and yield it with all."""
+    is_first = True
     for (unit, numbers, _, is_last), latents in encoded:
-        rows = unit.starts[-1]
+        rows = unit.capacity
         unit.latents = unit.latents or {
             name: np.zeros((rows, *field["shape"]), field["dtype"])
             for name, field in job.fields.items()
@@ -151,9 +182,30 @@ def _collect(
             for name, values in latents.items():
                 by_frame = unit.latents[name].reshape(rows * job.frames_per_row, *values.shape[1:])
                 by_frame[numbers] = values
+        unit.encoded = unit.rows if is_last else (int(numbers[-1]) + 1) // job.frames_per_row
+        if is_first:
+            under_way.append(unit)
         listener.advanced(len(numbers))
-        if is_last:
+        if is_first := is_last:
             yield unit
+
+
+def _cut_shards(
+    finished: Iterable[OpenUnit | None], under_way: deque[OpenUnit], stop: threading.Event
+) -> Iterator[EncodedUnit]:
+    """Yield each unit as it is finished, and a part of one when a shard is due or the run stops."""
+    due = time.monotonic() + SHARD_SECONDS
+    for unit in finished:
+        if stop.is_set():
+            yield from filter(None, map(OpenUnit.cut, under_way.copy()))
+            return
+        if unit:
+            under_way.popleft()
+        elif under_way and time.monotonic() >= due:
+            unit = under_way[0]
+        if part := unit and unit.cut():
+            due = time.monotonic() + SHARD_SECONDS
+            yield part
 
 
 class _StageClock:

@@ -2,25 +2,25 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
-from itertools import accumulate, chain
+from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
-from ..common.rows import Arrays, Kind
+from ..common.rows import Kind
 from ..datasets import encoded
 from ..datasets.gather import decode_chunk
 from ..datasets.input import Chunk, Input, Read
 from ..errors import PylatentError
 from ..images.batch import Encoded
 from ..images.fit import Fitting, Frames
-from ..io.files import Stamp
 from ..store.shard import Piece
 from .job import Failure, Job, unread_text
-from .plan import Plan, Task, Unit
+from .plan import Packer, Plan, Task, Unit
+from .units import OpenTask, OpenUnit, TaskData
 
 # How much of an input is read before it is needed. The rest of a longer one is streamed.
 _BYTES_AHEAD = 32 << 20
@@ -31,56 +31,61 @@ _FILES_PER_SAMPLE = 64
 _ROWS_SAMPLED = 128  # of each input, until one has a frame for the self-check
 
 
-class TaskData(NamedTuple):
-    """All that a shard holds of a task, except its latents."""
+class SentTask(NamedTuple):
+    """A task as a device was sent it, with its unit's number and how many tasks follow it there."""
 
-    piece: Piece | None  # image files get one each, once they are decoded
-    labels: Arrays
-    names: list[str]
-    side_arrays: Arrays
-
-
-@dataclass
-class OpenUnit:
-    """A unit on its way through the pipeline, with what the stages have found.
-
-    Its tasks' rows are numbered end to end, and `starts` has each task's first.
-    """
-
-    number: int
-    tasks: Unit
-    starts: list[int]
-    data: dict[int, TaskData] = field(default_factory=dict)  # by task
-    task_errors: dict[int, PylatentError] = field(default_factory=dict)
-    row_errors: dict[int, PylatentError] = field(default_factory=dict)
-    animated: set[int] = field(default_factory=set)  # the rows with further frames or pages
-    overflowed: set[int] = field(default_factory=set)  # those encoded again in float32
-    latents: Arrays = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        # For rows that are image files: the stamp and the content hash of what was decoded.
-        self.versions = np.zeros((self.starts[-1], 4), np.int64)
+    unit: int
+    later: int
+    task: Task
+    error: PylatentError | None = None  # from counting it
 
 
 class TaskChunk(NamedTuple):
-    """Some rows of one of a unit's tasks. After the last comes one whose `chunk` is None."""
+    """Some rows of one of a unit's tasks. After the unit's last comes one whose `chunk` is None."""
 
     unit: OpenUnit
-    task: int
+    task: OpenTask
     chunk: Chunk | None
 
 
-def task_readers(units: Iterable[tuple[int, Unit]], job: Job) -> Iterator["TaskReader"]:
-    """Yield a reader for each task, in order. Nothing is read yet."""
-    opened, last = None, None
+def sent_tasks(units: Iterable[tuple[int, Unit]]) -> Iterator[SentTask]:
+    """Yield the tasks of numbered units."""
     for number, tasks in units:
-        unit = OpenUnit(number, tasks, list(accumulate((task.rows for task in tasks), initial=0)))
-        for position, task in enumerate(tasks):
+        for position, task in enumerate(tasks, 1):
+            yield SentTask(number, len(tasks) - position, task)
+
+
+def count_task(report: Callable[[int, int, int], None], sent: SentTask) -> SentTask:
+    """Open a task's input if that was left to this device, and report a count that is new."""
+    task, error = sent.task.counted()
+    if task.is_counted and not sent.task.is_counted:
+        report(sent.unit, sent.later, task.rows)
+    return sent._replace(task=task, error=error)
+
+
+def task_readers(tasks: Iterable[SentTask], job: Job, most: int) -> Iterator["TaskReader"]:
+    """Cut counted tasks into units of at most `most` rows, and yield their readers in order.
+
+    Nothing is read yet, and a unit's first task does not wait for the others to be counted.
+    """
+    packer, unit, opened, last = Packer(most), None, None, None
+    for number, later, whole, error in tasks:
+        for task, is_first in packer.add(whole):
+            if unit and is_first:
+                yield TaskReader(iter([TaskChunk(unit, unit.tasks[-1], None)]), False)
+            if not unit or is_first:
+                unit = OpenUnit(number, most)
             continues = bool(last and last.input is task.input and 0 < last.stop <= task.start)
             if opened is None or not continues or task.input.kind == Kind.FILES:
-                opened, continues = _OpenInput(task.input), False
-            yield TaskReader(_read_task(unit, position, opened, job), continues)
+                opened, continues = _OpenInput(task.input, error), False
+            is_tail = task.stop == whole.stop
+            entry = OpenTask(task, unit.rows, later, is_tail, partial(opened.check, task))
+            unit.tasks.append(entry)
+            unit.rows += task.rows
+            yield TaskReader(_read_task(unit, entry, opened, job), continues)
             last = task
+        if not later:
+            packer, unit = Packer(most), None
 
 
 class TaskReader(NamedTuple):
@@ -106,10 +111,9 @@ class _OpenInput(ExitStack):
     If its last rows fall to another worker, it closes when the last reference to it goes.
     """
 
-    def __init__(self, source: Input) -> None:
+    def __init__(self, source: Input, error: PylatentError | None) -> None:
         super().__init__()
-        self.input = source
-        self.error: PylatentError | None = None
+        self.input, self.error = source, error
         self._read: Read | None = None
 
     def read(self, task: Task) -> Iterator[Chunk]:
@@ -119,37 +123,43 @@ class _OpenInput(ExitStack):
                 with source.file.wrap_errors():
                     # This machine's stamp, which may not be that of the one that planned.
                     self._stamp = source.stamp()
-                    self._hash = task.content_hash or source.content_hash()
+                    self.hash = task.content_hash or source.content_hash()
             self._read = self.enter_context(source.open())
         return self._read(np.arange(task.start, task.stop), task.stop == source.rows)
 
-    def version(self, planned: Stamp) -> tuple[Stamp, int]:
-        """Return the stamp and hash of what was read. Raise if the input has changed meanwhile."""
-        now = self.input.stamp()
-        if now.portable != planned.portable or (
-            now != self._stamp and self.input.content_hash() != self._hash
-        ):
-            raise self.input.file.changed("during the run. Run the command again.")
-        return planned, self._hash
+    def check(self, task: Task) -> None:
+        """Raise unless the input is still the one that was planned and hashed."""
+        if not task.stamp:
+            return
+        with self.input.file.wrap_errors():
+            now = self.input.stamp()
+            if now.portable != task.stamp.portable or (
+                now != self._stamp and self.input.content_hash() != self.hash
+            ):
+                raise self.input.file.changed("during the run. Run the command again.")
 
 
-def _read_task(unit: OpenUnit, position: int, opened: _OpenInput, job: Job) -> Iterator[TaskChunk]:
-    task = unit.tasks[position]
+def _read_task(
+    unit: OpenUnit, entry: OpenTask, opened: _OpenInput, job: Job
+) -> Iterator[TaskChunk]:
+    task = entry.task
     try:
-        for chunk in () if opened.error else opened.read(task):
-            for part in _in_parts(task.input, chunk, job):
-                yield TaskChunk(unit, position, part)
         if not opened.error:
-            with task.input.file.wrap_errors():
-                unit.data[position] = _describe(task, opened, job)
+            chunks = opened.read(task)
+            with task.input.file.wrap_errors():  # first, so that the task can be cut at any row
+                entry.data = _describe(task, opened, job)
+            for chunk in chunks:
+                for part in _in_parts(task.input, chunk, job):
+                    yield TaskChunk(unit, entry, part)
+            opened.check(task)
     except PylatentError as error:
         opened.error = error
-    if opened.error:
-        unit.task_errors[position] = opened.error
+    entry.error = opened.error
+    entry.check = None
     if opened.error or task.stop == task.input.rows:
         opened.close()
-    if position == len(unit.tasks) - 1:
-        yield TaskChunk(unit, position, None)
+    if entry.is_tail and not entry.later:
+        yield TaskChunk(unit, entry, None)
 
 
 def _in_parts(source: Input, chunk: Chunk, job: Job) -> Iterator[Chunk]:
@@ -185,7 +195,6 @@ def _describe(task: Task, opened: _OpenInput, job: Job) -> TaskData:
     side_arrays = source.side_arrays() if task.start == 0 else {}
     unread = unread_text(source.unread()) if task.start == 0 else ""
     names = list(map(str, source.names(rows))) if source.kind == Kind.NAMED else []
-    stamp, content_hash = opened.version(task.stamp)
     piece = Piece(
         path=source.path,
         layout=source.layout,
@@ -193,10 +202,10 @@ def _describe(task: Task, opened: _OpenInput, job: Job) -> TaskData:
         start=task.start,
         stop=task.stop,
         input_rows=source.rows,
-        size=stamp.size,
-        mtime_ns=stamp.mtime_ns,
-        ctime_inode=stamp.ctime_inode,
-        content_hash=content_hash,
+        size=task.stamp.size,
+        mtime_ns=task.stamp.mtime_ns,
+        ctime_inode=task.stamp.ctime_inode,
+        content_hash=opened.hash,
         labels_hash=int(job.hash_labels(source)[0]),
         unread=unread,
     )
@@ -206,12 +215,14 @@ def _describe(task: Task, opened: _OpenInput, job: Job) -> TaskData:
 def sample_frames(plan: Plan, fitting: Fitting, most: int) -> tuple[Frames | None, list[Failure]]:
     """Return a few frames of the first inputs that have any, and the failures met on the way."""
     failures, found = list(plan.failures), list[Frames]()
-    for number, source in enumerate(dict.fromkeys(task.input for task in plan.tasks if task.rows)):
-        if found and number >= most:
+    tasks = {task.input: task for task in plan.tasks if task.rows or not task.is_counted}
+    for number, (source, task) in enumerate(tasks.items()):
+        if found and (number >= most or task.is_deferred):
             break
-        rows = np.arange(min(source.rows, _ROWS_SAMPLED))
-        step = max(len(rows) // most, 1)
         try:
+            with source.file.wrap_errors():
+                rows = np.arange(min(source.rows, _ROWS_SAMPLED))
+            step = max(len(rows) // most, 1)
             # Spread out, since episodes often start with dark frames; then all the others.
             for some in filter(len, (rows[::step], rows[rows % step > 0])):
                 with source.open() as read:

@@ -15,32 +15,32 @@ from ..io.files import Stamp
 from ..store.shard import Part, Piece, Pieces, as_columns, count_rows, slice_columns, write_shard
 from .job import Failure, Job, UnitResult, unread_text
 from .plan import Task
-from .read import OpenUnit
+from .units import EncodedUnit, TaskData
 
 # What the pieces of all image files have in common: each is the one row of its input.
 _IMAGE_FILE = as_columns([Piece("", "", Kind.FILES, 0, 1, 1, 0, 0, 0, 0, 0, "")])
 
 
-def write_unit(job: Job, unit: OpenUnit) -> UnitResult:
-    """Write the shard of a unit whose rows have all been encoded or have failed."""
+def write_unit(job: Job, unit: EncodedUnit) -> UnitResult:
+    """Write a unit's shard, unless all of it has failed."""
     errors = _non_finite_errors(job, unit) | unit.row_errors
     bad_rows, animated = sorted(errors), sorted(unit.animated)
     parts: list[Part] = []
     failures: list[Failure] = []
-    for position, task in enumerate(unit.tasks):
+    for position, (task, outcome) in enumerate(zip(unit.tasks, unit.outcomes, strict=True)):
         first, stop = unit.starts[position : position + 2]
         shift = task.start - first  # from the unit's row numbers to the input's
         bad = [row + shift for row in _between(bad_rows, first, stop)]
-        if error := unit.task_errors.get(position):
+        if isinstance(outcome, PylatentError):
             each = range(task.start, task.stop) if task.input.kind == Kind.FILES else [None]
-            failures += [Failure.of(task.input, error, row) for row in each]
+            failures += [Failure.of(task.input, outcome, row) for row in each]
         elif bad and task.input.kind == Kind.EPISODE:
             failures.append(Failure.of(task.input, errors[bad[0] - shift]))
         else:
             failures += [Failure.of(task.input, errors[row - shift], row) for row in bad]
             if not bad or len(bad) < task.rows:
                 with_frames = [row + shift for row in _between(animated, first, stop)]
-                parts.append(_good_part(job, unit, position, bad, with_frames))
+                parts.append(_good_part(job, unit, position, outcome, bad, with_frames))
     if not parts:
         return UnitResult({}, failures, 0)
     overflows = len(unit.overflowed - errors.keys())
@@ -52,7 +52,7 @@ def _between(rows: list[int], start: int, stop: int) -> list[int]:
     return rows[bisect_left(rows, start) : bisect_left(rows, stop)]
 
 
-def _non_finite_errors(job: Job, unit: OpenUnit) -> dict[int, PylatentError]:
+def _non_finite_errors(job: Job, unit: EncodedUnit) -> dict[int, PylatentError]:
     remedy = "Check the image and the model's weights."
     if job.settings.store_dtype == "float16":
         remedy = "Use a higher `store_dtype`, or check the model's weights."
@@ -71,10 +71,10 @@ def _non_finite_errors(job: Job, unit: OpenUnit) -> dict[int, PylatentError]:
 
 
 def _good_part(
-    job: Job, unit: OpenUnit, position: int, bad: list[int], animated: list[int]
+    job: Job, unit: EncodedUnit, position: int, data: TaskData, bad: list[int], animated: list[int]
 ) -> Part:
     """Return a task without its bad rows. Those and the animated ones are rows of its input."""
-    task, (piece, labels, names, side_arrays) = unit.tasks[position], unit.data[position]
+    task, (piece, labels, names, side_arrays) = unit.tasks[position], data
     rows = slice(*unit.starts[position : position + 2])
     latents = slice_columns(unit.latents, rows)
     good = np.delete(np.arange(task.rows), np.array(bad) - task.start) if bad else slice(None)

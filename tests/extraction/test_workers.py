@@ -47,7 +47,9 @@ class ThreadLink:
         self.number, self._fate = number, fate
         self._inbox, self._outbox, self._sent, self._input = SimpleQueue(), SimpleQueue(), 0, None
         self.closed = False
-        self._thread = threading.Thread(target=serve, args=(self._take, self._outbox.put))
+        self._thread = threading.Thread(
+            target=serve, args=(self._take, self._outbox.put, threading.Event())
+        )
         self._thread.start()
 
     def _take(self):
@@ -57,8 +59,8 @@ class ThreadLink:
 
     def send(self, data):
         self._sent += 1
-        if self._sent > 2:
-            unit = [t._replace(input=t.input or self._input) for t in pickle.loads(data)[1]]
+        if self._sent > 2 and (message := pickle.loads(data)):
+            unit = [t._replace(input=t.input or self._input) for t in message[1]]
             self._input = unit[-1].input
             fate = self._fate(self, unit)
             if fate == "dies":

@@ -1,40 +1,42 @@
 """Where a job's units run: in this process, in one process a device, or on Ray."""
 
+import threading
 from collections.abc import Callable
-from pathlib import Path
 
 from ...common.rows import Arrays
+from ...io.locations import Location
 from ...models.inference.reference import GpuCaller
 from ..encoders import DeviceSpec
 from ..job import Job
 from ..pipeline import Listener, UnitQueue, store_units
-from ..plan import Task, pack_units
+from ..plan import Task, unit_rows
 from ..settings import Settings
+from .assignment import assign_units
 from .processes import local_slots
 from .ray_actors import ray_slots
 from .scheduler import run_on_workers
 from .worker import WorkerSlot, call_on
 
 
-def launch(job: Job, tasks: list[Task], listener: Listener) -> None:
-    """Encode and store `tasks`, and return when each has a result."""
-    settings, units = job.settings, list(pack_units(tasks, job))
-    if not units:
+def launch(job: Job, tasks: list[Task], listener: Listener, stop: threading.Event) -> None:
+    """Encode and store `tasks`, and return when each has a result or the work has been stopped."""
+    if not tasks:
         return
-    largest = max(sum(task.rows for task in unit) for unit in units)
-    max_batch = max(largest, 1) * job.frames_per_row
-    if slots := _slots(settings, job.destination.folder):
-        run_on_workers(job, units, max_batch, slots, listener)
+    settings, most = job.settings, unit_rows(job)
+    slots = _slots(settings, job.destination.folder)
+    units = assign_units(tasks, most, max(len(slots), 1))
+    if all(task.is_counted for unit in units for task in unit):  # a small job needs small batches
+        most = min(most, max(1, *(sum(task.rows for task in unit) for unit in units)))
+    if slots:
+        run_on_workers(job, units, most, slots, listener, stop)
     else:
-        queue = UnitQueue()
+        queue, device = UnitQueue(), DeviceSpec(settings.devices[0], settings.threads)
         for item in (*enumerate(units), None):
             queue.put(item)
-        store_units(
-            job, DeviceSpec(settings.devices[0], settings.threads), max_batch, queue, listener
-        )
+        store_units(job, device, most, queue, listener, stop)
 
 
-def gpu_caller(settings: Settings, folder: Path) -> GpuCaller | None:
+def gpu_caller(settings: Settings, folder: Location) -> GpuCaller | None:
     """Return a way to run a function on the job's first GPU, if it has one.
 
     Where workers encode, so does one for this: a card may take only one process at a time.
@@ -48,7 +50,7 @@ def gpu_caller(settings: Settings, folder: Path) -> GpuCaller | None:
     return call if gpus else None
 
 
-def _slots(settings: Settings, folder: Path) -> list[WorkerSlot]:
+def _slots(settings: Settings, folder: Location) -> list[WorkerSlot]:
     """Return where workers run. One local device has none, since this process drives it."""
     if settings.ray:
         return ray_slots(settings.devices[0], folder)

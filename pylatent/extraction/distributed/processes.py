@@ -15,7 +15,7 @@ from queue import SimpleQueue
 
 from ...models.inference.precision import own_tf32_switches
 from ..encoders import DeviceSpec
-from .worker import WorkerSlot, serve
+from .worker import WorkerSlot, serve, stop_on_signals
 
 _WORKER = "from pylatent.extraction.distributed.processes import main; main()"
 
@@ -35,7 +35,7 @@ class _Process:
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(path or "." for path in sys.path)},
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                process_group=0,  # Ctrl-C is for the parent, which then ends its workers
+                process_group=0,  # Ctrl-C is for the parent, which then stops its workers
             )
         ours.setblocking(True)
         self._connection = Connection(ours.detach())
@@ -71,6 +71,6 @@ def main() -> None:
     threading.Thread(target=listen_until_the_parent_is_gone, daemon=True).start()
     own_tf32_switches()
     try:
-        serve(inbox.get, connection.send_bytes)
+        serve(inbox.get, connection.send_bytes, stop_on_signals())
     finally:
         os._exit(1)

@@ -1,7 +1,8 @@
-"""Workers as the actors of a Ray cluster whose nodes share the source and the store."""
+"""Workers as the actors of a Ray cluster whose nodes all reach the source and the store."""
 
 import os
 import pickle
+import signal
 import socket
 import threading
 from collections.abc import Iterator
@@ -13,11 +14,12 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from ...errors import PylatentError, cause, import_extra
+from ...io.locations import Location
 from ...models.inference.precision import own_tf32_switches
 from ...store.files import LOCK
 from ..devices import Devices, device_names
 from ..encoders import DeviceSpec
-from .worker import WorkerSlot, serve
+from .worker import WorkerSlot, serve, stop_on_signals
 
 
 @contextmanager
@@ -35,7 +37,8 @@ def connected(address: str, devices: Devices | None) -> Iterator[str]:
                 if (url := urlsplit(address if "//" in address else f"//{address}")).port:
                     # Ray itself would retry for many minutes.
                     socket.create_connection((url.hostname, url.port), timeout=10).close()
-                ray.init(address, logging_level="error")
+                with _keeping_sigterm_handler():
+                    ray.init(address, logging_level="error")
             except (OSError, ValueError) as error:
                 raise PylatentError(
                     f"`ray={address!r}`: no cluster answers ({cause(error)}). "
@@ -45,7 +48,18 @@ def connected(address: str, devices: Devices | None) -> Iterator[str]:
         yield names[0] if names else "cuda" if ray.cluster_resources().get("GPU") else "cpu"
 
 
-def ray_slots(device: str, folder: Path) -> list[WorkerSlot]:
+@contextmanager
+def _keeping_sigterm_handler() -> Iterator[None]:
+    """Ray sets a handler of its own, which prints a stack trace and exits with status 15."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
+
+
+def ray_slots(device: str, folder: Location) -> list[WorkerSlot]:
     """Return a slot for each GPU, with its share of its node's cores; or one for each node."""
     strategies = import_extra("ray.util.scheduling_strategies", "ray")
     slots: list[WorkerSlot] = []
@@ -70,7 +84,7 @@ def ray_slots(device: str, folder: Path) -> list[WorkerSlot]:
 
 
 class _Handle:
-    def __init__(self, folder: Path, needs: dict[str, Any]) -> None:
+    def __init__(self, folder: Location, needs: dict[str, Any]) -> None:
         self._ray = import_extra("ray", "ray")
         # A send and a receive may be waiting at once.
         actor = self._ray.remote(max_concurrency=2, **needs)(_Actor)
@@ -94,13 +108,13 @@ class _Handle:
 
 
 class _Actor:
-    def __init__(self, working_folder: Path, store: Path) -> None:
+    def __init__(self, working_folder: Path, store: Location) -> None:
         self._inbox, self._outbox = SimpleQueue[bytes](), SimpleQueue[bytes]()
         own_tf32_switches()
         with suppress(OSError):
             os.chdir(working_folder)  # for a dataset that was opened by a relative path
-        if (store / LOCK).exists():
-            arguments = self._inbox.get, self._outbox.put
+        if not isinstance(store, Path) or (store / LOCK).exists():
+            arguments = self._inbox.get, self._outbox.put, stop_on_signals()
             threading.Thread(target=serve, args=arguments, daemon=True).start()
         else:
             message = (

@@ -2,21 +2,24 @@
 
 import itertools
 import math
+import threading
 import time
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from queue import Empty
 from typing import Any
 
 import cloudpickle
 
+from ...common.interrupts import STORING_SECONDS
 from ...common.messages import log
 from ...common.rows import Kind
 from ...datasets.gather import row_error
 from ...errors import PylatentError, cause
 from ..job import Failure, Job, UnitResult
-from ..pipeline import Listener
-from ..plan import Unit
+from ..pipeline import POLL_SECONDS, Listener
+from ..plan import Rest, Task, Unit
 from .worker import Events, RemoteWorker, WorkerSlot
 
 # After this much silence from a worker, idle ones do its units too. The first result counts.
@@ -31,36 +34,50 @@ _DEATHS_IN_A_ROW = 20
 
 
 def run_on_workers(
-    job: Job, units: Sequence[Unit], max_batch: int, slots: Sequence[WorkerSlot], listener: Listener
+    job: Job,
+    units: Sequence[Unit],
+    most_rows: int,
+    slots: Sequence[WorkerSlot],
+    listener: Listener,
+    stop: threading.Event,
 ) -> None:
-    """Start workers in as many slots as there are units, and return when each unit has a result."""
+    """Start workers in as many slots as there are units, and run them to the end or to `stop`."""
     try:
         pickled = cloudpickle.dumps(job)
     except Exception as error:
         raise PylatentError(
             f"the model cannot be sent to other processes ({cause(error)}). Use one device."
         ) from error
-    scheduler = _Scheduler(pickled, units, max_batch, listener, slots[len(units) :])
+    scheduler = _Scheduler(pickled, units, most_rows, listener, slots[len(units) :])
     try:
         for slot in slots[: len(units)]:
             scheduler.start(slot)
-        scheduler.run(_COMPILE_SECONDS if job.settings.compile else _START_SECONDS)
+        scheduler.run(_COMPILE_SECONDS if job.settings.compile else _START_SECONDS, stop)
+        if stop.is_set():
+            scheduler.stop_workers()
+            listener.stopped()
     finally:
         for worker in scheduler.workers:
             worker.close()
 
 
 class _Scheduler:
+    """Shrinks each unit as its shards arrive.
+
+    Two workers with one unit may cut it at different rows. So a shard counts only if its worker
+    began it where the unit now begins, and the shards that count never overlap.
+    """
+
     def __init__(
         self,
         job: bytes,
         units: Sequence[Unit],
-        max_batch: int,
+        most_rows: int,
         listener: Listener,
         spare_slots: Sequence[WorkerSlot],
     ) -> None:
         self._spare_slots = deque(spare_slots)
-        self._job, self._max_batch, self._listener = job, max_batch, listener
+        self._job, self._most_rows, self._listener = job, most_rows, listener
         self._unfinished = dict(enumerate(units))
         self._numbers = itertools.count(len(units))
         self._waiting = deque(self._unfinished)
@@ -70,18 +87,18 @@ class _Scheduler:
         self.workers: list[RemoteWorker] = []
 
     def start(self, slot: WorkerSlot, deaths: int = 0) -> None:
-        self.workers.append(RemoteWorker(slot, self._job, self._max_batch, self._events, deaths))
+        self.workers.append(RemoteWorker(slot, self._job, self._most_rows, self._events, deaths))
 
-    def run(self, start_seconds: float) -> None:
+    def run(self, start_seconds: float, stop: threading.Event) -> None:
         warn_at = time.monotonic() + start_seconds
-        while self._unfinished:
+        while self._unfinished and not stop.is_set():
             if time.monotonic() > warn_at:
                 warn_at = math.inf
                 for late in (worker for worker in self.workers if not worker.is_ready):
                     log.warning("%s: has not started yet. Is it busy?", late.slot.name)
             self._dispatch()
             try:
-                worker, name, arguments = self._events.get(timeout=0.5)
+                worker, name, arguments = self._events.get(timeout=POLL_SECONDS)
             except Empty:
                 pass
             else:
@@ -91,6 +108,22 @@ class _Scheduler:
             for worker in self._silent_for(SILENCE_SECONDS) if self._events.empty() else ():
                 self._on_worker_death(worker, f"no sign of life for {SILENCE_SECONDS:.0f} s")
 
+    def stop_workers(self) -> None:
+        """Take in the shards of what the workers have encoded, but do not wait long for any."""
+        busy = {worker for worker in self.workers if worker.held}
+        for worker in busy:
+            worker.stop()
+        deadline = time.monotonic() + STORING_SECONDS
+        with suppress(Empty):
+            while busy:
+                worker, name, arguments = self._events.get(
+                    timeout=max(deadline - time.monotonic(), 0)
+                )
+                if worker in busy and name in ("stopped", "died"):
+                    busy.remove(worker)
+                elif worker in busy:
+                    self._handle(worker, name, arguments)
+
     def _handle(self, worker: RemoteWorker, name: str, arguments: tuple[Any, ...]) -> None:
         if name == "ready":
             worker.is_ready = True
@@ -98,11 +131,12 @@ class _Scheduler:
             self._listener.ready(device._replace(name=worker.slot.name), checked)
         elif name == "advanced":
             self._listener.advanced(*arguments)
+        elif name == "counted":
+            self._on_count(worker, *arguments)
         elif name == "done":
-            worker.held.remove(arguments[0])
-            worker.deaths = 0
-            if self._unfinished.pop(arguments[0], None):
-                self._listener.done(*arguments)
+            self._on_shard(worker, *arguments)
+        elif name == "stopped":
+            self._on_worker_death(worker, "it was told to stop")
         elif name == "died":
             self._on_worker_death(worker, *arguments)
         elif worker.is_ready:  # a full disk, say, which the others would meet too
@@ -110,6 +144,32 @@ class _Scheduler:
         else:
             self._remove(worker)
             self._disable_slot(*arguments)
+
+    def _on_count(self, worker: RemoteWorker, number: int, later: int, rows: int) -> None:
+        """Note a task's rows, so that it can be cut and halved."""
+        unit = worker.held[number]
+        if not (task := unit[-1 - later]).is_counted:
+            unit[-1 - later] = task._replace(stop=rows)
+            if number in self._current(worker):
+                self._listener.counted(number, later, rows)
+
+    def _on_shard(
+        self, worker: RemoteWorker, rest: Rest, result: UnitResult, seconds: dict[str, float]
+    ) -> None:
+        number, worker.deaths = rest.unit, 0
+        counts = number in self._current(worker)
+        left = rest.of(worker.held[number])
+        for units in (worker.held, self._unfinished) if counts else (worker.held,):
+            if left:
+                units[number] = left
+            else:
+                del units[number]
+        if counts:
+            self._listener.done(rest, result, seconds)
+
+    def _current(self, worker: RemoteWorker) -> list[int]:
+        """Return those of a worker's units in which no other worker has overtaken it."""
+        return [n for n, unit in worker.held.items() if self._unfinished.get(n) is unit]
 
     def _silent_for(self, seconds: float) -> list[RemoteWorker]:
         due = [worker for worker in self.workers if worker.held or not worker.is_ready]
@@ -132,21 +192,20 @@ class _Scheduler:
         return (
             len(worker.held) == 1
             and len(self._waiting) >= len(self.workers)
+            and self._waiting[0] not in worker.held
             and self._suspects.keys().isdisjoint([*worker.held, self._waiting[0]])
         )
 
     def _stalled_units(self) -> list[int]:
         stalled = self._silent_for(STALL_SECONDS)
-        elsewhere = {n for worker in self.workers if worker not in stalled for n in worker.held}
-        held = (number for worker in stalled for number in worker.held)
-        return [number for number in held if number in self._unfinished and number not in elsewhere]
+        elsewhere = {n for w in self.workers if w not in stalled for n in self._current(w)}
+        return [n for worker in stalled for n in self._current(worker) if n not in elsewhere]
 
     def _on_worker_death(self, worker: RemoteWorker, reason: str) -> None:
         self._remove(worker)
         name = worker.slot.name
-        for number in reversed(worker.held):
-            if number in self._unfinished:
-                self._blame(number, len(worker.held) == 1, reason)
+        for number in reversed(self._current(worker)):
+            self._blame(number, len(worker.held) == 1, reason)
         # A worker that dies before its first unit says nothing about any unit.
         deaths = worker.deaths + (1 if worker.is_ready else _DEATHS_IN_A_ROW // 2)
         if deaths >= _DEATHS_IN_A_ROW:
@@ -171,16 +230,8 @@ class _Scheduler:
                 self._waiting.appendleft(number)
         else:
             del self._unfinished[number]
-            source, start = unit[0].input, unit[0].start
-            problem = (
-                f"keeps killing workers ({reason}). "
-                "Move it out of the source, or try a smaller `batch_size`."
-            )
-            if source.kind == Kind.EPISODE or not source.rows:
-                failure = Failure.of(source, source.file.error(problem))
-            else:
-                failure = Failure.of(source, row_error(source, start, problem), start)
-            self._listener.done(number, UnitResult({}, [failure], 0), {})
+            failure = _failure_of_killer(unit[0], reason)
+            self._listener.done(Rest(number, 0), UnitResult({}, [failure], 0), {})
 
     def _remove(self, worker: RemoteWorker) -> None:
         self.workers.remove(worker)
@@ -192,6 +243,18 @@ class _Scheduler:
         if not self.workers and self._unfinished:
             raise PylatentError(message)
         log.warning("%s The other devices go on.", message)
+
+
+def _failure_of_killer(task: Task, reason: str) -> Failure:
+    source = task.input
+    problem = (
+        f"keeps killing workers ({reason}). "
+        "Move it out of the source, or try a smaller `batch_size`."
+    )
+    if source.kind != Kind.EPISODE and task.rows:
+        with suppress(PylatentError):  # naming the row opens the input
+            return Failure.of(source, row_error(source, task.start, problem), task.start)
+    return Failure.of(source, source.file.error(problem))
 
 
 def _halves(unit: Unit) -> list[Unit]:

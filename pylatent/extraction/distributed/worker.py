@@ -1,10 +1,12 @@
 """Both ends of a worker: the scheduler's handle, which never waits, and the worker's loop."""
 
 import pickle
+import signal
 import threading
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
@@ -53,18 +55,18 @@ class RemoteWorker:
     """Sends units to a worker, and puts what it reports among `events`."""
 
     def __init__(
-        self, slot: WorkerSlot, job: bytes, max_batch: int, events: Events, deaths: int
+        self, slot: WorkerSlot, job: bytes, most_rows: int, events: Events, deaths: int
     ) -> None:
         self.slot = slot
         self.deaths = deaths  # in this slot, since a unit was last finished there
         self.is_ready = False
-        self.held: list[int] = []
+        self.held: dict[int, Unit] = {}  # what it has left of each
         self.heard = time.monotonic()
         self._channel = slot.connect()
         self._last_input: Input | None = None
         self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
         self._outbox.put(job)
-        self._outbox.put(pickle.dumps((slot.device, max_batch)))
+        self._outbox.put(pickle.dumps((slot.device, most_rows)))
         self._threads = [
             threading.Thread(target=self._send, daemon=True),
             threading.Thread(target=self._receive, args=[events], daemon=True),
@@ -76,11 +78,15 @@ class RemoteWorker:
         """Send it a unit."""
         if not self.held:
             self.heard = time.monotonic()
-        self.held.append(number)
+        self.held[number] = unit
         # The worker keeps its last input, which may be open or be a large array.
         first = unit[0]._replace(input=None) if unit[0].input is self._last_input else unit[0]  # type: ignore[arg-type]
         self._last_input = unit[-1].input
         self._outbox.put(cloudpickle.dumps((number, [first, *unit[1:]])))
+
+    def stop(self) -> None:
+        """Tell it to store what it has encoded, and to do no more."""
+        self._outbox.put(pickle.dumps(None))
 
     def close(self) -> None:
         """End the worker."""
@@ -122,6 +128,15 @@ def call_on(slot: WorkerSlot, function: Callable[[str], T]) -> T:
     return cast(T, value)
 
 
+def stop_on_signals() -> threading.Event:
+    """Return an event that SIGINT and SIGTERM set, since Slurm sends them to workers too."""
+    stop = threading.Event()
+    with suppress(ValueError):  # only the main thread can have handlers
+        for number in signal.SIGINT, signal.SIGTERM:
+            signal.signal(number, lambda *_: stop.set())
+    return stop
+
+
 _HEARTBEAT_SECONDS = 4.0
 _BUSY = 0.02  # the share of a core below which a worker counts as stuck
 
@@ -140,21 +155,23 @@ class _Messenger:
         return tell
 
 
-def serve(receive: Callable[[], bytes], send: Callable[[bytes], None]) -> None:
-    """Do the units that a `RemoteWorker` sends, until an error; or the function of `call_on`."""
+def serve(
+    receive: Callable[[], bytes], send: Callable[[bytes], None], stop: threading.Event
+) -> None:
+    """Do the units that a `RemoteWorker` sends, until `stop` or an error; or `call_on`'s call."""
     messenger, units, ended = _Messenger(send), UnitQueue(), threading.Event()
 
     def take_units() -> None:
         previous = None
         try:
-            while True:
-                number, unit = pickle.loads(receive())
+            while message := pickle.loads(receive()):
+                number, unit = message
                 if unit[0].input is None:
                     unit[0] = unit[0]._replace(input=previous)
                 previous = unit[-1].input
                 units.put((number, unit))
         finally:
-            units.put(None)
+            stop.set()
 
     def reporting_errors(function: Callable[[], None]) -> None:
         try:
@@ -175,13 +192,13 @@ def serve(receive: Callable[[], bytes], send: Callable[[bytes], None]) -> None:
             before = time.process_time()
 
     def run() -> None:
-        job, (device, max_batch) = pickle.loads(receive()), pickle.loads(receive())
+        job, (device, most_rows) = pickle.loads(receive()), pickle.loads(receive())
         torch.set_num_threads(device.threads)
         if callable(job):
             messenger.returned(job(device.name))
             return
         threading.Thread(target=reporting_errors, args=[take_units], daemon=True).start()
-        store_units(job, device, max_batch, units, messenger)
+        store_units(job, device, most_rows, units, messenger, stop)
 
     threading.Thread(target=send_heartbeats, daemon=True).start()
     reporting_errors(run)
