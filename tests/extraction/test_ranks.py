@@ -7,7 +7,6 @@ import socket
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -22,8 +21,6 @@ from helpers import (
 )
 
 from pylatent import PylatentError, extract, load_model, open_store, verify
-from pylatent.common.ranks import Rank
-from pylatent.common.rows import Kind
 from pylatent.datasets.formats import npz
 from pylatent.extraction import pipeline, plan
 from pylatent.models.inference.precision import PRECISIONS
@@ -45,19 +42,6 @@ def rank(tmp_path, vae):
         return extract(tmp_path / "in", model, tmp_path / "out", share=share, **options)
 
     return run
-
-
-@pytest.mark.parametrize("ranks", [1, 2, 3, 50])
-@pytest.mark.parametrize("lengths", [[0], [1], [10_000], [0, 5, 8192, 8193, 50_000], [9000] * 8])
-def test_shares_are_disjoint_and_complete(ranks, lengths):
-    for position, rows in enumerate(lengths):
-        source = SimpleNamespace(rows=rows, kind=Kind.NUMBERED)
-        each = [
-            plan._own_blocks(Rank(n, ranks), position, len(lengths), source) for n in range(ranks)
-        ]
-        blocks = [block for some in each for block in some]
-        assert sorted(row for block in blocks for row in block) == list(range(rows))
-        assert rows or len(blocks) == 1
 
 
 @pytest.mark.parametrize("overwrite", [False, True])

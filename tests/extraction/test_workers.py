@@ -17,12 +17,16 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import torch
+from cutting import cut_after_every_batch, watch_shards, write_tars
 from helpers import (
     EXAMPLES,
     assert_store_holds,
     example_latents,
+    frames_encoded,
+    pixel_model,
     random_images,
     snapshot,
+    stored_images,
     wait_for,
     write_episodes,
 )
@@ -32,9 +36,10 @@ from pylatent import PylatentError, extract, open_store
 from pylatent.common import gpus
 from pylatent.extraction import plan, write
 from pylatent.extraction.distributed import processes, scheduler
-from pylatent.extraction.distributed.worker import serve
+from pylatent.extraction.distributed.worker import RemoteWorker, serve
 from pylatent.extraction.encoders.cpu import CpuEncoder
 from pylatent.extraction.encoders.gpu import GpuEncoder
+from pylatent.extraction.job import UnitResult
 from pylatent.models.inference import reference
 
 linux_only = pytest.mark.skipif(platform.system() != "Linux", reason="reads /proc")
@@ -152,6 +157,73 @@ def test_one_row_that_keeps_killing_workers_costs_only_itself(tmp_path, vae, on_
     assert list(store.ids) == [f"a.npy:{row}" for row in range(20) if row != 13]
     expected = example_latents(np.delete(images, 13, 0))["mu"]
     np.testing.assert_allclose(store["mu"], expected, atol=2e-4)
+
+
+def test_workers_count_and_cut_tars_themselves(tmp_path, monkeypatch, on_threads):
+    sent = []
+    on_threads(lambda link, unit: sent.extend(unit))
+    shards, images = watch_shards(monkeypatch), write_tars(tmp_path / "in", [1, 10, 2, 3] * 6)
+    store = extract(tmp_path / "in", pixel_model(), tmp_path / "out", devices="cpu,cpu")
+    assert (stored_images(store), frames_encoded(store)) == (images, len(images))
+    assert sum(not task.is_counted for task in sent) > 18
+    assert max(sum(stop - start for _, start, stop in pieces) for pieces in shards) == 8
+    assert max(map(len, shards)) > 1
+
+
+def test_a_tar_that_kills_workers_before_it_is_counted_is_reported_alone(tmp_path, on_threads):
+    on_threads(lambda link, unit: any("013" in task.input.path for task in unit) and "dies")
+    images = write_tars(tmp_path / "in", [2] * 24)
+    options = {"devices": "cpu,cpu", "allow_skips": True}
+    store = extract(tmp_path / "in", pixel_model(), tmp_path / "out", **options)
+    assert list(store.manifest["failures"]) == ["shard-013.tar"]
+    assert stored_images(store) == {name: x for name, x in images.items() if "013.tar" not in name}
+
+
+def test_only_the_rest_of_a_dead_workers_unit_is_done_again(tmp_path, monkeypatch, on_threads):
+    receive, sent, deaths = ThreadLink.receive, [], ["Killed"]
+
+    def dying_after_a_shard(link):
+        if getattr(link, "has_stored", False):
+            raise ConnectionError("Killed")
+        name, arguments = pickle.loads(data := receive(link))
+        if name == "done" and "shard-013.tar" in str(arguments[1].shards) and deaths:
+            link.has_stored = deaths.pop()
+        return data
+
+    cut_after_every_batch(monkeypatch)
+    monkeypatch.setattr(ThreadLink, "receive", dying_after_a_shard)
+    on_threads(lambda link, unit: sent.extend(unit))
+    images = write_tars(tmp_path / "in", [7] * 24)
+    options = {"devices": "cpu,cpu", "batch_size": 3}
+    store = extract(tmp_path / "in", pixel_model(), tmp_path / "out", **options)
+    assert (stored_images(store), frames_encoded(store)) == (images, len(images))
+    first, again = (task for task in sent if task.input.path == "shard-013.tar")
+    assert (first.is_counted, again.start, again.stop) == (False, 3, 7)
+
+
+def test_of_two_workers_that_cut_one_unit_differently_only_one_counts_at_a_time():
+    class Worker:
+        give, _last_input = RemoteWorker.give, None
+
+        def __init__(self):
+            self.held, self._outbox = {}, SimpleQueue()
+
+    def store(worker, stop):
+        rest = plan.Rest(0, int(stop < 10), stop % 10)
+        queue._on_shard(worker, rest, UnitResult({}, [], (worker.held[0][0].start, stop)), {})
+
+    counted = []
+    listener = type("Listener", (), {"done": lambda _, result, __: counted.append(result.rows)})
+    queue = scheduler._Scheduler(b"", [[plan.Task("input", 0, 10)]], 8, listener, [])
+    slow, fast = Worker(), Worker()
+    slow.give(0, queue._unfinished[0])
+    store(slow, 2)
+    fast.give(0, queue._unfinished[0])
+    for worker, stop in (fast, 5), (slow, 7), (slow, 10), (fast, 8):
+        store(worker, stop)
+    assert queue._unfinished
+    store(fast, 10)
+    assert (counted, queue._unfinished) == ([(0, 2), (2, 5), (5, 8), (8, 10)], {})
 
 
 def test_workers_that_always_die_end_the_job(tmp_path, vae, on_threads):
