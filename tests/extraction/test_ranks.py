@@ -158,7 +158,9 @@ def test_a_bad_file_fails_the_ranks_that_meet_it(tmp_path, episodes, rank, order
 
 
 def test_ranks_do_not_wait_for_the_first_ones_reference(tmp_path, monkeypatch, episodes, rank):
-    together, latents = threading.Barrier(2, timeout=20), Reference.latents
+    latents = Reference.latents
+    # Only once, since a rank that loses the race to commit checks the winner's rows.
+    together = threading.Barrier(2, lambda: setattr(Reference, "latents", latents), timeout=20)
     monkeypatch.setattr(Reference, "latents", lambda *call: (together.wait(), latents(*call))[1])
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(rank, ["0/2", "1/2"]))
