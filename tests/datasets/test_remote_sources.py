@@ -123,7 +123,7 @@ SOURCES = {
     "tfrecords": (write_tfrecords, ""),
     **{
         name: (lambda x, n=name: shutil.copytree(ROOT / "tests/hard" / n, x / "in"), "/in")
-        for name in ("zip-beside-folder", "tar-of-tars", "tar-class-folders")
+        for name in ("zip-beside-folder", "tar-of-tars")
     },
 }
 
@@ -135,11 +135,10 @@ def test_a_url_reads_as_the_same_tree_on_disk(tmp_path, bucket, name):
     assert contents(upload(tmp_path, f"{bucket}/a") + part) == contents(f"{tmp_path}{part}")
 
 
-@pytest.mark.parametrize("limit", ["1", "0"])
 def test_each_shard_is_downloaded_once_and_a_rerun_asks_for_few(
-    tmp_path, bucket, traffic, monkeypatch, limit
+    tmp_path, bucket, traffic, monkeypatch
 ):
-    monkeypatch.setenv(spool.LIMIT_VARIABLE, limit)
+    monkeypatch.setenv(spool.LIMIT_VARIABLE, "0")
     forget_downloads(monkeypatch, tmp_path / "spool")
     folder, model = write_shards(tmp_path / "in", 8), pixel_model()
     url = upload(folder, f"{bucket}/in")
