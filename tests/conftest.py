@@ -9,6 +9,13 @@ from helpers import EXAMPLES
 import pylatent
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# A test that names an s3:// URL without the `bucket` fixture reaches nothing, with no real keys.
+os.environ |= {
+    "AWS_ENDPOINT_URL": "http://127.0.0.1:1",
+    "AWS_ACCESS_KEY_ID": "dummy-key-id",
+    "AWS_SECRET_ACCESS_KEY": "dummy-secret-key",
+    "AWS_EC2_METADATA_DISABLED": "true",
+}
 
 
 @pytest.fixture(scope="session")
