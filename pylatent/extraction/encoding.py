@@ -118,7 +118,7 @@ class Encoding:
             with raising_on_sigterm(), self._display as display:
                 display.enter_context(status("Checking the encoder", self._quiet))
                 job = new_job()
-                self._total = _Total(plan.tasks, job.frames_per_row)
+                self._total = _Total(job.frames_per_row)
                 unit = "views" if job.views else "frames" if has_episodes else "images"
                 self._bar = progress_bar("Encoding", self._total.frames, unit, self._quiet)
                 self._launch(job, plan.tasks)
@@ -157,6 +157,10 @@ class Encoding:
         if errors:
             raise errors.pop()
 
+    def planned(self, tasks: list[Task]) -> None:
+        """Give the progress bar its total."""
+        self._total.expect(tasks)
+
     def ready(self, device: DeviceSpec, checked: Checked) -> None:
         """Start changing the store, now that an encoder works."""
         with self._reporting:
@@ -194,11 +198,14 @@ class Encoding:
 class _Total:
     """The frames to encode. Tasks that are not counted yet are taken to be like those that are."""
 
-    def __init__(self, tasks: list[Task], frames_per_row: int) -> None:
+    def __init__(self, frames_per_row: int) -> None:
+        self._frames_per_row = frames_per_row
+        self._known = self._uncounted = 0
+        self.counts: list[int] = []
+
+    def expect(self, tasks: list[Task]) -> None:
         self._known = sum(task.rows for task in tasks)
         self._uncounted = sum(not task.is_counted for task in tasks)
-        self._frames_per_row = frames_per_row
-        self.counts: list[int] = []
 
     def frames(self) -> int | None:
         if self._uncounted and not self.counts:

@@ -19,7 +19,7 @@ from ..images.batch import Encoded
 from ..images.fit import Frames
 from .encoders import Checked, DeviceSpec, Encoder, new_encoder
 from .job import Job, UnitResult
-from .plan import Rest, Unit
+from .plan import Rest, Task, Unit
 from .read import TaskChunk, TaskReader, count_task, sent_tasks, task_readers
 from .units import EncodedUnit, OpenUnit
 from .write import write_unit
@@ -39,6 +39,9 @@ UnitQueue = SimpleQueue[tuple[int, Unit] | None]
 
 class Listener(Protocol):
     """Is told how a device's work goes."""
+
+    def planned(self, tasks: list[Task]) -> None:
+        """These are the tasks of all units, before any device starts."""
 
     def ready(self, device: DeviceSpec, checked: Checked) -> None:
         """The encoder has passed its self-check. No shard is written until this returns.
@@ -101,6 +104,9 @@ def store_units(
         # Made only now, so that the first frames are read meanwhile.
         encoder = encoders.enter_context(new_encoder(job, device, most_rows * job.frames_per_row))
         listener.ready(device, checked := encoder.checked)
+        if stop.is_set():  # during the set-up, whose end the run may not have waited for
+            listener.stopped()
+            return
         workers, batches = encoder.workers, _regroup(decoded, encoder.batch_size)
         encode = clock.timed("encode", partial(_encode, encoder), workers)
         depth = workers * (4 if device.name == "cpu" else 2)  # a GPU's batches are large

@@ -85,7 +85,8 @@ def test_a_tar_that_cannot_be_counted_fails_by_name(tmp_path):
 
 
 def test_the_progress_bars_total_is_an_estimate_until_all_are_counted():
-    total = encoding._Total([plan.Task(None, 5, 12), *[plan.Task(None, 0, -1)] * 3], 2)
+    total = encoding._Total(frames_per_row=2)
+    total.expect([plan.Task(None, 5, 12), *[plan.Task(None, 0, -1)] * 3])
     seen = [total.frames()]
     for rows in 10, 20, 3:
         total.counts.append(rows)

@@ -14,7 +14,6 @@ from cutting import cut_after_every_batch, watch_shards, write_tars
 from helpers import (
     EXAMPLES,
     assert_store_holds,
-    flip_byte,
     frames_encoded,
     pixel_model,
     random_images,
@@ -100,7 +99,7 @@ def test_a_cut_checks_that_its_input_is_unchanged(tmp_path, monkeypatch, vae, sh
 
     def changing_first(encoded, *rest):
         first = next(encoded)
-        flip_byte(file, 200)
+        os.utime(file, (1, 1))
         yield from collect((item for items in ([first], encoded) for item in items), *rest)
 
     monkeypatch.setattr(pipeline, "_collect", changing_first)

@@ -34,7 +34,7 @@ from simulated_gpu import simulate
 
 from pylatent import PylatentError, extract, open_store
 from pylatent.common import gpus
-from pylatent.extraction import plan, write
+from pylatent.extraction import encoding, plan, write
 from pylatent.extraction.distributed import processes, scheduler
 from pylatent.extraction.distributed.worker import RemoteWorker, serve
 from pylatent.extraction.encoders.cpu import CpuEncoder
@@ -168,6 +168,16 @@ def test_workers_count_and_cut_tars_themselves(tmp_path, monkeypatch, on_threads
     assert sum(not task.is_counted for task in sent) > 18
     assert max(sum(stop - start for _, start, stop in pieces) for pieces in shards) == 8
     assert max(map(len, shards)) > 1
+
+
+@pytest.mark.parametrize("tars", [2, 24])
+def test_the_progress_bar_ends_at_its_total(tmp_path, monkeypatch, on_threads, tars):
+    bar, totals = encoding.progress_bar, []
+    monkeypatch.setattr(encoding, "progress_bar", lambda *x: totals.append(x[1]) or bar(*x))
+    on_threads()
+    images = write_tars(tmp_path / "in", [5, 3] * (tars // 2))
+    extract(tmp_path / "in", pixel_model(), tmp_path / "out", devices="cpu,cpu")
+    assert totals[0]() == len(images)
 
 
 def test_a_tar_that_kills_workers_before_it_is_counted_is_reported_alone(tmp_path, on_threads):

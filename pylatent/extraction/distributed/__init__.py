@@ -25,7 +25,8 @@ def launch(job: Job, tasks: list[Task], listener: Listener, stop: threading.Even
     settings, most = job.settings, unit_rows(job)
     slots = _slots(settings, job.destination.folder)
     units = assign_units(tasks, most, max(len(slots), 1))
-    if all(task.is_counted for unit in units for task in unit):  # a small job needs small batches
+    listener.planned(tasks := [task for unit in units for task in unit])
+    if all(task.is_counted for task in tasks):  # a small job needs small batches
         most = min(most, max(1, *(sum(task.rows for task in unit) for unit in units)))
     if slots:
         run_on_workers(job, units, most, slots, listener, stop)
