@@ -1,4 +1,3 @@
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -8,9 +7,11 @@ from .sources import option
 
 
 def export(
-    store: Annotated[Path, typer.Argument(metavar="STORE", help="A finished store.")],
+    store: Annotated[str, typer.Argument(metavar="STORE", help="A finished store, or its URL.")],
     to: Annotated[str, option("FORMAT", "The format to write: npz, npy, parquet.")],
-    out: Annotated[Path, option("PATH", "A new or empty folder; for parquet, a new file.")],
+    out: Annotated[
+        str, option("PATH", "A new or empty folder; for parquet, a new file. It may be a URL.")
+    ],
 ) -> None:
     """Write a store's latents as files that other tools read."""
     from ..store import exporting, open_store, summary

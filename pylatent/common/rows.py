@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from enum import IntEnum
+from functools import cached_property
 from itertools import chain
 from typing import Any, overload
 
@@ -17,6 +18,7 @@ Rows = int | slice | Sequence[int] | npt.NDArray[Any]
 _DIGITS = re.compile(r"([0-9]+)")
 _LEADING_ZEROS = re.compile(rb"0(?<![0-9]0)0*(?=[0-9])")
 _KEYS_AT_ONCE = 8192
+_IDS_AT_ONCE = 1 << 14
 
 
 class Kind(IntEnum):
@@ -113,7 +115,7 @@ def by_owner(numbers: Int64s, starts: Int64s) -> Iterator[tuple[int, Int64s, Int
 
 
 class LazyIds(Sequence[str]):
-    """Each row's id, made when asked for."""
+    """Each row's id, made when asked for. The first search reads all, and keeps 8 bytes of each."""
 
     def __init__(self, starts: Int64s, ids_in: Callable[[int, Int64s], list[str]]) -> None:
         self._starts = starts  # each range's first row, then the number of rows
@@ -135,8 +137,49 @@ class LazyIds(Sequence[str]):
         return found
 
     def __iter__(self) -> Iterator[str]:
-        for start in range(0, len(self), 1 << 16):
-            yield from self[start : start + (1 << 16)]
+        for start in range(0, len(self), _IDS_AT_ONCE):
+            yield from self[start : start + _IDS_AT_ONCE]
+
+    def __contains__(self, value: object) -> bool:
+        return bool(self._rows_of(value))
+
+    def count(self, value: object) -> int:
+        """Return how many rows have that id."""
+        return len(self._rows_of(value))
+
+    def index(self, value: object, start: int = 0, stop: int | None = None) -> int:
+        """Return the first row that has that id."""
+        allowed = range(len(self))[start:stop]
+        for row in self._rows_of(value):
+            if row in allowed:
+                return row
+        raise ValueError(f"{value!r} is not among the ids")
+
+    def _rows_of(self, value: object) -> list[int]:
+        if not isinstance(value, str):
+            return []
+        first, keys = hash(value) & ~self._row_mask, self._keys
+        found = keys[keys.searchsorted(first) : keys.searchsorted(first | self._row_mask, "right")]
+        rows = (found & self._row_mask).tolist()  # other ids may have the same hash
+        return [row for row, name in zip(rows, self[rows], strict=True) if name == value]
+
+    @cached_property
+    def _row_mask(self) -> int:
+        return (1 << len(self).bit_length()) - 1
+
+    @cached_property
+    def _keys(self) -> Int64s:
+        """Each id's hash with its row in the low bits, sorted."""
+        keys = np.fromiter(map(hash, self), np.int64, len(self))
+        keys &= ~self._row_mask
+        for start in range(0, len(self), _IDS_AT_ONCE):
+            block = keys[start : start + _IDS_AT_ONCE]
+            block |= np.arange(start, start + len(block))
+        keys.sort()
+        return keys
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LazyIds, (self._starts, self._ids_in)  # each process hashes strings in its own way
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sequence) and list(self) == list(other)

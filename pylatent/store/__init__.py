@@ -1,4 +1,4 @@
-"""Stores of latents. docs/store.md gives the format."""
+"""Stores of latents. docs/reading.md shows their use, and docs/store.md gives the format."""
 
 from .episodes import Episode
 from .exporting import export

@@ -6,6 +6,7 @@ import zipfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 
@@ -14,29 +15,47 @@ from ..common.messages import log
 from ..common.rows import Arrays
 from ..errors import PylatentError
 from ..io.atomic import open_atomic, wrap_write_errors
-from ..io.files import local_path
+from ..io.locations import Location, file_entry, locate, wrap_outages
+from ..io.urls import Url
 from .files import LITTER
 from .reader import Store, open_store
+from .remote.upload import UNFINISHED, leftovers, upload_folder
 from .tables import write_npy, write_parquet
 
-_STAGING = "pylatent-unfinished-export"
+Name = str | os.PathLike[str] | Url
 
 
-def export(store: Store | str | os.PathLike[str], to: str, out: str | os.PathLike[str]) -> None:
-    """Write `store` as the format `to`. `out` is a new or empty folder; for parquet, a file."""
+@wrap_outages()
+def export(store: Store | Name, to: str, out: Name) -> None:
+    """Write `store` as the format `to`. `out` is a new or empty folder; for parquet, a file.
+
+    Either may be at a URL.
+    """
     if to not in FORMATS:
         raise PylatentError(
             f"`to` is {to!r}, which export does not know. Choose from: {', '.join(FORMATS)}."
         )
     store = store if isinstance(store, Store) else open_store(store)
-    path, source = local_path(out), store.manifest["source"]["path"]
-    if source and to != "parquet" and path.resolve().is_relative_to(source):
+    path, source = locate(out), store.manifest["source"]["path"]
+    if source and to != "parquet" and _is_inside(path, source):
         raise PylatentError(
             f"{path}: is inside the store's source, where its files would pass for inputs. "
             "Set `out` to a folder elsewhere."
         )
-    with wrap_write_errors(path):
-        FORMATS[to](store, path)
+    with wrap_write_errors(path), wrap_outages(), TemporaryDirectory(prefix="pylatent-") as scratch:
+        if isinstance(store.path, Url) and not store.cache:  # so each shard is downloaded once
+            store = Store(store.path, store.version, Path(scratch, "cache"))
+        FORMATS[to](store, path, Path(scratch, "export"))
+        _warn_of_actions(store, to, path)
+
+
+def _is_inside(path: Location, source: str) -> bool:
+    if isinstance(path, Url):
+        return f"{path}/".startswith(f"{source.rstrip('/')}/")
+    return path.resolve().is_relative_to(source)
+
+
+def _warn_of_actions(store: Store, to: str, path: Location) -> None:
     if store.has_episodes and to != "npz":
         log.warning("%s: has no actions or other side arrays. Export to npz for those.", path)
     elif store.has_episodes:
@@ -46,11 +65,18 @@ def export(store: Store | str | os.PathLike[str], to: str, out: str | os.PathLik
             log.warning("%s: has the actions as they were saved. Their order is %s.", path, order)
 
 
-def _to_folder(write: Callable[[Store, Path], None], store: Store, folder: Path) -> None:
-    staging = folder / _STAGING
-    if folder.is_file():
+def _to_folder(
+    write: Callable[[Store, Path], None], store: Store, folder: Location, scratch: Path
+) -> None:
+    if file_entry(folder) if isinstance(folder, Url) else folder.is_file():
         raise PylatentError(f"{folder}: is a file. Set `out` to a new or empty folder.")
-    if others := {entry.name for entry in folder.glob("*")} - {_STAGING, *LITTER}:
+    if isinstance(folder, Url):
+        leftovers(folder)  # before the work, as well as after it
+        with wrap_write_errors(scratch):
+            _to_folder(write, store, scratch, scratch)
+        return upload_folder(scratch, folder)
+    staging = folder / UNFINISHED
+    if others := {entry.name for entry in folder.glob("*")} - {UNFINISHED, *LITTER}:
         raise PylatentError(f"{folder}: holds {min(others)}. Set `out` to a new or empty folder.")
     store.check()
     try:
@@ -62,17 +88,27 @@ def _to_folder(write: Callable[[Store, Path], None], store: Store, folder: Path)
             entry.rename(folder / entry.name)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+    return None
 
 
-def _to_parquet(store: Store, file: Path) -> None:
-    if file.is_dir():
+def _to_parquet(store: Store, file: Location, scratch: Path) -> None:
+    if _is_folder(file):
         file /= "latents.parquet"
-    if file.exists():
+    if file_entry(file):
         raise PylatentError(f"{file}: exists. Set `out` to a new file.")
     store.check()
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with open_atomic(file) as opened:
+    local = file if isinstance(file, Path) else scratch
+    local.parent.mkdir(parents=True, exist_ok=True)
+    with open_atomic(local) as opened:
         write_parquet(store, opened)
+    if isinstance(file, Url):
+        file.upload(local)
+
+
+def _is_folder(path: Location) -> bool:
+    if isinstance(path, Path):
+        return path.is_dir()
+    return "/" not in path.text.partition("://")[2] or bool(path.contents(below=False))
 
 
 def _write_npy(store: Store, folder: Path) -> None:
@@ -89,8 +125,7 @@ def _write_npz(store: Store, folder: Path) -> None:
 
 def _write_episodes(store: Store, folder: Path) -> None:
     """Write an .npz for each episode, and init_z.npz with the latents of their first frames."""
-    for number in range(len(store.episodes)):
-        episode = store.episode(number)
+    for episode in store.read_episodes():
         relative = Path(episode.path)
         if relative.is_absolute() or ".." in relative.parts:
             raise PylatentError(
@@ -118,7 +153,8 @@ def _save(file: Path, arrays: Arrays) -> None:
                 np.lib.format.write_array(member, array, allow_pickle=False)
 
 
-FORMATS: dict[str, Callable[[Store, Path], None]] = {
+# Each takes the store, where to write it, and a local path to build it at if that is a URL.
+FORMATS: dict[str, Callable[[Store, Location, Path], None]] = {
     "npz": partial(_to_folder, _write_npz),
     "npy": partial(_to_folder, _write_npy),
     "parquet": _to_parquet,

@@ -1,16 +1,26 @@
 """index.safetensors: where each piece is, in source order."""
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from ..common.paths import PathTable
-from ..common.rows import Array, Arrays, narrowed, row_id
+from ..common.rows import Array, Arrays, Int64s, narrowed, row_id
 from ..io.locations import Location
+from ..io.urls import Url
+from .files import damaged
+from .remote.ranges import IN_FLIGHT, PinnedFile, concurrently
 from .shard import Shard
-from .tensors import MappedFile, text_arrays
+from .tensors import MappedFile, TextColumn, text_arrays
 
 _COVERAGE = ("start", "stop", "input_rows", "content_hash")
+_ARRAYS = (
+    "piece_starts", "piece_input", "piece_row_in_input", "piece_shard", "piece_number_in_shard",
+    "piece_row_in_shard", "input_pieces", "input_starts", "input_kind", "input_path_bytes",
+    "input_path_offsets", "input_layout_bytes", "input_layout_offsets", "shard_name_bytes",
+    "shard_name_offsets",
+)  # fmt: skip
+_GUESSES = 6
 
 
 class NotExactlyOnce(RuntimeError):
@@ -61,8 +71,7 @@ def _in_source_order(
     keys = "owner", "shard", "number", "row", "kind", "layout", *_COVERAGE
     parts = {key: [np.empty(0, np.int8)] for key in keys}
     strangers = []
-    for position, name in enumerate(names):
-        shard = Shard(folder, name)
+    for position, shard in enumerate(_opened(folder, names)):
         pieces = shard.pieces()
         owners = inputs.numbers(pieces["path"])
         strangers += sorted(pieces["path"][owners < 0])[:1]
@@ -74,6 +83,18 @@ def _in_source_order(
     columns = {key: np.concatenate(parts.pop(key)) for key in keys}
     order = np.lexsort((columns["start"], columns["owner"]))
     return {key: columns.pop(key)[order] for key in keys}, strangers
+
+
+def _opened(folder: Location, names: list[str]) -> Iterator[Shard]:
+    """Yield the shards. The pieces of remote ones are downloaded side by side."""
+
+    def with_pieces(name: str) -> Shard:
+        (shard := Shard(folder, name))["pieces/kind"]
+        return shard
+
+    step = IN_FLIGHT if isinstance(folder, Url) else 1
+    for start in range(0, len(names), step):
+        yield from concurrently(with_pieces, names[start : start + step])
 
 
 def _is_first(values: Array) -> Array:
@@ -114,19 +135,78 @@ def _check_input(
 
 
 class Index(MappedFile):
-    """A store's index. It is mapped, so opening it costs the same at any size."""
+    """A store's index. Opening it costs the same at any size.
+
+    Its properties are whole columns. Of a remote index, its methods read only what they need.
+    """
 
     def __init__(self, file: Location) -> None:
-        super().__init__(file)
-        self.piece_starts = self["piece_starts"]
-        self.piece_input = self["piece_input"]
-        self.piece_row_in_input = self["piece_row_in_input"]
-        self.piece_shard = self["piece_shard"]
-        self.piece_number_in_shard = self["piece_number_in_shard"]
-        self.piece_row_in_shard = self["piece_row_in_shard"]
-        self.input_pieces = self["input_pieces"]
-        self.input_starts = self["input_starts"]
-        self.input_kind = self["input_kind"]
-        self.input_path = self.texts("input_path")
-        self.input_layout = self.texts("input_layout")
-        self.shard_name = self.texts("shard_name")
+        super().__init__(file, PinnedFile(file) if isinstance(file, Url) else None)
+        for name in _ARRAYS:
+            if len(self.layout(name).shape) != 1:
+                raise damaged(file, f"it has no valid {name}")
+
+    @property
+    def piece_starts(self) -> Int64s:
+        """Each piece's first row, then the number of rows."""
+        return self["piece_starts"]
+
+    @property
+    def piece_row_in_input(self) -> Int64s:
+        """Each piece's first row in its input."""
+        return self["piece_row_in_input"]
+
+    @property
+    def input_starts(self) -> Int64s:
+        """Each input's first row, then the number of rows."""
+        return self["input_starts"]
+
+    @property
+    def input_path(self) -> TextColumn:
+        """Each input's path."""
+        return self.texts("input_path")
+
+    @property
+    def shard_name(self) -> TextColumn:
+        """Each shard's name."""
+        return self.texts("shard_name")
+
+    @property
+    def rows(self) -> int:
+        """The number of rows."""
+        return int(self.take("piece_starts", np.array([self._pieces]))[0])
+
+    @property
+    def _pieces(self) -> int:
+        return self.layout("piece_starts").shape[0] - 1
+
+    def places(self, rows: Int64s) -> tuple[Int64s, Int64s]:
+        """Return each row's shard, and its number there."""
+        pieces, offsets = self.pieces_of(rows)
+        return self.take("piece_shard", pieces), self.take("piece_row_in_shard", pieces) + offsets
+
+    def pieces_of(self, rows: Int64s) -> tuple[Int64s, Int64s]:
+        """Return each row's piece, and its number there."""
+        if isinstance(self.file, Url) and len(rows) < self._pieces:
+            pieces = self._search(rows)
+        else:
+            pieces = np.searchsorted(self.piece_starts, rows, "right") - 1
+        return pieces, rows - self.take("piece_starts", pieces)
+
+    def _search(self, rows: Int64s) -> Int64s:
+        """Search by interpolation, since each step costs a request and pieces are of like size."""
+        # Each row is in the pieces [low, high), which hold the rows [start, stop).
+        low, high = np.zeros_like(rows), np.full_like(rows, self._pieces)
+        start, stop = np.zeros_like(rows), np.full_like(rows, self.rows)
+        steps = 0
+        while len(left := np.flatnonzero(high - low > 1)):
+            steps += 1
+            share = (rows + 0.5 - start)[left] / (stop - start)[left] if steps <= _GUESSES else 0.5
+            guess = (low[left] + share * (high - low)[left]).astype(int).clip(max=high[left] - 1)
+            probes = np.array([guess, guess + 1])
+            for probe, value in zip(probes, self.take("piece_starts", probes), strict=True):
+                is_low = (value <= rows[left]) & (probe < high[left])
+                is_high = ~is_low & (probe < high[left])
+                low[left[is_low]], start[left[is_low]] = probe[is_low], value[is_low]
+                high[left[is_high]], stop[left[is_high]] = probe[is_high], value[is_high]
+        return low

@@ -4,39 +4,48 @@ import functools
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
 from ..common.episodes import LAYOUTS, check_action_order, layout_of_usual_names
-from ..common.rows import Array, Arrays, Int64s, Kind, LazyIds, Rows, grouped, row_id, row_numbers
+from ..common.rows import Array, Arrays, Int64s, Kind, LazyIds, Rows, row_id, row_numbers
 from ..errors import PylatentError
-from ..io.locations import Location, absolute, locate
+from ..io.locations import Location, absolute, locate, wrap_outages
+from ..io.urls import Url
+from .access import Access, Column
 from .episodes import Episode, find_windows
-from .files import RETIRED
 from .index import Index
 from .manifest import Manifest
-from .shard import Shard
-from .versions import Version, newest_version, removed, same_version
-from .writing.checks import report_damage
+from .versions import Version, newest_version
 
 if TYPE_CHECKING:  # it imports torch, which reading as NumPy does not need
     from .torch_dataset import Item, StoreRows, StoreWindows
 
-# Well under the 65,530 maps that Linux allows a process.
-_MAPPED_SHARDS = 4096
+_EPISODES_AT_ONCE = 256
 
 
-def open_store(path: str | os.PathLike[str] | Location) -> "Store":
-    """Open the newest version of a store, by its path or URL. One that has none is an error."""
-    store = Store(locate(path))
+@wrap_outages()
+def open_store(
+    path: str | os.PathLike[str] | Location, cache: str | os.PathLike[str] | None = None
+) -> "Store":
+    """Open the newest version of a store, by its path or URL. One that has none is an error.
+
+    `cache` is a local folder, in which a store at a URL keeps the shards that it reads.
+    """
+    folder = None if cache is None else locate(cache)
+    if isinstance(folder, Url) or (folder and folder.is_file()):
+        raise PylatentError(f"{folder}: is not a local folder. Set `cache` to one.")
+    store = Store(locate(path), cache=folder.absolute() if folder else None)
     len(store)
     return store
 
 
-def _reopen(folder: Location, number: int, index_checksum: str) -> "Store":
-    return Store(folder, same_version(folder, number, index_checksum))
+def _with_access(access: Access, cache: Path | None) -> "Store":
+    store = Store(access.folder, access.version, cache)
+    store._access = access
+    return store
 
 
 class Store:
@@ -46,10 +55,12 @@ class Store:
     tensors, so torch's DataLoader takes a store as it does a map-style Dataset.
     """
 
-    def __init__(self, folder: Location, version: Version | None = None) -> None:
-        self.path = absolute(folder)
+    def __init__(
+        self, folder: Location, version: Version | None = None, cache: Path | None = None
+    ) -> None:
+        self.path, self.cache = absolute(folder), cache
         self._set_version(version or newest_version(self.path))
-        self._shard = functools.lru_cache(_MAPPED_SHARDS)(self._open_shard)
+        self._fields: dict[str, Field] = {}
 
     def _set_version(self, found: Version | Manifest) -> None:
         self._version = found if isinstance(found, Version) else None
@@ -59,7 +70,8 @@ class Store:
     def version(self) -> Version:
         """The version that it reads. Raise if the store has never been finished."""
         if self._version is None:  # a rank's store, which the others may since have ended
-            self._set_version(newest_version(self.path))
+            with wrap_outages():
+                self._set_version(newest_version(self.path))
         if self._version is None:
             problem = ". Run the same extraction again to finish it."
             if failed := next(iter(self.manifest["failures"]), None):
@@ -71,15 +83,15 @@ class Store:
         return self._version
 
     @functools.cached_property
-    def _index(self) -> Index:
-        return self.version.index
+    def _access(self) -> Access:
+        return Access(self.path, self.version, self.cache)
 
     @functools.cached_property
     def _rows(self) -> "StoreRows":
         return self.rows()
 
     def __len__(self) -> int:
-        return int(self._index.piece_starts[-1])
+        return self._access.rows
 
     @property
     def fields(self) -> list[str]:
@@ -97,10 +109,11 @@ class Store:
         views = self.manifest["recipe"].get("views")
         return len(views["names"]) if views else None
 
-    @property
+    @functools.cached_property
     def ids(self) -> LazyIds:
         """Each row's id: its file's relative path, and its place in a file of several rows."""
-        return LazyIds(self._index.piece_starts, self._ids_in)
+        names = Column(self._access, "rows/name", np.dtype(object), ())
+        return LazyIds(np.array([0, len(self)]), functools.partial(_ids, self._access, names))
 
     @property
     def has_episodes(self) -> bool:
@@ -110,12 +123,12 @@ class Store:
     @functools.cached_property
     def episodes(self) -> list[str]:
         """Each episode's path, relative to the source."""
-        return list(self._episode_index().input_path)
+        return self._episode_access().from_index(lambda index: list(index.input_path))
 
     @property
     def episode_starts(self) -> Array:
         """Each episode's first row, then the number of rows."""
-        return self._episode_index().input_starts.copy()
+        return self._episode_access().from_index(lambda index: index.input_starts.copy())
 
     @overload
     def __getitem__(self, key: str) -> "Field": ...
@@ -124,9 +137,11 @@ class Store:
     def __getitem__(self, key: str | int) -> "Field | Item":
         if not isinstance(key, str):
             return self._rows[key]
-        if key not in (names := self.fields + self.label_fields):
-            raise KeyError(f"{self.path} has no field {key!r}; it has {', '.join(names)}")
-        return Field(self, key)
+        if key not in self._fields:
+            if key not in (names := self.fields + self.label_fields):
+                raise KeyError(f"{self.path} has no field {key!r}; it has {', '.join(names)}")
+            self._fields[key] = Field(self._access, key)
+        return self._fields[key]
 
     def __getitems__(self, numbers: Sequence[int]) -> "list[Item]":
         return self._rows.__getitems__(numbers)
@@ -143,8 +158,8 @@ class Store:
                 f"{self.path}: holds {', '.join(self.fields)}, but z is sampled from mu and "
                 "logvar. Leave out sample=True."
             )
-        latents = {name: self[name].__getitem__ for name in self.fields}
-        labels = {name: self[name].__getitem__ for name in self.label_fields}
+        latents = {name: self[name].take for name in self.fields}
+        labels = {name: self[name].take for name in self.label_fields}
         return StoreRows(len(self), latents, labels, sample)
 
     def windows(
@@ -165,128 +180,113 @@ class Store:
             )
         bounds, stated = self.episode_starts, self.manifest.get("action_orders", {})
         orders = dict.fromkeys(LAYOUTS, action_order) if action_order else stated
-        episodes = (self.episode(number, latents=False) for number in range(len(bounds) - 1))
+        episodes = self.read_episodes(latents=False)
         starts, steps = find_windows(self.path, episodes, bounds, orders, length, stride)
         return StoreWindows(rows, length, starts, steps)
 
     def layouts(self) -> dict[str, int]:
         """Return the number of episodes in each layout."""
-        return Counter(map(self._layout, range(len(self.episodes))))
+        if self.manifest["format_version"] == 1:
+            return Counter(episode.layout for episode in self.read_episodes(latents=False))
+        return self._episode_access().from_index(lambda index: Counter(index.texts("input_layout")))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.fields)
 
     def episode(self, number: int, latents: bool = True) -> Episode:
         """Read an episode's side arrays, and unless `latents` is False its latents."""
-        index = self._episode_index()
-        number = int(row_numbers(number, len(index.input_path)))
-        rows = slice(*index.input_starts[number : number + 2])
-        return Episode(
-            index.input_path[number],
-            self._layout(number),
-            {field: self[field][rows] for field in self.fields if latents},
-            self._side_arrays(number),
-        )
+        numbers = row_numbers(number, self._episode_count()).reshape(1)
+        return next(self._episodes(numbers, latents))
+
+    def read_episodes(self, latents: bool = True) -> Iterator[Episode]:
+        """Yield every episode, in fewer requests than `episode` would make."""
+        numbers = np.arange(self._episode_count())
+        for start in range(0, len(numbers), _EPISODES_AT_ONCE):
+            yield from self._episodes(numbers[start : start + _EPISODES_AT_ONCE], latents)
 
     def check(self) -> None:
         """Read every file, and raise if one fails its checksum."""
-        self.version.check(self.path)
-        for number, name in enumerate(self._index.shard_name):
-            try:
-                self._open_shard(number).check()
-            except PylatentError:
-                report_damage(self.path, name)
-                raise
+        self._access.check()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self.path, self.version.number, self.manifest["index_checksum"])
+        return _with_access, (self._access, self.cache)
 
     def __repr__(self) -> str:
         rows = f"{len(self):,}" if self.manifest["complete"] else "unfinished,"
         return f"<Store {self.path}: {rows} rows of {', '.join(self.fields)}>"
 
-    def _episode_index(self) -> Index:
-        index = self._index
+    def _episode_access(self) -> Access:
+        access = self._access
         if not self.has_episodes:
             raise PylatentError(f"{self.path}: holds images, not episodes. Read it by rows.")
-        return index
+        return access
 
-    def _side_arrays(self, episode: int) -> Arrays:
-        index = self._index
-        first = index.input_pieces[episode]
-        shard = self._shard(int(index.piece_shard[first]))
-        return shard.side_arrays(int(index.piece_number_in_shard[first]))
+    def _episode_count(self) -> int:
+        return self._episode_access().from_index(lambda x: x.layout("input_kind").shape[0])
 
-    def _layout(self, episode: int) -> str:
-        index = self._index
-        layout: str = index.input_layout[episode]
-        if layout != "ctallec" or self.manifest["format_version"] > 1:
-            return layout
-        # Version 1 took every file with ctallec's names for its arrays to be ctallec's.
-        actions = self._side_arrays(episode).get("actions", np.array(0))
-        file = f"{self.manifest['source']['path']}/{index.input_path[episode]}"
-        frames = int(np.diff(index.input_starts[episode : episode + 2])[0])
+    def _episodes(self, numbers: Int64s, latents: bool) -> Iterator[Episode]:
+        def describe(index: Index) -> tuple[list[Any], ...]:
+            texts = (index.take_texts(name, numbers) for name in ("input_path", "input_layout"))
+            return *texts, *index.take("input_starts", np.array([numbers, numbers + 1])).tolist()
+
+        described, sides = self._access.from_index(describe), self._access.side_arrays(numbers)
+        for path, layout, start, stop, side_arrays in zip(*described, sides, strict=True):
+            if layout == "ctallec" and self.manifest["format_version"] == 1:
+                layout = self._true_layout(path, stop - start, side_arrays)
+            arrays = {field: self[field][start:stop] for field in self.fields if latents}
+            yield Episode(path, layout, arrays, side_arrays)
+
+    def _true_layout(self, path: str, frames: int, side_arrays: Arrays) -> str:
+        """Version 1 took every file with ctallec's names for its arrays to be ctallec's."""
+        actions = side_arrays.get("actions", np.array(0))
+        file = f"{self.manifest['source']['path']}/{path}"
         return layout_of_usual_names(file, frames, len(actions) if actions.ndim else None)
 
-    def _ids_in(self, piece: int, offsets: Int64s) -> list[str]:
-        index = self._index
-        owner = index.piece_input[piece]
-        path, kind = index.input_path[owner], index.input_kind[owner]
-        names: Sequence[str | int | None] = (offsets + index.piece_row_in_input[piece]).tolist()
-        if kind == Kind.FILES:
-            names = [None] * len(offsets)
-        elif kind == Kind.NAMED:
-            texts = self._shard(int(index.piece_shard[piece])).texts("rows/name")
-            names = [texts[row] for row in offsets + index.piece_row_in_shard[piece]]
-        return [row_id(path, name) for name in names]
 
-    def _open_shard(self, number: int) -> Shard:
-        name = self._index.shard_name[number]
-        try:
-            return Shard(self.path, name)
-        except PylatentError:
-            with suppress(PylatentError):
-                return Shard(self.path, name, RETIRED)
-            newest = newest_version(self.path)
-            if not isinstance(newest, Version) or name not in set(newest.index.shard_name):
-                raise removed(self.path) from None
-            raise
+def _ids(access: Access, row_names: Column, _: int, rows: Int64s) -> list[str]:
+    def describe(index: Index) -> tuple[Array, Array, Array]:
+        pieces, offsets = index.pieces_of(rows)
+        inputs, places = np.unique(index.take("piece_input", pieces), return_inverse=True)
+        paths = np.array(index.take_texts("input_path", inputs), object)
+        in_input = index.take("piece_row_in_input", pieces) + offsets
+        return paths[places], index.take("input_kind", inputs)[places], in_input
 
-    def _gather(self, tensor: str, rows: Array, values: Array) -> None:
-        index = self._index
-        pieces = np.searchsorted(index.piece_starts, rows, "right") - 1
-        in_shard = rows - index.piece_starts[pieces] + index.piece_row_in_shard[pieces]
-        for shard, places in grouped(index.piece_shard[pieces]):
-            values[places] = self._shard(shard).take(tensor, in_shard[places])
+    paths, kinds, in_input = access.from_index(describe)
+    names = in_input.astype(object)
+    names[kinds == Kind.FILES] = None
+    if (is_named := kinds == Kind.NAMED).any():
+        names[is_named] = row_names.take(rows[is_named])
+    return list(map(row_id, paths.tolist(), names.tolist()))
 
 
-class Field:
+class Field(Column):
     """One column of a store. Indexing reads the chosen rows into a new NumPy array."""
 
-    def __init__(self, store: Store, name: str) -> None:
-        self._store = store
-        self.name = name
-        column = (store.manifest["label_fields"] | store.manifest["fields"])[name]
-        self.is_text = column["dtype"] == "str"
-        group = "" if name in store.fields else "texts/" if self.is_text else "labels/"
-        self._tensor = group + name
-        self.dtype = np.dtype(object if self.is_text else column["dtype"])
-        self.shape = (len(store), *column["shape"])
+    def __init__(self, access: Access, name: str) -> None:
+        manifest = access.version.manifest
+        column = (manifest["label_fields"] | manifest["fields"])[name]
+        self.name, self.is_text = name, column["dtype"] == "str"
+        group = "" if name in manifest["fields"] else "texts/" if self.is_text else "labels/"
+        dtype = np.dtype(object if self.is_text else column["dtype"])
+        super().__init__(access, group + name, dtype, column["shape"])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Field, (self._access, self.name)
 
     def __len__(self) -> int:
-        return len(self._store)
+        return self.shape[0]
 
     def __getitem__(self, key: Rows | tuple[Any, ...]) -> Array:
+        if (values := self._try(key)) is not None:
+            return values if values.ndim else values[()]
         rows, *others = key if isinstance(key, tuple) else (key,)
         if rows is Ellipsis:
             return self[:][key]
-        numbers = row_numbers(rows, len(self))
-        values = np.empty((numbers.size, *self.shape[1:]), self.dtype)
-        self._store._gather(self._tensor, numbers.ravel(), values)
-        if isinstance(rows, slice):
-            return values[:, *others]
+        if isinstance(rows, slice) or not others:
+            return self.take(rows)[(slice(None), *others) if others else ()]
         # Through an index array, so that it pairs up with any other as it does in NumPy.
-        return values[np.arange(numbers.size).reshape(numbers.shape), *others]
+        numbers = row_numbers(rows, len(self))
+        return self.take(numbers.ravel())[np.arange(numbers.size).reshape(numbers.shape), *others]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self[:], dtype)

@@ -4,17 +4,24 @@ import io
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate, chain, compress
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from ..common.rows import Array, Arrays, Int64s, Kind
 from ..io.files import UNKNOWN, Stamp
 from ..io.locations import Location, write_file
+from ..io.urls import Url
 from .files import SHARDS, checksum, checksum_of, damaged, shard_file
-from .tensors import MappedFile, serialize, text_arrays
+from .remote.descriptions import recall, remember
+from .remote.ranges import RemoteFile
+from .tensors import MappedFile, file_order, serialize, text_arrays
 
 _SAFETENSORS_DTYPES = {np.dtype(f"<{code}") for code in "?bBhHiIqQefd"}
+# A shard's description is its header and these arrays: all that a run reads of most shards.
+_DESCRIBING = "pieces/", "rows/"
+_DESCRIPTION_CHECKSUM = "description_checksum"
+_BLANK = "0" * 32
 
 
 class Piece(NamedTuple):
@@ -107,10 +114,20 @@ def write_shard(destination: Destination, parts: Sequence[Part]) -> tuple[str, P
                     arrays[f"side/{first + number}/{name}"] = array
                 else:
                     arrays[f"side_npy/{first + number}/{name}"] = _npy_bytes(array)
-    data = list(serialize(arrays, destination.metadata))
+    data = list(serialize(arrays, destination.metadata | {_DESCRIPTION_CHECKSUM: _BLANK}))
+    describing = [0, *(n for n, x in enumerate(file_order(arrays), 1) if x.startswith(_DESCRIBING))]
+    data[0] = _with_checksum(data[0], _BLANK, checksum_of(data[n] for n in describing))
     name = checksum_of(data)
-    write_file(shard_file(destination.folder, name), data)
+    write_file(file := shard_file(destination.folder, name), data)
+    if isinstance(file, Url):
+        starts = list(accumulate(map(len, data), initial=0))
+        remember(file, [(starts[n], bytes(data[n])) for n in describing])
     return name, pieces
+
+
+def _with_checksum(header: bytes | memoryview, old: str, new: str) -> bytes:
+    texts = (f'"{_DESCRIPTION_CHECKSUM}":"{x}"'.encode(errors="replace") for x in (old, new))
+    return bytes(header).replace(next(texts), next(texts), 1)
 
 
 def count_rows(pieces: Pieces) -> int:
@@ -130,13 +147,39 @@ class Shard(MappedFile):
     source_stamps: Array | None = None  # (pieces, 3): newer stamps of its unchanged inputs
 
     def __init__(self, folder: Location, name: str, subfolder: str = SHARDS) -> None:
-        super().__init__(shard_file(folder, name, subfolder))
-        self.name = name
+        file, remote = shard_file(folder, name, subfolder), None
+        self.name, self._is_described = name, True
+        if isinstance(file, Url):
+            self._is_described = bool(held := recall(file))
+            remote = RemoteFile(file, held) if held else RemoteFile.open(file)
+        super().__init__(file, remote)
 
     def check(self) -> None:
         """Read the whole file, and raise unless it is what was written."""
-        if checksum(self.file) != self.name:
+        if not isinstance(remote := self._content, RemoteFile):
+            found = checksum(self.file)
+        elif (found := checksum_of([data := remote.whole()])) == self.name:
+            super().__init__(self.file, RemoteFile(remote.url, [(0, data)], len(data)))
+            self._describe(is_checked=True)
+        if found != self.name:
             raise damaged(self.file, "it fails its checksum")
+
+    def __getitem__(self, name: str) -> Array:
+        if not self._is_described and name.startswith(_DESCRIBING):
+            self._describe()
+        return super().__getitem__(name)
+
+    def _describe(self, is_checked: bool = False) -> None:
+        """Download its whole description, and if that is valid remember it for later opens."""
+        remote = cast(RemoteFile, self._content)
+        spans = sorted(self.layout(x).span for x in self.names() if x.startswith(_DESCRIBING))
+        spans.insert(0, (0, self._data_start))
+        header, *arrays = parts = remote.read(spans, gap=0)
+        held = [(start, bytes(part)) for (start, _), part in zip(spans, parts, strict=True)]
+        remote.held, self._is_described = remote.held + held, True
+        wanted = self.metadata.get(_DESCRIPTION_CHECKSUM, "")
+        if is_checked or checksum_of([_with_checksum(header, wanted, _BLANK), *arrays]) == wanted:
+            remember(remote.url, held)
 
     def pieces(self) -> Pieces:
         """Return its pieces, in the order of its rows."""
@@ -171,7 +214,7 @@ class Shard(MappedFile):
 
     def latents(self) -> Arrays:
         """Return all its rows of each of the model's outputs."""
-        return {name: self[name] for name in self.fields()}
+        return self.read(self.fields())
 
     def labels(self) -> Arrays:
         """Return all its rows of each of the source's columns."""
@@ -185,22 +228,17 @@ class Shard(MappedFile):
                 columns[name] = np.array(list(self.texts(f"texts/{name}")), object)
         return columns
 
-    def take(self, key: str, rows: Array) -> Array | list[str]:
-        """Return some rows of a column of numbers or of text."""
-        if key.startswith("texts/"):
-            return list(map(self.texts(key).__getitem__, rows.tolist()))
-        return self[key][rows]
+    def side_arrays(self, pieces: Sequence[int]) -> list[Arrays]:
+        """Return the side arrays of the piece at each of those positions."""
+        keys = [self._side_keys.get(piece, ()) for piece in pieces]
+        stored = self.read(list(chain.from_iterable(keys)))
 
-    def side_arrays(self, piece: int) -> Arrays:
-        """Return the side arrays of the piece at that position."""
-        arrays = {}
-        for key in self._side_keys.get(piece, ()):
-            kind, _, name = key.split("/", 2)
-            if kind == "side":
-                arrays[name] = self[key].copy()
-            else:
-                arrays[name] = np.lib.format.read_array(io.BytesIO(self[key].data))
-        return arrays
+        def array(key: str) -> Array:
+            if key.startswith("side/"):
+                return stored[key].copy()
+            return np.lib.format.read_array(io.BytesIO(stored[key].data))
+
+        return [{key.split("/", 2)[2]: array(key) for key in some} for some in keys]
 
     def whole(self) -> Part:
         """Return all its pieces, with their data."""
@@ -212,12 +250,13 @@ class Shard(MappedFile):
         rows = is_kept.repeat(np.diff(self.piece_starts))
         has_names = count_rows(slice_columns(pieces, pieces["kind"] == Kind.NAMED))
         kept = enumerate(np.flatnonzero(is_kept).tolist())
+        episodes = {new: old for new, old in kept if old in self._side_keys}
         return Part(
             pieces,
             slice_columns(self.latents(), rows),
             slice_columns(self.labels(), rows),
             list(compress(self.texts("rows/name"), rows)) if has_names else [],
-            {new: self.side_arrays(old) for new, old in kept if old in self._side_keys},
+            dict(zip(episodes, self.side_arrays(list(episodes.values())), strict=True)),
         )
 
     @cached_property

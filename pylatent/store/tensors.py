@@ -2,21 +2,24 @@
 
 import ctypes
 import json
+import math
 import mmap
+import operator
 import os
 import stat
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..common.rows import Array, Arrays
+from ..common.rows import Array, Arrays, Int64s
 from ..errors import cause
 from ..io.locations import Location
 from .files import damaged
+from .remote.ranges import RemoteFile, Span, download
 
 _DTYPES = {"BOOL": "?", "F16": "<f2", "F32": "<f4", "F64": "<f8"} | {
     f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)
@@ -41,11 +44,8 @@ def serialize(
 
     safetensors' own writer copies everything twice, and holds the GIL meanwhile.
     """
-    dtypes = {
-        name: "I64" if widen and x.dtype.kind == "i" else _DTYPE_NAMES[x.dtype.newbyteorder("<")]
-        for name, x in arrays.items()
-    }
-    names = sorted(arrays, key=lambda name: (_FILE_ORDER.index(dtypes[name]), name))
+    dtypes = {name: _dtype_name(x, widen) for name, x in arrays.items()}
+    names = file_order(arrays, widen)
     entries: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
     start = 0
     for name in names:
@@ -58,6 +58,23 @@ def serialize(
     yield len(header).to_bytes(8, "little") + header
     for name in names:
         yield np.asarray(arrays[name], _DTYPES[dtypes[name]]).ravel().view(np.uint8).data
+
+
+def file_order(arrays: Mapping[str, Array], widen: bool = False) -> list[str]:
+    """Return the arrays' names, in the order of the parts that follow `serialize`'s header."""
+    return sorted(arrays, key=lambda x: (_FILE_ORDER.index(_dtype_name(arrays[x], widen)), x))
+
+
+def _dtype_name(array: Array, widen: bool) -> str:
+    return (
+        "I64" if widen and array.dtype.kind == "i" else _DTYPE_NAMES[array.dtype.newbyteorder("<")]
+    )
+
+
+def entry_text(name: str, dtype: np.dtype[Any], row_shape: Sequence[int]) -> tuple[str, str]:
+    """Return the text that `serialize` writes before an array's length, and then up to its span."""
+    before = f'{json.dumps(name, ensure_ascii=False)}:{{"dtype":"{_DTYPE_NAMES[dtype]}","shape":['
+    return before, "".join(f",{length}" for length in row_shape) + '],"data_offsets":['
 
 
 class _MemoryMap:
@@ -81,56 +98,120 @@ class _MemoryMap:
         self.__array_interface__ = {"data": (address, True), "shape": (size,), "typestr": "B"}
 
 
-class MappedFile:
-    """A safetensors file whose arrays are read-only views of a memory map.
+class Layout(NamedTuple):
+    """Where an array is in its file."""
 
-    Only the rows that are used get read. safetensors' own readers either copy or need torch.
+    span: Span
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+
+class MappedFile:
+    """A safetensors file whose arrays are read-only, and are read only when they are used.
+
+    A local file is mapped, since safetensors' own readers either copy or need torch. One at a URL
+    is read in ranges through `remote`, or without that is downloaded at once.
     """
 
-    def __init__(self, file: Location) -> None:
+    def __init__(self, file: Location, remote: RemoteFile | None = None) -> None:
         self.file = file
         self._arrays: Arrays = {}
-        try:
-            if isinstance(file, Path):
-                content = np.asarray(_MemoryMap(file))
-            else:
-                content = np.frombuffer(file.read(), np.uint8)
-        except (FileNotFoundError, NotADirectoryError) as error:
-            raise damaged(file, cause(error)) from error
-        self.size = len(content)
-        length = int.from_bytes(content[:8].tobytes(), "little")
-        if length > min(len(content) - 8, _MAX_HEADER_BYTES):
+        self._layouts: dict[str, Layout] = {}
+        self._content = remote or _content_of(file)
+        size = self._content.size  # which need not be known of a remote file
+        length = (
+            int.from_bytes(self._bytes([(0, 8)])[0], "little") if size is None or size >= 8 else 0
+        )
+        if length > _MAX_HEADER_BYTES or (size is not None and length > size - 8):
             raise damaged(file, "its header is cut short or too long")
-        self._data = content[8 + length :]
+        self._data_start = 8 + length
+        header = bytes(self._bytes([(8, self._data_start)])[0])
         try:
-            self._entries: dict[str, Any] = json.loads(content[8 : 8 + length].tobytes())
+            self._entries: dict[str, Any] = json.loads(header)
             self.metadata: dict[str, str] = dict(self._entries.pop("__metadata__", None) or {})
             spans = sorted(entry["data_offsets"] for entry in self._entries.values())
-            starts, stops = [start for start, _ in spans], [stop for _, stop in spans]
+            starts, stops = [start for start, _ in spans], [0, *(stop for _, stop in spans)]
+            self.size = self._data_start + operator.index(stops.pop())
         except _BAD_HEADER as error:
             raise damaged(file, f"its header is invalid: {cause(error)}") from error
-        if [0, *stops] != [*starts, len(self._data)]:
+        if starts != stops or size not in (None, self.size):
             raise damaged(file, "its size is not what its header says")
 
     def names(self) -> list[str]:
         """Return the arrays' names, sorted."""
         return sorted(self._entries)
 
-    def __getitem__(self, name: str) -> Array:
-        if name not in self._arrays:
+    def layout(self, name: str) -> Layout:
+        """Describe an array without reading it."""
+        if name not in self._layouts:
             try:
                 entry = self._entries[name]
-                values = self._data[slice(*entry["data_offsets"])].view(_DTYPES[entry["dtype"]])
-                if min(entry["shape"], default=0) < 0:
-                    raise ValueError("a negative length")  # which NumPy would fill in
-                self._arrays[name] = values.reshape(entry["shape"])
+                start, stop = (self._data_start + operator.index(x) for x in entry["data_offsets"])
+                dtype = np.dtype(_DTYPES[entry["dtype"]])
+                shape = tuple(map(operator.index, entry["shape"]))
+                if math.prod(shape) * dtype.itemsize != stop - start:
+                    raise ValueError("another size")
+                np.broadcast_shapes(shape)  # which refuses what no array can have
             except _BAD_HEADER as error:
                 raise damaged(self.file, f"it has no valid {name}") from error
+            self._layouts[name] = Layout((start, stop), dtype, shape)
+        return self._layouts[name]
+
+    def __getitem__(self, name: str) -> Array:
+        if name not in self._arrays:
+            self._arrays |= self.read([name])
         return self._arrays[name]
+
+    def read(self, names: Sequence[str]) -> Arrays:
+        """Return whole arrays, in few requests and without keeping them."""
+        layouts = [self.layout(name) for name in names]
+        parts = self._bytes([layout.span for layout in layouts])
+        return {
+            name: np.frombuffer(part, layout.dtype).reshape(layout.shape)
+            for name, layout, part in zip(names, layouts, parts, strict=True)
+        }
+
+    def take(self, name: str, rows: Int64s) -> Array:
+        """Return a copy of some rows of an array, and read no others."""
+        (start, _), dtype, shape = self.layout(name)
+        if rows.size and not (shape and rows.min() >= 0 and rows.max() < shape[0]):
+            raise damaged(self.file, f"its {name} lacks a row that the index names")
+        if name in self._arrays or isinstance(self._content, np.ndarray):
+            return self[name][rows]
+        distinct, places = np.unique(rows, return_inverse=True)
+        firsts = distinct[np.diff(distinct, prepend=-2) > 1]
+        lasts = distinct[np.diff(distinct, append=shape[0] + 1) > 1]
+        bounds = start + np.array([firsts, lasts + 1]) * (dtype.itemsize * math.prod(shape[1:]))
+        data = b"".join(self._bytes(list(zip(*bounds.tolist(), strict=True))))
+        values = np.frombuffer(data, dtype).reshape(len(distinct), *shape[1:])
+        return values[places.reshape(rows.shape)]
 
     def texts(self, name: str) -> "TextColumn":
         """Return the column of text that `text_arrays` wrote as `name`."""
         return TextColumn(self[f"{name}_bytes"], self[f"{name}_offsets"])
+
+    def take_texts(self, name: str, rows: Int64s) -> list[str]:
+        """Return some rows of a column of text, and read no others."""
+        start, stop = self.layout(f"{name}_bytes").span
+        offsets = self.take(f"{name}_offsets", np.array([rows, rows + 1]))
+        bounds = (start + offsets).clip(start, stop).tolist()
+        parts = self._bytes(list(zip(*bounds, strict=True)))
+        return [str(part, errors="surrogateescape") for part in parts]
+
+    def _bytes(self, spans: Sequence[Span]) -> list[memoryview]:
+        if isinstance(self._content, RemoteFile):
+            return self._content.read(spans)
+        content = self._content.data
+        return [content[start:stop] for start, stop in spans]
+
+
+def _content_of(file: Location) -> Array:
+    if not isinstance(file, Path):
+        return np.frombuffer(download(file), np.uint8)
+    try:
+        return np.asarray(_MemoryMap(file))
+    except (FileNotFoundError, NotADirectoryError) as error:
+        raise damaged(file, cause(error)) from error
 
 
 def text_arrays(name: str, texts: Iterable[str]) -> Arrays:

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..common.rows import Array, Arrays, Int64s, row_numbers
+from ..common.rows import Array, Arrays, Int64s, Rows, row_numbers
 
 Item = dict[str, Any]  # tensors, or for a column of text a string or a list of them
-Readers = Mapping[str, Callable[[Int64s], Array]]  # for each field, from row numbers to values
+Readers = Mapping[str, Callable[[Rows], Array]]  # for each field, from rows to their values
 
 
 class StoreRows(torch.utils.data.Dataset[Item]):
@@ -23,27 +23,26 @@ class StoreRows(torch.utils.data.Dataset[Item]):
 
     def __getitem__(self, number: int) -> Item:
         """Read one item; or for a slice or list, a whole batch."""
-        return self._read(row_numbers(number, len(self)))
+        return self._read(number)
 
     def __getitems__(self, numbers: Sequence[int]) -> list[Item]:
         """Read the items of a DataLoader's batch in one go."""
-        batch = self._read(row_numbers(numbers, len(self)))
+        batch = self._read(numbers)
         columns = (
             values.unbind() if torch.is_tensor(values) else values for values in batch.values()
         )
         return [dict(zip(batch, item, strict=True)) for item in zip(*columns, strict=True)]
 
-    def _read(self, rows: Int64s, /) -> Item:
-        item = {name: torch.as_tensor(read(rows)).float() for name, read in self._latents.items()}
+    def _read(self, rows: Rows, /) -> Item:
+        item: Item = {}
+        for name, read in self._latents.items():
+            item[name] = torch.from_numpy(read(rows)).float()
         if self.sample:  # torch's generator, unlike NumPy's, differs by worker and by epoch
             item["z"] = item["mu"] + torch.randn_like(item["mu"]) * (item["logvar"] / 2).exp()
-        return item | {name: _as_label(read(rows)) for name, read in self._labels.items()}
-
-
-def _as_label(values: Array | str) -> Any:
-    if isinstance(values, str):
-        return values
-    return values.tolist() if values.dtype == object else torch.as_tensor(values)
+        for name, read in self._labels.items():
+            values = read(rows)
+            item[name] = values.tolist() if values.dtype.hasobject else torch.from_numpy(values)
+        return item
 
 
 class StoreWindows(StoreRows):
@@ -57,7 +56,7 @@ class StoreWindows(StoreRows):
         super().__init__(len(starts), rows._latents, rows._labels, rows.sample)
         self.length, self.starts, self._steps = length, starts, steps
 
-    def _read(self, windows: Int64s, /) -> Item:
-        rows = np.add.outer(self.starts[windows], np.arange(self.length))
+    def _read(self, windows: Rows, /) -> Item:
+        rows = np.add.outer(self.starts[row_numbers(windows, len(self))], np.arange(self.length))
         steps = {name: torch.from_numpy(values[rows]) for name, values in self._steps.items()}
         return super()._read(rows) | steps

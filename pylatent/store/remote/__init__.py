@@ -1,0 +1,1 @@
+"""What reading a store in object storage takes: ranges, caches and uploads."""
