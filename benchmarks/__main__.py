@@ -11,7 +11,7 @@ import typer
 
 from pylatent.kernels.backends.cuda import gpu_problem
 
-from . import encoders, extraction, loader, preprocess, scaling
+from . import encoders, extraction, loader, preprocess, reading, scaling
 from .gpu import arrays
 from .harness.contest import Table
 from .harness.record import load, new_section, save
@@ -35,7 +35,8 @@ def main(
 ) -> None:
     """Run the benchmarks and print their tables. Run nothing else meanwhile.
 
-    The sections are kernel, loader, encoders, extraction, photos, images, gil, scaling and gpu.
+    The sections are kernel, loader, encoders, extraction, photos, images, gil, reading, scaling
+    and gpu.
     """
     rounds = 1 if quick else rounds
     sections: dict[str, Callable[[int], dict[str, Table]]] = {
@@ -46,6 +47,7 @@ def main(
         "photos": lambda rounds: loading.measure(rounds, photos),
         "images": lambda rounds: stores.measure(rounds, photos),
         "gil": gil.measure,
+        "reading": reading.measure,
         "scaling": scaling.measure,
         "gpu": arrays.measure,
     }

@@ -42,6 +42,9 @@ FORMATS = {
     "small files": TableFormat("Extracting 64x64 JPEG files", "Model", "images/s", "from an .npy"),
     "gil": TableFormat("Time under the GIL, per image", "Job", "frame"),
     "loader": TableFormat("Training loader", "Data", "images/s"),
+    "reading": TableFormat("Reading random rows of a store", "Job", "rows/s"),
+    "many shards": TableFormat("Reading random rows of many shards", "Store, job", "rows/s"),
+    "ids": TableFormat("Finding an id", "Rows", "frame"),
     "fresh": TableFormat("Kernel, each result dropped", "Batch", "call"),
     "huge pages": TableFormat("Kernel, with huge pages for torch", "Batch", "call"),
     "kept": TableFormat("Kernel, eight results kept", "Batch", "call"),
@@ -175,10 +178,13 @@ def _targets(tables: Mapping[str, Table]) -> Iterator[str]:
     for model, error in targets.vae_errors(tables).items():
         figures = f"{targets.MAX_ERROR:.0e}", f"{error:.0e}", _met(error < targets.MAX_ERROR)
         rows.append(["Error in float32", model, OURS, "float64", *figures])
-    for job, seconds in targets.gil_seconds(tables).items():
-        goal = targets.MAX_GIL_SECONDS
-        figures = _duration(goal), _duration(seconds), _met(seconds < goal)
-        rows.append([FORMATS["gil"].title, job, OURS, "-", *figures])
+    for key, goal, measured in (
+        ("gil", targets.MAX_GIL_SECONDS, targets.gil_seconds(tables)),
+        ("ids", targets.MAX_ID_SECONDS, targets.id_seconds(tables)),
+    ):
+        for job, seconds in measured.items():
+            figures = _duration(goal), _duration(seconds), _met(seconds < goal)
+            rows.append([FORMATS[key].title, job, OURS, "-", *figures])
     for row, busy, is_possible in targets.gpu_busy(tables):
         goal = targets.MIN_GPU_BUSY
         outcome = [_met(busy >= goal) if busy >= goal or is_possible else "decoding is the limit"]

@@ -24,6 +24,8 @@ from ..harness.subjects import VAES
 MAX_ERROR = 1e-5  # of the VAEs in float32, from float64
 MAX_GIL_SECONDS = 10e-6  # per image, so that one process can use 32 cores
 MIN_GPU_BUSY = 0.9  # of the time after set-up, where decoding allows
+MAX_ID_SECONDS = 1e-3  # to find one, after the first
+MEMORY_MAP = "NumPy memory map"
 _RUNTIMES = COMPILED, ORT, OPENVINO
 _PIPELINES = tuple(map(then_onnx, PHOTO_PEERS))
 
@@ -64,6 +66,7 @@ TARGETS = (
     Target("loader", (TORCHVISION,), 60),
     Target("loader", (KORNIA,), 20),
     Target("loader", (EAGER,), 4),
+    Target("reading", (MEMORY_MAP,), 0.5),
     Target("gpu kernels", (LIMIT,), 0.9),
     Target("gpu kernels", (EAGER,), 4),
     Target("gpu kernels", (COMPILED,), 1),
@@ -94,6 +97,11 @@ def vae_errors(tables: Mapping[str, Table]) -> dict[str, float]:
 def gil_seconds(tables: Mapping[str, Table]) -> dict[str, float]:
     """Return each job's time under the GIL, per image."""
     return {row: 1 / rate_of(contest, OURS) for row, contest in tables.get("gil", {}).items()}
+
+
+def id_seconds(tables: Mapping[str, Table]) -> dict[str, float]:
+    """Return the time that finding an id takes, by the store's number of rows."""
+    return {row: 1 / rate_of(contest, OURS) for row, contest in tables.get("ids", {}).items()}
 
 
 def gpu_busy(tables: Mapping[str, Table]) -> Iterator[tuple[str, float, bool]]:
