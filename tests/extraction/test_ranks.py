@@ -1,6 +1,7 @@
 """Several processes on one job, over a shared folder."""
 
 import fcntl
+import io
 import os
 import shutil
 import socket
@@ -19,6 +20,8 @@ from helpers import (
     write_episode,
     write_episodes,
 )
+from PIL import Image
+from sources import tar, write
 
 from pylatent import PylatentError, extract, load_model, open_store, verify
 from pylatent.datasets.formats import npz
@@ -240,3 +243,14 @@ def test_a_node_that_ends_long_after_torchruns_host_is_not_killed(tmp_path):
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(node, [0, 1]))
     assert_store_holds(open_store(tmp_path / "out"), episodes)
+
+
+def test_ranks_skip_a_tar_whose_every_image_is_broken(tmp_path, rank):
+    Image.new("RGB", (64, 64)).save(image := io.BytesIO(), "PNG")
+    for number in range(8):
+        data = b"broken" if number == 5 else image.getvalue()
+        write(tmp_path / f"in/{number}.tar", tar({"a.png": data, "b.png": data}))
+    rank("1/2", allow_skips=True)
+    store = rank("0/2", allow_skips=True)
+    assert list(store.ids) == [f"{n}.tar:{name}" for n in range(8) if n != 5 for name in "ab"]
+    assert list(store.manifest["failures"]) == ["5.tar:0", "5.tar:1"]

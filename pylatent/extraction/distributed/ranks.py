@@ -66,7 +66,9 @@ def work_of_all(writer: StoreWriter, ranks: int, dataset: Dataset) -> Work | Non
         for path, row, message, is_transient, stamp in found["failures"]
         if path in inputs and stamp == _stamp(inputs[path])
     }
-    for source, start, stop, *_ in tasks:
+    with_bad_rows = {path for path, row in noted if row is not None}
+    for task in tasks:
+        source, start, stop, *_ = task.counted()[0] if task.input.path in with_bad_rows else task
         missing: list[tuple[str, int | None]] = [(source.path, None)]
         if source.kind == Kind.FILES:
             missing = [(path, None) for path in source.paths[start:stop]]
