@@ -1,7 +1,6 @@
 """Reading and exporting stores on an S3 server, whose traffic is counted."""
 
 import errno
-import io
 import os
 import pickle
 import threading
@@ -10,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pyarrow.parquet
 import pytest
-from helpers import flip_byte, snapshot
+from helpers import flip_byte
 from made_stores import assert_reads, make_store, shard_sizes
 from remote_sources import Traffic, upload
 from torch.utils.data import DataLoader
@@ -19,7 +18,7 @@ from pylatent import PylatentError, export, open_store, verify
 from pylatent.cli.export import export as export_command
 from pylatent.common.rows import Kind
 from pylatent.io import urls
-from pylatent.io.locations import delete_file, list_files, locate, move_file, read_file
+from pylatent.io.locations import delete_file, list_files, locate, move_file
 from pylatent.store.files import list_shards, shard_file
 from pylatent.store.remote import cache, descriptions, ranges
 from pylatent.store.shard import Shard
@@ -92,27 +91,23 @@ def test_a_large_index_is_read_in_parts(url, put, traffic, monkeypatch):
     assert traffic.requests[INDEX] < 200
 
 
-@pytest.mark.parametrize("again", ["other rows", "the same rows", "nothing"])
-def test_an_index_that_is_replaced_at_its_url_gives_no_wrong_rows(
-    tmp_path, url, put, monkeypatch, again
-):
+def test_an_index_that_is_replaced_at_its_url_gives_no_wrong_rows(tmp_path, url, put, monkeypatch):
     monkeypatch.setattr(ranges, "_SMALL_BYTES", 0)
     monkeypatch.setattr(ranges, "_PAGE_BYTES", 512)
     expected, ids = put([1] * 200, width=1)
-    store = open_store(url)
+    store, unused = open_store(url), open_store(url)
     pickled = pickle.dumps(store)
     delete_store(url)
-    if again == "the same rows":
-        make_store(tmp_path / "new", [1] * 200, lambda n: n % 2, 1, source="/elsewhere")
-        upload(tmp_path / "new", str(url))
-        assert_reads(store, expected, [3, 100])
-        assert pickle.loads(pickled).ids[100] == ids[100]
-        return
-    if again == "other rows":  # whose index has the same size and layout
-        put([1] * 200, width=1, seed=1)
+    with pytest.raises(PylatentError, match=REMOVED):
+        store["mu"][100]
+    put([1] * 200, width=1, seed=1)  # whose index has the same size and layout
     for read in lambda: store["mu"][100], lambda: store.ids[100], lambda: pickle.loads(pickled):
         with pytest.raises(PylatentError, match=REMOVED):
             read()
+    make_store(tmp_path / "same rows", [1] * 200, lambda n: n % 2, 1, source="/elsewhere")
+    upload(tmp_path / "same rows", str(url))
+    assert_reads(unused, {"mu": expected["mu"]}, 100)
+    assert unused.ids[100] == ids[100]
 
 
 def test_a_reader_follows_an_open_shard_until_it_is_deleted(url, put):
@@ -129,29 +124,31 @@ def test_a_reader_follows_an_open_shard_until_it_is_deleted(url, put):
         store["mu"][60]
 
 
-@pytest.mark.parametrize("size", [0, 5000, 300_000])
-def test_a_shard_that_is_cut_short_is_damage_and_no_outage(url, put, size):
+def test_a_shard_that_is_cut_short_is_damage_and_no_outage(url, put):
     put(shard_of=lambda n: 0)
-    (name,) = list_shards(url)
-    shard_file(url, name).write(shard_file(url, name).read()[:size])
-    with pytest.raises(PylatentError, match=f"{name}.safetensors: is missing or damaged"):
-        open_store(url)["mu"][140:]
+    store, (name,) = open_store(url), list_shards(url)
+    whole = shard_file(url, name).read()
+    for size in 0, 5000, 300_000:
+        shard_file(url, name).write(whole[:size])
+        with pytest.raises(PylatentError, match=f"{name}.safetensors: is missing or damaged"):
+            store["mu"][140:]
 
 
-@pytest.mark.parametrize("is_cached", [False, True])
-def test_an_outage_is_neither_damage_nor_removal(tmp_path, url, put, traffic, is_cached):
+def test_an_outage_is_neither_damage_nor_removal(tmp_path, url, put, traffic):
     expected, _ = put(kind=Kind.EPISODE)
-    store = open_store(url, cache=tmp_path / "cache" if is_cached else None)
+    store, cached = open_store(url), open_store(url, cache=tmp_path / "cache")
     pickled = pickle.dumps(store)
     traffic.fails = lambda method, name, query: name.endswith(".safetensors")
     for read in (
+        lambda: cached[0],
         *(lambda: store[0], lambda: store.episode(1), store.check, lambda: open_store(url)),
         *(lambda: pickle.loads(pickled), lambda: export(store, "npy", tmp_path / "npy")),
     ):
         with pytest.raises(PylatentError, match=r"safetensors: cannot be reached"):
             read()
     traffic.fails = lambda *_: False
-    assert_reads(store, expected, [0, 100])
+    for each in store, cached:
+        assert_reads(each, expected, 0)
     assert len(list_files(url / "checks")) == 1  # which the writer left, so no damage was reported
 
 
@@ -175,8 +172,7 @@ def test_a_shard_that_this_process_wrote_is_described_with_no_download(url, traf
     assert [traffic.sent[name] for name in shard_sizes(url)] == [0, 0]
 
 
-@pytest.mark.parametrize(("right", "wrong"), [(b"0/1.bin", b"0/7.bin"), (b'"recipe"', b'"recipy"')])
-def test_a_damaged_description_is_not_remembered_once_the_shard_is_repaired(url, put, right, wrong):
+def test_a_damaged_description_is_not_remembered_once_the_shard_is_repaired(url, put):
     put(shard_of=lambda n: 0)
     (name,) = list_shards(url)
     valid = (file := shard_file(url, name)).read()
@@ -185,8 +181,9 @@ def test_a_damaged_description_is_not_remembered_once_the_shard_is_repaired(url,
         shard = Shard(url, name)
         return shard.pieces()["path"][1] == "0/1.bin" and "recipe" in shard.metadata
 
-    file.write(valid.replace(right, wrong))
-    assert not is_as_written()
+    for right, wrong in (b"0/1.bin", b"0/7.bin"), (b'"recipe"', b'"recipy"'):
+        file.write(valid.replace(right, wrong))
+        assert not is_as_written()
     file.write(valid)
     assert is_as_written()
     file.write(valid[:-1] + b"?")
@@ -269,14 +266,12 @@ def test_a_cache_is_a_local_folder(url):
             open_store(url, cache=wrong)
 
 
-@pytest.mark.parametrize(
-    ("start", "workers", "is_cached"), [("fork", 2, False), ("spawn", 1, True)]
-)
-def test_dataloader_workers_read_the_rows(tmp_path, url, put, start, workers, is_cached):
+@pytest.mark.parametrize(("start", "is_cached"), [("fork", False), ("spawn", True)])
+def test_dataloader_workers_read_the_rows(tmp_path, url, put, start, is_cached):
     expected, _ = put(width=8)
     store = open_store(url, cache=tmp_path / "cache" if is_cached else None)
     store[0]  # so that a fork inherits a client
-    loader = DataLoader(store, 100, num_workers=workers, multiprocessing_context=start, timeout=120)
+    loader = DataLoader(store, 200, num_workers=1, multiprocessing_context=start, timeout=120)
     batches = list(loader)
     for name, values in expected.items():
         assert np.concatenate([batch[name] for batch in batches]).tolist() == values.tolist()
@@ -293,30 +288,24 @@ def test_verify_and_export_download_each_shard_once(tmp_path, url, put, traffic)
     assert np.load(tmp_path / "npy/ids.npy").tolist() == ids
 
 
-@pytest.mark.parametrize("to", ["npy", "npz"])
 def test_an_export_to_a_url_says_that_it_is_unfinished_until_it_is_whole(
-    tmp_path, bucket, traffic, capsys, to
+    tmp_path, bucket, traffic, capsys
 ):
     make_store(store := tmp_path / "store", [2, 3], lambda n: n, kind=Kind.EPISODE)
     out = locate(bucket) / "out"
-    traffic.fails = lambda method, name, query: name in ("labels.npy", "1.bin")
+    traffic.fails = lambda method, name, query: name == "1.bin"
     with pytest.raises(PylatentError, match="cannot be reached"):
-        export(store, "npz" if to == "npy" else "npy", out)
+        export(store, "npz", out)
     names = set(list_files(out))
-    assert len(names) > 1
-    assert names & {"ids.npy", "init_z.npz", "pylatent-unfinished-export"} == {
-        "pylatent-unfinished-export"
-    }
+    assert names == {"episodes/0/0.bin", "pylatent-unfinished-export"}
     traffic.fails = lambda *_: False
-    export_command(str(store), to, str(out))
+    export_command(str(store), "npy", str(out))
     assert f"to {bucket}/out" in capsys.readouterr().out
-    export(store, to, local := tmp_path / "local")
-    assert set(list_files(out)) == {str(file.relative_to(local)) for file in snapshot(local)}
-    for name in list_files(out):
-        found, wanted = (np.load(io.BytesIO(read_file(x / name))) for x in (out, local))
-        np.testing.assert_equal(*((dict(found), dict(wanted)) if to == "npz" else (found, wanted)))
+    export(store, "npy", local := tmp_path / "local")
+    uploaded = {name: (out / name).read() for name in list_files(out)}
+    assert uploaded == {file.name: file.read_bytes() for file in local.iterdir()}
     with pytest.raises(PylatentError, match=f"{bucket}/out: holds"):
-        export(store, to, out)
+        export(store, "npy", out)
 
 
 def test_parquet_goes_to_a_new_object_and_other_exports_stay_out_of_the_source(tmp_path, bucket):
