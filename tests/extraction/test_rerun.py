@@ -12,7 +12,7 @@ import pytest
 import safetensors.numpy
 from helpers import EXAMPLES, assert_store_holds, flip_byte, snapshot, wait_for, write_episode
 
-from benchmarks import endurance
+from benchmarks.endurance.kills import kills
 from pylatent import PylatentError, extract, load_model, open_store, verify
 from pylatent.datasets.formats import npz
 from pylatent.datasets.formats.rollouts import Rollout
@@ -338,5 +338,5 @@ def test_a_second_job_on_one_store_is_refused(job):
 
 
 def test_seeded_kills_each_end_in_the_clean_runs_store(capsys):
-    endurance.kills(count=4, seed=1, devices="cpu")
+    kills(count=4, seed=1, devices="cpu")
     assert float(capsys.readouterr().out.split()[-1]) <= 1e-5

@@ -1,0 +1,1 @@
+"""What a long job relies on: `python -m benchmarks.endurance COMMAND`."""
