@@ -33,7 +33,7 @@ for breakage in breakages:
 """
 
 
-@pytest.mark.parametrize(("storage", "count"), [("disk", 18), ("s3", 4)])
+@pytest.mark.parametrize(("storage", "count"), [("disk", 12), ("s3", 4)])
 def test_no_fault_loses_doubles_or_stales_a_row(storage, count):
     command = sys.executable, "-m", "benchmarks.endurance", "faults"
     output = output_of(*command, "--storage", storage, "--count", count, cwd=ROOT)

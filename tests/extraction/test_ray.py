@@ -10,7 +10,7 @@ from pylatent import PylatentError, extract, open_store
 from pylatent.extraction.distributed import ray_actors
 
 
-def test_a_job_on_two_nodes_survives_the_loss_of_one(tmp_path):
+def test_a_job_on_two_nodes_with_no_shared_folder_survives_the_loss_of_one(tmp_path):
     # Ray may probe outside addresses, so it gets a network that has only loopback.
     isolated = find_tool("unshare"), "-n", "sh", "-c", f'{find_tool("ip")} link set lo up && "$@"'
     if run(*isolated, "-", "true").returncode:
@@ -23,7 +23,7 @@ def test_a_job_on_two_nodes_survives_the_loss_of_one(tmp_path):
     )
     assert result.returncode == 0, result.stderr
     shards_at_the_loss, *batches = json.loads(result.stdout.splitlines()[-1])
-    assert shards_at_the_loss < 300
+    assert shards_at_the_loss < len(list((tmp_path / "out/shards").iterdir()))
     assert min(batches) > 5
     assert "a worker died" in result.stderr
     assert_store_holds(open_store(tmp_path / "out"), episodes)
