@@ -1,7 +1,6 @@
 """Finding the rows that are left to encode, and splitting them into units."""
 
 import math
-import os
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -56,13 +55,8 @@ class Task(NamedTuple):
         """Open a deferred input to count it. If that fails, return an uncounted task, and why."""
         if not self.is_deferred:
             return self, None
-        file = self.input.file
         try:
-            with file.wrap_errors():
-                # This downloads a remote file. Within `rows` that would be one file at a time,
-                # since Python 3.11's cached_property has one lock for all of a class's objects.
-                for path in (file.path, *file.companions) if file.is_remote else ():
-                    os.fspath(path)
+            with self.input.file.wrap_errors():
                 rows = self.input.rows
         except PylatentError as error:
             return self._replace(start=0, stop=_UNCOUNTED), error

@@ -189,8 +189,12 @@ class Url:
         import fsspec
 
         protocol = self.text.partition("://")[0]
+        options: dict[str, Any] = {"use_listings_cache": False}
+        if _EXTRAS.get(protocol) == "s3":  # botocore would allow only ten requests in flight
+            configured = fsspec.config.conf.get(protocol, {}).get("config_kwargs", {})
+            options["config_kwargs"] = {"max_pool_connections": 64, **configured}
         try:
-            return fsspec.filesystem(protocol, use_listings_cache=False)
+            return fsspec.filesystem(protocol, **options)
         except ImportError as error:
             extra = _EXTRAS.get(protocol, protocol == "hf" and "hf")
             remedy = (
