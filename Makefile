@@ -13,7 +13,7 @@ demo: .venv/built
 
 # Two processes share the cores, so idle OpenMP threads must sleep, not spin.
 test: .venv/built-dev
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile --durations 10
 
 lint: .venv/built-dev
 	$(BIN)/ruff check

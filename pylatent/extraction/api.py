@@ -22,16 +22,17 @@ from ..store import Store
 from ..store.manifest import with_runs
 from ..store.versions import newest_number
 from ..store.writing.base import check_folder
-from .arguments import Name, Source, as_dataset, as_model, check_float32, cpu_eval_model
-from .augment import find_views
-from .devices import Devices, announce, find_share, local_devices
 from .distributed import ray_actors
 from .job import failure_messages
+from .options.arguments import Name, Source, as_dataset, as_model, check_float32, cpu_eval_model
+from .options.augment import find_views
+from .options.devices import Devices, announce, find_share, local_devices
+from .options.settings import Settings
 from .record import new_manifest
 from .session import Session
-from .settings import Settings
 
 
+@wrap_outages()
 def extract(
     source: Source,
     model: Model | Name,
@@ -77,8 +78,7 @@ def extract(
     `weights` and `group_norm` go to `load_model`, and `source_options` to `open_dataset`.
     """
     folder, own_share = locate(out), find_share(share)
-    with wrap_outages():
-        check_folder(folder)
+    check_folder(folder)
     if isinstance(source, str | os.PathLike) and not source_options.get("download"):
         check_source(source)  # before a large model is loaded
     check_action_order(action_order)
@@ -128,10 +128,10 @@ def extract(
         augmented = find_views(views, cutout, seed, network.input)
         wanted = new_manifest(dataset, network, settings, augmented, reopening, origin)
         session = Session(folder, dataset, network, augmented, settings, wanted)
-        with wrap_outages():
-            blocking = session.run(quiet)
+        blocking = session.run(quiet)
     if blocking:
-        outcome = " All else is stored; `allow_skips=True` finishes without it."
+        rest = "The rest of this share" if own_share.rank.world_size > 1 else "All else"
+        outcome = f" {rest} is stored; `allow_skips=True` finishes without it."
         if allow_skips:
             outcome = (
                 " Skipping it would leave no rows or lose stored ones, so the store is unfinished."

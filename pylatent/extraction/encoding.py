@@ -17,17 +17,17 @@ from ..images.fit import Frames
 from ..models import Model
 from ..models.inference.reference import Reference
 from ..store.shard import Destination, Pieces
-from .augment import Views
 from .distributed import launch
 from .encoders import Checked, DeviceSpec
 from .encoders.self_check import SAMPLE_FRAMES, finite_rows
 from .job import Job, LabelHasher, UnitResult, failure_messages
+from .options.augment import Views
+from .options.settings import Settings
 from .pipeline import POLL_SECONDS
 from .plan import Plan, Rest, Task, plan_work
 from .read import sample_frames
 from .resume.valid import ValidPieces
 from .run_record import RunRecord
-from .settings import Settings
 
 # How long a run that has stopped waits for its device to be set free. A long batch ends unwatched.
 _CLOSING_SECONDS = 2.0

@@ -15,12 +15,13 @@ from ..common.rows import Arrays, Int64s, Kind, row_id
 from ..datasets import Dataset, Input
 from ..errors import PylatentError, is_from_system
 from ..images.fit import Fitting, Frames
+from ..io.urls import is_outage
 from ..models import Model
 from ..models.inference.precision import PRECISIONS, Precision
 from ..store.manifest import Columns
 from ..store.shard import Destination, Pieces
-from .augment import Views
-from .settings import Settings
+from .options.augment import Views
+from .options.settings import Settings
 
 
 class LabelHasher:
@@ -87,7 +88,12 @@ class Failure(NamedTuple):
 
     @classmethod
     def of(cls, source: Input, error: PylatentError, row: int | None = None) -> "Failure":
-        """Return the failure of an input, or of one row. An episode fails with any of its rows."""
+        """Return the failure of an input, or of one row. An episode fails with any of its rows.
+
+        An outage is no input's failure, and is raised.
+        """
+        if is_outage(error):
+            raise error
         path = source.paths[row or 0] if source.kind == Kind.FILES else source.path
         row = None if source.kind in (Kind.FILES, Kind.EPISODE) else row
         return cls(path, row, str(error), is_from_system(error.__cause__))

@@ -12,8 +12,8 @@ from ..io.remote import resolved
 from ..models import Model
 from ..store.manifest import FORMAT, FORMAT_VERSION, Manifest
 from ..store.shard import Piece
-from .augment import Views
-from .settings import Settings
+from .options.augment import Views
+from .options.settings import Settings
 
 _RENUMBERED = "The labels were renumbered"
 

@@ -14,8 +14,8 @@ from ..common.messages import counted
 from ..models import Model
 from .encoders import Checked, DeviceSpec
 from .job import Failure, UnitResult
+from .options.settings import Settings
 from .record import as_json
-from .settings import Settings
 
 _installed_version = cache(version)
 

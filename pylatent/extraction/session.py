@@ -30,15 +30,15 @@ from ..store.writing.lock import StoreLock
 from ..store.writing.revising import Revision, Size
 from ..store.writing.writer import Overtaken
 from . import plan as planning
-from .augment import Views
 from .distributed import gpu_caller, ranks
 from .encoding import Encoding, find_sample, make_job
 from .job import Failure, Job, failure_messages
+from .options.augment import Views
+from .options.settings import Settings
 from .plan import Plan, plan_work
 from .record import record_unread
 from .resume.start import find_start
 from .run_record import RunRecord
-from .settings import Settings
 
 
 class Session:
@@ -98,9 +98,13 @@ class Session:
     def _run_once(self, settings: Settings, quiet: bool) -> list[Failure]:
         with status("Checking the store", quiet):
             start = find_start(self._folder, self._checks, *self._wanted, self._reference, settings)
-            self._manifest, self._dataset, self._writer, self._valid = start
+            self._manifest, self._dataset, self._writer, self._valid, self._drops_rows = start
             plan = plan_work(self._dataset, self._valid, settings.share)
             self._has_begun, self._record.failures = False, list(plan.failures)
+            base = self._writer.base.manifest
+            self._skips = base["failures"] if base and not self._writer.attempt else {}
+            self._skipped = {*self._skips, *(name.rpartition(":")[0] for name in self._skips)}
+            self._has_recovered = False  # a file that the last version skipped
             sample = find_sample(plan, self._dataset, self._valid, self._model, settings)
         if plan.tasks or not self._manifest["fields"]:
             self._encode(plan, sample, quiet)
@@ -114,17 +118,24 @@ class Session:
             return job
 
         def begin() -> None:
-            if not self._has_begun:
-                self._writer.begin(self._manifest)
-            self._has_begun = True
+            # An update is recorded only with its first shard, since retried skips may give none.
+            if self._writer.attempt or not self._writer.base.version:
+                self._begin()
 
         def add_shard(shard: str, pieces: Pieces) -> None:
             self._writer.add(shard)
             self._valid.add_new(shard, pieces)
+            self._has_recovered |= not self._skipped.isdisjoint(pieces["path"])
+            self._begin()
 
         Encoding(self._record, begin, add_shard, quiet).run(
             new_job, plan, self._dataset.has_episodes
         )
+
+    def _begin(self) -> None:
+        if not self._has_begun:
+            self._has_begun = True
+            self._writer.begin(self._manifest)
 
     def _end_share(self) -> list[Failure]:
         """Report this share. A rank that finds every report and every row finishes the store."""
@@ -132,7 +143,9 @@ class Session:
         pending = pending_manifest(self._folder, writer.base.number)
         if pending and pending.get("attempt", 0) != writer.attempt:
             pending = None  # another job's
-        is_unfinished = bool(self._has_begun or failures or writer.attempt or pending)
+        skips = self._skips if self._settings.allow_skips else {}
+        new_failures = failure_messages(failures).keys() - skips.keys()
+        is_unfinished = bool(self._has_begun or new_failures or writer.attempt or pending)
         is_unfinished |= writer.base.version is None
         self._add_entry(finished=not is_unfinished)
         if is_unfinished:
@@ -142,7 +155,10 @@ class Session:
             refresh_copies(self._folder, [self.entry], index=False)
         self._checks.save()
         ranks.report(writer, share, self._dataset, failures, self.entry)
-        if work := ranks.work_of_all(writer, share.world_size, self._dataset):
+        work = ranks.work_of_all(writer, self._settings, self._dataset)
+        if not work and self._has_recovered and self._settings.allow_skips:
+            work = ranks.recovered_work(writer, self._dataset, failures)
+        if work:
             known = pending["runs"] if pending else []
             self._valid, self._manifest = work.valid, with_runs(self._manifest, known + work.runs)
             return self._end(work.failures)
@@ -167,8 +183,7 @@ class Session:
         rows = min(planning.UNIT_ROWS, planning.UNIT_BYTES // max(row_bytes, 1))
         self._writer.merge(Size(rows, planning.UNIT_BYTES, planning.UNIT_EPISODES))
         self._add_entry(finished=True)
-        keep_earlier = not self._record.inputs_dropped
-        self._writer.commit(self._manifest, dataset.by_path.table, keep_earlier)
+        self._writer.commit(self._manifest, dataset.by_path.table, not self._drops_rows)
         return []
 
     def _add_entry(self, finished: bool) -> None:

@@ -26,8 +26,8 @@ from ..store.index import Index
 from ..store.shard import Shard
 from ..store.verification import store_problems
 from ..store.versions import pending_manifest
-from .arguments import Name, Source, as_dataset, as_model, cpu_eval_model
-from .augment import Views
+from .options.arguments import Name, Source, as_dataset, as_model, cpu_eval_model
+from .options.augment import Views
 from .record import as_json, record_unread
 from .resume import migration
 from .resume.recheck import spread, stored_error, tolerance_of

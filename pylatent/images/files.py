@@ -13,7 +13,7 @@ from ..common.rows import Int64s
 from ..errors import PylatentError
 from ..io.files import File
 from ..io.remote import RemotePath, in_flight
-from ..io.urls import Unreachable
+from ..io.urls import is_outage
 
 MAX_FILE_BYTES = _cpu.MAX_FILE_BYTES
 _TOO_LARGE = "is over the limit of 1 GiB. Save it smaller."
@@ -52,7 +52,7 @@ def fetch_files(paths: Sequence[RemotePath]) -> tuple[list[bytes | Exception], I
         try:
             return fetch_file(path)
         except PylatentError as error:
-            if isinstance(error.__cause__, Unreachable) and not error.__cause__.is_refusal:
+            if is_outage(error):
                 raise
             return error, (0, 0, 0, 0)
 

@@ -28,7 +28,7 @@ def locate(name: str | os.PathLike[str] | Url) -> Location:
     if not (url := _URL.fullmatch(text := os.fspath(name))):
         return Path(text).expanduser()
     protocol, rest = url[1].lower(), url[2].rstrip("/")
-    if re.match("[^/]*:[^/]*@", rest) or re.search(r"\?[^/]*=", rest):
+    if re.match("[^/]*:.*@", rest) or re.search(r"\?[^/]*=", rest):
         raise PylatentError(
             f"{protocol}://...: the URL holds a password or a signature, which would be recorded. "
             "Leave that out, and put the credentials in the environment."
@@ -50,8 +50,8 @@ def wrap_outages() -> Iterator[None]:
         yield
     except Unreachable as error:
         raise PylatentError(
-            f"{error.filename}: cannot be reached ({error.strerror}). Check the network and the "
-            "credentials, and run the same command again."
+            f"{error.filename}: storage could not be reached ({error.strerror}). Check the "
+            "connection and the credentials, and run the command again."
         ) from error
 
 

@@ -41,6 +41,11 @@ class Unreachable(OSError):
     is_refusal = False  # then other files may still be within reach
 
 
+def is_outage(error: BaseException) -> bool:
+    """Tell whether an error, or its cause, is that storage does not answer."""
+    return any(isinstance(x, Unreachable) and not x.is_refusal for x in (error, error.__cause__))
+
+
 @dataclass(frozen=True, order=True)
 class Url:
     """A file or folder in object storage. A missing file raises FileNotFoundError."""

@@ -37,6 +37,8 @@ def export(store: Store | Name, to: str, out: Name) -> None:
         )
     store = store if isinstance(store, Store) else open_store(store)
     path, source = locate(out), store.manifest["source"]["path"]
+    if to == "parquet" and str(out).endswith("/"):  # a folder, though it may not exist yet
+        path /= "latents.parquet"
     if source and to != "parquet" and _is_inside(path, source):
         raise PylatentError(
             f"{path}: is inside the store's source, where its files would pass for inputs. "

@@ -35,12 +35,13 @@ class Manifest(TypedDict):
     model: dict[str, Any]  # the name and options that loaded it
     recipe: dict[str, Any]  # all that decides the values; rows of two recipes are never mixed
     failures: dict[str, str]  # by relative path, or for one row of an input by `path:row`
-    # Format version 1 lacks the next eight.
+    # Format version 1 lacks the next nine.
     splits: NotRequired[list[str]]  # all that the source has
     ignored: NotRequired[dict[str, Count]]  # what the source holds that is not read, by reason
     metadata: NotRequired[Count | None]  # the files that gave labels or splits
     notes: NotRequired[list[str]]  # for a summary
     action_orders: NotRequired[dict[str, str]]  # by layout, where the user has stated one
+    store_id: NotRequired[str]  # random, and the same in all versions of one store
     version: NotRequired[int]  # the commit's number; for an unfinished job, the one that it wants
     oldest_version: NotRequired[int]  # no version before this one is kept
     attempt: NotRequired[int]  # of an unfinished job: above 0 for an overwrite

@@ -8,7 +8,7 @@ from ..common import accounting
 from ..common.episodes import describe_action_order
 from ..common.messages import counted
 from ..errors import PylatentError
-from ..io.locations import Location
+from ..io.locations import Location, wrap_outages
 from ..io.urls import Entry
 from .files import RETIRED, list_shards
 from .manifest import Columns, Manifest, json_hash
@@ -20,6 +20,7 @@ from .writing.checks import in_parallel
 _NAMES_SHOWN = 10
 
 
+@wrap_outages()
 def describe(folder: Location) -> list[str]:
     """Return what the store holds and lacks; then, after an empty line, how it was made."""
     store = Store(folder)

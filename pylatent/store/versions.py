@@ -12,7 +12,7 @@ import numpy as np
 
 from ..common.rows import Arrays
 from ..errors import PylatentError
-from ..io.locations import Location, file_entry, list_files
+from ..io.locations import Location, file_entry, list_files, wrap_outages
 from ..io.urls import Entry
 from .files import (
     INDEX,
@@ -141,6 +141,12 @@ def removed(folder: Location) -> PylatentError:
 def _with_later_runs(folder: Location, version: Version) -> Version:
     """A run that changes nothing commits nothing, so only the copy of the manifest records it."""
     copy = intact_manifest(folder, MANIFEST)
+    ids = {x.get("store_id") for x in (copy, version.manifest) if x and is_intact(x)} - {None}
+    if len(ids) > 1:
+        raise PylatentError(
+            f"{folder}: holds the files of two stores, as if one was copied over the other. "
+            "Copy it into an empty folder, or run its extraction again."
+        )
     is_current = copy and is_intact(version.manifest) and same_store(copy, version.manifest)
     return version._replace(manifest=copy) if copy and is_current else version
 
@@ -165,6 +171,7 @@ def pending_manifest(folder: Location, number: int) -> Manifest | None:
     return None
 
 
+@wrap_outages()
 def is_store(folder: Location) -> bool:
     """Tell whether a folder is a store, even an unfinished or a damaged one."""
     if newest_number(folder) >= 0 or list_shards(folder) or intact_manifest(folder, MANIFEST):

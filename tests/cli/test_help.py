@@ -9,7 +9,7 @@ from pylatent.cli import app
 from pylatent.common.episodes import ACTION_ORDERS
 from pylatent.datasets.downloads import DOWNLOADS
 from pylatent.datasets.formats.dsprites import SUBSETS
-from pylatent.extraction.settings import STORE_DTYPES
+from pylatent.extraction.options.settings import STORE_DTYPES
 from pylatent.images.fit import CHANNEL_ORDERS, FILTERS, FITS
 from pylatent.models.inference.precision import PRECISIONS
 from pylatent.store.exporting import FORMATS

@@ -232,6 +232,12 @@ def test_a_listing_has_all_its_pages_or_fails(tmp_path, bucket, traffic, monkeyp
 def test_an_outage_costs_no_stored_row_even_if_skips_are_allowed(tmp_path, bucket, traffic):
     folder, model, out = write_shards(tmp_path / "in", 4), pixel_model(), tmp_path / "out"
     extract(url := upload(folder, f"{bucket}/in"), model, out)
+    traffic.fails = lambda method, name, query: name == "shard-002.tar"
+    with pytest.raises(PylatentError, match=r"shard-002\.tar: storage could not be reached"):
+        extract(url, model, tmp_path / "new", allow_skips=True)
+    with pytest.raises(PylatentError, match=r"shard-002\.tar: storage could not be reached"):
+        verify(out)
+    traffic.fails = lambda *_: False
     write_files(folder, {"shard-001.tar": shard(9)})
     upload(folder, url)
     traffic.fails = lambda method, name, query: name == "shard-001.tar"

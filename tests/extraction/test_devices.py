@@ -10,7 +10,7 @@ from helpers import EXAMPLES, write_episodes
 from simulated_gpu import simulate
 
 from pylatent import PylatentError, extract, train
-from pylatent.extraction.devices import find_share, local_devices
+from pylatent.extraction.options.devices import find_share, local_devices
 from pylatent.store.summary import describe_run
 
 

@@ -1,5 +1,7 @@
 """Several processes on one job, over a shared folder."""
 
+import contextlib
+import errno
 import fcntl
 import io
 import os
@@ -25,6 +27,7 @@ from sources import tar, write
 
 from pylatent import PylatentError, extract, load_model, open_store, verify
 from pylatent.datasets.formats import npz
+from pylatent.datasets.formats.rollouts import Rollout
 from pylatent.extraction import pipeline, plan
 from pylatent.models.inference.precision import PRECISIONS
 from pylatent.models.inference.reference import Reference
@@ -254,3 +257,26 @@ def test_ranks_skip_a_tar_whose_every_image_is_broken(tmp_path, rank):
     store = rank("0/2", allow_skips=True)
     assert list(store.ids) == [f"{n}.tar:{name}" for n in range(8) if n != 5 for name in "ab"]
     assert list(store.manifest["failures"]) == ["5.tar:0", "5.tar:1"]
+
+
+@pytest.mark.parametrize("allowed_before", [False, True])
+def test_a_file_that_failed_in_an_earlier_launch_is_stored_once_it_can_be_read(
+    tmp_path, monkeypatch, rank, allowed_before
+):
+    def unreadable(episode):
+        if episode.path == "3.npz":
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return side_arrays(episode)
+
+    episodes, side_arrays = write_episodes(tmp_path / "in", [2] * 8), Rollout.side_arrays
+    (tmp_path / "in/5.npz").write_bytes(b"broken")
+    del episodes["5.npz"]
+    with monkeypatch.context() as patch, contextlib.suppress(PylatentError):
+        patch.setattr(Rollout, "side_arrays", unreadable)
+        rank("1/2", allow_skips=allowed_before)
+    for _ in range(2):
+        rank("0/2", allow_skips=True)
+        store = rank("1/2", allow_skips=True)
+        assert_store_holds(store, episodes)
+        assert list(store.manifest["failures"]) == ["5.npz"]
+        assert not (tmp_path / "out/pending.json").exists()

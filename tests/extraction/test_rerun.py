@@ -17,6 +17,8 @@ from pylatent import PylatentError, extract, load_model, open_store, verify
 from pylatent.datasets.formats import npz
 from pylatent.datasets.formats.rollouts import Rollout
 from pylatent.extraction import plan
+from pylatent.extraction.resume.valid import StoredPiece, _without_overlaps
+from pylatent.store.shard import Piece
 from pylatent.store.writing.lock import StoreLock
 
 VERSION_1 = "versions/00000001/index.safetensors"
@@ -340,3 +342,16 @@ def test_a_second_job_on_one_store_is_refused(job):
 def test_seeded_kills_each_end_in_the_clean_runs_store(capsys):
     kills(count=4, seed=1, devices="cpu")
     assert float(capsys.readouterr().out.split()[-1]) <= 1e-5
+
+
+def test_of_overlapping_pieces_those_that_cover_the_most_rows_are_kept():
+    random = np.random.default_rng(0)
+    for _ in range(200):
+        spans = [sorted(random.choice(12, 2, replace=False).tolist()) for _ in range(6)]
+        pieces = [Piece("a", "", 0, *span, 12, 0, 0, 0, 0, 0, "") for span in spans]
+        kept = _without_overlaps([StoredPiece("", n, piece) for n, piece in enumerate(pieces)])
+        rows = [row for *_, piece in kept for row in range(piece.start, piece.stop)]
+        choices = (x for count in range(7) for x in itertools.combinations(spans, count))
+        covered = ([row for span in some for row in range(*span)] for some in choices)
+        assert rows == sorted(set(rows))
+        assert len(rows) == max(len(x) for x in covered if len(x) == len(set(x)))

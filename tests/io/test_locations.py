@@ -80,7 +80,7 @@ def test_a_name_is_a_path_or_a_url(name, expected):
     assert locate(name) == expected
 
 
-@pytest.mark.parametrize("name", ["s3://key:hunter2@bucket/a", "az://box/a?sv=1&sig=hunter2"])
+@pytest.mark.parametrize("name", ["s3://key:a/hunter2@bucket/a", "az://box/a?sv=1&sig=hunter2"])
 def test_a_url_with_credentials_is_refused_without_showing_them(name):
     with pytest.raises(PylatentError, match="put the credentials in the environment") as caught:
         locate(name)

@@ -144,7 +144,7 @@ def test_an_outage_is_neither_damage_nor_removal(tmp_path, url, put, traffic):
         *(lambda: store[0], lambda: store.episode(1), store.check, lambda: open_store(url)),
         *(lambda: pickle.loads(pickled), lambda: export(store, "npy", tmp_path / "npy")),
     ):
-        with pytest.raises(PylatentError, match=r"safetensors: cannot be reached"):
+        with pytest.raises(PylatentError, match=r"safetensors: storage could not be reached"):
             read()
     traffic.fails = lambda *_: False
     for each in store, cached:
@@ -294,7 +294,7 @@ def test_an_export_to_a_url_says_that_it_is_unfinished_until_it_is_whole(
     make_store(store := tmp_path / "store", [2, 3], lambda n: n, kind=Kind.EPISODE)
     out = locate(bucket) / "out"
     traffic.fails = lambda method, name, query: name == "1.bin"
-    with pytest.raises(PylatentError, match="cannot be reached"):
+    with pytest.raises(PylatentError, match="storage could not be reached"):
         export(store, "npz", out)
     names = set(list_files(out))
     assert names == {"episodes/0/0.bin", "pylatent-unfinished-export"}

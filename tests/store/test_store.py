@@ -178,7 +178,7 @@ def test_export_refuses_a_used_folder_and_a_damaged_store(store, tmp_path):
 def test_npy_and_parquet_exports_hold_every_row(store, tmp_path, monkeypatch, episodes):
     monkeypatch.setattr(tables, "_BLOCK_ROWS", 5)
     export(store, "npy", tmp_path / "npy")
-    export(store, "parquet", tmp_path / "new/latents.parquet")
+    export(store, "parquet", f"{tmp_path}/new/")
     table = pyarrow.parquet.read_table(tmp_path / "new/latents.parquet").to_pydict()
     ids = [f"{path}:{t}" for path, (length, _) in FILES.items() for t in range(length)]
     assert np.load(tmp_path / "npy/ids.npy").tolist() == table["id"] == ids

@@ -10,7 +10,7 @@ import pytest
 from helpers import flip_byte, frames_encoded
 from store_jobs import Job, contents, fail_after, without_locks
 
-from pylatent import PylatentError, open_store, verify
+from pylatent import PylatentError, extract, open_store, verify
 from pylatent.extraction import plan
 from pylatent.io.locations import list_files, locate, read_file, write_file
 from pylatent.store import shard
@@ -188,3 +188,30 @@ def test_small_shards_are_merged_without_disturbing_readers(job, monkeypatch):
         assert contents(pickle.loads(pickled)) == expected
     assert np.array_equal(open_store(job.out)["labels"][:], [0] * 3 + [1] * 33)
     verify(job.out, model=job.models[1])
+
+
+@local_only
+def test_pruning_rows_that_were_never_committed_disturbs_no_reader(job):
+    reader, before = open_store(job.out), job.expected()
+    job.add("b/0.png")
+    job.run()
+    job.add("c/3.png")
+    (job.source / "c/4.png").write_bytes(b"broken")
+    with pytest.raises(PylatentError, match="damaged"):
+        job.run()
+    for name in "c/3.png", "c/4.png":
+        (job.source / name).unlink()
+    assert len(job.run(prune=True)) == 6
+    assert contents(reader) == before
+
+
+@local_only
+def test_a_store_that_was_copied_over_another_is_refused_until_a_rerun(job, tmp_path):
+    job.add("b/0.png")
+    job.run()
+    job.add("b/1.png")
+    extract(job.source, job.models[1], tmp_path / "fresh")
+    shutil.copytree(tmp_path / "fresh", job.out, dirs_exist_ok=True)
+    with pytest.raises(PylatentError, match="files of two stores"):
+        open_store(job.out)
+    assert contents(job.run()) == job.expected()

@@ -15,8 +15,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from pylatent.common import gpus
-from pylatent.extraction import devices, verification
+from pylatent.extraction import verification
 from pylatent.extraction.encoders import ring, runner
+from pylatent.extraction.options import devices
 
 _device_is_working = threading.RLock()
 _thread = threading.local()

@@ -8,9 +8,9 @@ from ...io.locations import Location
 from ...models.inference.reference import GpuCaller
 from ..encoders import DeviceSpec
 from ..job import Job
+from ..options.settings import Settings
 from ..pipeline import Listener, UnitQueue, store_units
 from ..plan import Task, unit_rows
-from ..settings import Settings
 from .assignment import assign_units
 from .processes import local_slots
 from .ray_actors import ray_slots

@@ -18,6 +18,7 @@ from ...store.files import REPORTS
 from ...store.writing.checks import in_parallel
 from ...store.writing.writer import StoreWriter
 from ..job import Failure
+from ..options.settings import Settings
 from ..plan import plan_work
 from ..resume.valid import ValidPieces, valid_pieces
 
@@ -46,9 +47,9 @@ def report(
     write_file(writer.folder / REPORTS / _report_name(writer, share), [text.encode()])
 
 
-def work_of_all(writer: StoreWriter, ranks: int, dataset: Dataset) -> Work | None:
+def work_of_all(writer: StoreWriter, settings: Settings, dataset: Dataset) -> Work | None:
     """Return what all ranks stored and what failed; None if one has yet to end, or has died."""
-    folder, inputs = writer.folder / REPORTS, dataset.by_path
+    folder, inputs, ranks = writer.folder / REPORTS, dataset.by_path, settings.share.world_size
     names = [_report_name(writer, Rank(rank, ranks)) for rank in range(ranks)]
     if not list_files(folder).keys() >= set(names):
         return None
@@ -57,15 +58,43 @@ def work_of_all(writer: StoreWriter, ranks: int, dataset: Dataset) -> Work | Non
         reports = [json.loads(data or "") for data in files]
     except ValueError:  # another rank has finished the store and cleared them away
         return None
-    writer.read_shards()
-    valid = valid_pieces(writer.folder, dataset, writer.shards, writer.open, True, migrate=True)
-    tasks, failures = plan_work(dataset, valid, Rank())
+    # A failure from an earlier launch, without that option, is yet to be tried again.
+    if settings.allow_skips and any(
+        found["failures"] and not found["run"]["settings"]["allow_skips"] for found in reports
+    ):
+        return None
     noted = {
         (path, row): Failure(path, row, message, is_transient)
         for found in reports
         for path, row, message, is_transient, stamp in found["failures"]
         if path in inputs and stamp == _stamp(inputs[path])
     }
+    return _whole(writer, dataset, noted, [found["run"] for found in reports])
+
+
+def recovered_work(writer: StoreWriter, dataset: Dataset, own: list[Failure]) -> Work | None:
+    """Return the store's rows, if all that they lack was skipped already or is among `own`.
+
+    Another rank may have committed a skip from this one's earlier report, and then reports no more.
+    """
+    noted = {(failure.path, failure.row): failure for failure in own}
+    for name, message in writer.base.manifest["failures"].items() if writer.base.manifest else ():
+        path, _, row = name.rpartition(":")
+        key = (path, int(row)) if name not in dataset.by_path and row.isdecimal() else (name, None)
+        noted.setdefault(key, Failure(key[0], key[1], message))
+    return _whole(writer, dataset, noted, [])
+
+
+def _whole(
+    writer: StoreWriter,
+    dataset: Dataset,
+    noted: dict[tuple[str, int | None], Failure],
+    runs: list[dict[str, Any]],
+) -> Work | None:
+    """Return the work, if each row is in a shard or among the `noted` failures."""
+    writer.read_shards()
+    valid = valid_pieces(writer.folder, dataset, writer.shards, writer.open, True, migrate=True)
+    tasks, failures = plan_work(dataset, valid, Rank())
     with_bad_rows = {path for path, row in noted if row is not None}
     for task in tasks:
         source, start, stop, *_ = task.counted()[0] if task.input.path in with_bad_rows else task
@@ -77,7 +106,7 @@ def work_of_all(writer: StoreWriter, ranks: int, dataset: Dataset) -> Work | Non
         if not all(key in noted for key in missing):
             return None
         failures += [noted[key] for key in missing]
-    return Work(valid, failures, [found["run"] for found in reports])
+    return Work(valid, failures, runs)
 
 
 def _stamp(source: Input) -> list[int] | None:

@@ -17,8 +17,8 @@ from ...errors import PylatentError, cause, import_extra
 from ...io.locations import Location
 from ...models.inference.precision import own_tf32_switches
 from ...store.files import LOCK
-from ..devices import Devices, device_names
 from ..encoders import DeviceSpec
+from ..options.devices import Devices, device_names
 from .worker import WorkerSlot, serve, stop_on_signals
 
 

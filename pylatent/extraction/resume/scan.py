@@ -1,6 +1,6 @@
 """Whether an existing store is this job's, and whether its rows may be dropped."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
 from pathlib import PurePosixPath
 from typing import Any
@@ -92,10 +92,21 @@ def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> Iterato
 
 def refuse_to_drop_rows(valid: ValidPieces) -> None:
     """Raise if the store has rows of files or members that have gone, as after a failed mount."""
-    folder, inputs = valid.folder, valid.inputs
+    if gone := gone_rows(valid, valid.shards):
+        raise PylatentError(
+            f"{valid.folder}: holds {counted(sum(gone.values()), 'row')} of "
+            f"{counted(len(gone), 'file')} that the source has lost or that this command leaves "
+            f"out ({some_of(list(gone))}). Nothing was changed. Restore the files, or drop their "
+            "rows with `prune=True`."
+        )
+
+
+def gone_rows(valid: ValidPieces, shards: Container[str]) -> dict[str, int]:
+    """Return how many rows those shards have of each file or member that has gone."""
+    inputs = valid.inputs
     doubtful: dict[str, list[StoredPiece]] = {}
     for entry in valid.read_lost():
-        if entry.piece.rows:
+        if entry.piece.rows and entry.shard in shards:
             doubtful.setdefault(entry.piece.path, []).append(entry)
     gone: dict[str, int] = {}
     for path, stored in sorted(doubtful.items()):
@@ -104,12 +115,7 @@ def refuse_to_drop_rows(valid: ValidPieces) -> None:
         # A broken link to a folder is listed in the place of its files, and fails by name.
         elif inputs.keys().isdisjoint(map(str, PurePosixPath(path).parents)):
             gone[path] = sum(piece.rows for *_, piece in stored)
-    if gone:
-        raise PylatentError(
-            f"{folder}: holds {counted(sum(gone.values()), 'row')} of {counted(len(gone), 'file')} "
-            f"that the source has lost or that this command leaves out ({some_of(list(gone))}). "
-            "Nothing was changed. Restore the files, or drop their rows with `prune=True`."
-        )
+    return gone
 
 
 def _lost_members(valid: ValidPieces, source: Input, stored: list[StoredPiece]) -> list[str]:

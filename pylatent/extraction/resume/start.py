@@ -12,10 +12,10 @@ from ...store.versions import newest_number
 from ...store.writing.base import read_base
 from ...store.writing.checks import Checks
 from ...store.writing.writer import StoreWriter
+from ..options.settings import Settings
 from ..record import renumbering_notes
-from ..settings import Settings
 from . import migration
-from .scan import OtherStore, refuse_to_drop_rows, scan_store
+from .scan import OtherStore, gone_rows, refuse_to_drop_rows, scan_store
 from .valid import ValidPieces
 
 
@@ -26,6 +26,7 @@ class Start(NamedTuple):
     dataset: Dataset
     writer: StoreWriter
     valid: ValidPieces
+    drops_rows: bool = False  # committed ones, of files or members that have gone
 
 
 def find_start(
@@ -48,8 +49,9 @@ def find_start(
         )
         writer = StoreWriter(folder, base, checks, json_hash(manifest["recipe"]), attempt)
         valid = scan_store(writer, previous, manifest, stored, reference)
-        if not (settings.prune or settings.overwrite):
+        if not (may_drop := settings.prune or settings.overwrite):
             refuse_to_drop_rows(valid)
+        drops_rows = may_drop and bool(gone_rows(valid, writer.committed or valid.shards))
         notes = []
         if stored.is_encoded and migration.drops_alpha(manifest["recipe"]):
             notes.append(migration.ALPHA_NOTE)
@@ -62,7 +64,7 @@ def find_start(
         for note in notes:
             notes_log.warning("%s: %s", folder, note)
         manifest["notes"] = manifest["notes"] + notes
-        return Start(manifest, stored, writer, valid)
+        return Start(manifest, stored, writer, valid, drops_rows)
 
     choices: list[tuple[Manifest | None, int]] = []
     if pending and attempt and (not base.manifest or pending["source"] == wanted["source"]):

@@ -1,8 +1,8 @@
 """The pieces of a store that can stay, held in a few bytes for each image file."""
 
 import json
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from functools import cache, lru_cache, partial
 from itertools import chain, compress, starmap
 from typing import NamedTuple
@@ -15,6 +15,7 @@ from ...datasets import Dataset, Input
 from ...errors import PylatentError
 from ...io.files import UNKNOWN, Stamp
 from ...io.locations import Location
+from ...io.urls import is_outage
 from ...store.shard import Piece, Pieces, Shard, as_columns, as_pieces, slice_columns
 from ..job import LabelHasher, unread_text
 from . import migration
@@ -128,10 +129,13 @@ def valid_pieces(
         is_new = [entry.piece.ctime_inode != UNKNOWN for entry in stored]
         if migrate and not all(is_new) and migration.may_be_misread(source):
             stored = list(compress(stored, is_new))
-        with suppress(OSError, PylatentError):  # reading it will fail too, and say why
+        try:
             if stored:
                 labels_hash = int(labels_hashes[owner])
                 yield from _unchanged(source, stored, labels_hash, trust_stamps, opened)
+        except (OSError, PylatentError) as error:  # reading it will fail too, and say why
+            if is_outage(error):
+                raise
 
     # The pieces of one input are checked together, so those that have others come first.
     by_owner: dict[int, list[StoredPiece]] = {}
@@ -174,36 +178,57 @@ def _unchanged(
     is_trusted = (
         trust_stamps
         and sum(piece.rows for *_, piece in stored) == first.input_rows
+        and (len(stored) == 1 or len(_without_overlaps(stored)) == len(stored))
         and all((p.stamp, p.content_hash) == (stamp, first.content_hash) for *_, p in stored)
     )
     content_hash = source.content_hash if len(stored) == 1 else cache(source.content_hash)
     present = {**stamp._asdict(), "labels_hash": labels_hash}
+    unchanged = [
+        entry
+        for entry in stored
+        if entry.piece.size == stamp.size
+        and (is_trusted or entry.piece.content_hash == content_hash())
+        and (is_trusted or source.kind == Kind.FILES or _has_same_rows(source, entry, opened))
+    ]
     valid: list[StoredPiece] = []
-    reached = -1
-    for shard, number, piece in sorted(stored, key=lambda x: (x.piece.start, -x.piece.stop)):
-        # A kill before a commit, or two processes that do the same work, leave a piece twice.
-        if piece.start < reached or piece.size != stamp.size:
-            continue
-        if is_trusted or (source.kind == Kind.FILES and piece.content_hash == content_hash()):
+    for shard, number, piece in _without_overlaps(unchanged):
+        if is_trusted or source.kind == Kind.FILES:
             updated = piece._replace(**present)
-        elif piece.content_hash == content_hash() and _has_same_rows(
-            source, piece, opened(shard), number
-        ):
+        else:
             # Only decoding finds further frames, so what was found of those stays.
             frames = json.loads(piece.unread or "{}").get(MORE_FRAMES)
             unread = {} if valid else source.unread()
             text = unread_text(unread | ({MORE_FRAMES: frames} if frames else {}))
             updated = piece._replace(**present, layout=source.layout, unread=text)
-        else:
-            continue
         valid.append(StoredPiece(shard, number, updated))
-        reached = max(piece.stop, 1)
     return valid
 
 
-def _has_same_rows(source: Input, piece: Piece, shard: Shard, number: int) -> bool:
+def _without_overlaps(stored: list[StoredPiece]) -> list[StoredPiece]:
+    """Return the pieces that cover the most rows once, in order; of equal ones, the earlier.
+
+    A kill before a commit, or two processes that do the same work, leave rows twice.
+    """
+    stored = sorted(stored, key=lambda entry: entry.piece.stop)
+    stops = [max(entry.piece.stop, 1) for entry in stored]  # an empty episode is kept once
+    before = [bisect_right(stops, entry.piece.start) for entry in stored]
+    most = [0]  # the rows that the first n pieces can cover
+    for entry, earlier in zip(stored, before, strict=True):
+        most.append(max(most[-1], most[earlier] + max(entry.piece.rows, 1)))
+    chosen, count = [], len(stored)
+    while count:
+        if most[count] > most[count - 1]:
+            chosen.append(stored[count - 1])
+            count = before[count - 1]
+        else:
+            count -= 1
+    return chosen[::-1]
+
+
+def _has_same_rows(source: Input, entry: StoredPiece, opened: OpenShard) -> bool:
     """Options and the rest of the source decide which of an archive's members are its rows."""
+    shard, number, piece = entry
     if (piece.input_rows, piece.kind) != (source.rows, source.kind):
         return False
     rows = np.arange(piece.start, piece.stop)
-    return piece.kind != Kind.NAMED or shard.row_names(number) == source.names(rows)
+    return piece.kind != Kind.NAMED or opened(shard).row_names(number) == source.names(rows)

@@ -65,7 +65,8 @@ def check_folder(folder: Location) -> None:
     """Raise unless a folder is new, empty or a store."""
     if isinstance(folder, Path) and re.search("[\ud800-\udfff]", str(folder.absolute())):
         raise PylatentError(f"{folder}: its path is not UTF-8. Give `out` another.")
-    if folder.is_file() if isinstance(folder, Path) else file_entry(folder):
+    # An empty object may be a folder's marker.
+    if folder.is_file() if isinstance(folder, Path) else (x := file_entry(folder)) and x.stamp.size:
         raise PylatentError(f"{folder}: is a file. Give `out` a new or empty folder.")
     if newest_number(folder) >= 0:
         return

@@ -4,6 +4,7 @@ A version may hold only the shards of the one before it, and shards that name th
 start. So after a commit, no later version can use any other shard, whoever else is at work.
 """
 
+import secrets
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -49,7 +50,7 @@ class StoreWriter:
         self.destination = Destination(absolute(folder), metadata)
         self.shards: dict[str, None] = {}  # those that the next version will hold, in order
         self.has_other_recipes = False
-        self._committed = set(base.version.index.shard_name) if base.version else set()
+        self.committed = set(base.version.index.shard_name) if base.version else set()
         self._unused: list[str] = []  # what the base's commit has yet to clear away
         self._has_own = False
 
@@ -71,11 +72,11 @@ class StoreWriter:
         self._unused = []
 
         def is_usable(name: str) -> bool:
-            if self.attempt and name in self._committed:
+            if self.attempt and name in self.committed:
                 return False
             try:
                 shard = self.open(name)
-                if name not in self._committed and not self._may_use(name, shard):
+                if name not in self.committed and not self._may_use(name, shard):
                     return False
                 if not self._checks.has_passed(name, listed[name].stamp):
                     shard.check()
@@ -88,10 +89,10 @@ class StoreWriter:
             return False
 
         # The base's first, so that where a row is there twice, its shard stays as it is.
-        names = sorted(listed, key=lambda name: name not in self._committed)
+        names = sorted(listed, key=lambda name: name not in self.committed)
         usable = zip(names, in_parallel(self.folder, is_usable, names), strict=True)
         self.shards = {name: None for name, is_so in usable if is_so}
-        self._has_own = not self._committed.issuperset(self.shards)
+        self._has_own = not self.committed.issuperset(self.shards)
 
     def _may_use(self, name: str, shard: Shard) -> bool:
         job = shard.metadata.get("job", _FIRST_JOB)
@@ -170,6 +171,7 @@ class StoreWriter:
             "inputs": len(index["input_kind"]),
             "episodes": int(np.sum(index["input_kind"] == Kind.EPISODE)),
             "index_checksum": checksum_of(serialize(index, widen=True)),
+            "store_id": (base.manifest and base.manifest.get("store_id")) or secrets.token_hex(8),
             "version": base.number,
             "oldest_version": base.manifest.get("oldest_version", 0) if base.manifest else 0,
         }

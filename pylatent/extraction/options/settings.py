@@ -4,9 +4,9 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..common.ranks import Rank
-from ..errors import PylatentError
-from ..models.inference.precision import PRECISIONS
+from ...common.ranks import Rank
+from ...errors import PylatentError
+from ...models.inference.precision import PRECISIONS
 
 STORE_DTYPES = ("float32", "float16")
 

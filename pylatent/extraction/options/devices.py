@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import torch
 
-from ..common import gpus
-from ..common.messages import counted, log
-from ..common.ranks import Share, ignored_slurm_tasks, launcher_share, local_place, parse_rank
-from ..errors import PylatentError
-from ..kernels.backends.cuda import gpu_problem
+from ...common import gpus
+from ...common.messages import counted, log
+from ...common.ranks import Share, ignored_slurm_tasks, launcher_share, local_place, parse_rank
+from ...errors import PylatentError
+from ...kernels.backends.cuda import gpu_problem
 
 Devices = str | torch.device | Sequence[str | torch.device]
 

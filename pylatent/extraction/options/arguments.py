@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..common.tensors import CPU, Images
-from ..datasets import Dataset, open_dataset
-from ..datasets.listing.exclusion import Exclusion
-from ..datasets.listing.patterns import split_pattern
-from ..errors import PylatentError
-from ..io.locations import locate
-from ..io.urls import Url
-from ..models import Model, load_model
-from ..models.inference.copies import cpu_copy, in_eval_mode
-from ..models.names import absolute_name
+from ...common.tensors import CPU, Images
+from ...datasets import Dataset, open_dataset
+from ...datasets.listing.exclusion import Exclusion
+from ...datasets.listing.patterns import split_pattern
+from ...errors import PylatentError
+from ...io.locations import locate
+from ...io.urls import Url
+from ...models import Model, load_model
+from ...models.inference.copies import cpu_copy, in_eval_mode
+from ...models.names import absolute_name
 
 Name = str | os.PathLike[str]
 Source = Dataset | Name | Url | Images

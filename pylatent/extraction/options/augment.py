@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from ..errors import PylatentError
-from ..images.fit import Frames
-from ..kernels import id_numbers, preprocess
-from ..kernels.draws import Augmentation, draw
-from ..models import InputSpec
+from ...errors import PylatentError
+from ...images.fit import Frames
+from ...kernels import id_numbers, preprocess
+from ...kernels.draws import Augmentation, draw
+from ...models import InputSpec
 
 MAX_VIEWS = 256
 _NAMES = ("mirror", "cutout", "mirror+cutout", "random")  # the last: cutout, mirrored half the time
