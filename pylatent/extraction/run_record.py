@@ -25,7 +25,7 @@ _LIMITS = {
     "read": "Reading was the limit. Use faster storage, or split a large compressed file, since "
     "each is inflated on one thread.",
     "decode": "Reading and decoding images was the limit, with {threads} for each GPU. Give the "
-    "job more cores (OMP_NUM_THREADS, Slurm's --cpus-per-task), or use faster storage.",
+    "job more cores (OMP_NUM_THREADS, Slurm's cpus-per-task), or use faster storage.",
     "write": "Writing was the limit. Put `out` on faster storage, or use `store_dtype='float16'`.",
 }
 

@@ -104,7 +104,7 @@ class Session:
             base = self._writer.base.manifest
             self._skips = base["failures"] if base and not self._writer.attempt else {}
             self._skipped = {*self._skips, *(name.rpartition(":")[0] for name in self._skips)}
-            self._has_recovered = False  # a file that the last version skipped
+            self._recovered = set[str]()  # those of them that this run stores rows of
             sample = find_sample(plan, self._dataset, self._valid, self._model, settings)
         if plan.tasks or not self._manifest["fields"]:
             self._encode(plan, sample, quiet)
@@ -125,7 +125,7 @@ class Session:
         def add_shard(shard: str, pieces: Pieces) -> None:
             self._writer.add(shard)
             self._valid.add_new(shard, pieces)
-            self._has_recovered |= not self._skipped.isdisjoint(pieces["path"])
+            self._recovered |= self._skipped.intersection(pieces["path"])
             self._begin()
 
         Encoding(self._record, begin, add_shard, quiet).run(
@@ -156,8 +156,8 @@ class Session:
         self._checks.save()
         ranks.report(writer, share, self._dataset, failures, self.entry)
         work = ranks.work_of_all(writer, self._settings, self._dataset)
-        if not work and self._has_recovered and self._settings.allow_skips:
-            work = ranks.recovered_work(writer, self._dataset, failures)
+        if not work and self._recovered and self._settings.allow_skips:
+            work = ranks.recovered_work(writer, self._dataset, failures, self._recovered)
         if work:
             known = pending["runs"] if pending else []
             self._valid, self._manifest = work.valid, with_runs(self._manifest, known + work.runs)

@@ -234,9 +234,11 @@ def test_an_outage_costs_no_stored_row_even_if_skips_are_allowed(tmp_path, bucke
     extract(url := upload(folder, f"{bucket}/in"), model, out)
     traffic.fails = lambda method, name, query: name == "shard-002.tar"
     with pytest.raises(PylatentError, match=r"shard-002\.tar: storage could not be reached"):
-        extract(url, model, tmp_path / "new", allow_skips=True)
+        extract(
+            copy := upload(folder, f"{bucket}/copy/in"), model, tmp_path / "new", allow_skips=True
+        )
     with pytest.raises(PylatentError, match=r"shard-002\.tar: storage could not be reached"):
-        verify(out)
+        verify(out, copy)
     traffic.fails = lambda *_: False
     write_files(folder, {"shard-001.tar": shard(9)})
     upload(folder, url)

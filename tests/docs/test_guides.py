@@ -76,6 +76,7 @@ def test_every_guide_is_run_here():
 
 
 def test_the_readme():
+    shutil.copytree(ROOT / "docs", "docs")
     write_photos("photos", 2)
     name, network, transform = timm_model(hub=False)
     result = run_page("README.md", {RESNET: name})

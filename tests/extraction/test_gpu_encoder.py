@@ -355,7 +355,7 @@ def test_the_summary_mentions_bf16_where_the_card_has_it(
 
 
 @pytest.mark.parametrize(
-    ("slow", "advice"), [("_decode", "--cpus-per-task"), ("write_unit", "Writing was the limit")]
+    ("slow", "advice"), [("_decode", "cpus-per-task"), ("write_unit", "Writing was the limit")]
 )
 def test_the_summary_says_what_kept_the_gpu_waiting(tmp_path, monkeypatch, slow, advice):
     stage = getattr(pipeline, slow)

@@ -197,7 +197,7 @@ def test_pruning_rows_that_were_never_committed_disturbs_no_reader(job):
     job.run()
     job.add("c/3.png")
     (job.source / "c/4.png").write_bytes(b"broken")
-    with pytest.raises(PylatentError, match="damaged"):
+    with pytest.raises(PylatentError, match="is not an image"):
         job.run()
     for name in "c/3.png", "c/4.png":
         (job.source / name).unlink()

@@ -72,7 +72,9 @@ def work_of_all(writer: StoreWriter, settings: Settings, dataset: Dataset) -> Wo
     return _whole(writer, dataset, noted, [found["run"] for found in reports])
 
 
-def recovered_work(writer: StoreWriter, dataset: Dataset, own: list[Failure]) -> Work | None:
+def recovered_work(
+    writer: StoreWriter, dataset: Dataset, own: list[Failure], recovered: set[str]
+) -> Work | None:
     """Return the store's rows, if all that they lack was skipped already or is among `own`.
 
     Another rank may have committed a skip from this one's earlier report, and then reports no more.
@@ -81,7 +83,8 @@ def recovered_work(writer: StoreWriter, dataset: Dataset, own: list[Failure]) ->
     for name, message in writer.base.manifest["failures"].items() if writer.base.manifest else ():
         path, _, row = name.rpartition(":")
         key = (path, int(row)) if name not in dataset.by_path and row.isdecimal() else (name, None)
-        noted.setdefault(key, Failure(key[0], key[1], message))
+        if name not in recovered:  # or another rank still has its other rows to store
+            noted.setdefault(key, Failure(key[0], key[1], message))
     return _whole(writer, dataset, noted, [])
 
 
