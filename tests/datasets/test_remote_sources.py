@@ -232,11 +232,10 @@ def test_a_listing_has_all_its_pages_or_fails(tmp_path, bucket, traffic, monkeyp
 def test_an_outage_costs_no_stored_row_even_if_skips_are_allowed(tmp_path, bucket, traffic):
     folder, model, out = write_shards(tmp_path / "in", 4), pixel_model(), tmp_path / "out"
     extract(url := upload(folder, f"{bucket}/in"), model, out)
+    copy = upload(folder, f"{bucket}/copy")  # of which nothing is downloaded yet
     traffic.fails = lambda method, name, query: name == "shard-002.tar"
     with pytest.raises(PylatentError, match=r"shard-002\.tar: storage could not be reached"):
-        extract(
-            copy := upload(folder, f"{bucket}/copy/in"), model, tmp_path / "new", allow_skips=True
-        )
+        extract(copy, model, tmp_path / "new", allow_skips=True)
     with pytest.raises(PylatentError, match=r"shard-002\.tar: storage could not be reached"):
         verify(out, copy)
     traffic.fails = lambda *_: False
