@@ -13,6 +13,7 @@ from typing import IO, Any, NamedTuple, Self, cast
 
 from ..errors import cause, is_from_system
 from .compression import decompressed, first_bytes
+from .streams import SizedStream
 
 TAR_SUFFIXES = (
     *(".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz", ".tbz2"),
@@ -155,21 +156,12 @@ class MemberReader:
         return self._streams[parents]
 
 
-class _ByteRange(io.RawIOBase):
+class _ByteRange(SizedStream):
     """A range of another stream, as a file."""
 
     def __init__(self, stream: IO[bytes], offset: int, size: int) -> None:
-        self._stream, self._offset, self._size, self._position = stream, offset, size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = max(offset + (0, self._position, self._size)[whence], 0)
-        return self._position
+        super().__init__(size)
+        self._stream, self._offset = stream, offset
 
     def readinto(self, buffer: Any) -> int:
         if (wanted := min(len(buffer), self._size - self._position)) <= 0:

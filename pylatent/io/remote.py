@@ -19,6 +19,7 @@ import xxhash
 from ..errors import PylatentError, cause
 from .spool import SPOOL
 from .stamps import Stamp, Status, changed
+from .streams import SizedStream
 from .urls import Unreachable, Url, stamp_of
 
 T = TypeVar("T")
@@ -260,22 +261,13 @@ class RemotePath(Url):
 AnyPath = Path | RemotePath
 
 
-class _Ranges(io.RawIOBase):
+class _Ranges(SizedStream):
     """A remote file as a stream, which fetches only around what is read."""
 
     def __init__(self, file: RemotePath) -> None:
-        self._file, self._size, self._position = file, file.stat().st_size, 0
+        super().__init__(file.stat().st_size)
+        self._file = file
         self._start, self._block, self._wanted = 0, b"", _FIRST_BLOCK
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = max(offset + (0, self._position, self._size)[whence], 0)
-        return self._position
 
     def readinto(self, buffer: Any) -> int:
         if (start := self._position) >= self._size:
