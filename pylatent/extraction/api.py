@@ -19,7 +19,7 @@ from ..io.locations import locate, wrap_outages
 from ..models import Model
 from ..models.inference.prepare import check_copies_stand_alone
 from ..store import Store
-from ..store.manifest import with_runs
+from ..store.manifest import with_last_run
 from ..store.versions import newest_number
 from ..store.writing.base import check_folder
 from .distributed import ray_actors
@@ -141,8 +141,7 @@ def extract(
         raise failed(failure_messages(blocking), outcome)
     store = Store(folder)
     if session.entry not in store.manifest["runs"][-1:]:  # other ranks record theirs too
-        others = [run for run in store.manifest["runs"] if run.get("id") != session.entry["id"]]
-        store.manifest = with_runs(store.manifest | {"runs": others}, [session.entry])
+        store.manifest = with_last_run(store.manifest, session.entry)
     unasked = {k: v for k, v in store.manifest["ignored"].items() if k not in accounting.EXPECTED}
     for line in () if quiet else accounting.describe(unasked, None):
         notes_log.warning("%s", line)

@@ -21,7 +21,7 @@ from ..images.fit import Frames
 from ..io.locations import Location, absolute
 from ..models import Model
 from ..models.inference.reference import Reference
-from ..store.manifest import Manifest, with_runs
+from ..store.manifest import Manifest, with_last_run, with_runs
 from ..store.shard import Piece, Pieces
 from ..store.versions import newest_number, pending_manifest
 from ..store.writing.checks import Checks
@@ -189,8 +189,7 @@ class Session:
     def _add_entry(self, finished: bool) -> None:
         """Put this run last among the manifest's."""
         self.entry = {"id": self._id, "finished": finished} | self._record.to_json()
-        others = [run for run in self._manifest["runs"] if run.get("id") != self._id]
-        self._manifest = with_runs(self._manifest | {"runs": others}, [self.entry])
+        self._manifest = with_last_run(self._manifest, self.entry)
 
     def _blocking(self, failures: list[Failure]) -> list[Failure]:
         """Return the failures that may not be skipped."""

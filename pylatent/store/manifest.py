@@ -109,6 +109,13 @@ def with_runs(manifest: Manifest, runs: Iterable[dict[str, Any]]) -> Manifest:
     return longer
 
 
+def with_last_run(manifest: Manifest, run: dict[str, Any]) -> Manifest:
+    """Return the manifest with this run at the end, even if it had the run before others."""
+    shorter = manifest.copy()
+    shorter["runs"] = [other for other in manifest["runs"] if other.get("id") != run["id"]]
+    return with_runs(shorter, [run])
+
+
 def as_bytes(manifest: Manifest) -> bytes:
     """Return the manifest as JSON, with a new checksum."""
     manifest = manifest | {"checksum": json_hash(manifest | {"checksum": ""})}
