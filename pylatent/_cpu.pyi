@@ -1,4 +1,4 @@
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy.typing as npt
@@ -42,7 +42,18 @@ def fit_steps(
 def crop_box(crops: _Crops, rows: int, columns: int, /) -> list[int]: ...
 def resize_sets() -> list[str]: ...
 def read_file(path: bytes, max_bytes: int, /) -> tuple[bytes, tuple[int, int, int, int]]: ...
-def read_ranges(descriptor: int, ranges: Sequence[Sequence[int]], /) -> list[bytes]: ...
+def read_ranges(descriptor: int, extents: _Array, /) -> list[memoryview]: ...
+
+TAR_WINDOW: int
+
+def list_tar_files(
+    source: int | Callable[[int], bytes],
+    offset: int,
+    most: int,
+    head_bytes: int,
+    stop_suffixes: Sequence[str],
+    /,
+) -> tuple[bytes, bytes, list[bytes], int]: ...
 def draw(
     ids: int,
     count: int,

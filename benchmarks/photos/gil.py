@@ -55,6 +55,7 @@ def _jobs(count: int, scratch: Path) -> dict[str, Callable[[], object]]:
     # Small, so that decoding takes little time, but not the model's size, so that each is resized.
     files = write_files(folder, frame_jpegs(min(count, 256), side=80), count)
     write_shards(scratch / "tars", files, 4)
+    write_shards(scratch / "labelled", files, 4, {".cls": b"7"})
     batches = [[*map(str, files[start : start + BATCH])] for start in range(0, count, BATCH)]
     loader = pylatent.Loader(
         pylatent.open_dataset(folder, size=64),
@@ -70,6 +71,9 @@ def _jobs(count: int, scratch: Path) -> dict[str, Callable[[], object]]:
         "`Loader`, random resized crop": partial(deque, loader, 0),
         "`extract`, a folder": extractor(folder, model, scratch / "from images"),
         "`extract`, tar shards": extractor(scratch / "tars", model, scratch / "from tars"),
+        "`extract`, tar shards with labels": extractor(
+            scratch / "labelled", model, scratch / "out"
+        ),
     }
 
 

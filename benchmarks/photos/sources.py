@@ -2,7 +2,7 @@
 
 import io
 import tarfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -92,13 +92,16 @@ def write_files(folder: Path, jpegs: Sequence[bytes], count: int) -> list[Path]:
     return files
 
 
-def write_shards(folder: Path, files: Sequence[Path], shards: int) -> None:
-    """Fill a new folder with tar shards that hold the files, in order."""
+def write_shards(
+    folder: Path, files: Sequence[Path], shards: int, fields: Mapping[str, bytes] = {}
+) -> None:
+    """Fill a new folder with tar shards that hold the files in order, each with these `fields`."""
     folder.mkdir()
     for number, part in enumerate(np.array_split(np.array(files), shards)):
         # The default format gives each member a second header, which slows Python's reader.
         with tarfile.open(folder / f"{number:04}.tar", "w", format=tarfile.USTAR_FORMAT) as shard:
             for file in part:
-                member = tarfile.TarInfo(file.name)
-                member.size = file.stat().st_size
-                shard.addfile(member, io.BytesIO(file.read_bytes()))
+                for suffix, data in {file.suffix: file.read_bytes(), **fields}.items():
+                    member = tarfile.TarInfo(file.stem + suffix)
+                    member.size = len(data)
+                    shard.addfile(member, io.BytesIO(data))

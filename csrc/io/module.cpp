@@ -1,4 +1,5 @@
 // The file functions of pylatent._cpu. They read without the GIL, and raise OSError.
+#include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -7,6 +8,7 @@
 
 #include "io/file.h"
 #include "io/store_module.h"
+#include "io/tar.h"
 
 namespace py = pybind11;
 
@@ -37,19 +39,43 @@ auto read_file(const std::string& path, int64_t max_bytes) {
                    std::tuple(found.size, found.mtime_ns, found.ctime_inode, found.content_hash));
 }
 
-// Each range is an offset and a size. One that the file ends in gives fewer bytes.
-auto read_ranges(int descriptor, const std::vector<std::pair<int64_t, int64_t>>& ranges) {
-  std::vector<py::bytes> parts;
-  std::vector<int64_t> sizes;
-  for (const auto& [offset, size] : ranges) parts.emplace_back(nullptr, size);
+// Reads ranges, each an offset and a size, into one buffer, and returns a view of each. One that
+// the file ends in is shorter. Separate buffers would each cost a page fault under the GIL.
+auto read_ranges(int descriptor, const py::array_t<int64_t>& extents) {
+  const auto ranges = extents.unchecked<2>();
+  std::vector<int64_t> starts{0}, sizes;
+  for (int64_t at = 0; at < ranges.shape(0); ++at) starts.push_back(starts[at] + ranges(at, 1));
+  const py::bytes all(nullptr, starts.back());
   without_gil([&] {
-    for (const auto& [offset, size] : ranges)
-      sizes.push_back(read_range(descriptor, offset, size, memory_of(parts[sizes.size()])));
+    for (int64_t at = 0; at < ranges.shape(0); ++at)
+      sizes.push_back(
+          read_range(descriptor, ranges(at, 0), ranges(at, 1), memory_of(all) + starts[at]));
   });
-  for (size_t at = 0; at < parts.size(); ++at)
-    if (sizes[at] < ranges[at].second)
-      parts[at] = py::bytes(PyBytes_AS_STRING(parts[at].ptr()), sizes[at]);
+  const py::memoryview view(all);
+  py::list parts;
+  for (size_t at = 0; at < sizes.size(); ++at)
+    parts.append(view[py::slice(starts[at], starts[at] + sizes[at], 1)]);
   return parts;
+}
+
+// `source` is a descriptor, or a function from an offset to the bytes there.
+auto tar_files(const py::object& source, int64_t offset, int64_t most, int64_t head_bytes,
+               std::vector<std::string> stop_suffixes) {
+  const TarLimits limits{most, head_bytes, std::move(stop_suffixes)};
+  const int descriptor = py::isinstance<py::int_>(source) ? source.cast<int>() : -1;
+  const auto from_file = [&](int64_t at, uint8_t* to) {
+    return read_range(descriptor, at, kTarWindow, to);
+  };
+  const auto from_function = [&](int64_t at, uint8_t* to) {
+    return source(at).cast<std::string>().copy(reinterpret_cast<char*>(to), kTarWindow);
+  };
+  const TarFiles files =
+      descriptor < 0 ? list_tar_files(from_function, offset, limits)
+                     : without_gil([&] { return list_tar_files(from_file, offset, limits); });
+  const py::bytes extents(reinterpret_cast<const char*>(files.extents.data()),
+                          files.extents.size() * sizeof(int64_t));
+  return std::tuple(py::bytes(files.names), extents,
+                    std::vector<py::bytes>(files.heads.begin(), files.heads.end()), files.end);
 }
 
 }  // namespace
@@ -57,6 +83,8 @@ auto read_ranges(int descriptor, const std::vector<std::pair<int64_t, int64_t>>&
 void bind(py::module_& module) {
   module.def("read_file", read_file);
   module.def("read_ranges", read_ranges);
+  module.def("list_tar_files", tar_files);
+  module.attr("TAR_WINDOW") = kTarWindow;
   bind_store(module);
 }
 

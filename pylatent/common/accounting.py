@@ -1,6 +1,6 @@
 """Counts and examples of what a source holds besides its rows, by the reason for each."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypedDict
 
 METADATA = "used as metadata"  # the one reason for which a file is read and not ignored
@@ -41,6 +41,14 @@ def add(tally: Tally, reason: str, path: str) -> None:
     entry["count"] += 1
     if len(entry["examples"]) < _EXAMPLES:
         entry["examples"].append(path)
+
+
+def add_all(tally: Tally, reason: str, folder: str, paths: Sequence[str]) -> None:
+    """Count many paths in one folder under `reason`."""
+    for path in paths[:_EXAMPLES]:
+        add(tally, reason, f"{folder}/{path}")
+    if len(paths) > _EXAMPLES:
+        tally[reason]["count"] += len(paths) - _EXAMPLES
 
 
 def tally_of(reason: str, paths: Iterable[str]) -> Tally:

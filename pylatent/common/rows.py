@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from enum import IntEnum
 from functools import cached_property
 from itertools import chain
-from typing import Any, overload
+from typing import Any, TypeVar, overload
 
 import numpy as np
 import numpy.typing as npt
 
+T = TypeVar("T")
 Array = npt.NDArray[Any]
 Arrays = dict[str, Array]
 Int64s = npt.NDArray[np.int64]
@@ -90,6 +91,11 @@ def narrowed(integers: Array) -> Array:
     """Return a copy in the narrowest signed dtype that holds the values."""
     widest = min(int(integers.min(initial=0)), -1 - int(integers.max(initial=0)))
     return integers.astype(np.min_scalar_type(widest))
+
+
+def picked(items: Sequence[T], numbers: Int64s) -> list[T]:
+    """Return the items that have those numbers."""
+    return [items[number] for number in numbers.tolist()]
 
 
 def grouped(keys: Int64s) -> Iterator[tuple[int, Int64s]]:

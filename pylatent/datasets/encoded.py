@@ -104,10 +104,10 @@ class EncodedInput(FileInput):
 
     @contextmanager
     def open(self, cache: Cache | None = None) -> Iterator[Read]:
-        def read_chunk(rows: Int64s) -> Sequence[bytes | Exception]:
+        def read_chunk(rows: Int64s) -> Sequence[bytes | memoryview | Exception]:
             extents = self.extents[rows]
             if is_file and extents[:, 1].max() <= MAX_FILE_BYTES and self.are_plain_ranges(rows):
-                return _cpu.read_ranges(stream.fileno(), extents.tolist())
+                return _cpu.read_ranges(stream.fileno(), extents)
             return [_attempt(read_image, row) for row in rows.tolist()]
 
         def read(rows: Int64s, to_end: bool) -> Iterator[Chunk]:

@@ -43,7 +43,7 @@ class Chunk(NamedTuple):
     def nbytes(self) -> int:
         """How much memory its images take."""
         if isinstance(self.images, Encoded):
-            return sum(len(data) for data in self.images.data if isinstance(data, bytes))
+            return sum(len(x) for x in self.images.data if isinstance(x, (memoryview, bytes)))
         return self.images.nbytes
 
     def split(self, most: int) -> Iterator["Chunk"]:

@@ -34,7 +34,7 @@ _TRUSTED_PIXELS = 1 << 26
 class Encoded(NamedTuple):
     """Some image files: each one's bytes, its path, or the error that reading it gave."""
 
-    data: Sequence[bytes | str | Exception]
+    data: Sequence[bytes | memoryview | str | Exception]
     pixel_range: Range | None = None
     upright: bool = True  # whether to follow EXIF's orientation
     versions: Int64s | None = None  # of the files that the bytes were fetched from
@@ -79,7 +79,7 @@ def decode_batch(images: Encoded, fitting: Fitting, crops: Crops | None = None) 
         try:
             if isinstance(data, str):
                 data, versions[position] = read_file(data)
-            frame, has_more_frames = _decode_one(data, images, fitting, crop)
+            frame, has_more_frames = _decode_one(bytes(data), images, fitting, crop)
         except PylatentError as error:
             return error
         except BadImage as error:

@@ -1,17 +1,19 @@
 """Listing and reading the members of tar and zip archives, nested archives included."""
 
 import io
-import posixpath
 import re
 import struct
-import tarfile
 import zipfile
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import IO, Any, NamedTuple, Self, cast
+from itertools import groupby, islice
+from typing import IO, Any, NamedTuple, cast
 
+import numpy as np
+
+from ..common.rows import Int64s, picked
 from ..errors import cause, is_from_system
+from . import tars
 from .compression import decompressed, first_bytes
 from .streams import SizedStream
 
@@ -26,17 +28,7 @@ MAX_DEPTH = 3
 _SUFFIX = re.compile(f"({'|'.join(map(re.escape, SUFFIXES))})$", re.IGNORECASE)
 IN_TAR = -1
 _ENCRYPTED, _UTF8 = 0x1, 0x800  # a zip member's flags
-# A tar ends in two blocks of zeros, and is padded to whole records. These are their usual sizes.
-_RECORD_BYTES = (tarfile.RECORDSIZE, 126 * tarfile.BLOCKSIZE, *(1 << n for n in range(15, 21)))
-# The name, size, checksum and type of a regular file or a pax header with no name prefix (GNU
-# keeps times there).
-_SIMPLE_HEADER = re.compile(
-    rb"(.{100}).{24}([0-7]{11}).{13}([0-7]{6})\0 ([0x]).{100}(?:ustar  \0.{247}|.{88}\0.{166})",
-    re.DOTALL,
-)
-_PAX_TIMES = re.compile(rb"(?:[1-9]\d* [acm]time=[-.\d]+\n)+")  # WebDataset gives each member one
-_BLOCK = tarfile.BLOCKSIZE
-_TRUNCATED = "it is cut short, or a member's header is damaged"
+_RUN_MEMBERS = 4096
 
 
 def is_archive(path: str) -> bool:
@@ -83,34 +75,63 @@ class Member(NamedTuple):
         return self.path.endswith("/") or not self.path
 
 
+class Run(NamedTuple):
+    """Adjoining files of an archive, as columns. A folder, an archive or a problem comes alone."""
+
+    paths: list[str]
+    parents: Parents
+    locations: Int64s  # (N, 5)
+    problem: str
+    in_zip: bool
+    stream: IO[bytes]  # to pass to `open_member`
+    heads: Sequence[bytes] = ()
+
+    def member(self, number: int) -> Member:
+        """Return one of the members."""
+        location = Location(*self.locations[number].tolist())
+        return Member(self.paths[number], self.parents, location, self.problem, self.in_zip)
+
+    def select(self, numbers: Int64s) -> "Run":
+        """Return some of the members."""
+        paths, heads = picked(self.paths, numbers), self.heads and picked(self.heads, numbers)
+        return self._replace(paths=paths, locations=self.locations[numbers], heads=heads)
+
+    def head(self, number: int) -> bytes:
+        """Return a member's first 64 bytes. Call it before the walk goes on."""
+        if self.heads:
+            return self.heads[number]
+        return read_start(self.stream, self.member(number).location, tars.HEAD_BYTES)
+
+
 def walk(
     stream: IO[bytes],
     should_enter: Callable[[Member, IO[bytes]], bool],
+    most: int = _RUN_MEMBERS,
     prefix: str = "",
     parents: Parents = (),
-) -> Iterator[tuple[Member, IO[bytes]]]:
-    """Yield each entry of a decompressed archive, with the stream to pass to `open_member`.
+) -> Iterator[Run]:
+    """Yield the entries of a decompressed archive, in runs of at most `most`.
 
     A nested archive is replaced by a folder and its members if `should_enter` says so. If it is
     damaged, it is yielded again after the members that were found, with `problem` set.
     """
-    in_zip = is_zip(stream)
-    for name, location, problem in (_zip_entries if in_zip else _tar_entries)(stream):
-        member = Member(prefix + name.removeprefix("./"), parents, location, problem, in_zip)
-        if problem or not is_archive(name) or not should_enter(member, stream):
-            yield member, stream
+    for run in (_zip_runs if is_zip(stream) else _tar_runs)(stream, most):
+        paths = [prefix + name.removeprefix("./") for name in run.paths]
+        run, path = run._replace(paths=paths, parents=parents), paths[0]
+        if run.problem or not is_archive(path) or not should_enter(run.member(0), run.stream):
+            yield run
         elif len(parents) == MAX_DEPTH:
-            problem = f"is nested in more than {MAX_DEPTH} archives. Unpack them."
-            yield member._replace(problem=problem), stream
+            yield run._replace(problem=f"is nested in more than {MAX_DEPTH} archives. Unpack them.")
         else:
-            yield member._replace(path=f"{member.path}/"), stream
+            yield run._replace(paths=[f"{path}/"])
+            location = run.member(0).location
             try:
-                inner = decompressed(open_member(stream, location))
-                yield from walk(inner, should_enter, f"{member.path}/", (*parents, location))
+                inner = decompressed(open_member(run.stream, location))
+                yield from walk(inner, should_enter, most, f"{path}/", (*parents, location))
             except Exception as error:  # each codec raises its own
                 if is_from_system(error):
                     raise
-                yield member._replace(problem=damage_message(error)), stream
+                yield run._replace(problem=damage_message(error))
 
 
 def damage_message(error: Exception) -> str:
@@ -186,114 +207,23 @@ def _zip_entries(stream: IO[bytes]) -> Iterator[tuple[str, Location, str]]:
         yield name, Location(*where, info.CRC), problem
 
 
-def _simple_header(block: bytes | bytearray) -> tuple[bytes, str, int]:
-    """Return a header's type, name and size. The type is empty if it takes tarfile to read it."""
-    match = _SIMPLE_HEADER.match(block)
-    # The low half of Adler-32 is the sum of the bytes, modulo 65,521, and is ten times as fast.
-    blanked = block[:148] + b"        " + block[156:]
-    if not match or int(match[3], 8) % 65521 != zlib.adler32(blanked, 0) & 0xFFFF:
-        return b"", "", 0
-    name = match[1].partition(b"\0")[0].decode(tarfile.ENCODING, "surrogateescape")
-    return match[4], name, int(match[2], 8)
+def _zip_runs(stream: IO[bytes], most: int) -> Iterator[Run]:
+    def is_alone(entry: tuple[str, Location, str]) -> bool:
+        name, _, problem = entry
+        return bool(problem) or not name or name.lower().endswith(("/", *SUFFIXES))
+
+    for alone, entries in groupby(_zip_entries(stream), is_alone):
+        while some := list(islice(entries, 1 if alone else most)):
+            names, locations, problems = zip(*some, strict=True)
+            yield Run(list(names), (), np.array(locations, np.int64), problems[0], True, stream)
 
 
-class _StrictTarInfo(tarfile.TarInfo):
-    """A header that raises if damaged or missing, which tarfile takes for the end."""
-
-    @classmethod
-    def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> Self:
-        """Parse only the name and size if possible: the rest costs more than a small JPEG."""
-        kind, name, size = _simple_header(buf)
-        if not kind:
-            return super().frombuf(buf, encoding, errors)
-        info = cls(name)
-        info.type, info.size = kind, size
-        return info
-
-    @classmethod
-    def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
-        try:
-            return super().fromtarfile(archive)
-        except tarfile.HeaderError as error:
-            if type(error).__name__ == "EOFHeaderError":
-                raise
-            raise ValueError(_TRUNCATED) from error
-
-
-class _Lookahead:
-    """A stream with some bytes put back, since seeking back would inflate it from its start."""
-
-    def __init__(self, stream: IO[bytes]) -> None:
-        self.stream, self.ahead = stream, b""
-
-    def tell(self) -> int:
-        return self.stream.tell() - len(self.ahead)
-
-    def seek(self, offset: int) -> int:
-        self.ahead = b""
-        return self.stream.seek(offset)
-
-    def read(self, size: int) -> bytes:
-        data, self.ahead = self.ahead[:size], self.ahead[size:]
-        return data + self.stream.read(size - len(data))
-
-
-def _plain_files(archive: tarfile.TarFile, file: _Lookahead) -> Iterator[tuple[str, Location]]:
-    """Yield the regular files that come next, several times as fast as tarfile does."""
-    while not archive.pax_headers:  # which may rename or resize any member
-        file.seek(archive.offset)
-        kind, name, size = _simple_header(headers := file.stream.read(_BLOCK))
-        if kind == tarfile.XHDTYPE and 0 < size <= _BLOCK:
-            headers += file.stream.read(2 * _BLOCK)
-            if _PAX_TIMES.fullmatch(headers, _BLOCK, _BLOCK + size):
-                kind, name, size = _simple_header(headers[2 * _BLOCK :])
-        if kind != tarfile.REGTYPE:
-            file.ahead = headers
-            return
-        start = archive.offset + len(headers)
-        archive.offset = start + size + -size % _BLOCK
-        yield name, Location(start, size)
-
-
-def _tar_entries(stream: IO[bytes]) -> Iterator[tuple[str, Location, str]]:
-    files: dict[str, Location] = {}  # the targets of links
-    file: Any = _Lookahead(stream)
-    with tarfile.open(fileobj=file, mode="r:", tarinfo=_StrictTarInfo) as archive:
-        ended = archive.firstmember is None  # type: ignore[attr-defined]
-        while not ended and (info := archive.next()):
-            archive.members.clear()  # type: ignore[attr-defined]
-            location = None
-            if info.isfile() and not info.issparse():
-                location = Location(info.offset_data, info.size)
-            elif info.islnk() or info.issym():
-                folder = posixpath.dirname(info.name) if info.issym() else ""
-                location = files.get(posixpath.normpath(posixpath.join(folder, info.linkname)))
-            if location:
-                files[posixpath.normpath(info.name)] = location
-                yield info.name, location, ""
-            elif info.isdir():
-                yield f"{info.name}/", NOWHERE, ""
-            else:
-                problem = "is a link or is sparse, so it has no bytes. Pack it again with tar -h."
-                yield info.name, NOWHERE, problem
-            for name, location in _plain_files(archive, file):
-                files[posixpath.normpath(name)] = location
-                yield name, location, ""
-        _check_end(file, archive.offset)
-
-
-def _check_end(stream: IO[bytes], end: int) -> None:
-    """Raise unless only padding follows the last member, which ends at `end`."""
-    while block := stream.read(1 << 20):
-        if block.strip(b"\0"):
-            raise ValueError(_TRUNCATED)
-    size = stream.tell()
-    padding = size - end - 2 * tarfile.BLOCKSIZE
-    if padding >= tarfile.RECORDSIZE and all(padding >= n or size % n for n in _RECORD_BYTES):
-        raise ValueError(
-            f"its last {size - end:,} bytes are zeros, as after a broken download; if it is whole, "
-            "pack it again without tar's -b"
-        )
+def _tar_runs(stream: IO[bytes], most: int) -> Iterator[Run]:
+    file = tars.Rewindable(stream)
+    for names, extents, heads, problem in tars.entries(file, most, SUFFIXES):
+        locations = np.full((len(names), len(NOWHERE)), NOWHERE)
+        locations[:, :2] = extents
+        yield Run(names, (), locations, problem, False, cast(IO[bytes], file), heads)
 
 
 def data_offset(file: IO[bytes], header_offset: int) -> int:

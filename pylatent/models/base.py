@@ -194,8 +194,11 @@ class VAE(Autoencoder):
         return self.logits(z).sigmoid()
 
     def batch_size_on(self, device: torch.device) -> int:
-        """Return a size that suits the native encoder, which works in groups of 24."""
-        return 96 if device.type == "cpu" else 1024
+        """Return a size that suits the native encoder, which works in groups of 24.
+
+        Smaller batches are as fast, but passing them between threads holds the GIL for longer.
+        """
+        return 240 if device.type == "cpu" else 1024
 
     def size_problem(self, spec: InputSpec) -> str | None:
         """Refuse every other size."""

@@ -6,6 +6,7 @@ import tarfile
 import numpy as np
 import pytest
 
+from pylatent import _cpu
 from pylatent.io import archives
 
 NAMES = "{}.jpg", "é/{}.jpg", "\udcff{}", "long" * 30 + "{}", "deep/" * 25 + "{}", "ÿ" * 48 + "{}"
@@ -24,6 +25,8 @@ def random_tar(seed, format, **options):
     with tarfile.open(fileobj=file, mode="w", format=format, **options) as archive:
         for number in range(60):
             info = tarfile.TarInfo(NAMES[rng.choice(6, p=[0.5] + [0.1] * 5)].format(number))
+            if format == tarfile.USTAR_FORMAT and info.name.startswith("long"):
+                continue
             info.mtime = [7, 1.5e9 + 0.25][rng.integers(2)]
             if rng.random() < 0.1:
                 info.type = tarfile.DIRTYPE
@@ -35,9 +38,13 @@ def random_tar(seed, format, **options):
     return file.getvalue()
 
 
-def walked(data):
-    members = (member for member, _ in archives.walk(ForwardOnly(data), lambda *_: False))
-    return [(member.path, *member.location[:2]) for member in members]
+def walked(stream, most=4096):
+    runs = archives.walk(stream, lambda *_: False, most)
+    return [
+        (path, *run.locations[number, :2].tolist(), run.head(number) if path[-1] != "/" else b"")
+        for run in runs
+        for number, path in enumerate(run.paths)
+    ]
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -45,18 +52,25 @@ def walked(data):
     ("format", "options"),
     [
         (tarfile.GNU_FORMAT, {}),
+        (tarfile.USTAR_FORMAT, {}),
         (tarfile.PAX_FORMAT, {}),
         (tarfile.PAX_FORMAT, {"pax_headers": {"path": "all.jpg"}}),
     ],
 )
-def test_members_are_those_that_tarfile_finds(seed, format, options):
+def test_members_are_those_that_tarfile_finds(tmp_path, seed, format, options):
     data = random_tar(seed, format, **options)
     with tarfile.open(fileobj=io.BytesIO(data)) as archive:
         expected = [
-            (f"{info.name}/", 0, 0) if info.isdir() else (info.name, info.offset_data, info.size)
+            (f"{info.name}/", 0, 0, b"")
+            if info.isdir()
+            else (info.name, info.offset_data, info.size, archive.extractfile(info).read(64))
             for info in archive
         ]
-    assert walked(data) == expected
+    (tmp_path / "a.tar").write_bytes(data)
+    with (tmp_path / "a.tar").open("rb") as file:
+        assert walked(file) == expected
+    for most in 1, 3, 4096:
+        assert walked(ForwardOnly(data), most) == expected
 
 
 @pytest.mark.parametrize("format", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
@@ -70,3 +84,14 @@ def test_a_cut_or_a_changed_header_is_an_error_wherever_it_is(format):
     for some in damaged:
         with pytest.raises((ValueError, tarfile.ReadError)):
             list(archives.walk(io.BytesIO(some), lambda *_: False))
+
+
+@pytest.mark.parametrize(
+    "record", [b"0 path=a\n", b"99 path=a\n", b"5 =\n", b"9=path a\n", b"9 path=a ", b"path=a\n"]
+)
+def test_a_malformed_pax_record_is_left_to_tarfile(record):
+    extended, file = tarfile.TarInfo("extended"), tarfile.TarInfo("b.jpg")
+    extended.type, extended.size = tarfile.XHDTYPE, len(record)
+    data = file.tobuf() + extended.tobuf() + record.ljust(512, b"\0") + file.tobuf() + bytes(1024)
+    names, _, _, end = _cpu.list_tar_files(lambda at: data[at:], 0, 9, 64, [])
+    assert (names, end) == (b"b.jpg\0", 512)

@@ -6,6 +6,15 @@
 namespace pylatent::image {
 namespace {
 
+// Empty for anything but bytes and a contiguous view.
+std::string_view bytes_of(PyObject* item) {
+  if (PyBytes_Check(item)) return {PyBytes_AS_STRING(item), size_t(PyBytes_GET_SIZE(item))};
+  if (!PyMemoryView_Check(item)) return "";
+  const Py_buffer* view = PyMemoryView_GET_BUFFER(item);
+  if (!PyBuffer_IsContiguous(view, 'C')) return "";
+  return {static_cast<const char*>(view->buf), size_t(view->len)};
+}
+
 auto decode(const py::sequence& given, bool upright, const RuleTuple& rule,
             const std::optional<CropsTuple>& crops, Bytes out, int instruction_set, int threads,
             const py::function& check_cancelled) {
@@ -17,8 +26,7 @@ auto decode(const py::sequence& given, bool upright, const RuleTuple& rule,
     const bool is_path = PyUnicode_Check(item.ptr());
     if (is_path) item = py::reinterpret_steal<py::object>(PyUnicode_EncodeFSDefault(item.ptr()));
     if (!item) PyErr_Clear();  // Python's reading will say what is wrong with the name
-    const bool is_bytes = item && PyBytes_Check(item.ptr());
-    items.push_back({is_bytes ? item.cast<std::string_view>() : "", is_path});
+    items.push_back({item ? bytes_of(item.ptr()) : "", is_path});
     owners.push_back(item);
   }
   Bytes statuses(count);

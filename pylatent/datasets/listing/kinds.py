@@ -1,9 +1,8 @@
 """Classifying a file as an image, an archive or other data, by its name or its first bytes."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import IO
 
 from ...common.accounting import NOT_IMAGE
 from ...errors import is_from_system
@@ -92,13 +91,10 @@ def is_metadata_table(path: str) -> bool:
     return re.fullmatch(r"(metadata|latents).*\.parquet", name_of(path).lower()) is not None
 
 
-def kind_of_member(member: archives.Member, stream: IO[bytes], head: bytes | None = None) -> str:
-    """Return a member's kind, as `kind_of_file` does. Pass `head` if its start is already read."""
-    if kind := kind_by_name(member.path):
-        return kind
+def kind_by_head(read_head: Callable[[], bytes]) -> str:
+    """Return a member's kind by its first bytes. One that cannot be read must fail as an image."""
     try:
-        if head is None:
-            head = archives.read_start(stream, member.location, HEAD_BYTES)
+        head = read_head()
     except Exception:  # each codec raises its own
         return IMAGE
     return IMAGE if looks_like_image(head) else NOT_IMAGE

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import IO
 
 import xxhash
@@ -121,8 +122,8 @@ class _Comparison:
         self._is_huge = file.stat().st_size > MAX_COMPARED_BYTES
         # Any other archive is about to be read whole, for its folders.
         with peek(file) if is_shard else file.open("rb") as packed, decompressed(packed) as opened:
-            for member, stream in archives.walk(opened, self._should_enter):
-                kind = self._new_kind(member, stream)
+            for run in archives.walk(opened, self._should_enter, most=1):
+                kind = self._new_kind(run.member(0), run.stream)
                 if kind in (kinds.IMAGE, kinds.ARCHIVE):
                     self.has_new_images, max_misses = True, max_misses - 1
                     if max_misses < 0 and not self.matched:
@@ -145,7 +146,8 @@ class _Comparison:
         if kind == kinds.ARCHIVE:  # one that was not entered
             return kind if member.problem else None
         is_matched, head = self._match(member, stream)
-        return None if is_matched else kinds.kind_of_member(member, stream, head)
+        read = partial(archives.read_start, stream, member.location, HEAD_BYTES)
+        return None if is_matched else kind or kinds.kind_by_head(lambda: head or read())
 
     def _match(self, member: Member, stream: IO[bytes]) -> tuple[bool, bytes | None]:
         """Return whether a member is already unpacked, and its first bytes if it had to be read."""

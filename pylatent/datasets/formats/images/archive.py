@@ -8,7 +8,7 @@ import xxhash
 
 from ....common import accounting
 from ....common.accounting import Tally
-from ....common.rows import Arrays, Int64s, Kind, row_id
+from ....common.rows import Arrays, Int64s, Kind, picked, row_id
 from ....errors import is_from_system
 from ....images.codecs.bitmap import BadImage
 from ....io import archives
@@ -44,13 +44,18 @@ class ImageArchive(EncodedInput):
     @cached_property
     def index(self) -> ArchiveIndex:
         """All its rows, chosen or not."""
-        return index_archive(self.file, self.path, self.options, self._skip_reason)
+        return index_archive(self.file, self.path, self.options, self._skip_reasons)
 
     @property
     def is_slow_to_count(self) -> bool:
         """A tar has no table of its members."""
         has_table = self.path.lower().endswith(archives.ZIP_SUFFIXES)
         return "index" not in vars(self) and (self.file.is_remote or not has_table)
+
+    def _skip_reasons(self, members: list[str]) -> dict[int, str]:
+        if not (self._unpacked or self._excludes.globs or is_hidden_member("/".join(members))):
+            return {}
+        return {n: reason for n, x in enumerate(members) if (reason := self._skip_reason(x))}
 
     def _skip_reason(self, member: str) -> str | None:
         if is_hidden_member(member):
@@ -98,7 +103,7 @@ class ImageArchive(EncodedInput):
         return max([super().unpacked_bytes, *(place.offset + place.size for place in outermost)])
 
     def names(self, rows: Int64s) -> list[str]:
-        return [self.index.keys[number] for number in self._numbers[rows].tolist()]
+        return picked(self.index.keys, self._numbers[rows])
 
     def columns(self, rows: Int64s) -> Arrays:
         numbers = self._numbers[rows]

@@ -1,38 +1,38 @@
 """One pass over an archive, to find its rows and to account for its other members."""
 
 from codecs import BOM_UTF8
-from collections import defaultdict
 from collections.abc import Callable
-from enum import Enum, auto
-from typing import IO, NamedTuple
+from enum import IntEnum, auto
+from functools import partial
+from itertools import count, repeat
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
 from ....common import accounting
 from ....common.accounting import Tally
-from ....common.rows import Int64s
+from ....common.rows import Int64s, grouped, picked
 from ....images.files import MAX_FILE_BYTES
 from ....io import archives
-from ....io.archives import NOWHERE, Member, Parents
+from ....io.archives import NOWHERE, Parents, Run
 from ....io.compression import open_decompressed
 from ....io.files import File
 from ...format import Options
 from ...listing import kinds
-from ...listing.files import find_empty_folders, folder_of
+from ...listing.files import find_empty_folders
 from . import webdataset
-from .webdataset import Sample, key_of
+from .webdataset import Samples, key_of
 
-# From a member's path to why it is skipped unread, or None.
-SkipReason = Callable[[str], str | None]
+# From some members' paths to why each is skipped unread, by position, for those that are.
+SkipReasons = Callable[[list[str]], dict[int, str]]
 
-_MAX_LABEL_BYTES = 64
 _MAX_LABEL_DIGITS = 18  # which always fit into int64
 _REPEATED_LABEL = "second label of a sample"
 _TEXT_LABEL = "label that is not a class number"
 
 
-class _Role(Enum):
+class _Role(IntEnum):
     IMAGE = auto()
     OTHER_IMAGE = auto()
     LABEL = auto()
@@ -40,6 +40,13 @@ class _Role(Enum):
     LOOSE = auto()  # a row that is no WebDataset sample
     REPEAT = auto()  # a row that fails, since its name is taken
     NONE = auto()
+
+
+class _Use(NamedTuple):
+    """What becomes of a member."""
+
+    role: _Role
+    detail: str = ""  # a label's field, the kind of a row, or why another member is ignored
 
 
 class ArchiveIndex(NamedTuple):
@@ -65,165 +72,219 @@ class ArchiveIndex(NamedTuple):
         return bool((self.labels >= 0).any())
 
 
-def index_archive(file: File, path: str, options: Options, reason: SkipReason) -> ArchiveIndex:
+def index_archive(file: File, path: str, options: Options, reasons: SkipReasons) -> ArchiveIndex:
     """Index the archive in `file`, whose path in the source is `path`."""
-    indexer = _Indexer(file, path, options, reason)
+    indexer = _Indexer(file, path, options, reasons)
     with file.pinned(), open_decompressed(file.path) as opened:
-        for member, stream in archives.walk(opened, lambda member, _: not reason(member.path)):
-            indexer.add(member, stream)
+        for run in archives.walk(opened, lambda member, _: not reasons([member.path])):
+            indexer.add(run)
     return indexer.index()
 
 
 class _Indexer:
-    def __init__(self, file: File, path: str, options: Options, reason: SkipReason) -> None:
-        self._file, self._path, self._reason = file, path, reason
+    """Keeps members as columns, since an object for each would hold the GIL for too long."""
+
+    def __init__(self, file: File, path: str, options: Options, reasons: SkipReasons) -> None:
+        self._file, self._path, self._reasons = file, path, reasons
         self._field = options.key and options.key.lower()
         label_key = options.label_key
         self._label_fields = (label_key.lower(),) if label_key else webdataset.LABEL_FIELDS
         self._is_label_named = bool(label_key)
-        self._members: list[Member] = []
-        self._roles: list[_Role] = []  # of each of those
-        # By a member's number: its name without the label's field, that field, and its value.
-        self._labels: dict[int, tuple[str, str, int]] = {}
+        self._paths: list[str] = []
+        self._parents: list[Parents] = []
+        self._locations = [np.empty((0, len(NOWHERE)), np.int64)]
+        self._roles = [np.empty(0, np.int64)]
+        # By a member's number.
+        self._problems: dict[int, str] = {}
+        self._labels: dict[int, tuple[str, int]] = {}  # its field and its value
         self._text_fields: dict[str, str] = {}  # a message for each label field that holds text
         self._excluded: list[str] = []
         self._folders: list[str] = []
         self._data_kinds: dict[str, str] = {}  # by path
         self._unread: Tally = {}
 
-    def add(self, member: Member, stream: IO[bytes]) -> None:
-        path, reason = member.path, self._reason(member.path)
-        if member.is_folder:
-            self._folders += [] if reason else [path[:-1]]
+    def add(self, run: Run) -> None:
+        reasons, first = self._reasons(run.paths), len(self._paths)
+        if run.member(0).is_folder:
+            self._folders += [] if reasons else [run.paths[0][:-1]]
             return
-        if reason:
+        if reasons:
+            run = self._without_skipped(run, reasons)
+        roles = np.empty(len(run.paths), np.int64)
+        for (role, detail), numbers in self._by_use(run).items():
+            roles[numbers] = role
+            if role is _Role.LABEL:
+                self._labels |= {first + n: (detail, self._label(run, n, detail)) for n in numbers}
+            elif detail == kinds.UNREAD_ARCHIVE:
+                problem = "is an archive that pylatent cannot read. Unpack it."
+                self._problems |= {first + number: problem for number in numbers}
+            elif role not in (_Role.IMAGE, _Role.LOOSE):
+                paths = [run.paths[number] for number in numbers]
+                self._ignore(detail, paths)
+                if detail in kinds.DATA:
+                    self._data_kinds |= {p: detail for p in paths if not kinds.is_metadata_table(p)}
+        if run.problem and run.paths:
+            self._problems.setdefault(first, run.problem)
+        self._paths += run.paths
+        self._parents += [run.parents] * len(roles)
+        self._locations.append(run.locations)
+        self._roles.append(roles)
+
+    def _without_skipped(self, run: Run, reasons: dict[int, str]) -> Run:
+        for number, reason in reasons.items():
+            path = run.paths[number]
             if reason != accounting.HIDDEN and kinds.kind_by_name(path) != accounting.NOT_IMAGE:
                 self._excluded.append(path)
-            self._ignore(reason, path)
-            return
-        # A zip is a packed folder, unless an option says that it has samples.
-        has_samples = not member.in_zip or self._field
-        is_chosen = self._field and webdataset.is_field(path, self._field)
-        name = webdataset.without_field(path, self._label_fields) if has_samples else None
-        if name is not None and not is_chosen:
-            field = path[len(name) + 1 :]
-            self._labels[len(self._members)] = name, field, self._label(member, stream, field)
-            self._members.append(member)
-            self._roles.append(_Role.LABEL)
-            return
-        kind = kinds.IMAGE if is_chosen else kinds.kind_of_member(member, stream)
-        if kind == kinds.UNREAD_ARCHIVE:
-            member = member._replace(problem="is an archive that pylatent cannot read. Unpack it.")
-        if kind == kinds.IMAGE and self._field and not is_chosen:
-            role = _Role.OTHER_IMAGE
-            self._ignore(accounting.OTHER_IMAGE, path)
-        elif kind not in (kinds.IMAGE, kinds.ARCHIVE, kinds.UNREAD_ARCHIVE):
-            role = _Role.OTHER if has_samples else _Role.NONE
-            self._ignore(kind, path)
-            if kind in kinds.DATA and not kinds.is_metadata_table(path):
-                self._data_kinds[path] = kind
-        else:
-            role = _Role.IMAGE if kind == kinds.IMAGE and has_samples else _Role.LOOSE
-        self._members.append(member)
-        self._roles.append(role)
+            self._ignore(reason, [path])
+        return run.select(np.delete(np.arange(len(run.paths)), list(reasons)))
+
+    def _by_use(self, run: Run) -> dict[_Use, list[int]]:
+        """Group the members. A name's ending decides for all that share it, if it is known."""
+        endings = webdataset.endings_of(run.paths)
+        known = {x: self._use_of(f"name.{x}", run.in_zip) for x in dict.fromkeys(endings)}
+        groups: dict[_Use, list[int]] = {use: [] for use in known.values() if use}
+        group_of = {ending: groups[use] for ending, use in known.items() if use}
+        for number, ending in enumerate(endings):
+            if (group := group_of.get(ending)) is None:
+                read_head = partial(run.head, number)
+                kind = kinds.kind_by_name(run.paths[number]) or kinds.kind_by_head(read_head)
+                group = groups.setdefault(self._use_of_kind(kind, run.in_zip), [])
+            group.append(number)
+        return groups
+
+    def _use_of(self, path: str, in_zip: bool) -> _Use | None:
+        if self._field and webdataset.is_field(path, self._field):
+            return _Use(_Role.IMAGE, kinds.IMAGE)
+        name = webdataset.without_field(path, self._label_fields)
+        if name is not None and self._has_samples(in_zip):
+            return _Use(_Role.LABEL, path[len(name) + 1 :])
+        return self._use_of_kind(kind, in_zip) if (kind := kinds.kind_by_name(path)) else None
+
+    def _use_of_kind(self, kind: str, in_zip: bool) -> _Use:
+        has_samples = self._has_samples(in_zip)
+        if kind == kinds.IMAGE and self._field:
+            return _Use(_Role.OTHER_IMAGE, accounting.OTHER_IMAGE)
+        if kind not in (kinds.IMAGE, kinds.ARCHIVE, kinds.UNREAD_ARCHIVE):
+            return _Use(_Role.OTHER if has_samples else _Role.NONE, kind)
+        return _Use(_Role.IMAGE if kind == kinds.IMAGE and has_samples else _Role.LOOSE, kind)
+
+    def _has_samples(self, in_zip: bool) -> bool:
+        """A zip is a packed folder, unless an option says that it has samples."""
+        return not in_zip or bool(self._field)
 
     def index(self) -> ArchiveIndex:
-        if _Role.OTHER_IMAGE in self._roles and _Role.IMAGE not in self._roles:
+        roles, locations = np.concatenate(self._roles), np.concatenate(self._locations)
+        if _Role.OTHER_IMAGE in roles and _Role.IMAGE not in roles:
             raise self._file.error(
                 f"holds no *.{self._field}. Check `key`, or leave it out with `exclude`."
             )
-        paths = [member.path for member in self._members]
-        occurrences = self._resolve_repeats(paths)
-        found = {
-            occurrence: {sample.path: sample for sample in members.samples(self._excluded)}
-            for occurrence, members in self._by_occurrence(occurrences).items()
-        }
-        taken = {x.key for by_path in found.values() for x in by_path.values() if len(found) > 1}
-        rows, repeats = list[Sample](), list[int]()
-        locations, folder_numbers, problems = list[int](), [], {}
+        for number in np.flatnonzero(locations[:, 1] > MAX_FILE_BYTES).tolist():
+            self._problems.setdefault(number, "is over the limit of 1 GiB. Save it smaller.")
+        members, (keys, paths, labels, problems) = self._samples(roles)
+        locations, is_repeat = locations[members], roles[members] == _Role.REPEAT
+        locations[is_repeat | np.isin(members, list(self._problems))] = NOWHERE
         folders: dict[tuple[str, Parents], int] = {}
-        for member, role, occurrence in zip(self._members, self._roles, occurrences, strict=True):
-            if role is _Role.NONE or (sample := found[occurrence].get(member.path)) is None:
-                continue
-            if occurrence:
-                sample = sample._replace(key=_numbered_key(sample.key, occurrence + 1, taken))
-            if role is _Role.REPEAT:
-                repeats.append(len(rows))
-            elif problem := sample.problem or _problem_of(member):
-                problems[sample.key] = problem
-            number = folders.setdefault((folder_of(member.path), member.parents), len(folders))
-            rows.append(sample)
-            locations += NOWHERE if role is _Role.REPEAT or problem else member.location
-            folder_numbers.append(number)
+        folder_numbers = [
+            folders.setdefault((path.rpartition("/")[0], parents), len(folders))
+            for path, parents in zip(paths, picked(self._parents, members), strict=True)
+        ]
         excluded = "\0".join(self._excluded).encode(errors="surrogateescape")
-        keys = {key_of(sample.path) for sample in rows} if self._data_kinds else set()
+        own_keys = set(map(key_of, paths)) if self._data_kinds else set()
+        lowered = "\0".join([*paths, ""]).lower()
         return ArchiveIndex(
-            keys=[sample.key for sample in rows],
-            locations=np.array(locations, np.int64).reshape(-1, len(NOWHERE)),
-            labels=np.array([sample.label for sample in rows], np.int64),
+            keys=keys,
+            locations=locations,
+            labels=np.array(labels, np.int64),
             folders=list(folders),
             folder_numbers=np.array(folder_numbers, np.int64),
             problems=problems,
-            repeats=frozenset(repeats),
+            repeats=frozenset(np.flatnonzero(is_repeat).tolist()),
             label_problem=next(iter(self._text_fields.values()), ""),
             unread=self._unread,
             excluded_hash=xxhash.xxh3_64_intdigest(excluded) >> 1 if excluded else 0,
-            empty_folders=find_empty_folders(self._folders, paths) if self._folders else [],
-            other_data={k: p for p, k in self._data_kinds.items() if key_of(p) not in keys},
-            has_tiffs=any(sample.path.lower().endswith((".tif", ".tiff")) for sample in rows),
+            empty_folders=find_empty_folders(self._folders, self._paths) if self._folders else [],
+            other_data={k: p for p, k in self._data_kinds.items() if key_of(p) not in own_keys},
+            has_tiffs=".tif\0" in lowered or ".tiff\0" in lowered,
         )
 
-    def _resolve_repeats(self, paths: list[str]) -> list[int]:
+    def _samples(self, roles: Int64s) -> tuple[Int64s, Samples]:
+        """Return the members that are rows, and their samples, whose problems are by key."""
+        occurrences = self._resolve_repeats(roles)
+        keys, labels = list[str](), list[int]()
+        sample_of = np.full(len(roles), -1)  # each member's position in those
+        for _, members in grouped(occurrences):
+            members = members[roles[members] != _Role.NONE]
+            samples = self._group(members, roles[members]).samples(self._excluded)
+            positions = dict(zip(samples.paths, count(len(keys))))
+            paths = picked(self._paths, members)
+            sample_of[members] = list(map(positions.get, paths, repeat(-1)))
+            if missing := samples.problems:
+                pairs = zip(members.tolist(), paths, strict=True)
+                self._problems |= {number: missing[p] for number, p in pairs if p in missing}
+            keys += samples.keys
+            labels += samples.labels
+        members = np.flatnonzero(sample_of >= 0)
+        keys, labels = picked(keys, sample_of[members]), picked(labels, sample_of[members])
+        if len(later := np.flatnonzero(occurrences[members])):
+            taken = set(keys)
+            for row in later.tolist():
+                keys[row] = _numbered_key(keys[row], occurrences[members[row]] + 1, taken)
+        failed = np.isin(members, list(self._problems)) & (roles[members] != _Role.REPEAT)
+        problems = {keys[row]: self._problems[members[row]] for row in np.flatnonzero(failed)}
+        return members, Samples(keys, picked(self._paths, members), labels, problems)
+
+    def _resolve_repeats(self, roles: Int64s) -> Int64s:
         """Return each member's occurrence. One whose name repeats within that loses its role."""
+        paths = self._paths
         if len(set(paths)) == len(paths):
-            return [0] * len(paths)
+            return np.zeros(len(paths), np.int64)
         occurrences, seen = webdataset.occurrences(paths), set()
-        for number, (path, role) in enumerate(zip(paths, self._roles, strict=True)):
-            if role is _Role.LOOSE:
+        for number, (path, role) in enumerate(zip(paths, roles.tolist(), strict=True)):
+            if role == _Role.LOOSE:
                 occurrences[number] = 0
             if (occurrences[number], path) in seen:
-                is_row = role in (_Role.IMAGE, _Role.LOOSE)
-                self._roles[number] = _Role.REPEAT if is_row else _Role.NONE
-                if role is _Role.LABEL:
-                    self._ignore(_REPEATED_LABEL, path)
+                roles[number] = _Role.REPEAT if role in (_Role.IMAGE, _Role.LOOSE) else _Role.NONE
+                if role == _Role.LABEL:
+                    self._ignore(_REPEATED_LABEL, [path])
             seen.add((occurrences[number], path))
-        return occurrences
+        return np.array(occurrences, np.int64)
 
-    def _by_occurrence(self, occurrences: list[int]) -> dict[int, webdataset.Members]:
-        """Sort the members into groups in which no name repeats, and account for the labels."""
-        groups = defaultdict[int, webdataset.Members](lambda: webdataset.Members(self._field))
-        for number, role in enumerate(self._roles):
-            path, group = self._members[number].path, groups[occurrences[number]]
-            if role is _Role.IMAGE:
-                group.images.append(path)
-            elif role is _Role.LABEL:
-                name, field, label = self._labels[number]
-                if field in self._text_fields:
-                    group.others.append(path)
-                    self._ignore(_TEXT_LABEL, path)
-                else:
-                    group.labels[name] = path, label
-                    self._ignore(accounting.METADATA, path)
-            elif role is _Role.OTHER:
-                group.others.append(path)
-            elif role is _Role.OTHER_IMAGE:
-                group.other_images.append(path)
-            elif role is _Role.LOOSE:
-                group.loose.append(path)
-        return groups
+    def _group(self, members: Int64s, roles: Int64s) -> webdataset.Members:
+        """Sort members of which no name repeats by their roles, and account for the labels."""
 
-    def _ignore(self, reason: str, path: str) -> None:
-        accounting.add(self._unread, reason, f"{self._path}/{path}")
+        def paths_of(role: _Role) -> list[str]:
+            return picked(self._paths, members[roles == role])
 
-    def _label(self, member: Member, stream: IO[bytes], field: str) -> int:
+        labels, texts = {}, []
+        for number in members[roles == _Role.LABEL].tolist():
+            path, (field, label) = self._paths[number], self._labels[number]
+            if field in self._text_fields:
+                texts.append(path)
+            else:
+                labels[path[: -len(field) - 1]] = path, label
+        self._ignore(_TEXT_LABEL, texts)
+        read = paths_of(_Role.LABEL)
+        self._ignore(accounting.METADATA, sorted({*read} - {*texts}) if texts else read)
+        return webdataset.Members(
+            self._field,
+            paths_of(_Role.IMAGE),
+            paths_of(_Role.OTHER_IMAGE),
+            labels,
+            paths_of(_Role.OTHER) + texts,
+            paths_of(_Role.LOOSE),
+        )
+
+    def _ignore(self, reason: str, paths: list[str]) -> None:
+        accounting.add_all(self._unread, reason, self._path, paths)
+
+    def _label(self, run: Run, number: int, field: str) -> int:
         """Return the class in a label member. If it holds text, note that of its whole field."""
-        text = archives.read_start(stream, member.location, _MAX_LABEL_BYTES)
-        text = text.removeprefix(BOM_UTF8).strip()
+        text = run.head(number).removeprefix(BOM_UTF8).strip()
         if (text.isdigit() and len(text) <= _MAX_LABEL_DIGITS) or text == b"-1":
             return int(text)
         problem = (
-            f"{member.path} is not a class's number. Count from 0, or leave the labels out with "
-            f"`exclude='*.{field}'`."
+            f"{run.paths[number]} is not a class's number. Count from 0, or leave the labels out "
+            f"with `exclude='*.{field}'`."
         )
         # WebDataset reads `.cls` as a number, but the other fields may be any text.
         if self._is_label_named or field.lower() == "cls":
@@ -238,9 +299,3 @@ def _numbered_key(key: str, number: int, taken: set[str]) -> str:
         key += "#"
     taken.add(numbered)
     return numbered
-
-
-def _problem_of(member: Member) -> str:
-    if member.location.size > MAX_FILE_BYTES and not member.problem:
-        return "is over the limit of 1 GiB. Save it smaller."
-    return member.problem

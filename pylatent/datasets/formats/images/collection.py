@@ -167,7 +167,7 @@ def _find_masks(source: Input, rows: int) -> Iterator[bool | None]:
             assert isinstance(chunk.images, Encoded)
             (data,) = chunk.images.data
             data = read_file(data)[0] if isinstance(data, str) else data
-            yield looks_like_mask(data) if isinstance(data, bytes) else None
+            yield None if isinstance(data, Exception) else looks_like_mask(bytes(data))
 
 
 # Detection adds zips, tars and images of unknown suffix to IMAGES, so that all are read together.

@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ from ...listing.files import name_of
 LABEL_FIELDS = ("cls", "cls.txt", "class", "label")
 
 # The last suffix, and those before it that start with a letter: `.depth.png`, but not `.05.jpg`.
-_FIELD = re.compile(r"(\.[^\W\d][^./]*)*\.[^./]*$")
+_FIELD = re.compile(r"\.(?:[^\W\d][^./]*\.)*[^./]*$")
 _METADATA_NAMES = re.compile(
     "readme|licen[cs]e|notes|meta(data)?|info|stats|index|manifest|config|classes|labels|captions|"
     "annotations|train|val|test",
@@ -21,18 +20,27 @@ _METADATA_NAMES = re.compile(
 )
 
 
-class Sample(NamedTuple):
-    """A row of an archive."""
+class Samples(NamedTuple):
+    """Rows of an archive, as columns."""
 
-    key: str  # what follows the archive's path in its id
-    path: str  # of its image, or of another of its members if that is missing
-    label: int = -1
-    problem: str = ""  # why it cannot be read and what to do
+    keys: list[str]  # what follows the archive's path in their ids
+    paths: list[str]  # of each one's image, or of another of its members if that is missing
+    labels: list[int]
+    problems: dict[str, str]  # by path: why it cannot be read and what to do
 
 
 def key_of(path: str) -> str:
     """Return the key of a member's sample: its path without the field."""
+    stem, dot, suffix = path.rpartition(".")
+    if dot and "." not in stem and "/" not in suffix:  # most names, at a third of the cost
+        return stem
     return path[: match.start()] if (match := _FIELD.search(path)) else path
+
+
+def endings_of(paths: Sequence[str]) -> list[str]:
+    """Return what follows each name's first dot, which is all that decides its field."""
+    names = map(name_of, paths) if "/" in "".join(paths) else paths
+    return [name.partition(".")[2] for name in names]
 
 
 def occurrences(paths: Sequence[str]) -> list[int]:
@@ -57,7 +65,8 @@ def _before_first_dot(path: str) -> str:
 
 
 def _stem(path: str) -> str:
-    return path.rpartition(".")[0] if "." in name_of(path) else path
+    stem, dot, suffix = path.rpartition(".")
+    return stem if dot and "/" not in suffix else path
 
 
 def without_field(path: str, fields: tuple[str, ...]) -> str | None:
@@ -74,49 +83,60 @@ def is_field(path: str, name: str) -> bool:
     return without_field(path, (name,)) in (key_of(path), _before_first_dot(path))
 
 
-@dataclass
-class Members:
+class Members(NamedTuple):
     """The paths in an archive that may belong to samples, by their role."""
 
     image_field: str | None  # the field of the images, if the user has named one
-    images: list[str] = field(default_factory=list)  # distinct
-    other_images: list[str] = field(default_factory=list)  # of other fields
-    # Each label member's path and value, by its name without the suffix.
-    labels: dict[str, tuple[str, int]] = field(default_factory=dict)
-    others: list[str] = field(default_factory=list)  # such as captions
-    loose: list[str] = field(default_factory=list)  # rows that are no samples, keyed by their path
+    images: list[str]  # distinct
+    other_images: list[str]  # of other fields
+    labels: dict[str, tuple[str, int]]  # each one's path and value, by its name without the suffix
+    others: list[str]  # such as captions
+    loose: list[str]  # rows that are no samples, keyed by their path
 
-    def samples(self, excluded: Sequence[str]) -> list[Sample]:
+    def samples(self, excluded: Sequence[str]) -> Samples:
         """Return a sample for each image, and one with a problem for each that lacks its image.
 
         The samples of the `excluded` images are not missed.
         """
-        images, labels, suffix = self.images, self.labels, self.image_field
+        images, suffix = self.images, self.image_field
         keys = [path[: -len(suffix) - 1] for path in images] if suffix else [*map(key_of, images)]
-        present = {*keys, *map(key_of, excluded)}
-        if len(set(keys)) < len(keys):
+        present = set(keys)
+        if len(present) < len(keys):
             keys = _unique_keys(images, keys)
-        samples, used = [], set()
-        for key, path in zip(keys, images, strict=True):
-            name = _stem(path) if labels else None
-            if labels and name not in labels:
-                names = key, key_of(path), _before_first_dot(path)
-                name = next(filter(labels.__contains__, names), None)
-            samples.append(Sample(key, path, -1 if name is None else labels[name][1]))
-            used.add(name)
-        unused = {path: label for name, (path, label) in labels.items() if name not in used}
+        present.update(map(key_of, excluded))
+        labels, unused = self._match_labels(keys)
+        samples = Samples(keys + self.loose, images + self.loose, labels, {})
+        labels += [-1] * len(self.loose)
         for path in [*unused, *self.other_images, *_orphans(self.others, present)]:
             if (key := key_of(path)) not in present and _before_first_dot(path) not in present:
                 present.add(key)
                 remedy = f"Add it, or use `exclude={name_of(path)!r}`."
-                problem = f"its {suffix or 'image'} is missing. {remedy}"
-                samples.append(Sample(key, path, unused.get(path, -1), problem))
-        return samples + [Sample(path, path) for path in self.loose]
+                samples.problems[path] = f"its {suffix or 'image'} is missing. {remedy}"
+                samples.keys.append(key)
+                samples.paths.append(path)
+                labels.append(unused.get(path, -1))
+        return samples
+
+    def _match_labels(self, keys: list[str]) -> tuple[list[int], dict[str, int]]:
+        """Return each image's label, and the labels of no image by their paths."""
+        if not (labels := self.labels):
+            return [-1] * len(keys), {}
+        names: list[str | None] = [*map(_stem, self.images)]
+        for number in [number for number, name in enumerate(names) if name not in labels]:
+            path = self.images[number]
+            others = keys[number], key_of(path), _before_first_dot(path)
+            names[number] = next(filter(labels.__contains__, others), None)
+        used = set(names)
+        unused = dict(label for name, label in labels.items() if name not in used)
+        return [-1 if name is None else labels[name][1] for name in names], unused
 
 
 def _orphans(others: Sequence[str], keys: set[str]) -> list[str]:
     """Return the members with no image that look like the captions of most other samples."""
-    pairs = [(key := key_of(path), path[len(key) :]) for path in others]
+    own_keys = [*map(key_of, others)]
+    if keys.issuperset(own_keys):
+        return []
+    pairs = [(key, path[len(key) :]) for key, path in zip(own_keys, others, strict=True)]
     usual = Counter(suffix for key, suffix in pairs if key in keys)
     strays = [(k, suffix) for k, suffix in pairs if k not in keys and 2 * usual[suffix] > len(keys)]
     patterns = set(map(_key_pattern, keys)) if strays else set()
