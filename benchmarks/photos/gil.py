@@ -72,7 +72,7 @@ def _jobs(count: int, scratch: Path) -> dict[str, Callable[[], object]]:
         "`extract`, a folder": extractor(folder, model, scratch / "from images"),
         "`extract`, tar shards": extractor(scratch / "tars", model, scratch / "from tars"),
         "`extract`, tar shards with labels": extractor(
-            scratch / "labelled", model, scratch / "out"
+            scratch / "labelled", model, scratch / "from labelled"
         ),
     }
 

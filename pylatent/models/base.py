@@ -198,7 +198,7 @@ class VAE(Autoencoder):
 
         Smaller batches are as fast, but passing them between threads holds the GIL for longer.
         """
-        return 240 if device.type == "cpu" else 1024
+        return 192 if device.type == "cpu" else 1024
 
     def size_problem(self, spec: InputSpec) -> str | None:
         """Refuse every other size."""

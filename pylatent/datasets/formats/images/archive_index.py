@@ -94,9 +94,9 @@ class _Indexer:
         self._parents: list[Parents] = []
         self._locations = [np.empty((0, len(NOWHERE)), np.int64)]
         self._roles = [np.empty(0, np.int64)]
-        # By a member's number.
-        self._problems: dict[int, str] = {}
-        self._labels: dict[int, tuple[str, int]] = {}  # its field and its value
+        self._labels = [np.empty((0, 2), np.int64)]  # a label's value and its field's number
+        self._fields: dict[str, int] = {}  # those numbers
+        self._problems: dict[int, str] = {}  # by a member's number
         self._text_fields: dict[str, str] = {}  # a message for each label field that holds text
         self._excluded: list[str] = []
         self._folders: list[str] = []
@@ -110,11 +110,12 @@ class _Indexer:
             return
         if reasons:
             run = self._without_skipped(run, reasons)
-        roles = np.empty(len(run.paths), np.int64)
+        roles, labels = np.empty(len(run.paths), np.int64), np.empty((len(run.paths), 2), np.int64)
         for (role, detail), numbers in self._by_use(run).items():
             roles[numbers] = role
             if role is _Role.LABEL:
-                self._labels |= {first + n: (detail, self._label(run, n, detail)) for n in numbers}
+                labels[numbers, 0] = [self._label(run, number, detail) for number in numbers]
+                labels[numbers, 1] = self._fields.setdefault(detail, len(self._fields))
             elif detail == kinds.UNREAD_ARCHIVE:
                 problem = "is an archive that pylatent cannot read. Unpack it."
                 self._problems |= {first + number: problem for number in numbers}
@@ -129,6 +130,7 @@ class _Indexer:
         self._parents += [run.parents] * len(roles)
         self._locations.append(run.locations)
         self._roles.append(roles)
+        self._labels.append(labels)
 
     def _without_skipped(self, run: Run, reasons: dict[int, str]) -> Run:
         for number, reason in reasons.items():
@@ -209,12 +211,12 @@ class _Indexer:
 
     def _samples(self, roles: Int64s) -> tuple[Int64s, Samples]:
         """Return the members that are rows, and their samples, whose problems are by key."""
-        occurrences = self._resolve_repeats(roles)
+        occurrences, all_labels = self._resolve_repeats(roles), np.concatenate(self._labels)
         keys, labels = list[str](), list[int]()
         sample_of = np.full(len(roles), -1)  # each member's position in those
         for _, members in grouped(occurrences):
             members = members[roles[members] != _Role.NONE]
-            samples = self._group(members, roles[members]).samples(self._excluded)
+            samples = self._group(members, roles[members], all_labels).samples(self._excluded)
             positions = dict(zip(samples.paths, count(len(keys))))
             paths = picked(self._paths, members)
             sample_of[members] = list(map(positions.get, paths, repeat(-1)))
@@ -249,30 +251,33 @@ class _Indexer:
             seen.add((occurrences[number], path))
         return np.array(occurrences, np.int64)
 
-    def _group(self, members: Int64s, roles: Int64s) -> webdataset.Members:
+    def _group(self, members: Int64s, roles: Int64s, labels: Int64s) -> webdataset.Members:
         """Sort members of which no name repeats by their roles, and account for the labels."""
 
         def paths_of(role: _Role) -> list[str]:
             return picked(self._paths, members[roles == role])
 
-        labels, texts = {}, []
-        for number in members[roles == _Role.LABEL].tolist():
-            path, (field, label) = self._paths[number], self._labels[number]
-            if field in self._text_fields:
-                texts.append(path)
-            else:
-                labels[path[: -len(field) - 1]] = path, label
-        self._ignore(_TEXT_LABEL, texts)
-        read = paths_of(_Role.LABEL)
-        self._ignore(accounting.METADATA, sorted({*read} - {*texts}) if texts else read)
-        return webdataset.Members(
+        group = webdataset.Members(
             self._field,
-            paths_of(_Role.IMAGE),
-            paths_of(_Role.OTHER_IMAGE),
-            labels,
-            paths_of(_Role.OTHER) + texts,
-            paths_of(_Role.LOOSE),
+            images=paths_of(_Role.IMAGE),
+            other_images=paths_of(_Role.OTHER_IMAGE),
+            label_paths={},
+            labels={},
+            others=paths_of(_Role.OTHER),
+            loose=paths_of(_Role.LOOSE),
         )
+        numbers = members[roles == _Role.LABEL]
+        for field, field_number in self._fields.items():
+            own = numbers[labels[numbers, 1] == field_number]
+            paths, stop = picked(self._paths, own), -len(field) - 1
+            self._ignore(_TEXT_LABEL if field in self._text_fields else accounting.METADATA, paths)
+            if field in self._text_fields:
+                group.others.extend(paths)
+            else:
+                names = [path[:stop] for path in paths]
+                group.label_paths.update(zip(names, paths, strict=True))
+                group.labels.update(zip(names, labels[own, 0].tolist(), strict=True))
+        return group
 
     def _ignore(self, reason: str, paths: list[str]) -> None:
         accounting.add_all(self._unread, reason, self._path, paths)

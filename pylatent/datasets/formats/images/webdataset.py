@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import filterfalse, groupby
 from typing import NamedTuple
 
 from ....errors import Ambiguous
@@ -89,7 +89,9 @@ class Members(NamedTuple):
     image_field: str | None  # the field of the images, if the user has named one
     images: list[str]  # distinct
     other_images: list[str]  # of other fields
-    labels: dict[str, tuple[str, int]]  # each one's path and value, by its name without the suffix
+    # Of the label members, by their names without the field.
+    label_paths: dict[str, str]
+    labels: dict[str, int]
     others: list[str]  # such as captions
     loose: list[str]  # rows that are no samples, keyed by their path
 
@@ -126,9 +128,11 @@ class Members(NamedTuple):
             path = self.images[number]
             others = keys[number], key_of(path), _before_first_dot(path)
             names[number] = next(filter(labels.__contains__, others), None)
-        used = set(names)
-        unused = dict(label for name, label in labels.items() if name not in used)
-        return [-1 if name is None else labels[name][1] for name in names], unused
+        unused = filterfalse(set(names).__contains__, labels)
+        return (
+            [-1 if name is None else labels[name] for name in names],
+            {self.label_paths[name]: labels[name] for name in unused},
+        )
 
 
 def _orphans(others: Sequence[str], keys: set[str]) -> list[str]:
