@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 import pylatent
+from pylatent import _cpu
 from pylatent.common.rows import Arrays, Kind
 from pylatent.store import Store
 from pylatent.store.files import INDEX, SHARDS, checksum_of
@@ -122,4 +123,9 @@ def measure(rounds: int) -> dict[str, Table]:
             folder = Path(scratch, str(shards))
             table = side_by_side(_jobs(_store(folder, columns, shards), maps), rounds, {})
             by_shards |= {f"{shards:,} shards, {job}": contest for job, contest in table.items()}
+        # As if the shards were too large to be kept in memory, where they cannot be mapped.
+        spare_bytes = _cpu.set_spare_bytes(0)
+        table = side_by_side(_jobs(pylatent.open_store(folder), maps), rounds, {})
+        _cpu.set_spare_bytes(spare_bytes)
+        by_shards |= {f"{shards:,} shards, none kept, {job}": x for job, x in table.items()}
     return tables | {"many shards": by_shards}

@@ -14,6 +14,7 @@
 #include <charconv>
 #include <cstring>
 #include <fstream>
+#include <future>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -32,7 +33,11 @@ inline std::atomic<int64_t>& spare_maps() {
   return count;
 }
 
-// Some bytes of a shard. `mapped` is their address, or null if the shard is not mapped.
+// How many more bytes this process may keep of the small arrays of shards that are not mapped.
+inline std::atomic<int64_t> spare_bytes{256 << 20};
+constexpr int64_t kMaxKeptBytes = 64 << 10;
+
+// Some bytes of a shard. `mapped` is their address, or null if they are not in memory.
 struct Extent {
   int64_t shard, offset, size;
   const char* mapped;
@@ -86,15 +91,25 @@ class ShardFiles {
 
   // Copies the extents one after another. It changes nothing, so any thread may call it.
   bool copy(const std::vector<Extent>& extents, char* to) const {
-    Opened opened;
-    for (const Extent& extent : extents) {
-      if (!read(extent, opened, to)) return false;
-      to += extent.size;
+    const int64_t unmapped =
+        std::count_if(extents.begin(), extents.end(), [](const Extent& x) { return !x.mapped; });
+    const size_t parts = std::clamp<int64_t>(unmapped / kOpensPerThread, 1, kMaxThreads);
+    const Extent* first = extents.data();
+    std::vector<std::future<bool>> others;
+    for (size_t part = 1; part < parts; ++part) {
+      const Extent* last = extents.data() + extents.size() * part / parts;
+      others.push_back(std::async([=] { return copy(first, last, to); }));
+      for (; first < last; ++first) to += first->size;
     }
-    return true;
+    bool is_read = copy(first, extents.data() + extents.size(), to);
+    for (auto& other : others) is_read &= other.get();
+    return is_read;
   }
 
  private:
+  // Starting a thread costs as much as about ten reads that each open a file.
+  static constexpr int64_t kOpensPerThread = 48, kMaxThreads = 4;
+
   struct File {
     char* mapped;
     int64_t size;
@@ -109,6 +124,12 @@ class ShardFiles {
     }
     ~Opened() { close(); }
   };
+
+  bool copy(const Extent* first, const Extent* last, char* to) const {
+    for (Opened opened; first < last; to += first++->size)
+      if (!read(*first, opened, to)) return false;
+    return true;
+  }
 
   bool open(int64_t shard, Opened& opened) const {
     if (opened.shard == shard) return true;
@@ -163,6 +184,8 @@ class ShardArray {
         after_rows_(std::move(after_rows)),
         row_bytes_(row_bytes),
         entries_(files.count()) {}
+  ShardArray(const ShardArray&) = delete;
+  ~ShardArray() { spare_bytes += kept_bytes_; }
 
   // Adds `count` rows to `extents`, as part of the last one if they follow it.
   bool add(Place place, int64_t count, std::vector<Extent>& extents) {
@@ -175,7 +198,8 @@ class ShardArray {
     if (last && last->offset + last->size == offset && last->shard == place.shard) {
       last->size += size;
     } else {
-      extents.push_back({place.shard, offset, size, entry.file ? entry.file + offset : nullptr});
+      extents.push_back({place.shard, offset, size,
+                         entry.values ? entry.values + place.row * row_bytes_ : nullptr});
       __builtin_prefetch(extents.back().mapped);
     }
     return true;
@@ -184,7 +208,7 @@ class ShardArray {
  private:
   struct Entry {
     int64_t offset, rows;
-    const char* file;  // if it is mapped
+    const char* values;  // if they are mapped or kept
   };
 
   // Takes a number and then `following` from the start of `text`.
@@ -214,14 +238,27 @@ class ShardArray {
       return false;
     if (__builtin_mul_overflow(rows, row_bytes_, &bytes) || bytes != stop - start || stop > end)
       return false;
-    entry = {data + start, rows, files_.mapped(shard)};
+    const char* file = files_.mapped(shard);
+    entry = {data + start, rows, file ? file + data + start : keep(shard, data + start, bytes)};
     return true;
+  }
+
+  // Reading a small array once costs little more than reading one of its rows.
+  const char* keep(int64_t shard, int64_t offset, int64_t size) {
+    if (size > kMaxKeptBytes || size > spare_bytes) return nullptr;
+    std::unique_ptr<char[]> values(new char[size]);
+    if (!files_.copy({{shard, offset, size, nullptr}}, values.get())) return nullptr;
+    spare_bytes -= size;
+    kept_bytes_ += size;
+    return kept_.emplace_back(std::move(values)).get();
   }
 
   ShardFiles& files_;
   const std::string before_rows_, after_rows_;
   const int64_t row_bytes_;
   Zeroed<Entry> entries_;
+  std::vector<std::unique_ptr<char[]>> kept_;
+  int64_t kept_bytes_ = 0;
 };
 
 }  // namespace pylatent::io

@@ -143,6 +143,7 @@ void bind_store(py::module_& module) {
            py::keep_alive<1, 2>())
       .def("take", &StoreColumn::take);
   module.def("set_spare_maps", [](int64_t count) { return spare_maps().exchange(count); });
+  module.def("set_spare_bytes", [](int64_t count) { return spare_bytes.exchange(count); });
 }
 
 }  // namespace

@@ -24,10 +24,17 @@ def spare_maps():
     _cpu.set_spare_maps(before)
 
 
+@pytest.fixture(params=[0, 3000, 1 << 20])
+def spare_bytes(request):
+    before = _cpu.set_spare_bytes(request.param)
+    yield request.param
+    _cpu.set_spare_bytes(before)
+
+
 @pytest.mark.parametrize("maps", [0, 2, 100])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_row_is_read_natively_with_any_number_of_maps(
-    tmp_path, monkeypatch, spare_maps, layout, maps
+    tmp_path, monkeypatch, spare_maps, spare_bytes, layout, maps
 ):
     expected, ids = make_store(tmp_path, LENGTHS, LAYOUTS[layout], kind=Kind.NAMED)
     monkeypatch.setattr(Access, "gather", lambda *_: pytest.fail("Python read the rows"))
@@ -45,6 +52,21 @@ def test_every_row_is_read_natively_with_any_number_of_maps(
         assert not any(tmp_path in x.resolve().parents for x in Path("/proc/self/fd").iterdir())
         del store
         assert (f"{tmp_path}/shards" in listing.read_text(), spare_maps(0)) == (False, maps)
+        assert _cpu.set_spare_bytes(0) == spare_bytes
+
+
+def test_an_unmapped_shard_that_goes_is_an_error_unless_its_array_is_kept(
+    tmp_path, spare_maps, spare_bytes
+):
+    expected, ids = make_store(tmp_path, LENGTHS, LAYOUTS["interleaved"])
+    store, order = open_store(tmp_path), np.random.default_rng(1).permutation(len(ids))
+    store["mu"][order]
+    next((tmp_path / "shards").iterdir()).unlink()
+    if spare_bytes >= expected["mu"].nbytes:
+        np.testing.assert_array_equal(store["mu"][order], expected["mu"][order])
+    else:
+        with pytest.raises(PylatentError, match="is missing or damaged"):
+            store["mu"][order]
 
 
 def test_python_reads_the_same_rows_without_the_extension(tmp_path, monkeypatch):
