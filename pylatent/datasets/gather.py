@@ -17,7 +17,8 @@ from ..images.crops import Crops
 from ..images.files import fetch_files
 from ..images.fit import Fitting, Frames
 from ..images.pixels import mask_error
-from ..io.remote import RemotePath, in_flight
+from ..io.concurrency import concurrently
+from ..io.remote import RemotePath
 from ..io.spool import FILES_AHEAD
 from .cache import Cache
 from .input import Chunk, Column, Input
@@ -110,7 +111,7 @@ class InputTable:
     def starts(self) -> Int64s:
         """Each input's first row, then the number of rows."""
         remote = [x for x in self.inputs if x.is_slow_to_count and x.file.is_remote]
-        in_flight(attrgetter("rows"), remote, FILES_AHEAD // 2)
+        concurrently(attrgetter("rows"), remote, FILES_AHEAD // 2)
         return np.cumsum([0, *(source.rows for source in self.inputs)])
 
     def by_input(self, numbers: Int64s) -> list[tuple[Input, Int64s, Int64s]]:

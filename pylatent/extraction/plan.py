@@ -12,7 +12,9 @@ from ..common.rows import Kind
 from ..datasets import Dataset, Input
 from ..errors import PylatentError
 from ..io.files import Stamp
+from ..store.manifest import Columns
 from ..store.shard import Piece
+from ..store.writing.revising import Size
 from .job import Failure, Job
 from .resume.valid import ValidPieces
 
@@ -205,7 +207,11 @@ def pack_units(tasks: Iterable[Task], most: int) -> list[Unit]:
 
 def unit_rows(job: Job) -> int:
     """Return the most rows of a shard. It depends on the kind of device, but not on their count."""
-    row_bytes = np.float32().nbytes * sum(math.prod(f["shape"]) for f in job.fields.values())
     batch = job.model.batch_size_on(torch.device(job.settings.devices[0]))
-    limits = UNIT_ROWS, UNIT_BATCHES * batch // job.frames_per_row, UNIT_BYTES // max(row_bytes, 1)
-    return max(min(limits), 1)
+    return max(min(full_shard(job.fields).rows, UNIT_BATCHES * batch // job.frames_per_row), 1)
+
+
+def full_shard(fields: Columns) -> Size:
+    """Return the most that a shard of these latents holds, on any device."""
+    row_bytes = np.float32().nbytes * sum(math.prod(field["shape"]) for field in fields.values())
+    return Size(min(UNIT_ROWS, UNIT_BYTES // max(row_bytes, 1)), UNIT_BYTES, UNIT_EPISODES)

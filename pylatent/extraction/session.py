@@ -1,7 +1,6 @@
 """One run: check the store, plan, encode what is missing, and commit."""
 
 import dataclasses
-import math
 import secrets
 from contextlib import suppress
 from itertools import chain
@@ -27,15 +26,14 @@ from ..store.versions import newest_number, pending_manifest
 from ..store.writing.checks import Checks
 from ..store.writing.cleanup import refresh_copies
 from ..store.writing.lock import StoreLock
-from ..store.writing.revising import Revision, Size
+from ..store.writing.revising import Revision
 from ..store.writing.writer import Overtaken
-from . import plan as planning
 from .distributed import gpu_caller, ranks
 from .encoding import Encoding, find_sample, make_job
 from .job import Failure, Job, failure_messages
 from .options.augment import Views
 from .options.settings import Settings
-from .plan import Plan, plan_work
+from .plan import Plan, full_shard, plan_work
 from .record import record_unread
 from .resume.start import find_start
 from .run_record import RunRecord
@@ -83,7 +81,7 @@ class Session:
         while True:
             number = newest_number(self._folder)
             try:
-                return self._run_once(settings, quiet)
+                return self._run_once(number, settings, quiet)
             except (Overtaken, PylatentError) as error:  # its commit may have removed our shards
                 if isinstance(error, PylatentError) and newest_number(self._folder) == number:
                     raise
@@ -95,9 +93,11 @@ class Session:
             prune = settings.prune or settings.overwrite
             settings = dataclasses.replace(settings, overwrite=False, prune=prune)
 
-    def _run_once(self, settings: Settings, quiet: bool) -> list[Failure]:
+    def _run_once(self, number: int, settings: Settings, quiet: bool) -> list[Failure]:
         with status("Checking the store", quiet):
-            start = find_start(self._folder, self._checks, *self._wanted, self._reference, settings)
+            start = find_start(
+                self._folder, number, self._checks, *self._wanted, self._reference, settings
+            )
             self._manifest, self._dataset, self._writer, self._valid, self._drops_rows = start
             plan = plan_work(self._dataset, self._valid, settings.share)
             self._has_begun, self._record.failures = False, list(plan.failures)
@@ -179,9 +179,7 @@ class Session:
             self._has_begun = True
             return blocking
         self._drop_stale_rows(failures)
-        row_bytes = sum(4 * math.prod(field["shape"]) for field in manifest["fields"].values())
-        rows = min(planning.UNIT_ROWS, planning.UNIT_BYTES // max(row_bytes, 1))
-        self._writer.merge(Size(rows, planning.UNIT_BYTES, planning.UNIT_EPISODES))
+        self._writer.merge(full_shard(manifest["fields"]))
         self._add_entry(finished=True)
         self._writer.commit(self._manifest, dataset.by_path.table, not self._drops_rows)
         return []

@@ -11,8 +11,9 @@ import xxhash
 from .. import _cpu
 from ..common.rows import Int64s
 from ..errors import PylatentError
+from ..io.concurrency import concurrently
 from ..io.files import File
-from ..io.remote import RemotePath, in_flight
+from ..io.remote import RemotePath
 from ..io.urls import is_outage
 
 MAX_FILE_BYTES = _cpu.MAX_FILE_BYTES
@@ -56,5 +57,5 @@ def fetch_files(paths: Sequence[RemotePath]) -> tuple[list[bytes | Exception], I
                 raise
             return error, (0, 0, 0, 0)
 
-    fetched = in_flight(attempt, paths)
+    fetched = concurrently(attempt, paths)
     return [data for data, _ in fetched], np.array([version for _, version in fetched], np.int64)

@@ -1,7 +1,6 @@
 """The files of a source, and telling whether one is still the version that was read."""
 
 import os
-import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
@@ -14,6 +13,7 @@ from .remote import AnyPath, RemotePath
 from .stamps import UNKNOWN as UNKNOWN
 from .stamps import Stamp as Stamp
 from .stamps import changed
+from .urls import URL_PATTERN
 
 
 class File:
@@ -133,16 +133,12 @@ def content_hash(*files: AnyPath) -> int:
     return int.from_bytes(digest.digest(), signed=True)
 
 
-# pathlib has often folded the two slashes into one already.
-_URL = re.compile(r"((?:[a-z]+::)*[a-z][a-z0-9+.-]+):/+", re.IGNORECASE)
-
-
 def local_path(name: str | os.PathLike[str]) -> Path:
     """Return the path with `~` expanded. A URL is an error, since it would pass for a folder."""
     text = os.fspath(name)
-    if url := _URL.match(text):
+    if url := URL_PATTERN.fullmatch(text):
         raise PylatentError(
-            f"{url[1]}://{text[url.end() :]}: is a URL, and only local paths are supported. "
+            f"{url[1]}://{url[2]}: is a URL, and only local paths are supported. "
             "Use a local or mounted folder."
         )
     return Path(text).expanduser()

@@ -10,14 +10,12 @@ from pathlib import Path
 
 from ..errors import PylatentError
 from .atomic import open_atomic, partial_name, sync_folder, wrap_write_errors
-from .files import Stamp
-from .urls import Entry, Unreachable, Url
+from .stamps import Stamp
+from .urls import URL_PATTERN, Entry, Unreachable, Url
 
 Location = Path | Url
 Parts = Sequence[bytes | memoryview]
 
-# pathlib has often folded the two slashes into one already.
-_URL = re.compile(r"((?:[a-z]+::)*[a-z][a-z0-9+.-]+):/+(.*)", re.IGNORECASE | re.DOTALL)
 _WRITE_ATTEMPTS = 3
 
 
@@ -25,7 +23,7 @@ def locate(name: str | os.PathLike[str] | Url) -> Location:
     """Return a URL, or a path with `~` expanded."""
     if isinstance(name, Url):
         return name
-    if not (url := _URL.fullmatch(text := os.fspath(name))):
+    if not (url := URL_PATTERN.fullmatch(text := os.fspath(name))):
         return Path(text).expanduser()
     protocol, rest = url[1].lower(), url[2].rstrip("/")
     if re.match("[^/]*:.*@", rest) or re.search(r"\?[^/]*=", rest):
@@ -87,7 +85,7 @@ def read_file(file: Location) -> bytes | None:
     """Return a file's bytes, or None if there is no such regular file."""
     with suppress(FileNotFoundError):
         if isinstance(file, Url):
-            return file.read()
+            return file.read_up_to(0)  # or s3fs first asks for the size
         return file.read_bytes() if file.is_file() else None
     return None
 

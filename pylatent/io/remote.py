@@ -7,12 +7,11 @@ import io
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import IO, Any, Self, TypeVar
+from typing import IO, Any, Self
 
 import xxhash
 
@@ -22,10 +21,6 @@ from .stamps import Stamp, Status, changed
 from .streams import SizedStream
 from .urls import Unreachable, Url, stamp_of
 
-T = TypeVar("T")
-R = TypeVar("R")
-
-REQUESTS_IN_FLIGHT = 32
 # A stream's requests double in size, so that little is fetched if only its start is read.
 _FIRST_BLOCK, _LARGEST_BLOCK = 4 << 10, 8 << 20
 # A key may have two slashes in a row. The second then starts a name.
@@ -338,13 +333,3 @@ def resolved(location: Path | Url) -> Path | Url:
 def peek(file: AnyPath) -> IO[bytes]:
     """Open a file of which only a small part will be read."""
     return file.peek() if isinstance(file, RemotePath) else file.open("rb")
-
-
-def in_flight(
-    function: Callable[[T], R], items: Sequence[T], most: int = REQUESTS_IN_FLIGHT
-) -> list[R]:
-    """Map a function that waits for storage over the items, with several under way."""
-    if len(items) < 2:
-        return list(map(function, items))
-    with ThreadPoolExecutor(most, "pylatent-request") as pool:
-        return list(pool.map(function, items))

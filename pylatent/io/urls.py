@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 # How long a request is retried for, after the driver's own retries.
 RETRY_SECONDS = 60.0
+# The protocol and the rest. pathlib has often folded the two slashes into one already.
+URL_PATTERN = re.compile(r"((?:[a-z]+::)*[a-z][a-z0-9+.-]+):/+(.*)", re.IGNORECASE | re.DOTALL)
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure"}
 # The names that drivers give to what changes with a file's content, and to when it did.
 _VERSION_KEYS = "ETag", "etag", "blob_id", "mtime", "created"
@@ -72,6 +74,10 @@ class Url:
     def _is_on_hub(self) -> bool:
         return self.text.startswith("hf://")
 
+    @property
+    def _is_on_s3(self) -> bool:
+        return self.text.startswith(("s3://", "s3a://"))
+
     def read(self, start: int | None = None, stop: int | None = None) -> bytes:
         """Return its bytes, or those of a range that is not empty."""
         options = {"cache_type": "none"} if self._is_on_hub else {}  # or it reads 5 MB ahead
@@ -79,10 +85,26 @@ class Url:
             self.request(lambda fs, path: fs.cat_file(path, start=start, end=stop, **options))
         )
 
+    def read_up_to(self, start: int, stop: int | None = None) -> bytes:
+        """Return what it has of a range, which may be nothing."""
+
+        def attempt(fs: Any, path: str) -> bytes:
+            try:
+                return bytes(fs.cat_file(path, start=start, end=stop))
+            except FileNotFoundError:
+                raise
+            except Exception:
+                # Each service refuses a range past the end in its own way, and that is no outage.
+                if fs.info(path)["size"] <= start:
+                    return b""
+                raise
+
+        return self.request(attempt)
+
     def download(self, file: Path, size: int | None = None) -> None:
         """Copy it to a local file. Knowing its size may save a request."""
         # To fetch in parts, s3fs first starts on the whole object, and throws that away.
-        is_one_part = self.text.startswith("s3") and size is not None and size < _PARTED_BYTES
+        is_one_part = self._is_on_s3 and size is not None and size < _PARTED_BYTES
         options = {"max_concurrency": 1} if is_one_part else {}
         self.request(lambda fs, path: fs.get_file(path, str(file), **options))
 
@@ -137,7 +159,7 @@ class Url:
             prefix = f"{path.rstrip('/')}/"
             return {
                 name.removeprefix(prefix): _entry(details)
-                for name, details in fs.find(path, detail=True).items()
+                for name, details in self._find(fs, path).items()
                 if name.startswith(prefix) and not name.endswith("/") and details["type"] == "file"
             }
 
@@ -154,7 +176,7 @@ class Url:
             if self._is_on_hub:  # its driver keeps listings, whatever it is told
                 fs.dircache.clear()
                 fs.clear_instance_cache()  # each thread has an instance
-            for details in fs.find(path, detail=True).values() if below else fs.ls(path, True):
+            for details in self._find(fs, path).values() if below else fs.ls(path, True):
                 name = details["name"]
                 if details["type"] != "file" or name.endswith("/"):
                     found[f"{name.rstrip('/')}/"] = None
@@ -166,6 +188,13 @@ class Url:
             return self.request(find)
         except FileNotFoundError:
             return {}
+
+    def _find(self, fs: Any, path: str) -> Any:
+        # Of an empty folder, s3fs asks twice more whether it is a file. Of a prefix it does not.
+        if self._is_on_s3:
+            bucket, key, _ = fs.split_path(path)
+            return fs.find(bucket, prefix=key and f"{key}/", detail=True)
+        return fs.find(path, detail=True)
 
     def request(self, function: Callable[[Any, str], T]) -> T:
         """Call a function with its fsspec file system and its path there, until that works."""

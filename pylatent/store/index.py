@@ -6,10 +6,11 @@ import numpy as np
 
 from ..common.paths import PathTable
 from ..common.rows import Array, Arrays, Int64s, narrowed, row_id
+from ..io.concurrency import IN_FLIGHT, concurrently
 from ..io.locations import Location
 from ..io.urls import Url
 from .files import damaged
-from .remote.ranges import IN_FLIGHT, PinnedFile, concurrently
+from .remote.ranges import PinnedFile
 from .shard import Shard
 from .tensors import MappedFile, TextColumn, text_arrays
 

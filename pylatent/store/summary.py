@@ -8,6 +8,7 @@ from ..common import accounting
 from ..common.episodes import describe_action_order
 from ..common.messages import counted
 from ..errors import PylatentError
+from ..io.concurrency import concurrently, most_in_flight
 from ..io.locations import Location, wrap_outages
 from ..io.urls import Entry
 from .files import RETIRED, list_shards
@@ -15,7 +16,6 @@ from .manifest import Columns, Manifest, json_hash
 from .reader import Store
 from .shard import Shard
 from .versions import pending_manifest
-from .writing.checks import in_parallel
 
 _NAMES_SHOWN = 10
 
@@ -83,7 +83,7 @@ def _pending_rows(folder: Location, pending: Manifest, shards: Iterable[str]) ->
         return 0
 
     recipe = json_hash(pending["recipe"])
-    return sum(in_parallel(folder, rows, shards))
+    return sum(concurrently(rows, list(shards), most_in_flight(folder)))
 
 
 def describe_run(store: Store, name: str, run: dict[str, Any]) -> list[str]:

@@ -8,13 +8,14 @@ import numpy as np
 from ..common.paths import PathTable
 from ..common.rows import Kind
 from ..errors import PylatentError
+from ..io.concurrency import concurrently, most_in_flight
 from .files import INDEX, MANIFEST, checksum, damaged
 from .index import Index, NotExactlyOnce, build_index
 from .manifest import json_hash, same_store
 from .reader import Store
 from .shard import Shard, count_rows
 from .versions import intact_manifest, newest_number
-from .writing.checks import in_parallel, report_damage
+from .writing.checks import report_damage
 
 
 def store_problems(store: Store) -> Iterator[str]:
@@ -24,7 +25,8 @@ def store_problems(store: Store) -> Iterator[str]:
     store.version._replace(index=Index(file)).check(folder)
     yield from _problems_of_copies(store)
     names = list(Index(file).shard_name)
-    if problems := [*filter(None, in_parallel(folder, partial(_shard_problem, store), names))]:
+    found = concurrently(partial(_shard_problem, store), names, most_in_flight(folder))
+    if problems := [*filter(None, found)]:
         yield from problems
         return
     inputs = PathTable(Index(file).input_path)

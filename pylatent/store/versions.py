@@ -5,6 +5,7 @@ The top of the folder has copies of the newest one's two parts, as format versio
 
 import re
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ import numpy as np
 
 from ..common.rows import Arrays
 from ..errors import PylatentError
+from ..io.concurrency import side_by_side
 from ..io.locations import Location, file_entry, list_files, wrap_outages
 from ..io.urls import Entry
 from .files import (
@@ -103,20 +105,28 @@ def read_version(folder: Location, number: int) -> Version:
         raise damaged(index.file, "it has no valid manifest") from None
 
 
-def newest_version(folder: Location) -> Version | Manifest:
-    """Return the newest version; or the manifest, if the store has never been finished."""
+def newest_version(folder: Location, number: int | None = None) -> Version | Manifest:
+    """Return the newest version; or the manifest, if the store has never been finished.
+
+    `number` saves a listing, if the caller has just had it from `newest_number`.
+    """
+    number = newest_number(folder) if number is None else number
     while True:
-        number = newest_number(folder)
         try:
             if number >= 0:
-                return _with_later_runs(folder, read_version(folder, number))
+                read_copy = partial(intact_manifest, folder, MANIFEST)
+                version, copy = side_by_side(
+                    folder, partial(read_version, folder, number), read_copy
+                )
+                return _with_later_runs(folder, version, copy)
             manifest = read_manifest(folder)
             found = Version(manifest, Index(folder / INDEX)) if manifest["complete"] else manifest
-            if newest_number(folder) < 0:  # or a commit may have replaced one of the two files
+            if (number := newest_number(folder)) < 0:  # or a commit may have replaced either file
                 return found
         except PylatentError:
-            if newest_number(folder) == number:
+            if (newest := newest_number(folder)) == number:
                 raise
+            number = newest
 
 
 def same_version(folder: Location, number: int, index_checksum: str) -> Version:
@@ -138,9 +148,8 @@ def removed(folder: Location) -> PylatentError:
     )
 
 
-def _with_later_runs(folder: Location, version: Version) -> Version:
+def _with_later_runs(folder: Location, version: Version, copy: Manifest | None) -> Version:
     """A run that changes nothing commits nothing, so only the copy of the manifest records it."""
-    copy = intact_manifest(folder, MANIFEST)
     ids = {x.get("store_id") for x in (copy, version.manifest) if x and is_intact(x)} - {None}
     if len(ids) > 1:
         raise PylatentError(
@@ -164,8 +173,17 @@ def intact_manifest(folder: Location, name: str) -> Manifest | None:
 
 def pending_manifest(folder: Location, number: int) -> Manifest | None:
     """Return the manifest of an unfinished job that started from the version `number`."""
-    for name in PENDING, MANIFEST:
-        found = intact_manifest(folder, name)
+    return pending_among(top_manifests(folder), number)
+
+
+def top_manifests(folder: Location) -> list[Manifest | None]:
+    """Return what is intact of pending.json and of manifest.json."""
+    return side_by_side(folder, *(partial(intact_manifest, folder, x) for x in (PENDING, MANIFEST)))
+
+
+def pending_among(manifests: list[Manifest | None], number: int) -> Manifest | None:
+    """Return the first that is of an unfinished job which started from the version `number`."""
+    for found in manifests:
         if found and not found["complete"] and found.get("version", 1) == number + 1:
             return found
     return None

@@ -48,6 +48,11 @@ def test_files_are_written_listed_moved_and_deleted(folder):
     assert (list(list_files(folder)), read_file(folder / "e/a")) == (["e/a"], b"owteno")
 
 
+def test_an_empty_file_is_read_and_a_file_lists_as_no_folder(folder):
+    write_file(folder / "a", [b""])
+    assert (read_file(folder / "a"), list_files(folder / "a")) == (b"", {})
+
+
 def test_only_one_of_several_racers_creates_a_file(folder):
     file = folder / "1/index"
     with ThreadPoolExecutor(8) as pool:

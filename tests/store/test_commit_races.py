@@ -53,7 +53,7 @@ def test_a_first_commit_in_mid_read_is_not_taken_for_a_lost_index(job, monkeypat
         for name, data in originals.items():  # the superseded shard would do again
             (job.source / name).write_bytes(data)
 
-    once_before(monkeypatch, base, "intact_manifest", commit_but_clear_away_late)
+    once_before(monkeypatch, base, "top_manifests", commit_but_clear_away_late)
     job.run()
     cleanup.clear_away(*late[0])
     assert contents(open_store(job.out)) in (before, job.expected())

@@ -8,6 +8,7 @@ from pylatent.store.files import list_shards
 from pylatent.store.manifest import FORMAT, FORMAT_VERSION, Manifest, json_hash
 from pylatent.store.shard import Part, Piece, as_columns
 from pylatent.store.shard import write_shard as write
+from pylatent.store.versions import newest_number
 from pylatent.store.writing.base import read_base
 from pylatent.store.writing.checks import Checks
 from pylatent.store.writing.writer import StoreWriter
@@ -28,7 +29,9 @@ def make_store(folder, lengths, shard_of, width=4, seed=0, kind=Kind.NUMBERED, s
         "labels": random.integers(1000, size=starts[-1]),
         "caption": np.array(["ü\udcff"[: x % 3] * (x % 5) for x in range(starts[-1])], object),
     }
-    writer = StoreWriter(folder, read_base(folder), Checks(folder), json_hash({}), 0)
+    writer = StoreWriter(
+        folder, read_base(folder, newest_number(folder)), Checks(folder), json_hash({}), 0
+    )
     shards = np.array([shard_of(number) for number in range(len(lengths))])
     for shard in np.unique(shards):
         inputs, rows = np.flatnonzero(shards == shard).tolist(), shards[owners] == shard

@@ -9,7 +9,8 @@ from ...errors import is_from_system
 from ...images.signatures import HEAD_BYTES, SUFFIXES, looks_like_image
 from ...io import archives
 from ...io.compression import decompressed, first_bytes
-from ...io.remote import AnyPath, RemotePath, in_flight, peek
+from ...io.concurrency import concurrently
+from ...io.remote import AnyPath, RemotePath, peek
 from .files import name_of
 
 IMAGE = "image"
@@ -60,7 +61,7 @@ def kinds_of_files(root: AnyPath, paths: list[str]) -> Iterator[str]:
     """Yield each file's kind."""
     if isinstance(root, RemotePath):
         unknown = [path for path in paths if not kind_by_name(path)]
-        found = dict(zip(unknown, in_flight(partial(kind_of_file, root), unknown), strict=True))
+        found = dict(zip(unknown, concurrently(partial(kind_of_file, root), unknown), strict=True))
         return (kind_by_name(path) or found[path] for path in paths)
     return map(partial(kind_of_file, root), paths)
 

@@ -13,8 +13,9 @@ from ...images.signatures import HEAD_BYTES
 from ...io import archives
 from ...io.archives import Member
 from ...io.compression import decompressed, same_content
+from ...io.concurrency import concurrently
 from ...io.files import content_hash
-from ...io.remote import AnyPath, RemotePath, in_flight, peek
+from ...io.remote import AnyPath, RemotePath, peek
 from ...io.spool import FILES_AHEAD
 from . import kinds
 from .files import Listing, folder_of, group_paths, is_hidden_member, join_path, name_of
@@ -48,7 +49,7 @@ def mark_redundant_archives(listing: Listing, paths: list[str], loose_files: int
 
     is_remote = isinstance(listing.root, RemotePath)
     comparisons = (
-        in_flight(compare, candidates, FILES_AHEAD) if is_remote else map(compare, candidates)
+        concurrently(compare, candidates, FILES_AHEAD) if is_remote else map(compare, candidates)
     )
     for path, comparison in zip(candidates, comparisons, strict=True):
         if comparison is None:

@@ -13,9 +13,9 @@ import torch
 from ...common.ranks import Rank
 from ...common.rows import Kind
 from ...datasets import Dataset, Input
+from ...io.concurrency import concurrently
 from ...io.locations import list_files, read_file, write_file
 from ...store.files import REPORTS
-from ...store.writing.checks import in_parallel
 from ...store.writing.writer import StoreWriter
 from ..job import Failure
 from ..options.settings import Settings
@@ -54,7 +54,7 @@ def work_of_all(writer: StoreWriter, settings: Settings, dataset: Dataset) -> Wo
     if not list_files(folder).keys() >= set(names):
         return None
     try:
-        files = in_parallel(folder, read_file, (folder / name for name in names))
+        files = concurrently(read_file, [folder / name for name in names])
         reports = [json.loads(data or "") for data in files]
     except ValueError:  # another rank has finished the store and cleared them away
         return None

@@ -8,7 +8,6 @@ from ...io.locations import Location
 from ...models.inference.reference import Reference
 from ...store.files import list_shards
 from ...store.manifest import Manifest, json_hash
-from ...store.versions import newest_number
 from ...store.writing.base import read_base
 from ...store.writing.checks import Checks
 from ...store.writing.writer import StoreWriter
@@ -31,16 +30,20 @@ class Start(NamedTuple):
 
 def find_start(
     folder: Location,
+    number: int,
     checks: Checks,
     wanted: Manifest,
     dataset: Dataset,
     reference: Reference,
     settings: Settings,
 ) -> Start:
-    """Take over the store's valid rows and records, or raise if it is not this job's."""
+    """Take over the store's valid rows and records, or raise if it is not this job's.
+
+    `number` is what `newest_number` has just returned.
+    """
     # Listed first, or another rank's shards could pass for those of the manifest that it replaces.
-    is_empty = newest_number(folder) < 0 and not list_shards(folder)
-    base = read_base(folder)
+    is_empty = number < 0 and not list_shards(folder)
+    base = read_base(folder, number)
     pending, attempt = base.pending, base.pending.get("attempt", 0) if base.pending else 0
 
     def resume(previous: Manifest | None, attempt: int) -> Start:

@@ -1,22 +1,19 @@
 """Reading parts of a store's files in object storage, with many requests in flight."""
 
-import threading
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Self, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Self
 
 from ...errors import PylatentError, cause
+from ...io.concurrency import IN_FLIGHT as IN_FLIGHT
+from ...io.concurrency import concurrently as concurrently
 from ...io.locations import file_entry
 from ...io.urls import Url
 from ..files import damaged
 
-T = TypeVar("T")
-R = TypeVar("R")
 Span = tuple[int, int]  # the bytes [start, stop) of a file
 Held = list[tuple[int, bytes]]  # some bytes of a file, each with its offset
 
-IN_FLIGHT = 32
 # Receiving this many unwanted bytes takes far less time than another request.
 _JOINED_BYTES = 64 << 10
 _HEAD_BYTES = 4096  # the header of a shard of images fits
@@ -24,20 +21,6 @@ _MAX_HEAD_BYTES = 16 << 20
 _SMALL_BYTES = 256 << 10
 _PAGE_BYTES = 16 << 10
 _KEPT_PAGES = 4096
-_own = threading.local()  # on a thread of `concurrently`, `in_flight` is its share of requests
-
-
-def concurrently(function: Callable[[T], R], items: Sequence[T], most: int = IN_FLIGHT) -> list[R]:
-    """Map a function that makes requests. Calls within calls share the limit on those in flight.
-
-    Its threads end with it, so a fork between two calls loses nothing.
-    """
-    share = getattr(_own, "in_flight", IN_FLIGHT)
-    if (threads := min(share, most, len(items))) < 2:
-        return [function(item) for item in items]
-    start_with = _own, "in_flight", share // threads
-    with ThreadPoolExecutor(threads, "pylatent-request", setattr, start_with) as pool:
-        return list(pool.map(function, items))
 
 
 def joined(spans: Iterable[Span], gap: int) -> list[Span]:
@@ -53,23 +36,8 @@ def joined(spans: Iterable[Span], gap: int) -> list[Span]:
 
 def download(url: Url, span: Span | None = None) -> bytes:
     """Return a store's file, or what it has of a span. A missing file is a PylatentError."""
-
-    def attempt(fs: Any, path: str) -> bytes:
-        try:
-            return bytes(fs.cat_file(path, start=start, end=stop))
-        except FileNotFoundError:
-            raise
-        except Exception:
-            # Each service refuses a range past the end in its own way, and that is no outage.
-            if fs.info(path)["size"] <= start:
-                return b""
-            raise
-
     try:
-        if span is None:
-            return url.read()
-        start, stop = span
-        return url.request(attempt)
+        return url.read() if span is None else url.read_up_to(*span)
     except FileNotFoundError as error:
         raise damaged(url, cause(error)) from error
 

@@ -6,10 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from ...errors import PylatentError
+from ...io.concurrency import concurrently
 from ...io.locations import delete_file, list_files, read_file
 from ...io.urls import Url
 from ..files import LITTER
-from .ranges import concurrently
 
 # Locally a folder, which holds the export. At a URL a file, which lists what is being uploaded.
 UNFINISHED = "pylatent-unfinished-export"

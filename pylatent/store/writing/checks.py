@@ -3,33 +3,20 @@
 import json
 import secrets
 import time
-from collections.abc import Callable, Collection, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection, Mapping
 from contextlib import suppress
-from typing import TypeVar
 
 from ...common.rows import Array, Arrays
 from ...errors import PylatentError
+from ...io.concurrency import concurrently
 from ...io.files import Stamp
 from ...io.locations import Location, delete_file, file_entry, list_files, read_file, write_file
-from ...io.urls import Url
+from ...io.urls import Entry
 from ..files import CHECKS, shard_file
 from ..tensors import MappedFile, serialize
 
-T = TypeVar("T")
-R = TypeVar("R")
-
 _SOURCE_STAMPS = "sources.safetensors"
 _SAVE_SECONDS = 60.0
-
-
-def in_parallel(folder: Location, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """Map a function that mostly waits for a store's files."""
-    with ThreadPoolExecutor(32 if isinstance(folder, Url) else 8) as pool:
-        try:
-            return list(pool.map(function, items))
-        finally:
-            pool.shutdown(cancel_futures=True)
 
 
 class Checks:
@@ -59,8 +46,8 @@ class Checks:
                 file = MappedFile(folder / _SOURCE_STAMPS)
                 saved = {name: file[name].copy() for name in file.names()}
                 self._source_stamps = saved | self._source_stamps
-        lists = (folder / name for name in names if name.endswith(".json"))
-        for data in in_parallel(folder, read_file, lists):
+        lists = [folder / name for name in names if name.endswith(".json")]
+        for data in concurrently(read_file, lists):
             with suppress(ValueError, TypeError, KeyError, AttributeError):
                 found = json.loads(data or "")
                 self._valid |= {(name, Stamp(*x)) for name, x in found["valid"].items()}
@@ -80,6 +67,12 @@ class Checks:
         self._written.append(name)
         if time.monotonic() - self._saved > _SAVE_SECONDS:
             self.save()
+
+    def take_stamps(self, listed: Mapping[str, Entry]) -> None:
+        """Take the stamps of the shards that this run has written from a later listing."""
+        for name in listed.keys() & self._written:
+            self.add_passed(name, listed[name].stamp)
+        self._written = [name for name in self._written if name not in listed]
 
     def source_stamps(self, name: str) -> Array | None:
         """Return the stamps that now stand for those of a shard's pieces, as (pieces, 3)."""
@@ -106,15 +99,15 @@ class Checks:
             self._own = {name: stamp for name, stamp in known.items() if name in shards}
             self._is_saved = False
             self.save()
-            in_parallel(folder, delete_file, (folder / x for x in lists if x.endswith(".json")))
+            concurrently(delete_file, [folder / x for x in lists if x.endswith(".json")])
         stamps = {name: x for name, x in self._source_stamps.items() if name in shards}
         if self._has_new_stamps or len(stamps) < len(self._source_stamps):
             write_file(folder / _SOURCE_STAMPS, list(serialize(stamps)))
 
     def _stamp_written(self) -> None:
         names, self._written = self._written, []
-        files = (shard_file(self._folder, name) for name in names)
-        for name, entry in zip(names, in_parallel(self._folder, file_entry, files), strict=True):
+        files = [shard_file(self._folder, name) for name in names]
+        for name, entry in zip(names, concurrently(file_entry, files), strict=True):
             if entry:
                 self.add_passed(name, entry.stamp)
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from ...errors import PylatentError
 from ...io.atomic import PARTIAL_FILES
+from ...io.concurrency import concurrently
 from ...io.locations import Location, delete_file, list_files, move_file, write_file
 from ..files import (
     CHECKS,
@@ -32,22 +33,28 @@ from ..versions import (
     read_version,
     version_file,
 )
-from .checks import in_parallel
 
 # How long a version stays readable after the next was committed.
 KEPT_SECONDS = 7 * 24 * 3600.0
 
 
 def refresh_copies(
-    folder: Location, runs: Sequence[dict[str, Any]] = (), index: bool = True
+    folder: Location,
+    runs: Sequence[dict[str, Any]] = (),
+    index: bool = True,
+    number: int | None = None,
 ) -> None:
-    """Make the top of the folder show the newest version, and add `runs` to its manifest there."""
-    while isinstance(version := newest_version(folder), Version):
+    """Make the top of the folder show the newest version, and add `runs` to its manifest there.
+
+    `number` saves a listing, if the caller has just seen that it is the newest.
+    """
+    while isinstance(version := newest_version(folder, number), Version):
         wanted = version.manifest["index_checksum"]
         if index and not version.is_copy and checksum(folder / INDEX) != wanted:
             write_file(folder / INDEX, list(serialize(version.arrays())))
         write_manifest(folder, with_runs(version.manifest, runs))
-        if newest_number(folder) <= version.number:  # or we may have replaced a newer one's copies
+        number = newest_number(folder)
+        if number <= version.number:  # or we may have replaced a newer one's copies
             return
         index = True
 
@@ -69,7 +76,8 @@ def clear_away(folder: Location, manifest: Manifest, unused: Collection[str]) ->
         else:
             delete_file(shard_file(folder, name))
 
-    in_parallel(folder, remove, unused)
+    concurrently(remove, unused)
+    # In this order, or what a later commit has retired could pass for ours to delete.
     retired, versions = list_shards(folder, RETIRED), list_versions(folder)
     # A version that drops rows on purpose keeps no earlier one, so nothing retired is needed.
     expiry = time.time() - KEPT_SECONDS
@@ -79,7 +87,7 @@ def clear_away(folder: Location, manifest: Manifest, unused: Collection[str]) ->
     for earlier in (x for x in versions if x < number):
         if earlier < oldest or versions.get(earlier + 1, versions[earlier]).modified < expiry:
             files.append(version_file(folder, earlier))
-    in_parallel(folder, delete_file, files)
+    concurrently(delete_file, files)
     if isinstance(folder, Path):
         _clear_local(folder, number)
 
@@ -88,7 +96,7 @@ def clear_reports(folder: Location, number: int) -> None:
     """Delete the reports of ranks that started from the version `number` or an earlier one."""
     matches = (re.fullmatch(r"([0-9]+)\..*\.json", name) for name in list_files(folder / REPORTS))
     names = [match[0] for match in matches if match and int(match[1]) <= number]
-    in_parallel(folder, delete_file, (folder / REPORTS / name for name in names))
+    concurrently(delete_file, [folder / REPORTS / name for name in names])
 
 
 def _clear_local(folder: Path, number: int) -> None:

@@ -5,7 +5,8 @@ start. So after a commit, no later version can use any other shard, whoever else
 """
 
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from ...common.paths import PathTable
 from ...common.rows import Kind, natural_order
 from ...errors import PylatentError
 from ...io.atomic import wrap_write_errors
+from ...io.concurrency import concurrently, most_in_flight, side_by_side
 from ...io.files import Stamp
 from ...io.locations import Location, absolute, create_file, delete_file
 from ..files import MANIFEST, PENDING, SHARDS, checksum_of, list_shards
@@ -24,7 +26,7 @@ from ..shard import Destination, Part, Shard, write_shard
 from ..tensors import serialize
 from ..versions import newest_number, pending_manifest, version_arrays, version_file
 from .base import Base
-from .checks import Checks, in_parallel
+from .checks import Checks
 from .cleanup import clear_away, clear_reports, refresh_copies
 from .revising import Relabel, Revision, Size, groups_to_merge, revised
 
@@ -67,8 +69,7 @@ class StoreWriter:
 
     def read_shards(self) -> None:
         """Find the valid shards that this job may use. A damaged one's rows are simply redone."""
-        listed = list_shards(self.folder)
-        self._checks.read()
+        listed, _ = side_by_side(self.folder, partial(list_shards, self.folder), self._checks.read)
         self._unused = []
 
         def is_usable(name: str) -> bool:
@@ -90,7 +91,9 @@ class StoreWriter:
 
         # The base's first, so that where a row is there twice, its shard stays as it is.
         names = sorted(listed, key=lambda name: name not in self.committed)
-        usable = zip(names, in_parallel(self.folder, is_usable, names), strict=True)
+        usable = zip(
+            names, concurrently(is_usable, names, most_in_flight(self.folder)), strict=True
+        )
         self.shards = {name: None for name, is_so in usable if is_so}
         self._has_own = not self.committed.issuperset(self.shards)
 
@@ -111,10 +114,11 @@ class StoreWriter:
         """Record that this job is under way, with what other ranks have recorded of it."""
         own: Manifest = manifest | {"complete": False, "version": self.base.number + 1}
         own["attempt"] = self.attempt
-        other = pending_manifest(self.folder, self.base.number)
+        read_pending = partial(pending_manifest, self.folder, self.base.number)
+        other, is_overtaken = side_by_side(self.folder, read_pending, lambda: self.is_overtaken)
         if other and (other["recipe"], other.get("attempt", 0)) == (own["recipe"], self.attempt):
             own = with_runs(own | {"runs": other["runs"]}, own["runs"])
-        if self.is_overtaken:
+        if is_overtaken:
             raise Overtaken
         has_version = self.base.manifest or self.base.number
         write_manifest(self.folder, own, PENDING if has_version else MANIFEST)
@@ -146,9 +150,10 @@ class StoreWriter:
             shard = self.open(name)
             return natural_order(shard.texts("pieces/path")[0]), name, Size.of(shard)
 
-        described = sorted(in_parallel(self.folder, describe, self.shards))
+        most = most_in_flight(self.folder)
+        described = sorted(concurrently(describe, self.shards, most))
         for group in groups_to_merge({name: size for _, name, size in described}, full):
-            parts = in_parallel(self.folder, lambda name: self.open(name).whole(), group)
+            parts = concurrently(lambda name: self.open(name).whole(), group, most)
             for name in group:
                 del self.shards[name]
             self.shards[self._write(parts)] = None
@@ -192,6 +197,7 @@ class StoreWriter:
             raise PylatentError(
                 f"{folder}: the shard {min(missing)} has gone. Run the same command again."
             )
+        self._checks.take_stamps(listed)
         is_created, newest = self._create(index, manifest), newest_number(folder)
         if not is_created and newest <= base.number:
             raise PylatentError(
@@ -210,12 +216,16 @@ class StoreWriter:
 
     def _end(self, manifest: Manifest, unused: Iterable[str]) -> None:
         folder, pending = self.folder, self.base.pending
-        if self.is_overtaken and manifest["version"] == self.base.number:
+        is_new = manifest["version"] > self.base.number
+        if not is_new and self.is_overtaken:
             raise Overtaken
-        refresh_copies(folder, manifest["runs"])
-        clear_away(folder, manifest, list(unused))
-        clear_reports(folder, self.base.number)
+        refresh_copies(folder, manifest["runs"], number=manifest["version"])
+        # Only now, so that the copies never name a shard that has gone.
+        steps: list[Callable[[], None]] = [
+            partial(clear_away, folder, manifest, list(unused)),
+            partial(clear_reports, folder, self.base.number),
+        ]
         # An unfinished overwrite outlasts a run that changes nothing.
-        if manifest["version"] > self.base.number or not (pending and pending.get("attempt")):
-            delete_file(folder / PENDING)
-            self._checks.join(self.shards)
+        if is_new or not (pending and pending.get("attempt")):
+            steps += partial(delete_file, folder / PENDING), partial(self._checks.join, self.shards)
+        side_by_side(folder, *steps)
