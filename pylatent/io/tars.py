@@ -4,6 +4,7 @@ import io
 import posixpath
 import tarfile
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import IO, Any, NamedTuple, Self
 
 import numpy as np
@@ -33,6 +34,7 @@ class Rewindable:
     def __init__(self, stream: IO[bytes]) -> None:
         self.stream, self._kept = stream, b""
         self._position = self._end = stream.tell()
+        self._error: Exception | None = None
 
     def tell(self) -> int:
         """Return the position."""
@@ -45,6 +47,8 @@ class Rewindable:
 
     def read(self, size: int) -> bytes:
         """Read from the position."""
+        if self._error:
+            raise self._error
         behind = self._end - self._position
         if not 0 <= behind <= len(self._kept):
             self.stream.seek(self._position)
@@ -57,9 +61,16 @@ class Rewindable:
         return data + more
 
     def read_window(self, offset: int) -> bytes:
-        """Read a member's headers and first bytes."""
+        """Read a member's headers and first bytes.
+
+        An error waits for the next `read`, so that the members before the damage are listed.
+        """
         self._position = offset
-        return self.read(_cpu.TAR_WINDOW)
+        try:
+            return self.read(_cpu.TAR_WINDOW)
+        except Exception as error:  # each codec raises its own
+            self._error = error
+            return b""
 
 
 class _StrictTarInfo(tarfile.TarInfo):
@@ -92,6 +103,34 @@ class _LinkTargets:
 
 def entries(file: Rewindable, most: int, alone: Sequence[str]) -> Iterator[Entries]:
     """Yield a tar's entries, up to `most` at a time. Those with a suffix in `alone` come singly."""
+    waiting, count = list[Entries](), 0
+
+    def flush() -> Iterator[Entries]:
+        nonlocal waiting, count
+        if waiting:
+            names, extents, heads, _ = zip(*waiting, strict=True)
+            waiting, count = [], 0
+            yield Entries([*chain(*names)], np.concatenate(extents), [*chain(*heads)])
+
+    # tarfile gives files one by one, but indexing a few costs as much as indexing many.
+    try:
+        for some in _entries(file, most, ("/", *alone)):
+            if not some.heads or count + len(some.names) > most:
+                yield from flush()
+            if not some.heads:
+                yield some
+                continue
+            waiting.append(some)
+            if (count := count + len(some.names)) == most:
+                yield from flush()
+    except Exception:
+        yield from flush()
+        raise
+    yield from flush()
+
+
+def _entries(file: Rewindable, most: int, alone: tuple[str, ...]) -> Iterator[Entries]:
+    """Yield entries as they are read. Those without heads must stay alone."""
     targets, stream = _LinkTargets(), file.stream
     is_file = isinstance(getattr(stream, "raw", None), io.FileIO)
     source = stream.fileno() if is_file else file.read_window
@@ -100,21 +139,25 @@ def entries(file: Rewindable, most: int, alone: Sequence[str]) -> Iterator[Entri
         ended = archive.firstmember is None  # type: ignore[attr-defined]
         while not ended and (info := archive.next()):
             archive.members.clear()  # type: ignore[attr-defined]
-            extent = None
+            info.name, extent = _name_of(info, file), None
             if info.isfile() and not info.issparse():
                 extent = [info.offset_data, info.size]
             elif info.islnk() or info.issym():
                 extent = targets.find(info)
             if extent:
-                targets.pending.append(Entries([info.name], np.array([extent])))
-                yield targets.pending[-1]
+                targets.pending.append(Entries([info.name], np.array([extent], np.int64)))
+                heads = []
+                if info.isfile() and not f"/{info.name}".lower().endswith(alone):
+                    file.seek(info.offset_data)
+                    heads = [file.read(HEAD_BYTES)[: info.size]]
+                yield targets.pending[-1]._replace(heads=heads)
             elif info.isdir():
                 yield Entries([f"{info.name}/"], np.zeros((1, 2), np.int64))
             else:
                 yield Entries([info.name], np.zeros((1, 2), np.int64), problem=_NO_BYTES)
             while not archive.pax_headers:  # which may rename or resize any member
                 text, extents, heads, archive.offset = _cpu.list_tar_files(
-                    source, archive.offset, most, HEAD_BYTES, ("/", *alone)
+                    source, archive.offset, most, HEAD_BYTES, alone
                 )
                 if not heads:
                     break
@@ -123,6 +166,15 @@ def entries(file: Rewindable, most: int, alone: Sequence[str]) -> Iterator[Entri
                 yield targets.pending[-1]._replace(heads=heads)
             file.seek(archive.offset)
         _check_end(file, archive.offset)
+
+
+def _name_of(info: tarfile.TarInfo, file: Rewindable) -> str:
+    """Return the name of the entry just read. tarfile takes a time from `tar -G` for its folder."""
+    file.seek(info.offset_data - tarfile.BLOCKSIZE)
+    header = file.read(tarfile.BLOCKSIZE)
+    if header[257:265] == tarfile.GNU_MAGIC and (time := header[345:500].partition(b"\0")[0]):
+        return info.name.removeprefix(f"{time.decode(tarfile.ENCODING, 'surrogateescape')}/")
+    return info.name
 
 
 def _check_end(file: Rewindable, end: int) -> None:

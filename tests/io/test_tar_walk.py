@@ -1,11 +1,15 @@
 """Tars are walked without tarfile where their headers are simple, and must give what it gives."""
 
+import gzip
 import io
 import tarfile
+import zipfile
 
 import numpy as np
 import pytest
+from PIL import Image
 
+import pylatent
 from pylatent import _cpu
 from pylatent.io import archives
 
@@ -95,3 +99,69 @@ def test_a_malformed_pax_record_is_left_to_tarfile(record):
     data = file.tobuf() + extended.tobuf() + record.ljust(512, b"\0") + file.tobuf() + bytes(1024)
     names, _, _, end = _cpu.list_tar_files(lambda at: data[at:], 0, 9, 64, [])
     assert (names, end) == (b"b.jpg\0", 512)
+
+
+def tar_of(members, format=tarfile.PAX_FORMAT):
+    file = io.BytesIO()
+    with tarfile.open(fileobj=file, mode="w", format=format) as archive:
+        for name, data in members.items():
+            info = tarfile.TarInfo(name)
+            info.size = len(data)
+            archive.addfile(info, io.BytesIO(data))
+    return file.getvalue()
+
+
+def png():
+    Image.new("RGB", (4, 4)).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def test_the_times_of_an_incremental_gnu_tar_are_no_folders():
+    names = ["a.jpg", "b.jpg", "c.zip"]
+    data = bytearray(tar_of(dict.fromkeys(names, b""), tarfile.GNU_FORMAT))
+    for at in 0, 512, 1024:
+        data[at + 345 : at + 369] = b"15315630766\0" * 2
+        data[at + 148 : at + 156] = b" " * 8
+        data[at + 148 : at + 155] = b"%06o\0" % sum(data[at : at + 512])
+    assert [path for path, *_ in walked(ForwardOnly(data))] == names
+
+
+def test_a_cut_nested_tar_gives_the_members_before_the_cut():
+    rng = np.random.default_rng(0)
+    inner = gzip.compress(tar_of({f"{n}.jpg": rng.bytes(50_000) for n in range(6)}))
+    outer = io.BytesIO(tar_of({"a.tgz": inner[:175_000]}))
+    *runs, last = archives.walk(outer, lambda *_: True)
+    found = [path for run in runs[1:] for path in run.paths]
+    assert found == [f"a.tgz/{n}.jpg" for n in range(4)]
+    assert last.paths == ["a.tgz"]
+    assert "Compressed file ended" in last.problem
+
+
+def test_the_files_that_tarfile_reads_come_in_runs_too():
+    data = tar_of({f"é{n}.jpg": b"x" for n in range(7)} | {"é.zip": b"", "é7.jpg": b""})
+    runs = archives.walk(ForwardOnly(data), lambda *_: False, 3)
+    assert [len(run.paths) for run in runs] == [3, 3, 1, 1, 1]
+
+
+def test_the_last_of_a_samples_labels_counts_whatever_its_field(tmp_path):
+    members = {"0.png": png(), "0.cls": b"1", "0.label": b"2"}
+    members |= {"1.png": png(), "1.label": b"3", "1.cls": b"4"}
+    (tmp_path / "a.tar").write_bytes(tar_of(members))
+    assert pylatent.open_dataset(tmp_path / "a.tar").labels.tolist() == [2, 4]
+
+
+def test_the_members_of_a_nested_zip_are_indexed_in_order(tmp_path, monkeypatch):
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        for n in range(3):
+            for field, data in {"png": png(), "cls": b"1", "unknown": b"?"}.items():
+                archive.writestr(f"{n}.{field}", data)
+    (tmp_path / "a.tgz").write_bytes(gzip.compress(tar_of({"b.zip": file.getvalue()})))
+    offsets, read_start = [], archives.read_start
+
+    def recording(stream, location, most):
+        offsets.append(location.offset)
+        return read_start(stream, location, most)
+
+    monkeypatch.setattr(archives, "read_start", recording)
+    assert len(pylatent.open_dataset(tmp_path / "a.tgz", key="png", size=4)) == 3
+    assert offsets[:6] == [x.header_offset for x in archive.infolist() if "png" not in x.filename]

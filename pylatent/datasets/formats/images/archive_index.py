@@ -104,6 +104,11 @@ class _Indexer:
         self._unread: Tally = {}
 
     def add(self, run: Run) -> None:
+        if run.in_zip and run.parents and self._field and len(run.paths) > 1:
+            # Reading its labels field by field would inflate the outer archive again for each.
+            for numbers in np.arange(len(run.paths))[:, None]:
+                self.add(run.select(numbers))
+            return
         reasons, first = self._reasons(run.paths), len(self._paths)
         if run.member(0).is_folder:
             self._folders += [] if reasons else [run.paths[0][:-1]]
@@ -257,27 +262,25 @@ class _Indexer:
         def paths_of(role: _Role) -> list[str]:
             return picked(self._paths, members[roles == role])
 
-        group = webdataset.Members(
+        is_label = roles == _Role.LABEL
+        is_text = is_label & np.isin(
+            labels[members, 1], [self._fields[x] for x in self._text_fields]
+        )
+        self._ignore(_TEXT_LABEL, picked(self._paths, members[is_text]))
+        numbers = members[is_label & ~is_text]
+        paths, (values, fields) = picked(self._paths, numbers), labels[numbers].T
+        self._ignore(accounting.METADATA, paths)
+        stops = picked([-len(field) - 1 for field in self._fields], fields)
+        names = [path[:stop] for path, stop in zip(paths, stops, strict=True)]
+        return webdataset.Members(
             self._field,
             images=paths_of(_Role.IMAGE),
             other_images=paths_of(_Role.OTHER_IMAGE),
-            label_paths={},
-            labels={},
-            others=paths_of(_Role.OTHER),
+            label_paths=dict(zip(names, paths, strict=True)),
+            labels=dict(zip(names, values.tolist(), strict=True)),
+            others=picked(self._paths, members[is_text | (roles == _Role.OTHER)]),
             loose=paths_of(_Role.LOOSE),
         )
-        numbers = members[roles == _Role.LABEL]
-        for field, field_number in self._fields.items():
-            own = numbers[labels[numbers, 1] == field_number]
-            paths, stop = picked(self._paths, own), -len(field) - 1
-            self._ignore(_TEXT_LABEL if field in self._text_fields else accounting.METADATA, paths)
-            if field in self._text_fields:
-                group.others.extend(paths)
-            else:
-                names = [path[:stop] for path in paths]
-                group.label_paths.update(zip(names, paths, strict=True))
-                group.labels.update(zip(names, labels[own, 0].tolist(), strict=True))
-        return group
 
     def _ignore(self, reason: str, paths: list[str]) -> None:
         accounting.add_all(self._unread, reason, self._path, paths)
