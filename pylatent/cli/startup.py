@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
-from ..common.interrupts import exit_later
+from ..common.interrupts import exit_later, exit_now
 
 _USUAL_HANDLERS = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
 # A launcher may pass on a signal that the command has just had from the system too.
@@ -97,4 +97,4 @@ def _exit(number: int = signal.SIGINT, _: object = None) -> NoReturn:
     with suppress(OSError):
         os.write(2, _parting_words.encode())
     # A normal exit waits for the encoder's threads, or aborts if one is still inside torch.
-    os._exit(128 + (_first[0] if _first else number))
+    exit_now(128 + (_first[0] if _first else number))

@@ -13,9 +13,21 @@ from typing import NoReturn
 STORING_SECONDS = 12.0
 EXIT_SECONDS = 18.0
 
+# What must be done even by an exit that skips Python's own clean-up. None may wait for a lock.
+BEFORE_EXIT: list[Callable[[], None]] = []
+
 
 class Terminated(SystemExit, KeyboardInterrupt):
     """SIGTERM has come. It cleans up as Ctrl-C does, and then exits with status 143."""
+
+
+def exit_now(status: int) -> NoReturn:
+    """End the process without waiting for its threads. A signal handler may do this."""
+    try:
+        for clean_up in BEFORE_EXIT:
+            clean_up()
+    finally:
+        os._exit(status)
 
 
 def exit_later(end: Callable[[], object]) -> None:
@@ -45,5 +57,5 @@ def raising_on_sigterm() -> Iterator[None]:
 
 def _terminate(number: int, _: object) -> NoReturn:
     signal.signal(number, signal.SIG_DFL)
-    exit_later(lambda: os._exit(128 + number))  # a normal exit waits for the batches under way
+    exit_later(lambda: exit_now(128 + number))  # a normal exit waits for the batches under way
     raise Terminated(128 + number)

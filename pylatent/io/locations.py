@@ -11,7 +11,7 @@ from pathlib import Path
 from ..errors import PylatentError
 from .atomic import open_atomic, partial_name, sync_folder, wrap_write_errors
 from .stamps import Stamp
-from .urls import URL_PATTERN, Entry, Unreachable, Url
+from .urls import URL_PATTERN, VERSION_QUERY, Entry, Unreachable, Url, names_a_version
 
 Location = Path | Url
 Parts = Sequence[bytes | memoryview]
@@ -26,11 +26,14 @@ def locate(name: str | os.PathLike[str] | Url) -> Location:
     if not (url := URL_PATTERN.fullmatch(text := os.fspath(name))):
         return Path(text).expanduser()
     protocol, rest = url[1].lower(), url[2].rstrip("/")
-    if re.match("[^/]*:.*@", rest) or re.search(r"\?[^/]*=", rest):
+    key, has_version, _ = rest.partition(VERSION_QUERY)
+    if re.match("[^/]*:.*@", rest) or re.search(r"\?[^/]*=", key):
         raise PylatentError(
             f"{protocol}://...: the URL holds a password or a signature, which would be recorded. "
             "Leave that out, and put the credentials in the environment."
         )
+    if has_version:
+        raise names_a_version(f"{protocol}://{rest}")
     if protocol == "file":
         return Path(f"/{rest}")
     if protocol in ("http", "https") or "::" in protocol:

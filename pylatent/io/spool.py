@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from multiprocessing.util import Finalize
 from pathlib import Path
 
+from ..common.interrupts import BEFORE_EXIT
 from ..common.messages import log
 from ..errors import PylatentError
 
@@ -82,6 +83,11 @@ class Spool:
                     _fill(file, download)
                 copy.is_whole = True
         return file
+
+    def remove(self) -> None:
+        """Delete the folder, as the process ends."""
+        if self._folder:
+            _remove(self._folder)
 
     def _make_room(self, folder: Path, size: int, is_shared: bool) -> None:
         under_way = (x.size for name, x in self._copies.items() if self._is_under_way(name))
@@ -180,4 +186,5 @@ def _remove(folder: Path) -> None:
 
 
 SPOOL = Spool()
+BEFORE_EXIT.append(SPOOL.remove)
 os.register_at_fork(after_in_child=lambda: Spool.__init__(SPOOL))

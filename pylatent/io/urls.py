@@ -21,6 +21,7 @@ T = TypeVar("T")
 RETRY_SECONDS = 60.0
 # The protocol and the rest. pathlib has often folded the two slashes into one already.
 URL_PATTERN = re.compile(r"((?:[a-z]+::)*[a-z][a-z0-9+.-]+):/+(.*)", re.IGNORECASE | re.DOTALL)
+VERSION_QUERY = "?versionId="
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure"}
 # The names that drivers give to what changes with a file's content, and to when it did.
 _VERSION_KEYS = "ETag", "etag", "blob_id", "mtime", "created"
@@ -200,6 +201,8 @@ class Url:
         """Call a function with its fsspec file system and its path there, until that works."""
         import tenacity
 
+        if self._is_on_s3 and VERSION_QUERY in self.text:  # s3fs would cut the key there
+            raise names_a_version(self.text)
         fs = self.file_system()
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(_may_pass),
@@ -240,6 +243,15 @@ class Url:
                 f"{self}: cannot be opened ({_without_secrets(error)}). "
                 "Use s3://, gs://, az:// or hf://, with credentials in the environment."
             ) from None
+
+
+def names_a_version(url: str) -> PylatentError:
+    """Return the error for a URL, or a key, with `VERSION_QUERY` in it."""
+    return PylatentError(
+        f"{url.partition(VERSION_QUERY)[0]}{VERSION_QUERY}...: names a version of an object, and "
+        "only the newest can be read. Copy the object to a key without that ending, and use the "
+        "copy."
+    )
 
 
 def stamp_of(size: int, version: str) -> Stamp:

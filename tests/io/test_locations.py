@@ -114,3 +114,10 @@ def test_a_passing_fault_is_retried_and_a_lasting_one_shows_no_secret(bucket, mo
     with pytest.raises(Unreachable) as caught:
         Url(bucket).request(down)
     assert caught.value.strerror == "http://host/a failed for $AWS_SECRET_ACCESS_KEY"
+
+
+def test_a_version_of_an_object_is_refused_as_that(bucket):
+    write_file(Url(f"{bucket}/a"), [b"another key's"])
+    for refused in lambda: locate(f"{bucket}/a?versionId=1"), Url(f"{bucket}/a?versionId=1").read:
+        with pytest.raises(PylatentError, match=r"/a\?versionId=\.\.\.: names a version"):
+            refused()

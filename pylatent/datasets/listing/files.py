@@ -4,6 +4,7 @@ import os
 import re
 from bisect import bisect
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from itertools import filterfalse, groupby, islice, repeat
 from operator import countOf, itemgetter
 from pathlib import Path
@@ -16,6 +17,7 @@ from ...errors import PylatentError, cause
 from ...io.remote import AnyPath, RemotePath
 from .exclusion import Exclusion
 from .patterns import Pattern
+from .stores import are_a_stores
 
 # Besides names with a leading dot, which cover macOS's ._* companions and .ipynb_checkpoints.
 _SYSTEM_NAMES = frozenset(
@@ -154,17 +156,17 @@ def list_files(
     excludes, unlisted = excludes or Exclusion(), Tally()
     is_folder = source.is_dir()
     try:
-        tree, broken, matched = (
+        tree, broken, matched, stores = (
             _scan(source, excludes, pattern, unlisted)
             if is_folder
-            else ({"": [[source.name]]}, [], [])
+            else ({"": [[source.name]]}, [], [], [])
         )
     except OSError as error:
         raise PylatentError(
             f"{error.filename}: cannot be listed ({cause(error)}). "
             "Fix that, or leave it out with `exclude`."
         ) from error
-    paths, examples = list[str](), list[str]()  # an example shows that its folder is not empty
+    paths, examples = list[str](), stores  # an example shows that its folder is not empty
     pending: list[list[str] | str] = [""]
     while pending:
         if isinstance(item := pending.pop(), list):
@@ -208,13 +210,13 @@ def _absent_members(root: AnyPath, pattern: Pattern, matched: list[str]) -> list
 
 def _scan(
     root: AnyPath, excludes: Exclusion, pattern: Pattern | None, unlisted: Tally
-) -> tuple[_Tree, list[str], list[str]]:
-    """Return the tree, its broken links and what matches. Count the ignored in `unlisted`.
+) -> tuple[_Tree, list[str], list[str], list[str]]:
+    """Return the tree, broken links, what matches, and stores. Count the ignored in `unlisted`.
 
     A folder is listed once, however many links lead to it, and under its real name if it has one.
     """
     tree: _Tree = {}
-    matched: list[str] = []
+    matched, stores = list[str](), list[str]()
     folders, links, broken_links, seen = [""], list[str](), list[str](), set[AnyPath]()
     found = {_FOLDER: folders, _FOLDER_LINK: links, _BROKEN_LINK: broken_links}
     while folders or links:
@@ -246,14 +248,26 @@ def _scan(
             for name in run:
                 kind = kinds.get(name)
                 path = folder + name + "/" * (kind in (_FOLDER, _FOLDER_LINK))
-                if is_hidden(name):
+                if path.endswith("/") and _is_store(root, path):
+                    stores.append(path)
+                elif is_hidden(name):
                     _count(unlisted, accounting.HIDDEN, root, path)
                 elif excludes(path):
                     _count(unlisted, accounting.EXCLUDED, root, path)
                 else:
                     items.append([path] if kind == _BROKEN_LINK else path)
                     found[kinds[name]].append(path)
-    return tree, broken_links, matched
+    return tree, broken_links, matched, stores
+
+
+def _is_store(root: AnyPath, folder: str) -> bool:
+    if isinstance(root, RemotePath):
+        (root / folder).names(below=True)  # the one listing that is needed anyway
+    with suppress(OSError):
+        if (root / folder / "manifest.json").is_file():
+            paths = (path.removeprefix(folder) for path in _files_under(root, folder))
+            return are_a_stores(filterfalse(is_hidden_member, paths))
+    return False
 
 
 def _read_folder(folder: AnyPath, is_shallow: bool) -> tuple[list[str], dict[str, str]]:

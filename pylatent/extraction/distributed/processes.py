@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
 
+from ...common.interrupts import exit_now
 from ...models.inference.precision import own_tf32_switches
 from ..encoders import DeviceSpec
 from .worker import WorkerSlot, serve, stop_on_signals
@@ -66,11 +67,11 @@ def main() -> None:
             while True:
                 inbox.put(connection.recv_bytes())
         finally:
-            os._exit(1)
+            exit_now(1)
 
     threading.Thread(target=listen_until_the_parent_is_gone, daemon=True).start()
     own_tf32_switches()
     try:
         serve(inbox.get, connection.send_bytes, stop_on_signals())
     finally:
-        os._exit(1)
+        exit_now(1)

@@ -46,7 +46,7 @@ def scan_store(
     if not previous and writer.has_other_recipes:
         raise OtherStore(f"{folder}: was made with another model or other options. {_REMEDY}")
     before = previous["source"]["path"] if previous else ""
-    moved = not before or before != wanted["source"]["path"]
+    moved = not (previous and _is_same_place(previous["source"], wanted["source"], dataset))
     valid = valid_pieces(folder, dataset, writer.shards, writer.open, not moved, migrate=True)
     states = valid.shards.values()
     # At another path, only a source that holds all that is stored is the same one, moved.
@@ -63,6 +63,16 @@ def scan_store(
             f"{change}. {_REMEDY}"
         )
     return valid
+
+
+def _is_same_place(stored: Mapping[str, Any], wanted: Mapping[str, Any], dataset: Dataset) -> bool:
+    """Tell whether the source is where it was. A pattern may have been narrowed to one file."""
+    if stored["path"] == wanted["path"]:
+        return bool(stored["path"])
+    folder, _, name = wanted["path"].rpartition("/")
+    had_pattern = "pattern" in (stored.get("options") or {})
+    is_one_file = len(dataset.by_path) == 1 and name in dataset.by_path
+    return had_pattern and is_one_file and folder == stored["path"]
 
 
 def _lost_paths(valid: ValidPieces) -> set[str]:
