@@ -4,7 +4,7 @@ from typing import Any, TypeAlias
 import numpy.typing as npt
 
 _Array: TypeAlias = npt.NDArray[Any]
-_Rule: TypeAlias = tuple[int, int, int, int, int, float, bool, int]
+_Rule: TypeAlias = tuple[int, int, int, int, int, float, bool, int, tuple[int, int, int, bool]]
 _Crops: TypeAlias = tuple[_Array | None, _Array | None, int, int, float, float]
 
 MAX_PIXELS: int
@@ -38,7 +38,7 @@ def fit_images(
 ) -> None: ...
 def fit_steps(
     rule: _Rule, rows: int, columns: int, /
-) -> tuple[list[int], tuple[int, int], list[int], int]: ...
+) -> tuple[list[int], tuple[int, int], list[int], int, int]: ...
 def crop_box(crops: _Crops, rows: int, columns: int, /) -> list[int]: ...
 def resize_sets() -> list[str]: ...
 def read_file(path: bytes, max_bytes: int, /) -> tuple[bytes, tuple[int, int, int, int]]: ...
@@ -122,7 +122,8 @@ class StoreColumn:
         row_shape: Sequence[int],
         values: tuple[str, str],
         row_bytes: int,
-        text: tuple[str, str] | None,
+        items: tuple[str, str] | None,
+        item_dtype: npt.DTypeLike | None,
         /,
     ) -> None: ...
     def take(self, key: object, /) -> _Array | None: ...

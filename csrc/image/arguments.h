@@ -15,14 +15,24 @@ namespace pylatent::image {
 
 using Bytes = py::array_t<uint8_t, py::array::c_style>;
 using Int64s = py::array_t<int64_t, py::array::c_style>;
-using RuleTuple = std::tuple<int64_t, int64_t, int64_t, int, int, double, bool, int>;
+using BucketsTuple = std::tuple<int64_t, int64_t, int64_t, bool>;
+using RuleTuple = std::tuple<int64_t, int64_t, int64_t, int, int, double, bool, int, BucketsTuple>;
 // Corners, or else ids; then the seed, the epoch and the range of areas for those.
 using CropsTuple =
     std::tuple<std::optional<Int64s>, std::optional<Int64s>, uint64_t, uint64_t, double, double>;
 
 inline Rule as_rule(const RuleTuple& given) {
-  const auto [height, width, channels, fit, filter, fraction, is_bgr, order] = given;
-  return {height, width, channels, Fit(fit), Filter(filter), fraction, is_bgr, PassOrder(order)};
+  const auto [height, width, channels, fit, filter, fraction, is_bgr, order, buckets] = given;
+  const auto [step, min_side, max_side, upscale] = buckets;
+  return {height,
+          width,
+          channels,
+          Fit(fit),
+          Filter(filter),
+          fraction,
+          is_bgr,
+          PassOrder(order),
+          {step, min_side, max_side, upscale}};
 }
 
 inline Crops as_crops(const std::optional<CropsTuple>& given, int64_t count) {

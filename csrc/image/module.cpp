@@ -18,7 +18,7 @@ void fit(const py::array_t<uint8_t>& images, const RuleTuple& rule,
 auto steps(const RuleTuple& rule, int64_t rows, int64_t columns) {
   const Steps found = steps_for(as_rule(rule), rows, columns);
   return std::tuple(four(found.before), std::pair(found.height, found.width), four(found.after),
-                    int(problem_of(found, rows, columns)));
+                    found.halvings, int(problem_of(found, rows, columns)));
 }
 
 auto crop_box(const CropsTuple& crops, int64_t rows, int64_t columns) {

@@ -8,12 +8,19 @@
 namespace pylatent::image {
 
 // In the order of FITS and FILTERS in pylatent/images/fit.py.
-enum class Fit { squash, crop, resize_crop, top_left, tf1 };
+enum class Fit { squash, crop, resize_crop, top_left, tf1, resize_crop_floor, adm, buckets };
 enum class Filter { nearest, box, bilinear, hamming, bicubic, lanczos };
 // Pillow rounds to bytes between its two passes, so their order shows in the last bit.
 enum class PassOrder { pillow_12_0, pillow_12_2, pillow_13 };
 
 constexpr int64_t kMaxPixels = 1 << 27;  // of an image before or during fitting
+
+// For Fit::buckets, whose shapes have about the rule's area, and sides that are multiples of
+// `step`.
+struct Buckets {
+  int64_t step = 1, min_side = 1, max_side = 1;
+  bool upscale = true;
+};
 
 struct Rule {
   int64_t height, width, channels;  // 0 leaves that as it is
@@ -22,6 +29,7 @@ struct Rule {
   double crop_fraction;
   bool is_bgr;
   PassOrder order;
+  Buckets buckets = {};
 };
 
 struct Box {
@@ -38,6 +46,7 @@ struct Steps {
   Box before;
   int64_t height, width;
   Box after;
+  int halvings = 0;  // how often a box filter halves the image before it is resized
 };
 
 enum class Problem { none, too_small, too_narrow };

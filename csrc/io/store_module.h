@@ -39,16 +39,21 @@ struct StoreFiles {
   RowMap map;
 };
 
-// A column of numbers; or of text, whose `values` are its offsets.
+// A column of numbers. Or one whose `values` are offsets into `items`: each row is then a text, or
+// if there is an `item_dtype` a flat array.
 class StoreColumn {
  public:
   StoreColumn(StoreFiles& store, py::dtype dtype, std::vector<py::ssize_t> row_shape,
-              EntryText values, int64_t row_bytes, std::optional<EntryText> text)
+              EntryText values, int64_t row_bytes, std::optional<EntryText> items,
+              std::optional<py::dtype> item_dtype)
       : store_(store),
         dtype_(dtype),
+        item_dtype_(item_dtype),
         row_shape_(std::move(row_shape)),
         values_(store.files, values.first, values.second, row_bytes) {
-    if (text) text_.emplace(store.files, text->first, text->second, 1);
+    if (items)
+      items_.emplace(store.files, items->first, items->second,
+                     item_dtype ? item_dtype->itemsize() : 1);
   }
 
   // Takes an integer, or a list or an array of them. Returns None if Python is to read the rows.
@@ -85,24 +90,25 @@ class StoreColumn {
       const int64_t row = rows[at] < 0 ? rows[at] + length : rows[at];
       if (row < 0 || row >= length) return py::none();
       const Place place = store_.map.find(row);
-      if (!values_.add(place, text_ ? 2 : 1, extents)) return py::none();
-      if (text_) shards.push_back(place.shard);
+      if (!values_.add(place, items_ ? 2 : 1, extents)) return py::none();
+      if (items_) shards.push_back(place.shard);
     }
     shape.insert(shape.end(), row_shape_.begin(), row_shape_.end());
     py::array values(dtype_, std::move(shape));
-    const bool is_read = text_ ? read_texts(extents, shards, values.mutable_data())
-                               : copy(extents, values.nbytes(), values.mutable_data());
+    const bool is_read = items_ ? read_items(extents, shards, values.mutable_data())
+                                : copy(extents, values.nbytes(), values.mutable_data());
     return is_read ? py::object(std::move(values)) : py::none();
   }
 
-  bool read_texts(std::vector<Extent>& extents, const std::vector<int64_t>& shards, void* to) {
+  bool read_items(std::vector<Extent>& extents, const std::vector<int64_t>& shards, void* to) {
     std::vector<int64_t> offsets(2 * shards.size());
     if (!copy(extents, 8 * offsets.size(), offsets.data())) return false;
+    if (item_dtype_) return read_arrays(offsets, shards, static_cast<PyObject**>(to));
     extents.clear();
     int64_t size = 0;
     for (size_t at = 0; at < shards.size(); ++at) {
       const int64_t start = offsets[2 * at], stop = offsets[2 * at + 1];
-      if (start < 0 || stop < start || !text_->add({shards[at], start}, stop - start, extents))
+      if (start < 0 || stop < start || !items_->add({shards[at], start}, stop - start, extents))
         return false;
       size += stop - start;
     }
@@ -119,6 +125,20 @@ class StoreColumn {
     return true;
   }
 
+  bool read_arrays(const std::vector<int64_t>& offsets, const std::vector<int64_t>& shards,
+                   PyObject** to) {
+    for (size_t at = 0; at < shards.size(); ++at) {
+      const int64_t start = offsets[2 * at], stop = offsets[2 * at + 1];
+      std::vector<Extent> extent;
+      if (start < 0 || stop < start || !items_->add({shards[at], start}, stop - start, extent))
+        return false;
+      py::array row(*item_dtype_, std::vector<py::ssize_t>{stop - start});
+      if (!copy(extent, row.nbytes(), row.mutable_data())) return false;
+      Py_XSETREF(to[at], row.release().ptr());
+    }
+    return true;
+  }
+
   bool copy(const std::vector<Extent>& extents, int64_t size, void* to) const {
     // For less, getting the GIL back could take far longer than the copy.
     std::optional<py::gil_scoped_release> released;
@@ -129,9 +149,10 @@ class StoreColumn {
   StoreFiles& store_;
   const py::object integer_ = py::module_::import("numpy").attr("integer");
   const py::dtype dtype_;
+  const std::optional<py::dtype> item_dtype_;
   const std::vector<py::ssize_t> row_shape_;
   ShardArray values_;
-  std::optional<ShardArray> text_;
+  std::optional<ShardArray> items_;
 };
 
 void bind_store(py::module_& module) {
@@ -139,7 +160,7 @@ void bind_store(py::module_& module) {
       .def(py::init<std::vector<std::string>, Int64s, Int64s, Int64s, Bytes, Int64s>());
   py::class_<StoreColumn>(module, "StoreColumn")
       .def(py::init<StoreFiles&, py::dtype, std::vector<py::ssize_t>, EntryText, int64_t,
-                    std::optional<EntryText>>(),
+                    std::optional<EntryText>, std::optional<py::dtype>>(),
            py::keep_alive<1, 2>())
       .def("take", &StoreColumn::take);
   module.def("set_spare_maps", [](int64_t count) { return spare_maps().exchange(count); });

@@ -51,7 +51,9 @@ SOURCE_OPTIONS = {
     ),
     "size": _source("HxW", "Resize the images to this size, such as 64 or 64x48."),
     "fit": _source(
-        "NAME", "How images are fitted to the size: squash, crop, resize-crop, top-left, tf1."
+        "NAME",
+        "How images are fitted to the size: squash, crop, resize-crop, top-left, tf1, "
+        "resize-crop-floor, adm, buckets.",
     ),
     "resize": _source(
         "NAME", "The resampling filter: nearest, box, bilinear, hamming, bicubic, lanczos."
@@ -59,6 +61,17 @@ SOURCE_OPTIONS = {
     "crop_fraction": _source(
         "X", "Resize to the size over this, and keep the centre, such as 0.875.", kind=float
     ),
+    "bucket_step": _source("PIXELS", "Each side of a bucket is a multiple of this.", "64", int),
+    "min_side": _source("PIXELS", "The smallest side of a bucket.", "256, or less if small", int),
+    "max_side": _source("PIXELS", "The largest side of a bucket.", "1024, or twice the size", int),
+    "upscale": Annotated[
+        bool | None,
+        typer.Option(
+            help="Enlarge small images to fill their buckets.",
+            show_default="on",
+            rich_help_panel=SOURCE_PANEL,
+        ),
+    ],
     "channels": _source("N", "The number of channels: 1 for grey, 3 for colour.", kind=int),
     "channel_order": _source("NAME", "The order of the colour channels: rgb, bgr."),
     "download": _source(

@@ -149,7 +149,7 @@ class Dataset:
 
     def __getitems__(self, rows: Sequence[int]) -> list[Frames]:
         """Read a batch for torch's DataLoader: in one go, unless its images may differ in size."""
-        if self.is_encoded and self.fitting.height is None and self.memory is None:
+        if self.is_encoded and not self.fitting.has_one_shape and self.memory is None:
             return parallel_map(self.__getitem__, rows)
         return list(self[rows])
 

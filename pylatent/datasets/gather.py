@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import chain
 from operator import attrgetter
 from typing import NamedTuple, TypeVar, cast
 
@@ -32,6 +33,7 @@ class Fitted(NamedTuple):
     frames: Frames  # of the rows that did not fail
     errors: dict[int, PylatentError]
     animated: list[int]
+    original_sizes: Int64s  # of each of the chunk's rows, or one for all
     versions: Int64s = np.empty((0, 4), np.int64)  # of each of the chunk's rows, for Kind.FILES
 
 
@@ -40,17 +42,23 @@ def decode_chunk(
 ) -> Fitted:
     """Decode and fit a chunk. Each bad image gets an error that names it; a bad array raises."""
     if isinstance(chunk.images, Encoded):
-        frames, errors, animated, versions = decode_batch(chunk.images, fitting, crops)
+        frames, errors, animated, versions, sizes = decode_batch(chunk.images, fitting, crops)
         rows = chunk.rows.tolist()
         named = {rows[at]: _named(source, rows[at], error) for at, error in errors.items()}
-        return Fitted(frames, named, [rows[at] for at in animated], versions)
+        return Fitted(frames, named, [rows[at] for at in animated], sizes, versions)
     try:
-        return Fitted(fitting.apply(chunk.images, chunk.max_value, crops), {}, [])
+        frames = fitting.apply(chunk.images, chunk.max_value, crops)
+        return Fitted(frames, {}, [], np.array(chunk.images.shape[1:3]))
     except ValueError as error:
         remedy = "Save the frames that way" if source.layout else "Check `layout` and `fit`"
         shape = chunk.images.shape
         problem = str(error).replace(str(shape), str((source.rows, *shape[1:])))  # not the chunk's
         raise source.file.error(f"{problem}. {remedy}, or use another model.") from None
+
+
+def of_one_shape(chunk: Chunk, fitting: Fitting) -> Iterable[Chunk]:
+    """Split a chunk into parts whose rows come to one shape, which buckets decide by image."""
+    return chunk.split(1) if fitting.buckets and isinstance(chunk.images, Encoded) else [chunk]
 
 
 def _named(source: Input, row: int, error: Exception) -> PylatentError:
@@ -74,7 +82,8 @@ def read_frames(
 ) -> Generator[Frames, None, None]:
     """Yield increasing rows of an input as fitted frames. A bad image raises."""
     with source.open(cache) as read:
-        for chunk in read(rows, to_end):
+        parts = (of_one_shape(whole, fitting) for whole in read(rows, to_end))
+        for chunk in chain.from_iterable(parts):
             own = crops and crops.take(rows.searchsorted(chunk.rows))
             frames, errors, *_ = decode_chunk(source, chunk, fitting, own)
             if errors:

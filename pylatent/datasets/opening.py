@@ -50,6 +50,10 @@ def open_dataset(
     fit: str | None = None,
     resize: str | None = None,
     crop_fraction: float | None = None,
+    bucket_step: int | None = None,
+    min_side: int | None = None,
+    max_side: int | None = None,
+    upscale: bool | None = None,
     channels: int | None = None,
     channel_order: str | None = None,
     download: str | bool | None = None,
@@ -67,6 +71,7 @@ def open_dataset(
     labels: for an array in memory.
     size, fit, resize, channels, channel_order: how frames are fitted. They override a model's rule.
     crop_fraction: resize to `size` over this, and keep the centre: 0.875 is ImageNet's 224 of 256.
+    bucket_step, min_side, max_side, upscale: the shapes that `fit="buckets"` chooses among.
     download: "mnist", "cifar10", "cifar100" or "svhn", to fetch what the folder lacks.
     """
     options = Options(
@@ -83,6 +88,10 @@ def open_dataset(
         "channel_order": channel_order,
         "background": background,
         "crop_fraction": crop_fraction,
+        "bucket_step": bucket_step,
+        "min_side": min_side,
+        "max_side": max_side,
+        "upscale": upscale,
     }
     asked = {name: value for name, value in asked.items() if value is not None}
     fitting = Fitting().overridden(**asked)

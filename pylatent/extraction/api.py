@@ -14,6 +14,7 @@ from ..common.progress import status
 from ..common.threads import serial_if_forked
 from ..datasets.opening import check_source
 from ..errors import PylatentError, failed
+from ..images.buckets import BUCKET_OPTIONS
 from ..images.fit import Size
 from ..io.locations import locate, wrap_outages
 from ..models import Model
@@ -112,7 +113,8 @@ def extract(
         )
         check_float32(network)
         # The resize rule is the model's, but for what these options or an open dataset say.
-        network = network.fitted(size, fit, channel_order)
+        buckets = {name: source_options.get(name) for name in BUCKET_OPTIONS}
+        network = network.fitted(size, fit, channel_order, **buckets)
         with status("Listing files", quiet):
             dataset, reopening = as_dataset(source, source_options)
         dataset = dataset.fitted_to(network.input.fitting)

@@ -10,6 +10,7 @@ from ..common.interrupts import STORING_SECONDS, raising_on_sigterm
 from ..common.messages import counted, log
 from ..common.progress import progress_bar, status
 from ..common.ranks import Rank
+from ..common.rows import Arrays
 from ..common.tensors import CPU
 from ..datasets import Dataset
 from ..errors import PylatentError, failed
@@ -61,6 +62,7 @@ def make_job(
     views: Views | None,
     settings: Settings,
     sample: Frames,
+    records_crops: bool,
 ) -> Job:
     """Encode the sample with the plain model, and return all that workers need."""
     expected = reference.latents(sample, dataset.max_value)
@@ -84,7 +86,20 @@ def make_job(
         is_remote=any(source.file.is_remote for source in dataset.inputs),
         sample=sample,
         expected=expected,
+        varying_axes=_varying_axes(model, reference, expected),
+        records_crops=records_crops,
     )
+
+
+def _varying_axes(model: Model, reference: Reference, expected: Arrays) -> dict[str, list[int]]:
+    """Find the axes of each output whose length depends on an image's bucket."""
+    if not (small := model.input.small_bucket()):
+        return {}
+    others = reference.latents(np.zeros((1, *small.shape), np.uint8), 255.0)
+    return {
+        name: np.flatnonzero(np.not_equal(values.shape[1:], others[name].shape[1:])).tolist()
+        for name, values in expected.items()
+    }
 
 
 class Encoding:

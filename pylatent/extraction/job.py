@@ -1,7 +1,7 @@
 """All that a worker needs besides its units, and what it gives back for each."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import repeat
@@ -56,6 +56,8 @@ class Job:
     is_remote: bool  # whether opening an input waits for a download
     sample: Frames  # for the self-check
     expected: Arrays  # the reference latents of `sample`
+    varying_axes: Mapping[str, Sequence[int]]  # of each output's rows: those that buckets change
+    records_crops: bool  # whether each row gets the columns of `CROP_COLUMNS`
 
     @property
     def precision(self) -> Precision:
@@ -71,9 +73,21 @@ class Job:
     @cached_property
     def fields(self) -> Columns:
         """The dtype and shape of a stored row of each of the model's outputs."""
-        views = [self.frames_per_row] if self.views else []
+        views, fields = [self.frames_per_row] if self.views else [], Columns()
+        for name, values in self.expected.items():
+            full, varying = values.shape[1:], self.varying_axes.get(name, ())
+            shape = [None if axis in varying else side for axis, side in enumerate(full)]
+            fields[name] = {"dtype": self.settings.store_dtype, "shape": [*views, *shape]}
+            fields[name] |= {"usual_shape": [*views, *full]} if varying else {}
+        return fields
+
+    def empty_latents(self, rows: int) -> Arrays:
+        """Return a column for each output, with room for the frames of that many rows."""
+        frames = rows * self.frames_per_row
         return {
-            name: {"dtype": self.settings.store_dtype, "shape": [*views, *values.shape[1:]]}
+            name: np.empty(frames, object)
+            if self.varying_axes.get(name)
+            else np.zeros((frames, *values.shape[1:]), self.settings.store_dtype)
             for name, values in self.expected.items()
         }
 

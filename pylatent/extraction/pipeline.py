@@ -8,15 +8,17 @@ from contextlib import ExitStack
 from functools import partial
 from itertools import chain
 from queue import SimpleQueue
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 import numpy as np
 
-from ..common.rows import Arrays, Int64s
+from ..common.ragged import ragged
+from ..common.rows import Arrays
 from ..common.threads import Stages, use_one_core
-from ..datasets.gather import decode_chunk
+from ..datasets.gather import decode_chunk, of_one_shape
+from ..datasets.input import Chunk
 from ..images.batch import Encoded
-from ..images.fit import Frames
+from .batching import Batch, Decoded, regroup
 from .encoders import Checked, DeviceSpec, Encoder, new_encoder
 from .job import Job, UnitResult
 from .plan import Rest, Task, Unit
@@ -62,15 +64,6 @@ class Listener(Protocol):
         """The work was told to stop, and all that it had encoded is stored."""
 
 
-class Batch(NamedTuple):
-    """Fitted frames and their numbers in a unit. A row has a frame for each view."""
-
-    unit: OpenUnit
-    numbers: Int64s
-    frames: list[Frames]  # in parts, which only the encoder joins
-    is_last: bool  # of its unit; it may be empty
-
-
 def store_units(
     job: Job,
     device: DeviceSpec,
@@ -107,7 +100,8 @@ def store_units(
         if stop.is_set():  # during the set-up, whose end the run may not have waited for
             listener.stopped()
             return
-        workers, batches = encoder.workers, _regroup(decoded, encoder.batch_size)
+        workers = encoder.workers
+        batches = regroup(chain.from_iterable(decoded), encoder.batch_size)
         encode = clock.timed("encode", partial(_encode, encoder), workers)
         depth = workers * (4 if device.name == "cpu" else 2)  # a GPU's batches are large
         encoded = stages.ordered_map(encode, batches, workers, depth, use_one_core)
@@ -124,40 +118,28 @@ def store_units(
             listener.stopped()  # before the wait for the batches that have begun
 
 
-def _decode(job: Job, item: TaskChunk) -> Batch:
-    unit, entry, chunk = item
-    if chunk is None:
-        return Batch(unit, np.arange(0), [], is_last=True)
-    task = entry.task
-    rows, shift = chunk.rows, entry.first - task.start
+def _decode(job: Job, item: TaskChunk) -> list[Decoded]:
+    if item.chunk is None:
+        return [Decoded(item.unit, np.arange(0), None)]
+    return [_decode_part(job, item, part) for part in of_one_shape(item.chunk, job.fitting)]
+
+
+def _decode_part(job: Job, item: TaskChunk, chunk: Chunk) -> Decoded:
+    unit, task = item.unit, item.task.task
+    rows, shift = chunk.rows, item.task.first - task.start
     if isinstance(frames := chunk.images, Encoded):
-        frames, errors, animated, versions = decode_chunk(task.input, chunk, job.fitting)
-        unit.versions[rows + shift] = versions
+        frames, errors, animated, sizes, versions = decode_chunk(task.input, chunk, job.fitting)
+        unit.versions[rows + shift], unit.original_sizes[rows + shift] = versions, sizes
         unit.animated.update(row + shift for row in animated)
         unit.row_errors.update({row + shift: error for row, error in errors.items()})
         rows = np.setdiff1d(rows, list(errors)) if errors else rows
+    elif job.records_crops:
+        unit.original_sizes[rows + shift] = item.original_size
     numbers = rows + shift
-    if job.views:
+    if job.views and len(rows):
         frames = job.views.apply(frames, task.input.ids(rows))
         numbers = np.add.outer(numbers * job.frames_per_row, np.arange(job.frames_per_row)).ravel()
-    return Batch(unit, numbers, [frames], is_last=False)
-
-
-def _regroup(decoded: Iterable[Batch], size: int) -> Iterator[Batch]:
-    """Yield full batches, which run across inputs but not across units. No pixel is copied."""
-    numbers, parts, room = list[Int64s](), list[Frames](), size
-    for unit, waiting, some, is_last in decoded:
-        for frames in some:
-            while len(frames):
-                numbers.append(waiting[:room])
-                parts.append(frames[:room])
-                waiting, frames, room = waiting[room:], frames[room:], room - len(parts[-1])
-                if room == 0:
-                    yield Batch(unit, np.concatenate(numbers), parts, is_last=False)
-                    numbers, parts, room = [], [], size
-        if is_last:
-            yield Batch(unit, np.concatenate([*numbers, waiting]), parts, is_last=True)
-            numbers, parts, room = [], [], size
+    return Decoded(unit, numbers, frames)
 
 
 def _encode(encoder: Encoder, batch: Batch) -> tuple[Batch, Arrays]:
@@ -176,19 +158,17 @@ def _collect(
     job: Job,
     listener: Listener,
 ) -> Iterator[OpenUnit]:
-    """Put latents at their rows. Note each unit when it has its first, and yield it with all."""
+    """Put latents at their frames. Note each unit when it has its first, and yield it with all."""
     is_first = True
-    for (unit, numbers, _, is_last), latents in encoded:
-        rows = unit.capacity
-        unit.latents = unit.latents or {
-            name: np.zeros((rows, *field["shape"]), field["dtype"])
-            for name, field in job.fields.items()
-        }
+    for (unit, numbers, _, settled, is_last), latents in encoded:
+        unit.latents = unit.latents or job.empty_latents(unit.capacity)
         with np.errstate(over="ignore"):  # an overflow of float16 fails its row when it is written
             for name, values in latents.items():
-                by_frame = unit.latents[name].reshape(rows * job.frames_per_row, *values.shape[1:])
-                by_frame[numbers] = values
-        unit.encoded = unit.rows if is_last else (int(numbers[-1]) + 1) // job.frames_per_row
+                if (column := unit.latents[name]).dtype.hasobject:
+                    column[numbers] = ragged(values.astype(job.settings.store_dtype))
+                else:
+                    column[numbers] = values
+        unit.encoded = unit.rows if is_last else settled // job.frames_per_row
         if is_first:
             under_way.append(unit)
         listener.advanced(len(numbers))

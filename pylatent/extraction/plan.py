@@ -1,6 +1,5 @@
 """Finding the rows that are left to encode, and splitting them into units."""
 
-import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -12,7 +11,7 @@ from ..common.rows import Kind
 from ..datasets import Dataset, Input
 from ..errors import PylatentError
 from ..io.files import Stamp
-from ..store.manifest import Columns
+from ..store.manifest import Columns, usual_values
 from ..store.shard import Piece
 from ..store.writing.revising import Size
 from .job import Failure, Job
@@ -213,5 +212,5 @@ def unit_rows(job: Job) -> int:
 
 def full_shard(fields: Columns) -> Size:
     """Return the most that a shard of these latents holds, on any device."""
-    row_bytes = np.float32().nbytes * sum(math.prod(field["shape"]) for field in fields.values())
+    row_bytes = np.float32().nbytes * usual_values(fields)
     return Size(min(UNIT_ROWS, UNIT_BYTES // max(row_bytes, 1)), UNIT_BYTES, UNIT_EPISODES)

@@ -46,6 +46,7 @@ class TaskChunk(NamedTuple):
     unit: OpenUnit
     task: OpenTask
     chunk: Chunk | None
+    original_size: tuple[int, ...] = ()  # of pixels, which are fitted already
 
 
 def sent_tasks(units: Iterable[tuple[int, Unit]]) -> Iterator[SentTask]:
@@ -74,7 +75,7 @@ def task_readers(tasks: Iterable[SentTask], job: Job, most: int) -> Iterator["Ta
             if unit and is_first:
                 yield TaskReader(iter([TaskChunk(unit, unit.tasks[-1], None)]), False)
             if not unit or is_first:
-                unit = OpenUnit(number, most)
+                unit = OpenUnit(number, most, job.frames_per_row if job.views else None)
             continues = bool(last and last.input is task.input and 0 < last.stop <= task.start)
             if opened is None or not continues or task.input.kind == Kind.FILES:
                 opened, continues = _OpenInput(task.input, error), False
@@ -149,8 +150,9 @@ def _read_task(
             with task.input.file.wrap_errors():  # first, so that the task can be cut at any row
                 entry.data = _describe(task, opened, job)
             for chunk in chunks:
+                size = () if isinstance(chunk.images, Encoded) else chunk.images.shape[1:3]
                 for part in _in_parts(task.input, chunk, job):
-                    yield TaskChunk(unit, entry, part)
+                    yield TaskChunk(unit, entry, part, size)
             opened.check(task)
     except PylatentError as error:
         opened.error = error
@@ -214,7 +216,7 @@ def _describe(task: Task, opened: _OpenInput, job: Job) -> TaskData:
 
 def sample_frames(plan: Plan, fitting: Fitting, most: int) -> tuple[Frames | None, list[Failure]]:
     """Return a few frames of the first inputs that have any, and the failures met on the way."""
-    failures, found = list(plan.failures), list[Frames]()
+    failures, found, fitting = list(plan.failures), list[Frames](), fitting.at_full_size()
     tasks = {task.input: task for task in plan.tasks if task.rows or not task.is_counted}
     for number, (source, task) in enumerate(tasks.items()):
         if found and (number >= most or task.is_deferred):

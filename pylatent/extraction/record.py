@@ -10,7 +10,7 @@ from ..common.rows import natural_order
 from ..datasets import Dataset
 from ..io.remote import resolved
 from ..models import Model
-from ..store.manifest import FORMAT, FORMAT_VERSION, Manifest
+from ..store.manifest import CROP_COLUMNS, FORMAT, FORMAT_VERSION, Manifest
 from ..store.shard import Piece
 from .options.augment import Views
 from .options.settings import Settings
@@ -27,9 +27,13 @@ def new_manifest(
     model_origin: dict[str, Any],
 ) -> Manifest:
     """Return the manifest of a store that has no rows and no `fields` yet."""
-    preprocessing = dataclasses.asdict(model.input) | {"max_value": dataset.max_value}
+    preprocessing = model.input.to_json() | {"max_value": dataset.max_value}
     if dataset.is_encoded:
         preprocessing["background"] = dataset.fitting.background
+    label_fields = {name: column._asdict() for name, column in dataset.label_columns.items()}
+    if model.records_crops or dataset.fitting.buckets:
+        preprocessing["records_crops"] = True
+        label_fields |= CROP_COLUMNS
     recipe = {
         "model": model.recipe(),
         "reading": dataset.recipe,
@@ -46,7 +50,7 @@ def new_manifest(
         inputs=0,
         episodes=0,
         fields={},
-        label_fields={name: column._asdict() for name, column in dataset.label_columns.items()},
+        label_fields=label_fields,
         classes=list(dataset.classes),
         source={
             "path": str(resolved(dataset.source)) if dataset.source else "",

@@ -113,7 +113,8 @@ class Session:
     def _encode(self, plan: Plan, sample: Frames, quiet: bool) -> None:
         def new_job() -> Job:
             parts = self._dataset, self._model, self._reference, self._views, self._settings
-            job = make_job(self._writer.destination, *parts, sample)
+            records_crops = "records_crops" in self._manifest["recipe"]["preprocessing"]
+            job = make_job(self._writer.destination, *parts, sample, records_crops)
             self._manifest["fields"] = job.fields
             return job
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..common.rows import Arrays, Int64s
+from ..common.ragged import ragged
+from ..common.rows import Array, Arrays, Int64s
 from ..errors import PylatentError
 from ..store.shard import Piece, slice_columns
 from .plan import Rest, Task
@@ -58,6 +59,7 @@ class EncodedUnit:
     outcomes: list[TaskData | PylatentError]  # by task
     latents: Arrays
     versions: Int64s
+    original_sizes: Int64s
     row_errors: dict[int, PylatentError]
     animated: set[int]
     overflowed: set[int]
@@ -70,17 +72,19 @@ class OpenUnit:
 
     number: int
     capacity: int  # in rows
+    views: int | None  # the frames of each row, if rows have an axis for them
     tasks: list[OpenTask] = field(default_factory=list)
     rows: int = 0
     encoded: int = 0  # each row before this one has its latents or has failed
     row_errors: dict[int, PylatentError] = field(default_factory=dict)
     animated: set[int] = field(default_factory=set)  # the rows with further frames or pages
     overflowed: set[int] = field(default_factory=set)  # those encoded again in float32
-    latents: Arrays = field(default_factory=dict)
+    latents: Arrays = field(default_factory=dict)  # by frame
 
     def __post_init__(self) -> None:
         # For rows that are image files: the stamp and the content hash of what was decoded.
         self.versions = np.zeros((self.capacity, 4), np.int64)
+        self.original_sizes = np.zeros((self.capacity, 2), np.int64)
         self._tasks_cut = self._rows_cut = 0
 
     def cut(self) -> EncodedUnit | None:
@@ -113,13 +117,23 @@ class OpenUnit:
             tasks,
             starts,
             outcomes,
-            slice_columns(self.latents, slice(first, rows.stop)),
+            {name: self._by_row(column, rows) for name, column in self.latents.items()},
             self.versions[first : rows.stop],
+            self.original_sizes[first : rows.stop],
             {row - first: error for row, error in self.row_errors.copy().items() if row in rows},
             {row - first for row in self.animated.copy() if row in rows},
             {row - first for row in self.overflowed.copy() if row in rows},
             rest,
         )
+
+    def _by_row(self, by_frame: Array, rows: range) -> Array:
+        if not self.views:
+            return by_frame[rows.start : rows.stop]
+        column = by_frame.reshape(self.capacity, self.views, *by_frame.shape[1:])
+        column = column[rows.start : rows.stop]
+        if not column.dtype.hasobject:
+            return column
+        return ragged(None if views[0] is None else np.stack(views) for views in column)
 
 
 def _outcome(

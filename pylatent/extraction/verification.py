@@ -124,7 +124,8 @@ def _matching_model(store: Store, model: Model | Name | None) -> Reference:
     ):
         raise PylatentError(f"{store.path}: was made with {'; '.join(found)}. Name that model.")
     rule = recipe["preprocessing"]
-    network.input = InputSpec(**{x.name: rule[x.name] for x in dataclasses.fields(InputSpec)})
+    names = {field.name for field in dataclasses.fields(InputSpec)} & rule.keys()
+    network.input = InputSpec(**{name: rule[name] for name in names})
     gpu = str(loaded.device) if loaded.device.type == "cuda" else "cuda"
     return Reference(network, None if gpu_problem() else lambda function: function(gpu))
 

@@ -7,11 +7,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..common.accounting import MORE_FRAMES, tally_of
-from ..common.rows import Int64s, Kind
+from ..common.ragged import are_finite
+from ..common.rows import Arrays, Int64s, Kind
 from ..datasets import Input
 from ..datasets.gather import row_error
 from ..errors import PylatentError
+from ..images.fit import Fitting
 from ..io.files import Stamp
+from ..store.manifest import CROP_COLUMNS
 from ..store.shard import Part, Piece, Pieces, as_columns, count_rows, slice_columns, write_shard
 from .job import Failure, Job, UnitResult, unread_text
 from .plan import Task
@@ -58,8 +61,7 @@ def _non_finite_errors(job: Job, unit: EncodedUnit) -> dict[int, PylatentError]:
         remedy = "Use a higher `store_dtype`, or check the model's weights."
     errors = {}
     for name, values in reversed(unit.latents.items()):
-        is_finite = np.isfinite(values).all(axis=tuple(range(1, values.ndim)))
-        for row in np.flatnonzero(~is_finite).tolist():
+        for row in np.flatnonzero(~are_finite(values)).tolist():
             position = bisect_left(unit.starts, row + 1) - 1
             task = unit.tasks[position]
             errors[row] = row_error(
@@ -86,7 +88,15 @@ def _good_part(
         pieces = slice_columns(_file_pieces(job, task, unit.versions[rows], animated), good)
     names = np.array(names, object)[good].tolist() if names and bad else names
     latents, labels = slice_columns(latents, good), slice_columns(labels, good)
+    if job.records_crops:
+        labels |= _crop_columns(job.fitting, unit.original_sizes[rows][good])
     return Part(pieces, latents, labels, names, {0: side_arrays})
+
+
+def _crop_columns(fitting: Fitting, sizes: Int64s) -> Arrays:
+    distinct, places = np.unique(sizes, axis=0, return_inverse=True)
+    corners = np.array([fitting.crop_top_left(*size) for size in distinct.tolist()], np.int64)
+    return dict(zip(CROP_COLUMNS, (sizes, corners.reshape(-1, 2)[places.ravel()]), strict=True))
 
 
 def _file_pieces(job: Job, task: Task, versions: Int64s, animated: list[int]) -> Pieces:

@@ -12,7 +12,7 @@ from . import resize
 from .codecs import jpeg
 from .codecs.bitmap import BadImage
 from .crops import Crops
-from .decode import damaged, decode, fit_pixels, rescales
+from .decode import DecodedImage, damaged, decode, fit_pixels, rescales
 from .files import read_file
 from .fit import Fitting, Frames
 from .pixels import Range
@@ -52,6 +52,7 @@ class Decoded(NamedTuple):
     errors: dict[int, Exception]
     animated: list[int]  # the images that have further frames or pages, which are not read
     versions: Int64s  # (N, 4): the `Version` of each image that was given by its path, or fetched
+    original_sizes: Int64s  # (N, 2): the upright height and width of each that did not fail
 
 
 def decode_batch(images: Encoded, fitting: Fitting, crops: Crops | None = None) -> Decoded:
@@ -59,13 +60,13 @@ def decode_batch(images: Encoded, fitting: Fitting, crops: Crops | None = None) 
 
     One native call does the plain JPEGs. Pillow then does the rest, to the same bytes.
     """
-    frames, statuses, versions = _decode_natively(images, fitting, crops)
+    frames, statuses, versions, sizes = _decode_natively(images, fitting, crops)
     if images.versions is not None:
         versions = images.versions
     errors: dict[int, Exception] = {}
     animated: list[int] = []
     if not np.count_nonzero(statuses):
-        return Decoded(frames, errors, animated, versions)
+        return Decoded(frames, errors, animated, versions, sizes)
 
     check_cancelled = cancellation_check()
 
@@ -79,7 +80,9 @@ def decode_batch(images: Encoded, fitting: Fitting, crops: Crops | None = None) 
         try:
             if isinstance(data, str):
                 data, versions[position] = read_file(data)
-            frame, has_more_frames = _decode_one(bytes(data), images, fitting, crop)
+            frame, sizes[position], has_more_frames = _decode_one(
+                bytes(data), images, fitting, crop
+            )
         except PylatentError as error:
             return error
         except BadImage as error:
@@ -103,13 +106,13 @@ def decode_batch(images: Encoded, fitting: Fitting, crops: Crops | None = None) 
         for position, frame in good.items():
             frames[position] = frame
         frames = np.delete(frames, list(errors), 0) if errors else frames
-    return Decoded(frames, errors, sorted(animated), versions)
+    return Decoded(frames, errors, sorted(animated), versions, sizes)
 
 
 def _decode_natively(
     images: Encoded, fitting: Fitting, crops: Crops | None
-) -> tuple[Frames, Array, Int64s]:
-    """Return a batch with the plain JPEGs in it, and each image's status and version."""
+) -> tuple[Frames, Array, Int64s, Int64s]:
+    """Return a batch with the plain JPEGs in it, and each image's status, version and size."""
     count, (height, width, channels) = len(images.data), fitting.shape_of((0, 0, 3))
 
     def call(count: int, crops: Crops | None, out: Frames) -> tuple[Array, Int64s, Int64s]:
@@ -120,27 +123,25 @@ def _decode_natively(
 
     def header_shapes(count: int) -> Int64s:
         nowhere = np.empty((count, 0, 0, channels), np.uint8)
-        return call(count, crops and crops.take(np.arange(count)), nowhere)[1]
+        return call(count, crops and crops.take(np.arange(count)), nowhere)[1][:, :2]
 
     is_native = (
         libjpeg_version and count and fitting.fit != "tf1" and not rescales(images.pixel_range)
     )
-    if is_native and not (height and width):
+    if is_native and not (height and width and fitting.has_one_shape):
         height, width = header_shapes(1)[0].tolist()
         if count * height * width > _TRUSTED_PIXELS:
             shapes, counts = np.unique(header_shapes(count), axis=0, return_counts=True)
             height, width = shapes[counts.argmax()].tolist()
     frames = np.empty((count, height, width, channels), fitting.dtype_of(np.uint8, False, 255))
     if not (is_native and height):
-        return frames, np.full(count, _FOR_PILLOW), np.zeros((count, 4), np.int64)
-    statuses, _, versions = call(count, crops, frames)
-    return frames, statuses, versions
+        versions, sizes = np.zeros((count, 4), np.int64), np.zeros((count, 2), np.int64)
+        return frames, np.full(count, _FOR_PILLOW), versions, sizes
+    statuses, shapes, versions = call(count, crops, frames)
+    return frames, statuses, versions, shapes[:, 2:]
 
 
-def _decode_one(
-    data: bytes, images: Encoded, fitting: Fitting, crop: Crops | None
-) -> tuple[Frames, bool]:
-    """Return an image's frame, and whether the file has more."""
+def _decode_one(data: bytes, images: Encoded, fitting: Fitting, crop: Crops | None) -> DecodedImage:
     if fitting.fit != "tf1":
         return decode(data, fitting, images.pixel_range, images.upright, crop)
     # That fit gives floats, so only the decoding can be native.
@@ -149,12 +150,14 @@ def _decode_one(
     )
     if whole.errors:
         raise whole.errors[0]
-    return fit_pixels(whole.frames[0], fitting, crop), bool(whole.animated)
+    pixels = whole.frames[0]
+    return DecodedImage(fit_pixels(pixels, fitting, crop), pixels.shape[:2], bool(whole.animated))
 
 
 def other_shape(shape: Sequence[int], others: Sequence[int]) -> str:
     """Return the message for an image that does not fit into one array with the others."""
-    return f"is {shape}, but other images are {others}. Give a `size`, or read them separately."
+    remedy = "Give a `size` without buckets, or read them separately."
+    return f"is {shape}, but other images are {others}. {remedy}"
 
 
 def interleaved(frames: Frames) -> Frames:

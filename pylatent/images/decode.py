@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -29,16 +30,24 @@ _TRANSPOSES = {
 }
 
 
+class DecodedImage(NamedTuple):
+    """One fitted image, and what its file holds."""
+
+    frame: Frames
+    original_size: tuple[int, ...]  # its upright height and width
+    has_more_frames: bool  # or further full pages
+
+
 def decode(
     data: bytes,
     fitting: Fitting,
     pixel_range: Range | None,
     upright: bool = True,
     crop: Crops | None = None,
-) -> tuple[Frames, bool]:
+) -> DecodedImage:
     """Decode the first frame with Pillow, and fit it to (H, W, C): RGB, unless grey is asked for.
 
-    Also return whether the file has further frames or full pages. Raise BadImage if it is unusable.
+    Raise BadImage if it is unusable.
     """
     if not data:
         raise BadImage("is empty. Convert it, or move it out of the source.")
@@ -47,7 +56,7 @@ def decode(
         pixels = _upright_pixels(bitmap, fitting.background, pixel_range, upright)
     frame = fit_pixels(pixels, fitting, crop)
     frame = frame.repeat(3, 2) if frame.shape[2] == 1 and fitting.channels is None else frame
-    return frame, bitmap.has_more_frames()
+    return DecodedImage(frame, pixels.shape[:2], bitmap.has_more_frames())
 
 
 def fit_opened(image: Image.Image, fitting: Fitting, crop: Crops | None) -> Frames:

@@ -16,15 +16,18 @@ from .. import _cpu
 from ..common.threads import parallel_map, usable_threads
 from ..errors import PylatentError
 from . import resize
+from .buckets import BUCKET_OPTIONS, Buckets, find_buckets
 from .crops import Crops
 
 # (N, H, W, C), uint8 or float32, from 0 to their source's `max_value`.
 Frames = npt.NDArray[Any]
 Size = int | Sequence[int] | str  # as text, "256", "192x256" or "192,256"
 
-Rule = tuple[int, int, int, int, int, float, bool, int]  # as in csrc/image/rule.h
+Rule = tuple[int, int, int, int, int, float, bool, int, Buckets]  # as in csrc/image/rule.h
 
-FITS = ("squash", "crop", "resize-crop", "top-left", "tf1")
+FITS = ("squash", "crop", "resize-crop", "top-left", "tf1", "resize-crop-floor", "adm", "buckets")
+_DEFAULT_FILTERS = {"adm": "bicubic", "buckets": "lanczos"}
+_WITHOUT_FRACTION = ("crop", "top-left", "adm", "buckets")
 FILTERS = ("nearest", "box", "bilinear", "hamming", "bicubic", "lanczos")
 CHANNEL_ORDERS = ("rgb", "bgr")
 MAX_SIDE = 16384
@@ -48,6 +51,7 @@ class _Steps(NamedTuple):
     before: _Box
     size: tuple[int, int]
     after: _Box
+    halvings: int  # by a box filter, before the resize
     problem: str  # "small" or "narrow" if the image is too much so, or else empty
 
 
@@ -60,11 +64,16 @@ class Fitting:
     channels: int | None = None
     fit: str = "squash"
     resize: str = "bilinear"  # a Pillow filter
-    # Resize to size / crop_fraction, and keep the centre. "crop" and "top-left" ignore it.
+    # Resize to size / crop_fraction, and keep the centre. Some fits ignore it.
     crop_fraction: float = 1.0
     channel_order: str = "rgb"  # "bgr" reverses the channels
     # The colour that transparent image files are laid over. "none" drops their alpha.
     background: str = "white"
+    # For "buckets", as in `Buckets`. None stands for the default.
+    bucket_step: int | None = None
+    min_side: int | None = None
+    max_side: int | None = None
+    upscale: bool | None = None
 
     def __post_init__(self) -> None:
         for name, choices in ("fit", FITS), ("resize", FILTERS), ("channel_order", CHANNEL_ORDERS):
@@ -78,14 +87,36 @@ class Fitting:
             raise PylatentError(f"`channels` is {self.channels}. Use 1 for grey, or 3 for colour.")
         if not 0 < self.crop_fraction < math.inf:
             raise PylatentError(f"`crop_fraction` is {self.crop_fraction}. Use a positive number.")
+        if self.fit == "adm" and self.height != self.width:
+            raise PylatentError(
+                f"`size` is {self.height}x{self.width}, but `fit='adm'` gives squares. Give a side."
+            )
         object.__setattr__(self, "background", _background_name(self.background))
+
+    @cached_property
+    def buckets(self) -> Buckets | None:
+        """The bucket options with their defaults, if each image gets a shape of its own."""
+        if self.fit != "buckets" or not (self.height and self.width):
+            return None
+        given = (getattr(self, name) for name in BUCKET_OPTIONS)
+        return find_buckets(self.height, self.width, *given)
+
+    @property
+    def has_one_shape(self) -> bool:
+        """Whether images of any size come to the same shape."""
+        return self.height is not None and not self.buckets
+
+    def at_full_size(self) -> "Fitting":
+        """Return the rule itself, or in place of buckets one that gives exactly its size."""
+        return self.overridden(fit="resize-crop") if self.buckets else self
 
     @cached_property
     def native(self) -> Rule:
         """The rule as the native code takes it."""
         shape = self.height or 0, self.width or 0, self.channels or 0
         names = FITS.index(self.fit), FILTERS.index(self.resize)
-        return *shape, *names, self.crop_fraction, self.channel_order == "bgr", resize.PASS_ORDER
+        is_bgr, buckets = self.channel_order == "bgr", self.buckets or Buckets(1, 1, 1, True)
+        return *shape, *names, self.crop_fraction, is_bgr, resize.PASS_ORDER, buckets
 
     def overridden(self, **options: Any) -> "Fitting":
         """Return this rule with the user's options in place of its own. None changes nothing.
@@ -95,10 +126,21 @@ class Fitting:
         options = {name: value for name, value in options.items() if value is not None}
         if "size" in options:
             options["height"], options["width"] = parse_size(options.pop("size"))
-        if options.get("fit", self.fit) != self.fit:
-            options.setdefault("crop_fraction", 1.0)  # it belongs to the fit that is replaced
+        fit, unused = options.get("fit", self.fit), options.keys() & BUCKET_OPTIONS
+        # Without a size or a fit, the rule is still to be combined with a model's.
+        if unused and fit != "buckets" and (self.height or "fit" in options):
+            raise PylatentError(
+                f"`{min(unused)}`: does nothing with `fit={fit!r}`. Use `fit='buckets'`."
+            )
+        if fit != self.fit:  # these belong to the fit that is replaced
+            own: dict[str, Any] = {
+                "crop_fraction": 1.0,
+                "resize": _DEFAULT_FILTERS.get(fit, self.resize),
+            }
+            options = own | dict.fromkeys(BUCKET_OPTIONS) | options
         rule = replace(self, **options)
-        if options.get("crop_fraction", 1) != 1 and rule.fit in ("crop", "top-left"):
+        _ = rule.buckets  # which checks them
+        if options.get("crop_fraction", 1) != 1 and rule.fit in _WITHOUT_FRACTION:
             raise PylatentError(
                 f"`crop_fraction`: does nothing with `fit={rule.fit!r}`. Use `fit='resize-crop'`."
             )
@@ -117,7 +159,7 @@ class Fitting:
                 f"the images have shape {tuple(shape)}, but the model takes (N, H, W, C) with "
                 f"C = {wanted}{', channels last' if rows in (1, 3, wanted) else ''}"
             )
-        _, _, after, problem = self._steps(rows, columns)
+        _, _, after, _, problem = self._steps(rows, columns)
         if problem:
             raise ValueError(
                 f"an image of {rows}x{columns} is too {problem} to be fitted to "
@@ -126,13 +168,24 @@ class Fitting:
 
     def shape_of(self, shape: Sequence[int]) -> tuple[int, int, int]:
         """Return the (H, W, C) that images of this (..., H, W, C) shape are fitted to."""
-        return self.height or shape[-3], self.width or shape[-2], self.channels or shape[-1]
+        channels = self.channels or shape[-1]
+        if self.buckets and shape[-3] and shape[-2]:
+            return *self._steps(*shape[-3:-1]).after[2:], channels
+        return self.height or shape[-3], self.width or shape[-2], channels
+
+    def crop_top_left(self, rows: int, columns: int) -> tuple[int, int]:
+        """Return where the kept part of an image of this size starts, in resized pixels."""
+        before, (height, width), after, *_ = self._steps(rows, columns)
+        return (
+            after.top + round(before.top * height / before.height),
+            after.left + round(before.left * width / before.width),
+        )
 
     def changes(self, shape: Sequence[int]) -> bool:
         """Return whether `apply` changes images of this shape at all."""
         full = _Box(0, 0, *shape[-3:-1])
         return (
-            self._steps(*shape[-3:-1]) != (full, full[2:], full, "")
+            self._steps(*shape[-3:-1]) != (full, full[2:], full, 0, "")
             or self.channels not in (None, shape[-1])
             or self.channel_order != "rgb"
             or self.fit == "tf1"
@@ -160,7 +213,7 @@ class Fitting:
         if not len(images):
             return np.empty((0, *shape), self.dtype_of(images.dtype, False, white))
         self.check(images.shape)
-        before, size, after, _ = self._steps(*images.shape[1:3])
+        before, size, after, *_ = self._steps(*images.shape[1:3])
         resized = size != before[2:] or crops is not None
         dtype = self.dtype_of(images.dtype, resized, white)
         ordered = images[..., ::-1] if self.channel_order == "bgr" else images
@@ -181,7 +234,7 @@ class Fitting:
         return fitted
 
     def _to_floats(self, images: Frames, white: float) -> Frames:
-        before, size, after, _ = self._steps(*images.shape[1:3])
+        before, size, after, halvings, _ = self._steps(*images.shape[1:3])
         images = before.crop(images)
         if self.fit != "tf1" or images.dtype != np.uint8:
             images = images.astype(np.float32, copy=False)
@@ -189,6 +242,8 @@ class Fitting:
             images = resize.to_grey(images)
         if self.fit == "tf1":
             return after.crop(resize.resize_as_tf1(images, *size))
+        for _ in range(halvings):
+            images = resize.resize_floats(images, images.shape[1] // 2, images.shape[2] // 2, "box")
         images = after.crop(resize.resize_floats(images, *size, self.resize))
         overshoots = self.resize in ("bicubic", "lanczos")
         return images.clip(0, white) if overshoots else images
@@ -199,8 +254,8 @@ class Fitting:
 
 @lru_cache(1024)
 def _steps_for(rule: Rule, rows: int, columns: int) -> _Steps:
-    before, size, after, problem = _cpu.fit_steps(rule, rows, columns)
-    return _Steps(_Box(*before), size, _Box(*after), ("", "small", "narrow")[problem])
+    before, size, after, halvings, problem = _cpu.fit_steps(rule, rows, columns)
+    return _Steps(_Box(*before), size, _Box(*after), halvings, ("", "small", "narrow")[problem])
 
 
 def parse_size(size: Size) -> tuple[int, int]:

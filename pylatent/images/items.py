@@ -28,7 +28,7 @@ def decode_images(
     items: Iterable[Item],
     size: Size,
     fit: str = "squash",
-    resize: str = "bilinear",
+    resize: str | None = None,
     crop_fraction: float = 1.0,
     crops: npt.ArrayLike | None = None,
 ) -> Frames:
@@ -38,6 +38,7 @@ def decode_images(
     over white. It uses as many cores as torch does, and raises an error that names the bad images.
 
     size, fit, resize, crop_fraction: how the images are fitted, as in `open_dataset`.
+        The filter is bilinear by default, and bicubic for "adm".
     crops: (N, 4) top, left, bottom and right of the part of each upright image that is fitted.
     """
     shape: Sequence[int] = getattr(items, "shape", ())

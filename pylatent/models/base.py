@@ -51,6 +51,7 @@ class Model(Encodable):
     member: str | None = None  # the network in that file, if its name chose one
     notes: tuple[str, ...] = ()  # for a summary: what was chosen in loading it, or is doubtful
     frozen: bool = False
+    records_crops: ClassVar[bool] = False  # whether a store keeps each row's size and crop
     capturable: bool = True  # whether to try replaying `forward` as a CUDA graph
     force_upcast: bool = False  # it is known to overflow in float16, so runs in float32 instead
 
@@ -74,11 +75,18 @@ class Model(Encodable):
         return encode_items(self, images, max_value, batch_size)
 
     def fitted(
-        self, size: Size | None = None, fit: str | None = None, channel_order: str | None = None
+        self,
+        size: Size | None = None,
+        fit: str | None = None,
+        channel_order: str | None = None,
+        **options: Any,
     ) -> Self:
-        """Return a model of the same weights with another rule. `size` is a side or (H, W)."""
-        rule = self.input.fitting.overridden(size=size, fit=fit, channel_order=channel_order)
-        return self.with_fitting(rule)
+        """Return a model of the same weights with another rule. `size` is a side or (H, W).
+
+        `options` are `open_dataset`'s others for fitting, such as `resize` or `bucket_step`.
+        """
+        options |= {"size": size, "fit": fit, "channel_order": channel_order}
+        return self.with_fitting(self.input.fitting.overridden(**options))
 
     def with_fitting(self, fitting: Fitting) -> Self:
         """Return a model of the same weights that fits its input by `fitting`."""
@@ -88,6 +96,12 @@ class Model(Encodable):
             raise PylatentError(
                 f"`size='{spec.height}x{spec.width}'`: does not suit this {self.architecture} "
                 f"model ({reason}). Its own size is {self.input.height}x{self.input.width}."
+            )
+        is_new = spec.fitting.buckets != self.input.fitting.buckets
+        if is_new and (small := spec.small_bucket()) and (reason := self.size_problem(small)):
+            raise PylatentError(
+                f"`fit='buckets'`: gives sizes such as {small.height}x{small.width}, which do not "
+                f"suit this {self.architecture} model ({reason}). Change `bucket_step` or `fit`."
             )
         return twin
 

@@ -3,13 +3,17 @@
 import operator
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 
 from ..common.tensors import Images
+from ..images.buckets import BUCKET_OPTIONS
 from ..images.fit import Fitting
 from ..kernels.checks import per_channel_mean
 from ..kernels.constants import channel_constants
+
+_SMALL_SIDE = 128  # which the usual networks can still halve often enough
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,10 @@ class InputSpec:
     fit: str = "squash"
     crop_fraction: float = 1.0
     channel_order: str = "rgb"
+    bucket_step: int | None = None
+    min_side: int | None = None
+    max_side: int | None = None
+    upscale: bool | None = None
 
     def __post_init__(self) -> None:
         # Python numbers, so that equal rules compare equal and can be written as JSON.
@@ -47,6 +55,25 @@ class InputSpec:
     def fitting(self) -> Fitting:
         """The rule that brings other images to this size."""
         return Fitting(**{k: v for k, v in asdict(self).items() if k not in ("mean", "std")})
+
+    def to_json(self) -> dict[str, Any]:
+        """Return its fields, with the bucket options only where they apply."""
+        fields = {k: v for k, v in asdict(self).items() if k not in BUCKET_OPTIONS}
+        if not (buckets := self.fitting.buckets):
+            return fields
+        unused = () if buckets.upscale else ("min_side", "max_side")
+        return fields | {k: v for k, v in buckets._asdict().items() if k not in unused}
+
+    def small_bucket(self) -> "InputSpec | None":
+        """With buckets, return an input to try a model on, whose sides both differ from these."""
+        if not (buckets := self.fitting.buckets):
+            return None
+        step = buckets.bucket_step
+        side = -(-min(_SMALL_SIDE, self.height, self.width) // step) * step
+        while side == self.height or side + step == self.width:
+            side += step
+        rule = self.fitting.at_full_size().overridden(size=(side, side + step))
+        return self.with_fitting(rule)
 
     def with_fitting(self, fitting: Fitting) -> "InputSpec":
         """Return it with that rule. The background is left out, since it belongs to the source."""

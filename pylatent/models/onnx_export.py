@@ -1,6 +1,5 @@
 """A model as encoder.onnx and decoder.onnx."""
 
-import dataclasses
 import logging
 import warnings
 from pathlib import Path
@@ -54,7 +53,7 @@ def export_onnx(
         with precision_context(CPU):
             latents = encode(scaled)[decoding.field].contiguous()
         parts["decoder"] = _Part(decoding.function, decoding.network), decoding.field, latents
-    metadata = json_bytes(model.recipe() | {"input": dataclasses.asdict(spec)}, folder).decode()
+    metadata = json_bytes(model.recipe() | {"input": spec.to_json()}, folder).decode()
     files = {}
     for name, part in parts.items():
         file = folder / f"{name}.onnx"

@@ -2,6 +2,7 @@
 
 from .episodes import Episode
 from .exporting import export
-from .reader import Field, Store, open_store
+from .fields import Field
+from .reader import Store, open_store
 
 __all__ = ["Episode", "Field", "Store", "export", "open_store"]

@@ -56,18 +56,18 @@ class Access:
         self._index = self.version.index
         return read(self._index)
 
-    def native_column(self, tensor: str, dtype: np.dtype[Any], row_shape: Sequence[int]) -> Take:
-        """Return the fastest way to try to read a column."""
-        return self._native.column(tensor, dtype, row_shape) if self._native else lambda _: None
+    def native_column(self, tensor: str, *description: Any) -> Take:
+        """Return the fastest way to try to read a `Column`."""
+        return self._native.column(tensor, *description) if self._native else lambda _: None
 
     @wrap_outages()
-    def gather(self, tensor: str, rows: Int64s, values: Array) -> None:
+    def gather(self, tensor: str, rows: Int64s, values: Array, is_ragged: bool) -> None:
         """Read those rows of a column into `values`."""
         shards, in_shard = self.from_index(lambda index: index.places(rows))
 
         def read(shard: Shard, places: Int64s) -> None:
             take = shard.take_texts if values.dtype.hasobject else shard.take
-            values[places] = take(tensor, in_shard[places])
+            values[places] = (shard.take_flat if is_ragged else take)(tensor, in_shard[places])
 
         self._by_shard(shards, read)
 
@@ -190,17 +190,25 @@ class Access:
 
 
 class Column:
-    """The rows of one array of every shard. A column of text has the dtype object."""
+    """The rows of one array of every shard.
+
+    With the dtype object a row is a text, or if there is an `item_dtype` a flat array of that.
+    """
 
     def __init__(
-        self, access: Access, tensor: str, dtype: np.dtype[Any], row_shape: Sequence[int]
+        self,
+        access: Access,
+        tensor: str,
+        dtype: np.dtype[Any],
+        row_shape: Sequence[int],
+        item_dtype: np.dtype[Any] | None = None,
     ) -> None:
-        self._access, self._tensor, self.dtype = access, tensor, dtype
+        self._access, self._tensor, self.dtype, self._item_dtype = access, tensor, dtype, item_dtype
         self.shape = (access.rows, *row_shape)
-        self._try = access.native_column(tensor, dtype, row_shape)
+        self._try = access.native_column(tensor, dtype, row_shape, item_dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Column, (self._access, self._tensor, self.dtype, self.shape[1:])
+        return Column, (self._access, self._tensor, self.dtype, self.shape[1:], self._item_dtype)
 
     def take(self, rows: Rows) -> Array:
         """Read rows into a new array, which is an array even if it has one value."""
@@ -208,7 +216,9 @@ class Column:
             numbers = row_numbers(rows, self.shape[0])
             if (values := self._try(numbers)) is None:
                 values = np.empty((numbers.size, *self.shape[1:]), self.dtype)
-                self._access.gather(self._tensor, numbers.ravel(), values)
+                self._access.gather(
+                    self._tensor, numbers.ravel(), values, self._item_dtype is not None
+                )
                 values = values.reshape(numbers.shape + self.shape[1:])
         return values
 

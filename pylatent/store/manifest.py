@@ -1,6 +1,7 @@
 """manifest.json: what a store holds, how it was made, and whether it is whole."""
 
 import json
+import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
@@ -17,6 +18,11 @@ FORMAT_VERSION = 2
 _RUNS_KEPT = 256
 
 Columns = dict[str, dict[str, Any]]  # each one's dtype and the shape of a row
+# Labels that decoding gives: the image's height and width, and where its resized copy was cropped.
+CROP_COLUMNS: Columns = {
+    "original_size": {"dtype": "int64", "shape": [2]},
+    "crop_top_left": {"dtype": "int64", "shape": [2]},
+}
 
 
 class Manifest(TypedDict):
@@ -52,6 +58,12 @@ class Manifest(TypedDict):
 
 class NewerFormat(PylatentError):
     """A later release of pylatent wrote the store."""
+
+
+def usual_values(columns: Columns) -> int:
+    """Return how many values a row has, in all. With buckets, few rows have more."""
+    shapes: list[list[int]] = [x.get("usual_shape") or x["shape"] for x in columns.values()]
+    return sum(map(math.prod, shapes))
 
 
 def read_manifest(folder: Location, name: str = MANIFEST) -> Manifest:

@@ -29,11 +29,18 @@ class NativeReader:
         arrays = (index[name] for name in _INDEX_ARRAYS)
         self._files = _cpu.StoreFiles([os.fsencode(folder) for folder in folders], *arrays)
 
-    def column(self, tensor: str, dtype: np.dtype[Any], row_shape: Sequence[int]) -> Take:
-        """Return the function that reads rows of an array, or with the dtype object of text."""
+    def column(
+        self,
+        tensor: str,
+        dtype: np.dtype[Any],
+        row_shape: Sequence[int],
+        item_dtype: np.dtype[Any] | None,
+    ) -> Take:
+        """Return the function that reads rows of a column, which is as in `access.Column`."""
         if dtype.hasobject:
             offsets = entry_text(f"{tensor}_offsets", np.dtype(np.int64), ())
-            text = entry_text(f"{tensor}_bytes", np.dtype(np.uint8), ())
-            return self._new_column(self._files, dtype, (), offsets, 8, text).take
+            name = f"{tensor}_bytes" if item_dtype is None else f"{tensor}_values"
+            items = entry_text(name, np.dtype(np.uint8 if item_dtype is None else item_dtype), ())
+            return self._new_column(self._files, dtype, (), offsets, 8, items, item_dtype).take
         entry, size = entry_text(tensor, dtype, row_shape), dtype.itemsize * math.prod(row_shape)
-        return self._new_column(self._files, dtype, row_shape, entry, size, None).take
+        return self._new_column(self._files, dtype, row_shape, entry, size, None, None).take

@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any, overload
 import numpy as np
 
 from ..common.episodes import LAYOUTS, check_action_order, layout_of_usual_names
-from ..common.rows import Array, Arrays, Int64s, Kind, LazyIds, Rows, row_id, row_numbers
+from ..common.rows import Array, Arrays, Int64s, Kind, LazyIds, row_id, row_numbers
 from ..errors import PylatentError
 from ..io.locations import Location, absolute, locate, wrap_outages
 from ..io.urls import Url
 from .access import Access, Column
 from .episodes import Episode, find_windows
+from .fields import Field, RaggedField, open_field
 from .index import Index
 from .manifest import Manifest
 from .versions import Version, newest_version
@@ -60,7 +61,7 @@ class Store:
     ) -> None:
         self.path, self.cache = absolute(folder), cache
         self._set_version(version or newest_version(self.path))
-        self._fields: dict[str, Field] = {}
+        self._fields: dict[str, Field | RaggedField] = {}
 
     def _set_version(self, found: Version | Manifest) -> None:
         self._version = found if isinstance(found, Version) else None
@@ -131,16 +132,16 @@ class Store:
         return self._episode_access().from_index(lambda index: index.input_starts.copy())
 
     @overload
-    def __getitem__(self, key: str) -> "Field": ...
+    def __getitem__(self, key: str) -> Field | RaggedField: ...
     @overload
     def __getitem__(self, key: int) -> "Item": ...
-    def __getitem__(self, key: str | int) -> "Field | Item":
+    def __getitem__(self, key: str | int) -> "Field | RaggedField | Item":
         if not isinstance(key, str):
             return self._rows[key]
         if key not in self._fields:
             if key not in (names := self.fields + self.label_fields):
                 raise KeyError(f"{self.path} has no field {key!r}; it has {', '.join(names)}")
-            self._fields[key] = Field(self._access, key)
+            self._fields[key] = open_field(self._access, key)
         return self._fields[key]
 
     def __getitems__(self, numbers: Sequence[int]) -> "list[Item]":
@@ -257,39 +258,3 @@ def _ids(access: Access, row_names: Column, _: int, rows: Int64s) -> list[str]:
     if (is_named := kinds == Kind.NAMED).any():
         names[is_named] = row_names.take(rows[is_named])
     return list(map(row_id, paths.tolist(), names.tolist()))
-
-
-class Field(Column):
-    """One column of a store. Indexing reads the chosen rows into a new NumPy array."""
-
-    def __init__(self, access: Access, name: str) -> None:
-        manifest = access.version.manifest
-        column = (manifest["label_fields"] | manifest["fields"])[name]
-        self.name, self.is_text = name, column["dtype"] == "str"
-        group = "" if name in manifest["fields"] else "texts/" if self.is_text else "labels/"
-        dtype = np.dtype(object if self.is_text else column["dtype"])
-        super().__init__(access, group + name, dtype, column["shape"])
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Field, (self._access, self.name)
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def __getitem__(self, key: Rows | tuple[Any, ...]) -> Array:
-        if (values := self._try(key)) is not None:
-            return values if values.ndim else values[()]
-        rows, *others = key if isinstance(key, tuple) else (key,)
-        if rows is Ellipsis:
-            return self[:][key]
-        if isinstance(rows, slice) or not others:
-            return self.take(rows)[(slice(None), *others) if others else ()]
-        # Through an index array, so that it pairs up with any other as it does in NumPy.
-        numbers = row_numbers(rows, len(self))
-        return self.take(numbers.ravel())[np.arange(numbers.size).reshape(numbers.shape), *others]
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.asarray(self[:], dtype)
-
-    def __repr__(self) -> str:
-        return f"<Field {self.name}: {self.dtype} {self.shape}>"

@@ -8,6 +8,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
+from ..common.ragged import ragged_arrays, reshaped
 from ..common.rows import Array, Arrays, Int64s, Kind
 from ..io.files import UNKNOWN, Stamp
 from ..io.locations import Location, write_file
@@ -80,7 +81,7 @@ class Part(NamedTuple):
     """Some pieces with their rows' data, in the same order."""
 
     pieces: Pieces
-    latents: Arrays
+    latents: Arrays  # a ragged column has the dtype object
     labels: Arrays  # a column of text has the dtype object
     names: Sequence[str]  # empty unless a piece is Kind.NAMED
     side_arrays: Mapping[int, Arrays]  # by piece, for those that start an episode
@@ -95,7 +96,10 @@ class Destination(NamedTuple):
 
 def write_shard(destination: Destination, parts: Sequence[Part]) -> tuple[str, Pieces]:
     """Publish a shard, and return its name and its pieces."""
-    arrays = join_columns([part.latents for part in parts])
+    arrays: Arrays = {}
+    for field, values in join_columns([part.latents for part in parts]).items():
+        is_ragged = values.dtype.hasobject
+        arrays |= ragged_arrays(f"ragged/{field}", values) if is_ragged else {field: values}
     for field, labels in join_columns([part.labels for part in parts]).items():
         is_text = labels.dtype == object
         arrays |= text_arrays(f"texts/{field}", labels) if is_text else {f"labels/{field}": labels}
@@ -208,13 +212,26 @@ class Shard(MappedFile):
         start, stop = self.piece_starts[piece : piece + 2]
         return self.texts("rows/name")[start:stop] if start < stop else []
 
-    def fields(self) -> list[str]:
-        """Return the names of the model's outputs."""
-        return [name for name in self.names() if "/" not in name]
-
     def latents(self) -> Arrays:
         """Return all its rows of each of the model's outputs."""
-        return self.read(self.fields())
+        rows = np.arange(self.piece_starts[-1])
+        return self.read([x for x in self.names() if "/" not in x]) | self._take_ragged(rows)
+
+    def take_latents(self, rows: Int64s) -> Arrays:
+        """Return some rows of each of the model's outputs."""
+        fixed = {name: self.take(name, rows) for name in self.names() if "/" not in name}
+        return fixed | self._take_ragged(rows)
+
+    def _take_ragged(self, rows: Int64s) -> Arrays:
+        columns = {}
+        for key in self.names():
+            if key.startswith("ragged/") and key.endswith("_shapes"):
+                name, shapes = key.removesuffix("_shapes"), self.take(key, rows)
+                try:
+                    columns[name.partition("/")[2]] = reshaped(self.take_flat(name, rows), shapes)
+                except ValueError as error:
+                    raise damaged(self.file, f"its {key} do not fit the values") from error
+        return columns
 
     def labels(self) -> Arrays:
         """Return all its rows of each of the source's columns."""

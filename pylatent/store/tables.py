@@ -6,9 +6,10 @@ from typing import IO, Any
 
 import numpy as np
 
-from ..common.rows import Array, LazyIds
+from ..common.rows import Array
 from ..errors import PylatentError, import_extra
-from .reader import Field, Store
+from .fields import Field
+from .reader import Store
 
 _BLOCK_BYTES = 32 << 20
 _BLOCK_ROWS = 1 << 16
@@ -33,7 +34,7 @@ def _names(store: Store) -> list[str]:
 
 def write_npy(store: Store, create: Callable[[str], IO[bytes]]) -> None:
     """Write each field, the ids and any episode starts as .npy files that `create` opens."""
-    columns: dict[str, Field | LazyIds] = {name: store[name] for name in _names(store)}
+    columns: dict[str, Any] = {name: store[name] for name in _names(store)}
     columns["ids"] = store.ids
     for name, column in columns.items():
         if isinstance(column, Field) and not column.is_text:

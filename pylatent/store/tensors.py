@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..common.ragged import ragged
 from ..common.rows import Array, Arrays, Int64s
 from ..errors import cause
 from ..io.locations import Location
@@ -192,11 +193,18 @@ class MappedFile:
 
     def take_texts(self, name: str, rows: Int64s) -> list[str]:
         """Return some rows of a column of text, and read no others."""
-        start, stop = self.layout(f"{name}_bytes").span
+        return [str(x, errors="surrogateescape") for x in self._spans(name, "bytes", rows)]
+
+    def take_flat(self, name: str, rows: Int64s) -> Array:
+        """Return a ragged column with a flat copy of each of those rows, and read no others."""
+        dtype = self.layout(f"{name}_values").dtype
+        return ragged(np.frombuffer(x, dtype).copy() for x in self._spans(name, "values", rows))
+
+    def _spans(self, name: str, content: str, rows: Int64s) -> list[memoryview]:
+        (start, stop), dtype, _ = self.layout(f"{name}_{content}")
         offsets = self.take(f"{name}_offsets", np.array([rows, rows + 1]))
-        bounds = (start + offsets).clip(start, stop).tolist()
-        parts = self._bytes(list(zip(*bounds, strict=True)))
-        return [str(part, errors="surrogateescape") for part in parts]
+        bounds = (start + offsets * dtype.itemsize).clip(start, stop).tolist()
+        return self._bytes(list(zip(*bounds, strict=True)))
 
     def _bytes(self, spans: Sequence[Span]) -> list[memoryview]:
         if isinstance(self._content, RemoteFile):

@@ -36,7 +36,10 @@ class StoreRows(torch.utils.data.Dataset[Item]):
     def _read(self, rows: Rows, /) -> Item:
         item: Item = {}
         for name, read in self._latents.items():
-            item[name] = torch.from_numpy(read(rows)).float()
+            values = read(rows)
+            if values.dtype.hasobject:
+                values = np.array(values.tolist())
+            item[name] = torch.from_numpy(values).float()
         if self.sample:  # torch's generator, unlike NumPy's, differs by worker and by epoch
             item["z"] = item["mu"] + torch.randn_like(item["mu"]) * (item["logvar"] / 2).exp()
         for name, read in self._labels.items():

@@ -1,12 +1,14 @@
 """What can be proved of a store from its own files."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from ..common.paths import PathTable
-from ..common.rows import Kind
+from ..common.ragged import are_finite
+from ..common.rows import Array, Kind
 from ..errors import PylatentError
 from ..io.concurrency import concurrently, most_in_flight
 from .files import INDEX, MANIFEST, checksum, damaged
@@ -76,16 +78,15 @@ def _check_shard(store: Store, name: str) -> None:
     pieces = shard.pieces()
     rows = count_rows(pieces)
     for arrays, columns in (
-        (shard.latents(), manifest["fields"]),
+        (latents := shard.latents(), manifest["fields"]),
         (shard.labels(), manifest["label_fields"]),
     ):
-        wanted = {
-            name: (np.dtype(c["dtype"].replace("str", "object")), (rows, *c["shape"]))
-            for name, c in columns.items()
-        }
-        if {name: (values.dtype, values.shape) for name, values in arrays.items()} != wanted:
+        if arrays.keys() != columns.keys() or not all(
+            len(values) == rows and _is_like(values, columns[name])
+            for name, values in arrays.items()
+        ):
             raise damaged(shard.file, "its fields are not those of the manifest")
-    if not all(np.isfinite(values).all() for values in shard.latents().values()):
+    if not all(are_finite(values).all() for values in latents.values()):
         raise damaged(shard.file, "it holds NaN or infinity")
     for number in np.flatnonzero(pieces["kind"] == Kind.NAMED).tolist():
         if len(set(names := shard.row_names(number))) < len(names):
@@ -93,3 +94,15 @@ def _check_shard(store: Store, name: str) -> None:
                 f"{store.path}: two rows of {pieces['path'][number]} have the same id. "
                 "Give its samples distinct names, and extract again."
             )
+
+
+def _is_like(values: Array, column: Mapping[str, Any]) -> bool:
+    """Tell whether each row has the column's dtype and shape, in which None is any length."""
+    dtype, shape = column["dtype"].replace("str", "object"), column["shape"]
+    if None not in shape:
+        return bool(values.dtype == dtype and values.shape[1:] == tuple(shape))
+    return values.dtype.hasobject and all(
+        (row.dtype, row.ndim) == (dtype, len(shape))
+        and all(wanted in (None, side) for wanted, side in zip(shape, row.shape, strict=True))
+        for row in values
+    )

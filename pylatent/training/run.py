@@ -1,6 +1,5 @@
 """`train`: from a source to a model folder."""
 
-import dataclasses
 import math
 import os
 from operator import index
@@ -60,7 +59,7 @@ def train(
         images = pixels_hash(training, held_out)
         trainer = Trainer(model.to(device), settings, data.max_value)
     identity = {"arch": arch, "latent_size": latent_size, **settings._asdict()}
-    identity |= dataclasses.asdict(model.input) | {"images": images}
+    identity |= model.input.to_json() | {"images": images}
     folder = RunFolder(local_path(out), trainer, identity)
     name = resolved(data.source).name if data.source else "arrays"
 

@@ -49,6 +49,10 @@ def new_model(arch: str, latent_size: int, data: Dataset, seed: int) -> tuple[VA
     largest = max(max(data.subset([row]).frame_shape[:2]) for row in range(0, len(data), step))
     side = min((side for side in sides if side >= largest), default=sides[-1])
     data = data.fitted_to(Fitting(side, side, channels))
+    if data.fitting.buckets:
+        raise PylatentError(
+            f"`fit='buckets'`: does not suit {arch}, which has one size. Use another."
+        )
     if data.frame_shape[:2] != (side, side):
         raise PylatentError(
             f"`size='{size[0]}x{size[1]}'`: does not suit {arch}. "

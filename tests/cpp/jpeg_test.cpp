@@ -113,7 +113,7 @@ Status decode(const Bytes& file, const Rule& rule, const Crops& crops, Bytes& ou
       1};
   const Item item{{reinterpret_cast<const char*>(file.data()), file.size()}, false};
   Status status;
-  int64_t shape[2];
+  int64_t shape[4];
   decode_images(&item, 0, true, batch, {&status, shape, nullptr});
   return status;
 }

@@ -23,10 +23,11 @@ int main(int, char** arguments) {
     const auto side = [&] { return 1 + below(trial % 3 ? 90 : 6); };
     const int64_t rows = side(), columns = side(), channels = 1 + below(5);
     const int64_t wanted = channels == 1 || channels == 3 ? 1 + 2 * below(2) : channels;
-    const Rule rule{side(),           side(),
-                    wanted,           Fit(below(3)),
-                    Filter(below(6)), 1.0 / (1 + below(2)),
-                    below(2) == 1,    PassOrder(below(3))};
+    Rule rule{side(),           side(),
+              wanted,           Fit(below(3)),
+              Filter(below(6)), 1.0 / (1 + below(2)),
+              below(2) == 1,    PassOrder(below(3))};
+    if (trial % 8 == 7) rule.fit = Fit::adm, rule.height = rule.width = 1 + below(12);
     // Of their exact sizes, so that a sanitizer sees any access past the end.
     std::vector<uint8_t> pixels(rows * columns * channels);
     for (uint8_t& value : pixels) value = trial % 2 ? below(256) : 255 * below(2);

@@ -395,17 +395,17 @@ def test_a_new_slot_does_not_upload_before_the_warm_up_has_run(tmp_path, monkeyp
     create = ring.Slot.__init__
 
     def in_used_memory(slot, *arguments):
-        torch.cuda.current_stream().queue.append(lambda: slot._frames.fill_(7))
+        torch.cuda.current_stream().queue.append(lambda: slot._frames._device.fill_(7))
         with monkeypatch.context() as patch:  # allocating launches nothing
             patch.setattr(Stream, "synchronize", lambda stream: None)
             create(slot, *arguments)
 
     def upload_first(slot, runner):
         with torch.cuda.stream(slot.stream):
-            slot._frames[: slot._count].copy_(slot._host_frames[: slot._count])
+            frames = slot._frames.on_device(slot._filled.shape).copy_(slot._filled)
         slot.stream.synchronize()
         with monkeypatch.context() as patch:
-            patch.setattr(slot, "_host_frames", slot._frames)
+            patch.setattr(slot, "_filled", frames)
             enqueue(slot, runner)
 
     enqueue = ring.Slot.enqueue
@@ -446,9 +446,9 @@ def test_a_fault_on_the_card_is_a_clear_error(tmp_path, monkeypatch, is_set_up):
         monkeypatch.setattr(Stream, "synchronize", fault)
         return regroup(*arguments) if is_set_up else fault()
 
-    regroup = pipeline._regroup
+    regroup = pipeline.regroup
     simulate(monkeypatch)
-    step = (pipeline, "_regroup") if is_set_up else (runner.Runner, "timed")
+    step = (pipeline, "regroup") if is_set_up else (runner.Runner, "timed")
     monkeypatch.setattr(*step, break_the_card)
     with pytest.raises(PylatentError, match=r"cuda:0: .*stopped .*illegal memory access"):
         extract(FRAMES, wrap_module(Network(), 16), tmp_path)

@@ -483,7 +483,7 @@ def test_what_looks_like_a_mask():
 
 def test_frames_that_are_not_read_are_reported():
     def count(data, expected=None):
-        frames, _, animated, _ = decode_batch(Encoded([data]), Fitting())
+        frames, _, animated, *_ = decode_batch(Encoded([data]), Fitting())
         assert_same_array(frames[0], decoded(data) if expected is None else expected)
         return len(animated)
 

@@ -184,7 +184,7 @@ def test_any_metadata_turns_an_image_as_pillow_does():
         segments.append(bytes(mutated))
     files = [with_segment(PLAIN, segment) for segment in segments]
     for data in *files, with_segment(with_segment(PLAIN, exif(3)), exif(6)):
-        expected, _ = batch.decode(data, Fitting(), None)
+        expected = batch.decode(data, Fitting(), None).frame
         assert_same_array(decoded_alone(data, Fitting()), expected)
 
 

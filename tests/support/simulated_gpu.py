@@ -148,7 +148,7 @@ class _Operations(TorchDispatchMode):
 
 def _pinned_like(tensor):
     with _disable_current_modes():
-        return torch.empty_like(tensor)
+        return torch.empty(tensor.shape, dtype=tensor.dtype)
 
 
 def _out_of_memory():

@@ -27,8 +27,10 @@ class Decoder {
     JpegSource source(file, upright_, huffman_);
     const std::optional<Steps> steps = batch_.steps_of(source, image);
     if (!steps) return Status::for_pillow;
-    results_.shapes[2 * image] = steps->after.height;
-    results_.shapes[2 * image + 1] = steps->after.width;
+    const int64_t shapes[] = {steps->after.height, steps->after.width,
+                              source.is_transposed() ? source.columns : source.rows,
+                              source.is_transposed() ? source.rows : source.columns};
+    std::copy_n(shapes, 4, results_.shapes + 4 * image);
     if (!batch_.fit(image, source, *steps, resizer_)) return Status::for_pillow;
     source.finish();
     return Status::done;

@@ -18,7 +18,8 @@ struct Item {
 // What was found out about each item.
 struct Results {
   Status* statuses;
-  int64_t* shapes;        // its H and W once fitted, if it is a JPEG that can be fitted
+  int64_t*
+      shapes;  // its fitted H and W and then its upright ones, if it is a JPEG that can be fitted
   io::Version* versions;  // if it is a path, and was read
 };
 

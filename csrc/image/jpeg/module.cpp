@@ -30,7 +30,7 @@ auto decode(const py::sequence& given, bool upright, const RuleTuple& rule,
     owners.push_back(item);
   }
   Bytes statuses(count);
-  Int64s shapes({count, int64_t{2}}), versions({count, int64_t{4}});
+  Int64s shapes({count, int64_t{4}}), versions({count, int64_t{4}});
   std::fill_n(shapes.mutable_data(), shapes.size(), 0);
   std::fill_n(versions.mutable_data(), versions.size(), 0);
   const Results results{reinterpret_cast<Status*>(statuses.mutable_data()), shapes.mutable_data(),

@@ -59,7 +59,22 @@ void ArraySource::read(uint8_t* const* to, int count) {
 
 void Resizer::fit(Source& source, const Rule& rule, const Steps& steps, int channels,
                   uint8_t* out) {
-  const auto& [before, height, width, after] = steps;
+  if (!steps.halvings) return fit_once(source, rule, steps, channels, out);
+  // A pass has read all its input before it writes, so one buffer serves them all.
+  const Box half{0, 0, steps.before.height / 2, steps.before.width / 2};
+  const int inner = std::min(channels, source.channels);
+  uint8_t* pixels = half_.reserve(half.height * half.width * inner);
+  Rule halving = rule, rest = rule;
+  halving.filter = Filter::box, rest.is_bgr = false;
+  fit_once(source, halving, {steps.before, half.height, half.width, half}, inner, pixels);
+  ArraySource halved(pixels, {half.height, half.width, inner}, {half.width * inner, inner, 1});
+  fit(halved, rest, {half, steps.height, steps.width, steps.after, steps.halvings - 1}, channels,
+      out);
+}
+
+void Resizer::fit_once(Source& source, const Rule& rule, const Steps& steps, int channels,
+                       uint8_t* out) {
+  const auto& [before, height, width, after, halvings] = steps;
   Axis down{before.top, before.height, height, after.top, after.height, 0, rule.filter};
   Axis across{before.left, before.width, width, after.left, after.width, 0, rule.filter};
   const int turn = source.orientation;

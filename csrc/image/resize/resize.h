@@ -58,13 +58,14 @@ class Resizer {
     uint8_t* operator[](int64_t row) const { return first + row * stride; }
   };
 
+  void fit_once(Source& source, const Rule& rule, const Steps& steps, int channels, uint8_t* out);
   static Rows rows_in(Scratch& scratch, int64_t count, int64_t size);
   Rows resize(Source& source, const Rule& rule, bool x_first, int channels);
   void along_x(const uint8_t** from, int count, int channels, uint8_t** to) const;
 
   const Kernel& kernel_;
   Windows x_, y_;
-  Scratch strip_, ring_, middle_, result_;
+  Scratch strip_, ring_, middle_, result_, half_;
   std::vector<const uint8_t*> window_;
 };
 

@@ -12,6 +12,8 @@ from ...errors import PylatentError
 from ...images.fit import Frames
 from ..job import Job
 
+MANY_SHAPES = "it compiles for one shape, and buckets have many"
+
 
 class DeviceSpec(NamedTuple):
     """Where one worker runs."""

@@ -14,7 +14,7 @@ from ...models.inference.encodable import Encode, Latents
 from ...models.inference.precision import precision_context
 from ...models.inference.prepare import Prepared, not_used, prepare_for_cpu, prepare_network
 from ...models.inference.scaling import from_frames
-from .base import Checked, Encoder
+from .base import MANY_SHAPES, Checked, Encoder
 from .self_check import Mismatch, check_encoder
 
 
@@ -25,7 +25,9 @@ class CpuEncoder(Encoder):
         job, fallbacks = self.job, []
         self.workers = self.spec.threads
         self.enter_context(precision_context(CPU))
-        if job.settings.compile:
+        if job.settings.compile and job.fitting.buckets:
+            fallbacks.append(not_used("torch.compile", MANY_SHAPES))
+        elif job.settings.compile:
             try:
                 return self._check(self._compiled())
             except Exception as error:  # torch.compile raises many kinds

@@ -22,7 +22,7 @@ from ...errors import PylatentError, cause
 from ...images.fit import Frames
 from ...models.inference.prepare import FUSED, PLAIN, network_in_form, not_used
 from ...models.inference.reference import Reference
-from .base import Checked, DeviceFailed, Encoder
+from .base import MANY_SHAPES, Checked, DeviceFailed, Encoder
 from .ring import Slot
 from .runner import Runner, Weights, release_memory
 from .self_check import Mismatch, check_encoder, check_latents, finite_rows, repeated_sample
@@ -108,13 +108,17 @@ class GpuEncoder(Encoder):
         row_bytes = job.sample[0].nbytes + sum(x[0].nbytes for x in job.expected.values())
         # A unit's last batch runs at full size, so a unit must have several.
         largest = max(min(_MOST_BATCH_BYTES // row_bytes, self.max_batch // 8), 1)
+        # Each of these is for one shape, and buckets have dozens.
+        has_one_shape = not job.fitting.buckets
+        if job.settings.compile and not has_one_shape:
+            self._fallbacks.append(not_used("torch.compile", MANY_SHAPES))
         return Choices(
             batch_size=self.batch_size,
             largest_batch=None if job.settings.batch_size else largest,
             channels_last=(precision.dtype, precision.float32_as) != (torch.float32, "ieee"),
-            search=any(weight.ndim > 3 for weight in job.model.parameters()),
-            compiled=job.settings.compile,
-            graph=job.model.capturable,
+            search=has_one_shape and any(weight.ndim > 3 for weight in job.model.parameters()),
+            compiled=has_one_shape and job.settings.compile,
+            graph=has_one_shape and job.model.capturable,
         )
 
     def _call(self, function: Callable[[], T], search: bool = False) -> T:

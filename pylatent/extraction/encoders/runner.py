@@ -58,6 +58,7 @@ class Runner:
         self.frames = torch.zeros(shape, dtype=sample.dtype, device=weights.device)
         self._function = weights.function(candidate)
         self._float32_as = weights.job.precision.float32_as
+        self._has_buckets = bool(weights.job.fitting.buckets)
         self._graph: torch.cuda.CUDAGraph | None = None
         # Libraries choose algorithms and allocate on first use, which a capture does not allow.
         self._call(self._function, tune=candidate.search)
@@ -76,6 +77,14 @@ class Runner:
             return self._call(self._function)
         self._graph.replay()
         return self._latents
+
+    def run_on(self, frames: torch.Tensor) -> Latents:
+        """Queue the encoding of at most a batch. The next call may overwrite the result."""
+        if self._has_buckets:
+            return self._call(self._function, frames)
+        # A short batch runs at full size: its spare rows hold earlier frames, and are dropped.
+        self.frames[: len(frames)].copy_(frames)
+        return {name: values[: len(frames)] for name, values in self.run().items()}
 
     def encode(self, frames: Frames) -> Arrays:
         """Encode one full batch, and wait for it."""
@@ -101,9 +110,11 @@ class Runner:
         stream.synchronize()
         return latents, (time.perf_counter() - start) / runs
 
-    def _call(self, function: Function, tune: bool = False) -> Latents:
+    def _call(
+        self, function: Function, frames: torch.Tensor | None = None, tune: bool = False
+    ) -> Latents:
         with precision_context(self.frames.device, self._float32_as, tune):
-            return function(self.frames)
+            return function(self.frames if frames is None else frames)
 
 
 def _on_host(latents: Latents) -> Arrays:

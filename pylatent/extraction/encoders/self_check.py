@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
+from ...common.ragged import are_finite
 from ...common.rows import Array, Arrays
 from ...images.fit import Frames
 from ..job import Job
@@ -24,8 +25,7 @@ def relative_error(actual: Array, expected: Array) -> float:
 
 def finite_rows(latents: Arrays) -> Array:
     """Return a mask of the rows that have no NaN or infinity in any field."""
-    masks = [np.isfinite(x).all(axis=tuple(range(1, x.ndim))) for x in latents.values()]
-    finite: Array = np.logical_and.reduce(masks)
+    finite: Array = np.logical_and.reduce([are_finite(x) for x in latents.values()])
     return finite
 
 

@@ -28,7 +28,7 @@ def _given(options: dict[str, Any]) -> dict[str, Any]:
 
 def as_dataset(source: Source, options: dict[str, Any]) -> tuple[Dataset, dict[str, Any] | None]:
     """Open `source`. Return it, and the options that open it again unless it was open already."""
-    options = {name: value for name, value in _given(options).items() if value is not False}
+    options = _given(options | {"download": options.get("download") or None})
     if "exclude" in options:  # in the form that a manifest can hold
         globs = Exclusion(options.pop("exclude")).globs
         options |= {"exclude": globs} if globs else {}

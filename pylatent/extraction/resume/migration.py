@@ -12,7 +12,7 @@ from ...errors import PylatentError
 from ...io.locations import Location
 from ...kernels.checks import per_channel_mean
 from ...store.files import list_shards
-from ...store.manifest import Manifest, json_hash
+from ...store.manifest import CROP_COLUMNS, Manifest, json_hash
 from ...store.shard import Shard
 
 Recipe = dict[str, Any]
@@ -36,6 +36,8 @@ def as_stored(
     stored = previous["recipe"] if previous else _lost_recipe(folder, manifest)
     if stored is None:
         return manifest, dataset
+    if "records_crops" not in stored["preprocessing"] and not overwrite:
+        manifest = _without_crops(manifest)
     is_free = "background" not in dataset.asked_fitting and not overwrite
     if dataset.is_encoded and drops_alpha(stored) and is_free:
         dataset = dataset.fitted_to(dataset.fitting.overridden(background="none"))
@@ -49,6 +51,7 @@ def _lost_recipe(folder: Location, wanted: Manifest) -> Recipe | None:
     """Return the shards' recipe, if that is `wanted` from before backgrounds."""
     rule = wanted["recipe"]["preprocessing"].copy()
     rule.pop("background", None)
+    rule.pop("records_crops", None)
     recipe = wanted["recipe"] | {"preprocessing": rule}
     for name in list_shards(folder):
         with suppress(PylatentError):
@@ -56,6 +59,17 @@ def _lost_recipe(folder: Location, wanted: Manifest) -> Recipe | None:
                 recipe if Shard(folder, name).metadata.get("recipe") == json_hash(recipe) else None
             )
     return None
+
+
+def _without_crops(manifest: Manifest) -> Manifest:
+    """Stored rows that lack their sizes and crops would have to be decoded again for them."""
+    recipe, rule = manifest["recipe"], manifest["recipe"]["preprocessing"].copy()
+    if rule["fit"] == "buckets" or not rule.pop("records_crops", False):
+        return manifest
+    columns = {k: v for k, v in manifest["label_fields"].items() if k not in CROP_COLUMNS}
+    older = manifest.copy()
+    older["recipe"], older["label_fields"] = recipe | {"preprocessing": rule}, columns
+    return older
 
 
 def _with_background(recipe: Recipe, background: str) -> Recipe:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -39,11 +40,18 @@ def changed_output(
 ) -> str | None:
     """Return how the model's latents differ from those of the valid pieces."""
     count = min(max(reference.model.batch_size_on(CPU), 2), SAMPLE_FRAMES)
-    samples = list(_samples(valid, dataset, count))
-    if not samples:
-        return None
-    now = reference.latents(np.concatenate([frames for frames, _ in samples]), dataset.max_value)
-    stored = {name: np.concatenate([x[name] for _, x in samples]) for name in samples[0][1]}
+    by_shape: dict[tuple[int, ...], list[tuple[Frames, Arrays]]] = {}
+    for frame, stored in _samples(valid, dataset, count):
+        by_shape.setdefault(frame.shape, []).append((frame, stored))
+    for some in by_shape.values():
+        now = reference.latents(np.stack([frame for frame, _ in some]), dataset.max_value)
+        stored = {name: np.stack([row[name] for _, row in some]) for name in some[0][1]}
+        if change := _difference(stored, now, recipe):
+            return change
+    return None
+
+
+def _difference(stored: Arrays, now: Arrays, recipe: Mapping[str, Any]) -> str | None:
     if recipe["views"]:
         stored = {name: values[:, 0] for name, values in stored.items()}
     if _shapes(stored) != _shapes(now):
@@ -62,7 +70,7 @@ def _shapes(latents: Arrays) -> str:
 
 
 def _samples(valid: ValidPieces, dataset: Dataset, count: int) -> Iterator[tuple[Frames, Arrays]]:
-    """Yield frames of a few inputs, first and last included, with their stored latents."""
+    """Yield frames of a few inputs, first and last included, each with its stored latents."""
     owners = np.flatnonzero(valid.paths_with_rows())
     are_files = all(piece.kind == Kind.FILES for piece in valid.described() if piece.rows)
     chosen = owners[spread(len(owners), count if are_files else min(count, _MOST_INPUTS))]
@@ -75,10 +83,10 @@ def _samples(valid: ValidPieces, dataset: Dataset, count: int) -> Iterator[tuple
         offsets = spread(piece.rows, count // len(chosen))
         with suppress(PylatentError):
             shard = valid.open(name)
-            rows, fields = shard.piece_starts[number] + offsets, shard.fields()
-            stored = {field: np.asarray(shard.take(field, rows)) for field in fields}
-            frames = read_frames(valid.inputs[path], piece.start + offsets, dataset.fitting)
-            yield np.concatenate(list(frames)), stored
+            stored = shard.take_latents(shard.piece_starts[number] + offsets)
+            parts = read_frames(valid.inputs[path], piece.start + offsets, dataset.fitting)
+            for at, frame in enumerate(list(chain.from_iterable(parts))):
+                yield frame, {name: values[at] for name, values in stored.items()}
 
 
 def spread(length: int, most: int) -> Int64s:

@@ -89,7 +89,7 @@ def specs_with(model: Model, file: Path, metadata: Mapping[str, Any]) -> bytes:
         new["model_type"] = model.disvae_type or model.architecture
         new["img_size"] = [model.input.channels, model.input.height, model.input.width]
         new |= {"latent_dim": model.latent_size} if isinstance(model, VAE) else {}
-    ours = {"architecture": model.architecture, "input": dataclasses.asdict(model.input)}
+    ours = {"architecture": model.architecture, "input": model.input.to_json()}
     # Through JSON, so that its tuples compare equal to the old one's lists.
     new[str(key)] = json.loads(json_bytes(ours | model.options(), file))
 

@@ -18,6 +18,7 @@ class DiffusersVAE(HubModel, Autoencoder):
     architecture = "diffusers"
     weights_name = "diffusion_pytorch_model.safetensors"
     other_weights_names = ("diffusion_pytorch_model.fp16.safetensors",)
+    records_crops = True  # which SDXL is conditioned on
     decoder_names = ("network.decoder",)
     cpu_batch_pixels, gpu_batch_pixels = 256 * 256, 32 * 256 * 256
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...common.rows import Array, Arrays, Kind
+from ..manifest import CROP_COLUMNS
 from ..shard import Part, Piece, Shard, as_pieces, count_rows, join_columns, slice_columns
 
 Relabel = Callable[[Piece], Arrays]
@@ -46,7 +47,9 @@ def revised(shard: Shard, revision: Revision, relabel: Relabel) -> Part:
     for piece, old_hash in zip(as_pieces(pieces), part.pieces["labels_hash"].tolist(), strict=True):
         rows = slice(start, start := start + piece.rows)
         is_same = piece.labels_hash == old_hash
-        labels.append(slice_columns(part.labels, rows) if is_same else relabel(piece))
+        old = slice_columns(part.labels, rows)
+        crops = {name: values for name, values in old.items() if name in CROP_COLUMNS}
+        labels.append(old if is_same else crops | relabel(piece))
     return part._replace(pieces=pieces, labels=join_columns(labels))
 
 

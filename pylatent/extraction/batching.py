@@ -1,0 +1,71 @@
+"""Regrouping fitted frames into the encoder's batches, each of one shape."""
+
+import time
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ..common.rows import Int64s
+from ..images.fit import Frames
+from .units import OpenUnit
+
+# A frame of a rare shape holds back the storing of all later rows, so it waits no longer than this.
+_MAX_WAIT_SECONDS = 15.0
+
+
+class Decoded(NamedTuple):
+    """Fitted frames of one shape, and their numbers in a unit. A row has a frame for each view."""
+
+    unit: OpenUnit
+    numbers: Int64s
+    frames: Frames | None  # None after the unit's last
+
+
+class Batch(NamedTuple):
+    """Frames of one shape that are encoded together."""
+
+    unit: OpenUnit
+    numbers: Int64s
+    frames: list[Frames]  # in parts, which only the encoder joins
+    settled: int  # every frame before this one is in this batch or an earlier one, or has failed
+    is_last: bool = False  # of its unit; it may be empty
+
+
+class _Group:
+    """The frames of one shape that wait for their batch to fill."""
+
+    def __init__(self, first: int) -> None:
+        self.first, self.since, self.count = first, time.monotonic(), 0
+        self.numbers, self.parts = list[Int64s](), list[Frames]()
+
+
+def regroup(decoded: Iterable[Decoded], size: int) -> Iterator[Batch]:
+    """Yield full batches, which run across inputs but not across units. No pixel is copied."""
+    groups: dict[tuple[int, ...], _Group] = {}  # the oldest first
+    taken = 0
+
+    def batch_of(unit: OpenUnit, shape: tuple[int, ...]) -> Batch:
+        group = groups.pop(shape)
+        settled = next(iter(groups.values())).first if groups else taken
+        return Batch(unit, np.concatenate(group.numbers), group.parts, settled)
+
+    for unit, numbers, frames in decoded:
+        if frames is None:
+            batches = [batch_of(unit, shape) for shape in list(groups)]
+            *others, last = batches or [Batch(unit, numbers, [], taken)]
+            yield from (*others, last._replace(is_last=True))
+            continue
+        while len(frames):
+            group = groups.setdefault(shape := frames.shape[1:], _Group(int(numbers[0])))
+            count = min(size - group.count, len(frames))
+            group.numbers.append(numbers[:count])
+            group.parts.append(frames[:count])
+            group.count += count
+            taken, numbers, frames = int(numbers[count - 1]) + 1, numbers[count:], frames[count:]
+            if group.count == size:
+                yield batch_of(unit, shape)
+        for shape, group in list(groups.items()):
+            is_passed = group.numbers[-1][-1] + 1 < taken
+            if is_passed and time.monotonic() - group.since > _MAX_WAIT_SECONDS:
+                yield batch_of(unit, shape)
