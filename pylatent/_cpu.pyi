@@ -52,6 +52,7 @@ def list_tar_files(
     most: int,
     head_bytes: int,
     stop_suffixes: Sequence[str],
+    is_utf8: bool,
     /,
 ) -> tuple[bytes, bytes, list[bytes], int]: ...
 def draw(

@@ -60,8 +60,8 @@ auto read_ranges(int descriptor, const py::array_t<int64_t>& extents) {
 
 // `source` is a descriptor, or a function from an offset to the bytes there.
 auto tar_files(const py::object& source, int64_t offset, int64_t most, int64_t head_bytes,
-               std::vector<std::string> stop_suffixes) {
-  const TarLimits limits{most, head_bytes, std::move(stop_suffixes)};
+               std::vector<std::string> stop_suffixes, bool is_utf8) {
+  const TarLimits limits{most, head_bytes, std::move(stop_suffixes), is_utf8};
   const int descriptor = py::isinstance<py::int_>(source) ? source.cast<int>() : -1;
   const auto from_file = [&](int64_t at, uint8_t* to) {
     return read_range(descriptor, at, kTarWindow, to);

@@ -52,8 +52,8 @@ std::optional<Header> header_of(Text block) {
   return header;
 }
 
-// Reads records such as "22 mtime=1700000000.5\n". Any but times and an ASCII path are unusual.
-bool read_pax(Text records, std::string& name) {
+// Reads records such as "22 mtime=1700000000.5\n". Any but times and a path are unusual.
+bool read_pax(Text records, bool is_utf8, std::string& name) {
   while (!records.empty()) {
     const size_t space = records.find(' '), equals = records.find('=');
     const int64_t length = number_in(records.substr(0, space), 10);
@@ -63,7 +63,8 @@ bool read_pax(Text records, std::string& name) {
     const Text key = records.substr(space + 1, equals - space - 1);
     const Text value = records.substr(equals + 1, length - equals - 2);
     if (key == "path") {
-      if (std::any_of(value.begin(), value.end(), [](uint8_t c) { return !c || c > 127; }))
+      if (std::any_of(value.begin(), value.end(),
+                      [=](uint8_t c) { return !c || (c > 127 && !is_utf8); }))
         return false;
       name = value;
     } else if (key != "mtime" && key != "atime" && key != "ctime") {
@@ -75,7 +76,7 @@ bool read_pax(Text records, std::string& name) {
 }
 
 // Returns the regular file that `window` starts with, and removes its headers from `window`.
-std::optional<Header> take_file(Text& window) {
+std::optional<Header> take_file(Text& window, bool is_utf8) {
   auto header = header_of(window);
   if (header && (header->type == 'x' || header->type == 'L')) {  // pax, or GNU's long name
     const Header extended = *header;
@@ -86,7 +87,7 @@ std::optional<Header> take_file(Text& window) {
     if (!(header = header_of(window))) return {};
     if (extended.type == 'L') {
       header->name = before_zero(data);
-    } else if (!read_pax(data, header->name)) {
+    } else if (!read_pax(data, is_utf8, header->name)) {
       return {};
     }
   }
@@ -110,7 +111,7 @@ TarFiles list_tar_files(const ReadWindow& read, int64_t offset, const TarLimits&
   const char* const text = reinterpret_cast<const char*>(bytes);
   while (int64_t(files.heads.size()) < limits.files) {
     Text window(text, read(files.end, bytes));
-    const auto file = take_file(window);
+    const auto file = take_file(window, limits.is_utf8);
     if (!file || std::any_of(limits.stop_suffixes.begin(), limits.stop_suffixes.end(),
                              [&](Text suffix) { return has_suffix(file->name, suffix); }))
       break;

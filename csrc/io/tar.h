@@ -21,6 +21,7 @@ struct TarFiles {
 struct TarLimits {
   int64_t files, head_bytes;
   std::vector<std::string> stop_suffixes;  // in lower case
+  bool is_utf8;  // whether names will be decoded as UTF-8, which a pax path always is
 };
 
 // Reads up to kTarWindow bytes at an offset, and returns their number. Offsets only increase.

@@ -157,7 +157,7 @@ def _entries(file: Rewindable, most: int, alone: tuple[str, ...]) -> Iterator[En
                 yield Entries([info.name], np.zeros((1, 2), np.int64), problem=_NO_BYTES)
             while not archive.pax_headers:  # which may rename or resize any member
                 text, extents, heads, archive.offset = _cpu.list_tar_files(
-                    source, archive.offset, most, HEAD_BYTES, alone
+                    source, archive.offset, most, HEAD_BYTES, alone, tarfile.ENCODING == "utf-8"
                 )
                 if not heads:
                     break

@@ -10,13 +10,14 @@ import numpy as np
 
 from ..common.rows import Array, Arrays, Int64s, Rows, grouped, row_numbers
 from ..errors import PylatentError
+from ..io.concurrency import IN_FLIGHT, concurrently
 from ..io.locations import Location, Parts, wrap_outages
 from ..io.urls import Url
 from .files import RETIRED, SHARDS, checksum_of, damaged, shard_file
 from .index import Index
 from .native import NativeReader, Take
 from .remote.cache import Cache
-from .remote.ranges import IN_FLIGHT, concurrently, download
+from .remote.ranges import download
 from .shard import Shard
 from .tensors import serialize
 from .versions import MANIFEST_ARRAY, Version, is_store, newest_version, removed, same_version

@@ -97,7 +97,7 @@ def test_a_malformed_pax_record_is_left_to_tarfile(record):
     extended, file = tarfile.TarInfo("extended"), tarfile.TarInfo("b.jpg")
     extended.type, extended.size = tarfile.XHDTYPE, len(record)
     data = file.tobuf() + extended.tobuf() + record.ljust(512, b"\0") + file.tobuf() + bytes(1024)
-    names, _, _, end = _cpu.list_tar_files(lambda at: data[at:], 0, 9, 64, [])
+    names, _, _, end = _cpu.list_tar_files(lambda at: data[at:], 0, 9, 64, [], True)
     assert (names, end) == (b"b.jpg\0", 512)
 
 

@@ -5,8 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Self
 
 from ...errors import PylatentError, cause
-from ...io.concurrency import IN_FLIGHT as IN_FLIGHT
-from ...io.concurrency import concurrently as concurrently
+from ...io.concurrency import concurrently
 from ...io.locations import file_entry
 from ...io.urls import Url
 from ..files import damaged
