@@ -138,7 +138,8 @@ def test_a_cut_nested_tar_gives_the_members_before_the_cut():
 
 
 def test_the_files_that_tarfile_reads_come_in_runs_too():
-    data = tar_of({f"é{n}.jpg": b"x" for n in range(7)} | {"é.zip": b"", "é7.jpg": b""})
+    names = [*(f"{n}.jpg" for n in range(7)), "a.zip", "7.jpg"]
+    data = tar_of({"long" * 200 + name: b"x" for name in names})  # past a block of pax records
     runs = archives.walk(ForwardOnly(data), lambda *_: False, 3)
     assert [len(run.paths) for run in runs] == [3, 3, 1, 1, 1]
 
