@@ -11,9 +11,10 @@ demo: .venv/built
 	$(BIN)/pylatent extract examples/rollouts --model examples/vae --out build/demo --overwrite \
 		--devices cpu
 
-# Two processes share the cores, so idle OpenMP threads must sleep, not spin.
+# Two processes share the cores, so idle OpenMP threads must sleep, not spin. Sorting files by their
+# number of tests would leave the slowest for last.
 test: .venv/built-dev
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile --durations 10
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder --durations 10
 
 lint: .venv/built-dev
 	$(BIN)/ruff check

@@ -67,6 +67,7 @@ TARGETS = (
     Target("loader", (KORNIA,), 20),
     Target("loader", (EAGER,), 4),
     Target("reading", (MEMORY_MAP,), 0.5),
+    Target("many shards", (MEMORY_MAP,), 0.5),
     Target("gpu kernels", (LIMIT,), 0.9),
     Target("gpu kernels", (EAGER,), 4),
     Target("gpu kernels", (COMPILED,), 1),
