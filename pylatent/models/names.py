@@ -61,7 +61,7 @@ def absolute_name(model: Model, name: Name | None = None) -> str | None:
     if model.file and isinstance(model, HubModel):
         folder = Path(rest.removeprefix("local-dir:")).expanduser().resolve()
         if not name or isinstance(model.file, RemotePath) or model.file.is_relative_to(folder):
-            return f"{model.architecture}:{model.file.parent}"
+            return f"{model.architecture}:{model.file if model.is_one_file else model.file.parent}"
     if name:
         return os.fspath(name)
     return str(Checkpoint(model.file, model.member)) if model.file else None

@@ -1,6 +1,7 @@
 """What is fetched from the Hugging Face hub, by its real client from a local server."""
 
 import hashlib
+import json
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -110,3 +111,32 @@ def test_timms_own_name_of_a_model_that_pads_is_refused_with_no_request(hub):
     with pytest.raises(PylatentError, match=r"timm:volo_d4_448: .*crop_pct is 1\.15"):
         load_model("timm:volo_d4_448")
     assert hub.asked == []
+
+
+@pytest.mark.parametrize("variant", [None, "fp16"])
+@pytest.mark.parametrize("is_local", [False, True])
+def test_sharded_weights_load(hub, variant, is_local):
+    network = vae_folder(hub.folder / "vae", variant=variant, max_shard_size="50KB")
+    assert len(list(hub.folder.glob("vae/*.safetensors"))) > 1
+    model = load_model(f"diffusers:{hub.folder if is_local else 'owner/net'}")
+    assert_equals_diffusers(model.fitted(16), network, 16)
+    assert len(model.notes) == bool(variant)
+
+
+@pytest.mark.parametrize(
+    ("shard", "problem"),
+    [
+        ("../other.safetensors", "no safetensors file beside it"),
+        ("/other.safetensors", "no safetensors file beside it"),
+        ("weights.bin", "no safetensors file beside it"),
+        ("absent.safetensors", "it has no absent.safetensors, which .*index.json names"),
+    ],
+)
+def test_an_index_may_name_only_safetensors_files_beside_it(tmp_path, shard, problem):
+    vae_folder(tmp_path, max_shard_size="50KB")
+    (file,) = tmp_path.glob("*.index.json")
+    index = json.loads(file.read_text())
+    index["weight_map"]["quant_conv.bias"] = shard
+    file.write_text(json.dumps(index))
+    with pytest.raises(PylatentError, match=problem):
+        load_model(f"diffusers:{tmp_path}")

@@ -2,6 +2,7 @@
 
 import json
 import os
+from functools import partial
 
 import cloudpickle
 import diffusers
@@ -53,6 +54,12 @@ def timm_folder(folder, name="test_resnet", **rule):
         weight.data += torch.randn_like(weight) / 20
     timm.models.save_for_hf(network, folder, safe_serialization=True)
     return folder
+
+
+def download_from(folder, repository, name, revision):
+    if not (folder / name).exists():
+        raise huggingface_hub.errors.EntryNotFoundError(name)
+    return folder / name
 
 
 def vae_folder(folder, **options):
@@ -154,7 +161,7 @@ def test_a_folder_and_a_hub_model_of_one_name_can_each_be_chosen(
     tmp_path, monkeypatch, library, write, name, first, other
 ):
     folders = {"hub": tmp_path / "cache", "local": tmp_path / name}
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, file: folders["hub"] / file)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", partial(download_from, folders["hub"]))
     monkeypatch.chdir(tmp_path)
     write(folders["hub"])
     assert load_model(f"{library}:{name}").notes == ()

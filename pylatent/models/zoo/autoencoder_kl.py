@@ -17,7 +17,6 @@ class DiffusersVAE(HubModel, Autoencoder):
 
     architecture = "diffusers"
     weights_name = "diffusion_pytorch_model.safetensors"
-    other_weights_names = ("diffusion_pytorch_model.fp16.safetensors",)
     records_crops = True  # which SDXL is conditioned on
     decoder_names = ("network.decoder",)
     cpu_batch_pixels, gpu_batch_pixels = 256 * 256, 32 * 256 * 256
@@ -28,9 +27,8 @@ class DiffusersVAE(HubModel, Autoencoder):
         wanted = f"an AutoencoderKL, with {CONFIG} and {self.weights_name}"
         with self.loading(name, f"Name the repository or folder of {wanted}."):
             folder, saved = self.fetch(self.locate(name), "vae", _check_class)
-            variant = None if self.file and self.file.name == self.weights_name else "fp16"
             network, report = kind.from_pretrained(
-                folder, variant=variant, use_safetensors=True, low_cpu_mem_usage=False,
+                folder, variant=self.variant, use_safetensors=True, low_cpu_mem_usage=False,
                 output_loading_info=True,
             )  # fmt: skip
             # diffusers itself only warns, and leaves random weights in their place.
@@ -40,11 +38,6 @@ class DiffusersVAE(HubModel, Autoencoder):
         self.network, config = network.float(), network.config
         # Not the default of True, which the configs from before this key would get.
         self.force_upcast = bool(saved.get("force_upcast"))
-        if variant:
-            self.notes += (
-                f"diffusers:{name}: {self.other_weights_names[0]} was loaded, since no "
-                f"{self.weights_name} was found. Its weights are rounded to float16.",
-            )
         size = parse_size(config.sample_size)
         self.input = InputSpec(*size, config.in_channels, mean=0.5, std=0.5, fit="resize-crop")
         self.latent_shape = config.latent_channels, "H", "W"

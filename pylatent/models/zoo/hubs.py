@@ -1,17 +1,19 @@
 """What hubs share: a line in HUBS, and finding a model in a folder or on the Hugging Face hub."""
 
-import json
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, cast
+
+import safetensors.torch
+import torch
 
 from ...errors import PylatentError, cause, import_extra
 from ...io.locations import locate
 from ...io.remote import AnyPath, RemotePath, as_path, local_folder
 from ..base import Model
-from ..checkpoints.read import regular_file
+from .hub_files import SAFETENSORS, Folder, Found, Place, Repository, find_shards
 
 CONFIG = "config.json"
 
@@ -29,10 +31,19 @@ class Unsupported(PylatentError):
 
 
 class HubModel(Model):
-    """Another library's network. `architecture` names both its prefix and pylatent's extra."""
+    """Another library's network. `architecture` names both its prefix and pylatent's extra.
+
+    Its constructor calls `locate`, and then `fetch`, or `fetch_file` if the place has an `only`.
+    """
 
     weights_name: ClassVar[str]  # a safetensors file, since a pickle could run code
-    other_weights_names: ClassVar[tuple[str, ...]] = ()  # tried in turn if that one is missing
+    prefers_shards: ClassVar[bool] = True  # as its library does, if a folder has both forms
+
+    name: str = ""  # as it was given, after the prefix
+    commit: str | None = None  # of its repository, if it came from the hub
+    variant: str | None = None  # "fp16" if only such weights were found
+    weights_files: tuple[AnyPath, ...] = ()  # one, or the shards
+    is_one_file = False  # whether its name is that of a file, and not of a folder or repository
 
     @contextmanager
     def loading(self, name: str, remedy: str) -> Iterator[None]:
@@ -46,105 +57,124 @@ class HubModel(Model):
                 f"{self.architecture}:{name}: cannot be loaded ({cause(error)}). {remedy}"
             ) from error
 
-    def locate(self, name: str, is_registered: bool = False) -> AnyPath | str:
-        """Return a folder, or a name on the hub. A name that the library knows beats a folder."""
-        prefix, bare = self.architecture, without_source(name)
-        folder = as_path(locate(bare))
-        on_hub = is_registered or (bare.count("/") == 1 and not bare.startswith((".", "/", "~")))
+    def locate(self, name: str, is_registered: bool = False) -> Place:
+        """Return a folder, or a repository. A name that the library knows beats a folder.
+
+        The name may end in a safetensors file, and one on the hub then in @REVISION.
+        """
+        prefix, self.name = self.architecture, name
+        path = as_path(locate(without_source(name)))
+        bare, revision = split_revision(name)
+        is_file = bare.endswith(SAFETENSORS) and not path.is_dir()
+        parts = bare.split("/", 2)
+        on_hub = is_registered or (
+            len(parts) == 2 + is_file and not (bare.startswith((".", "/", "~")) or "://" in bare)
+        )
+        is_here = path.is_dir() or (path.name.endswith(SAFETENSORS) and path.exists())
         if name.startswith(("hf-hub:", "hf_hub:")):
             if not on_hub:
                 raise ValueError("there is no such repository")
         elif name.startswith("local-dir:") or not on_hub:
-            if not folder.is_dir():
-                raise ValueError("there is no such model or folder")
-            return folder
-        elif is_registered and (folder / CONFIG).exists():
+            if not is_here:
+                raise ValueError(f"there is no such {'file' if is_file else 'model or folder'}")
+            return _local(path)
+        elif is_registered and (path / CONFIG).exists():
             self.notes += (
                 f"{prefix}:{name}: {prefix}'s own model was loaded, not the local folder of that "
                 f"name. For the folder, name {prefix}:./{name}.",
             )
-        elif not is_registered and folder.is_dir():
-            self.notes += (
-                f"{prefix}:{name}: the local folder was loaded, as by {prefix}:./{name}. For a "
-                f"repository of that name on the hub, name {prefix}:hf-hub:{name}.",
-            )
-            return folder
-        return bare
+        elif not is_registered and is_here:
+            if path.is_dir():
+                self.notes += (
+                    f"{prefix}:{name}: the local folder was loaded, as by {prefix}:./{name}. For a "
+                    f"repository of that name on the hub, name {prefix}:hf-hub:{name}.",
+                )
+            return _local(path)
+        hub = import_extra("huggingface_hub", prefix)
+        return Repository(hub, "/".join(parts[:2]), revision, parts[2] if is_file else None)
 
     def fetch(
-        self, place: AnyPath | str, subfolder: str = "", check: Callable[[Any], None] | None = None
+        self, place: Place, subfolder: str = "", check: Callable[[Any], None] | None = None
     ) -> tuple[Path, Any]:
-        """Return the folder of the weights, and its config. A pipeline has them in `subfolder`.
+        """Return a local folder with the config and the weights, and that config.
 
-        `check` gets the config, and may refuse the model before its weights are downloaded.
+        A pipeline has them in `subfolder`. `check` gets the config, and may refuse the model before
+        its weights are downloaded. `place.find` gives any further file.
         """
-        configs = [CONFIG, f"{subfolder}/{CONFIG}"] if subfolder else [CONFIG]
-        find: Callable[[list[str]], _Found | None]
-        if not isinstance(place, str):
-            find, configs = partial(_find_in_folder, place), configs[::-1]
-        else:
-            find = _Repository(import_extra("huggingface_hub", self.architecture), place).find
-        if not (found := find(configs)):
-            raise ValueError(f"it has no {CONFIG}")
-        inside, config = found.name.removesuffix(CONFIG), json.loads(found.file.read_bytes())
+        found = self.fetch_config(place, subfolder)
+        config = found.read_json()
         if check:
             check(config)
-        names = self.weights_name, *self.other_weights_names
-        if not (found := find([inside + name for name in names])):
-            raise ValueError(f"it has no {self.weights_name}, and pickled weights are never loaded")
-        self.file = cast(Path, found.file.parent.resolve() / found.file.name)
+        files = [found, *self.fetch_weights(place, found.name.removesuffix(CONFIG))]
         if isinstance(found.file, RemotePath):
-            return local_folder([found.file.with_name(CONFIG), found.file]), config
+            return local_folder([cast(RemotePath, x.file) for x in files]), config
         return found.file.parent, config
 
+    def fetch_config(self, place: Place, subfolder: str = "") -> Found:
+        """Return the config of the place, or of its `subfolder`."""
+        if place.only:
+            raise ValueError(f"it is one file, which does not say what {CONFIG} does")
+        configs = [CONFIG, f"{subfolder}/{CONFIG}"] if subfolder else [CONFIG]
+        if not (found := place.find(configs[::-1] if isinstance(place, Folder) else configs)):
+            raise ValueError(f"it has no {CONFIG}")
+        self.commit = place.commit
+        return found
 
-class _Found(NamedTuple):
-    name: str  # within the folder or repository
-    file: AnyPath
+    def fetch_weights(self, place: Place, inside: str = "") -> Sequence[Found]:
+        """Return the weights' file, or their index and shards. `inside` ends in a slash."""
+        name, step = self.weights_name, -1 if self.prefers_shards else 1
+        full = [name, f"{name}.index.json"][::step]
+        half = name.replace(SAFETENSORS, f".fp16{SAFETENSORS}")
+        halves = [half, f"{name}.index.fp16.json"][::step]
+        if not (found := place.find([inside + x for x in full + halves])):
+            raise ValueError(f"it has no {name}, and pickled weights are never loaded")
+        if found.file.name in halves:
+            self.variant = "fp16"
+            self.notes += (
+                f"{self.architecture}:{self.name}: {found.file.name} was loaded, since no {name} "
+                "was found. Its weights are rounded to float16.",
+            )
+        shards = find_shards(place, found) if found.name.endswith(".json") else []
+        self._record(place, found, shards)
+        return [found, *shards]
+
+    def fetch_file(self, place: Place, name: str | None = None) -> Path:
+        """Return one safetensors file on this machine: by default, the place's `only`."""
+        name = name or cast(str, place.only)
+        if not (found := place.find([name])):
+            raise ValueError(f"it has no {name}, and pickled weights are never loaded")
+        self._record(place, found, [])
+        return Path(os.fspath(found.file))
+
+    def read_weights(self) -> dict[str, torch.Tensor]:
+        """Return the tensors of the files that were fetched."""
+        state: dict[str, torch.Tensor] = {}
+        for file in self.weights_files:
+            with file.open("rb") as opened:
+                if opened.read(19) == b"version https://git":
+                    raise Unsupported(f"its {file.name} is a Git LFS pointer. Run `git lfs pull`.")
+            part = safetensors.torch.load_file(os.fspath(file))
+            if twice := part.keys() & state.keys():
+                raise ValueError(f"two of its shards hold {min(twice)}")
+            state |= part
+        return state
+
+    def _record(self, place: Place, found: Found, shards: Sequence[Found]) -> None:
+        self.file = cast(Path, found.file.parent.resolve() / found.file.name)
+        self.commit, self.weights_files = place.commit, tuple(x.file for x in shards or [found])
+        self.is_one_file = bool(place.only)
 
 
-def _find_in_folder(folder: AnyPath, names: list[str]) -> _Found | None:
-    return next((_Found(x, folder / x) for x in names if regular_file(folder / x).exists()), None)
-
-
-class _Repository:
-    """A repository on the hub, or the cached part of it once the hub has failed to answer."""
-
-    def __init__(self, hub: Any, name: str) -> None:
-        self._hub, self._name = hub, name
-        self._is_offline = False
-
-    def find(self, names: list[str]) -> _Found | None:
-        """Return the first of these files that it has, downloaded if need be."""
-        hub, errors = self._hub, self._hub.errors
-        files = {name: hub.try_to_load_from_cache(self._name, name) for name in names}
-        cached = {name: Path(file) for name, file in files.items() if isinstance(file, str)}
-        for name in names:
-            if self._is_offline and name in cached:
-                return _Found(name, cached[name])
-            # The client retries an uncached file for 23 s, which is wasted if a cached one will do.
-            if cached and name not in cached and not self._has(name):
-                continue
-            try:
-                return _Found(name, Path(hub.hf_hub_download(self._name, name)))
-            except errors.LocalEntryNotFoundError:  # the hub gave no answer, so the file may exist
-                raise
-            except errors.EntryNotFoundError:
-                continue
-        return None
-
-    def _has(self, name: str) -> bool:
-        """Ask the hub for a file once, with no retries."""
-        if not self._is_offline:
-            try:
-                self._hub.get_hf_file_metadata(self._hub.hf_hub_url(self._name, name))
-            except self._hub.errors.EntryNotFoundError:
-                return False
-            except Exception:  # each release of the client has its own errors for the network
-                self._is_offline = True
-        return not self._is_offline
+def _local(path: AnyPath) -> Folder:
+    return Folder(path) if path.is_dir() else Folder(path.parent, path.name)
 
 
 def without_source(name: str) -> str:
     """Remove the prefix that chooses between the hub and a folder."""
     return name.removeprefix("hf-hub:").removeprefix("hf_hub:").removeprefix("local-dir:")
+
+
+def split_revision(name: str) -> tuple[str, str | None]:
+    """Return a name on the hub without its source, and the branch, tag or commit after its @."""
+    bare, _, revision = without_source(name).partition("@")
+    return bare, revision or None

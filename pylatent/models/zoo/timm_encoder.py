@@ -7,7 +7,8 @@ import torch
 
 from ...errors import import_extra
 from ..base import LIBRARIES, InputSpec, Latents
-from .hubs import HubModel, Unsupported, without_source
+from .hub_files import Repository
+from .hubs import HubModel, Unsupported, split_revision
 
 LIBRARIES["timm"] = False
 _FITS = {"center": "resize-crop", "squash": "squash"}
@@ -22,12 +23,12 @@ class TimmEncoder(HubModel):
 
     def __init__(self, name: str) -> None:
         super().__init__()
-        timm, bare = import_extra("timm", "timm"), without_source(name)
+        timm, bare = import_extra("timm", "timm"), split_revision(name)[0]
         self.model_args: dict[str, Any] = {}
         wanted = f"a repository or folder that has {self.weights_name}"
         with self.loading(name, f"Name one of timm.list_pretrained(), or {wanted}."):
             place = self.locate(name, is_registered="/" not in bare and timm.is_model(bare))
-            if isinstance(place, str) and "/" not in place:
+            if isinstance(place, Repository) and "/" not in place.name:
                 self.network = self._registered(timm, place)
             else:
                 folder, config = self.fetch(place, check=_refuse_padding)
@@ -44,16 +45,16 @@ class TimmEncoder(HubModel):
             crop_fraction=rule["crop_pct"],
         )  # fmt: skip
 
-    def _registered(self, timm: Any, name: str) -> Any:
+    def _registered(self, timm: Any, place: Repository) -> Any:
         """Download the safetensors file ourselves, since timm would fall back on pickles."""
-        config = timm.get_pretrained_cfg(name)
+        config = timm.get_pretrained_cfg(name := place.name)
         if config is None or not config.hf_hub_id:
             raise ValueError("it has no weights on the hub")
         _refuse_padding(config.to_dict())
         stem = Path(config.hf_hub_filename or "model").stem.replace("pytorch_model", "model")
-        download = import_extra("huggingface_hub", "timm").hf_hub_download
-        self.file = Path(download(config.hf_hub_id, f"{stem}.safetensors"))
-        source = {"file": str(self.file), "custom_load": False}
+        place.name = config.hf_hub_id
+        file = self.fetch_file(place, f"{stem}.safetensors")
+        source = {"file": str(file), "custom_load": False}
         return timm.create_model(name, pretrained=True, pretrained_cfg_overlay=source)
 
     def forward(self, x: torch.Tensor) -> Latents:
