@@ -51,7 +51,8 @@ class _Observer:
         self.field = next(iter(latents)) if field is None else field
         if self.field not in latents:
             raise PylatentError(f"`field={field!r}`: is unknown. Use one of {', '.join(latents)}.")
-        low, high = np.clip(self.model.latent_bounds(self.field), -_LARGEST, _LARGEST).tolist()
+        bounds = (-1, 1) if self.model.outputs.normalize else self.model.latent_bounds(self.field)
+        low, high = np.clip(bounds, -_LARGEST, _LARGEST).tolist()
         self.space: Any = gymnasium.spaces.Box(low, high, latents[self.field].shape, np.float32)
         if key is not None:
             self.space = gymnasium.spaces.Dict(list((members | {key: self.space}).items()))

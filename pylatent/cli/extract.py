@@ -3,11 +3,21 @@ from typing import Annotated, Any
 import typer
 
 from ..common.messages import counted, notes_in_summary, say
-from .sources import MODEL_HELP, SOURCE_PANEL, GroupNorm, Weights, option, with_source_options
+from .sources import (
+    LATENTS_PANEL,
+    MODEL_HELP,
+    SOURCE_PANEL,
+    Fields,
+    GroupNorm,
+    Normalize,
+    Weights,
+    option,
+    with_source_options,
+)
 from .startup import long_job
 
 _SKIPS_SHOWN = 20
-_HARDWARE, _LATENTS = "Hardware", "Latents"
+_HARDWARE = "Hardware"
 
 
 @with_source_options
@@ -61,25 +71,30 @@ def extract(
         ),
     ] = False,
     precision: Annotated[
-        str, option("NAME", "The precision to encode in: fp32, tf32, fp16, bf16.", panel=_LATENTS)
+        str,
+        option("NAME", "The precision to encode in: fp32, tf32, fp16, bf16.", panel=LATENTS_PANEL),
     ] = "fp32",
     store_dtype: Annotated[
-        str, option("NAME", "The type to store: float32, float16.", panel=_LATENTS)
+        str, option("NAME", "The type to store: float32, float16.", panel=LATENTS_PANEL)
     ] = "float32",
+    fields: Fields = None,
+    normalize: Normalize = None,
     views: Annotated[
         str | None,
         option(
             "LIST",
             "Store augmented views of each image too. Give their total number, or a list of: "
             "mirror, cutout, mirror+cutout, random.",
-            panel=_LATENTS,
+            panel=LATENTS_PANEL,
         ),
     ] = None,
     cutout: Annotated[
         int | None,
-        option("PIXELS", "The side of the views' black square.", "1/4 of the image's", _LATENTS),
+        option(
+            "PIXELS", "The side of the views' black square.", "1/4 of the image's", LATENTS_PANEL
+        ),
     ] = None,
-    seed: Annotated[int, option("N", "The random seed of the views.", panel=_LATENTS)] = 0,
+    seed: Annotated[int, option("N", "The random seed of the views.", panel=LATENTS_PANEL)] = 0,
     weights: Weights = None,
     group_norm: GroupNorm = None,
     action_order: Annotated[

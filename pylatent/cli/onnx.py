@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from ..common.messages import say
-from .sources import MODEL_HELP, GroupNorm, Weights, option
+from .sources import MODEL_HELP, Fields, GroupNorm, Normalize, Weights, option
 from .startup import load_torch
 
 
@@ -20,6 +20,8 @@ def onnx(
     size: Annotated[
         str | None, option("HxW", "The images' size, such as 64 or 64x48.", "the model's")
     ] = None,
+    fields: Fields = None,
+    normalize: Normalize = None,
     weights: Weights = None,
     group_norm: GroupNorm = None,
 ) -> None:
@@ -28,5 +30,7 @@ def onnx(
     from ..models import export_onnx, load_model
 
     loaded = load_model(model, weights=weights, group_norm=group_norm).fitted(size)
-    for file in export_onnx(loaded, out, uint8=uint8, max_value=max_value):
+    for file in export_onnx(
+        loaded.with_outputs(fields, normalize), out, uint8=uint8, max_value=max_value
+    ):
         say(f"Wrote {file}")

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-SOURCE_PANEL = "Reading the source"
+SOURCE_PANEL, LATENTS_PANEL = "Reading the source", "Latents"
 
 
 def option(metavar: str, help: str, default: str | bool = True, panel: str | None = None) -> Any:
@@ -23,11 +23,25 @@ def _source(metavar: str, help: str, default: str | bool = False, kind: Any = st
 
 
 MODEL_HELP = (
-    "A checkpoint's or model folder's path or URL, timm:NAME, diffusers:NAME or taskonomy:TASK."
+    "A checkpoint's or model folder's path or URL, transformers:NAME, timm:NAME, diffusers:NAME or "
+    "taskonomy:TASK. A name on the hub may end in @REVISION."
 )
 _TASKONOMY = "Taskonomy and FCN5 models"
 Weights = Annotated[
-    str | None, option("FOLDER", "The folder or base URL of Taskonomy's files.", panel=_TASKONOMY)
+    str | None,
+    option("PATH", "Your checkpoint of a timm model, or the folder or URL of Taskonomy's files."),
+]
+Fields = Annotated[
+    list[str] | None,
+    option(
+        "LIST", "The model's outputs to keep, such as features,patches.", "its usual", LATENTS_PANEL
+    ),
+]
+Normalize = Annotated[
+    bool | None,
+    typer.Option(
+        "--normalize", help="Scale embeddings to unit length.", rich_help_panel=LATENTS_PANEL
+    ),
 ]
 GroupNorm = Annotated[
     bool | None,

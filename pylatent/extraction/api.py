@@ -19,15 +19,17 @@ from ..images.fit import Size
 from ..io.locations import locate, wrap_outages
 from ..models import Model
 from ..models.inference.prepare import check_copies_stand_alone
+from ..models.outputs import Fields
 from ..store import Store
 from ..store.manifest import with_last_run
 from ..store.versions import newest_number
 from ..store.writing.base import check_folder
 from .distributed import ray_actors
 from .job import failure_messages
-from .options.arguments import Name, Source, as_dataset, as_model, check_float32, cpu_eval_model
+from .options.arguments import Name, Source, as_dataset, check_float32, cpu_eval_model
 from .options.augment import find_views
 from .options.devices import Devices, announce, find_share, local_devices
+from .options.model import as_model, stored_origins
 from .options.settings import Settings
 from .record import new_manifest
 from .session import Session
@@ -49,6 +51,8 @@ def extract(
     size: Size | None = None,
     fit: str | None = None,
     channel_order: str | None = None,
+    fields: Fields | None = None,
+    normalize: bool | None = None,
     views: int | str | Sequence[str] | None = None,
     cutout: int | None = None,
     seed: int = 0,
@@ -76,7 +80,9 @@ def extract(
     Under torchrun or Slurm each rank encodes its share, unless `share` is "0/1". The store that a
     rank gets can be read once the last rank has ended.
 
-    `weights` and `group_norm` go to `load_model`, and `source_options` to `open_dataset`.
+    A hub's model is loaded at the commit that the store records, unless `overwrite` is set.
+    `weights`, `group_norm`, `fields` and `normalize` are as for `load_model`, and `source_options`
+    go to `open_dataset`.
     """
     folder, own_share = locate(out), find_share(share)
     check_folder(folder)
@@ -90,7 +96,9 @@ def extract(
     threads = torch.get_num_threads()
     with serial_if_forked(), ExitStack() as stack:
         with status("Loading the model", quiet):
-            network, origin = as_model(model, {"weights": weights, "group_norm": group_norm})
+            options = {"weights": weights, "group_norm": group_norm}
+            network, origin = as_model(model, options, () if overwrite else stored_origins(folder))
+            network = network.with_outputs(fields, normalize)
         if ray:
             chosen: tuple[str, ...] = (stack.enter_context(ray_actors.connected(ray, devices)),)
         else:

@@ -26,8 +26,9 @@ from ..store.index import Index
 from ..store.shard import Shard
 from ..store.verification import store_problems
 from ..store.versions import pending_manifest
-from .options.arguments import Name, Source, as_dataset, as_model, cpu_eval_model
+from .options.arguments import Name, Source, as_dataset, cpu_eval_model
 from .options.augment import Views
+from .options.model import as_model
 from .record import as_json, record_unread
 from .resume import migration
 from .resume.recheck import spread, stored_error, tolerance_of
@@ -117,8 +118,9 @@ def _matching_model(store: Store, model: Model | Name | None) -> Reference:
     if model is None and not origin["name"]:
         raise PylatentError("It did not come from a file: name it with `model`")
     options = {} if isinstance(model, Model) else origin["options"]
-    loaded, _ = as_model(origin["name"] if model is None else model, options)
-    network = cpu_eval_model(loaded).fitted()
+    loaded, _ = as_model(origin["name"] if model is None else model, options, [origin])
+    outputs = recipe["model"].get("kept_fields"), recipe["model"].get("normalize")
+    network = cpu_eval_model(loaded).fitted().with_outputs(*outputs)
     if found := list(
         differences(migration.comparable(recipe, False)["model"], as_json(network.recipe()))
     ):

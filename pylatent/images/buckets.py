@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ..errors import PylatentError
 
 _MAX_SIDE = 32768
+_STEP = 64
 
 
 class Buckets(NamedTuple):
@@ -18,6 +19,11 @@ class Buckets(NamedTuple):
 
 
 BUCKET_OPTIONS = Buckets._fields
+
+
+def usual_step(multiple: int) -> int:
+    """Return the default step for a network whose sides must be multiples of this."""
+    return max(_STEP // multiple, 1) * multiple
 
 
 def find_buckets(
@@ -36,7 +42,7 @@ def find_buckets(
     for name, value in zip(BUCKET_OPTIONS, (step, min_side, max_side), strict=False):
         if value is not None and not 0 < operator.index(value) <= _MAX_SIDE:
             raise PylatentError(f"`{name}` is {value}. Use from 1 to {_MAX_SIDE:,} pixels.")
-    if (step := int(step or 64)) > short:
+    if (step := int(step or _STEP)) > short:
         raise PylatentError(
             f"`bucket_step` is {step}, which is more than the size of {height}x{width}. "
             "Use a smaller one."

@@ -1,10 +1,12 @@
 """Reading what torch.save wrote, zip or legacy, without running any code from it.
 
 torch.load(weights_only=True) rejects a whole file over one NumPy scalar or optimiser object in it.
-Here only dicts and tensors are rebuilt, and every other name in the pickle is an inert stand-in.
+Here only dicts, tensors and a script's arguments are rebuilt, and every other name in the pickle is
+an inert stand-in.
 """
 
 from collections import OrderedDict
+from types import SimpleNamespace
 from typing import IO, Any, NamedTuple
 from zipfile import ZIP_STORED, ZipFile, ZipInfo
 
@@ -120,6 +122,8 @@ class _TensorReader(Unpickler):
         # A pickle can set attributes on what it is given, so it gets new or immutable objects.
         if (module, name) == ("collections", "OrderedDict"):
             return OrderedDict
+        if (module, name) == ("argparse", "Namespace"):
+            return SimpleNamespace
         if module.partition(".")[0] == "torch":
             if name in _STORAGE_DTYPES:
                 return _STORAGE_DTYPES[name]

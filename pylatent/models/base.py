@@ -12,6 +12,7 @@ import torch
 from ..common.tensors import as_tensor
 from ..common.threads import serial_if_forked
 from ..errors import PylatentError, cause
+from ..images.buckets import usual_step
 from ..images.fit import Fitting, Size
 from ..images.items import Item
 from .inference.cache import encode_images, encode_items
@@ -19,6 +20,7 @@ from .inference.copies import in_eval_mode, shallow_copy
 from .inference.encodable import Encodable, Function, Latents, NativeLayers, State
 from .inference.identity import LIBRARIES, weights_hash
 from .inputs import InputSpec
+from .outputs import Fields, Outputs, chosen_fields
 
 # With the classes below, these are all that the file of an architecture or a hub needs.
 __all__ = ["LIBRARIES", "Function", "InputSpec", "Latents", "NativeLayers", "State"]
@@ -41,6 +43,7 @@ class Model(Encodable):
     architecture: ClassVar[str] = "module"
     # Attributes that change the latents but not the weights. Stores and folders record them.
     option_names: ClassVar[tuple[str, ...]] = ()
+    optional_fields: ClassVar[tuple[str, ...]] = ()  # which `forward` gives if `outputs` has them
     # Where most of its keys are another network's too, those that only its checkpoints have.
     telltale_keys: ClassVar[tuple[str, ...]] = ()
     # For a folder that disvae wrote or will read: its `model_type`, and its filter by `dataset`.
@@ -51,6 +54,7 @@ class Model(Encodable):
     member: str | None = None  # the network in that file, if its name chose one
     notes: tuple[str, ...] = ()  # for a summary: what was chosen in loading it, or is doubtful
     frozen: bool = False
+    size_step: int = 1  # the side of its patches, if it has any
     records_crops: ClassVar[bool] = False  # whether a store keeps each row's size and crop
     capturable: bool = True  # whether to try replaying `forward` as a CUDA graph
     force_upcast: bool = False  # it is known to overflow in float16, so runs in float32 instead
@@ -86,6 +90,8 @@ class Model(Encodable):
         `options` are `open_dataset`'s others for fitting, such as `resize` or `bucket_step`.
         """
         options |= {"size": size, "fit": fit, "channel_order": channel_order}
+        if fit == "buckets" and self.size_step > 1 and options.get("bucket_step") is None:
+            options["bucket_step"] = self.input.bucket_step or usual_step(self.size_step)
         return self.with_fitting(self.input.fitting.overridden(**options))
 
     def with_fitting(self, fitting: Fitting) -> Self:
@@ -104,6 +110,34 @@ class Model(Encodable):
                 f"suit this {self.architecture} model ({reason}). Change `bucket_step` or `fit`."
             )
         return twin
+
+    def with_outputs(self, fields: Fields | None = None, normalize: bool | None = None) -> Self:
+        """Return a model of the same weights that gives only `fields`. None changes nothing.
+
+        `normalize` scales each row to unit length, or each token of a row that has two axes.
+        """
+        kept, is_normalized = self.outputs
+        twin = shallow_copy(self)
+        if fields is not None:
+            twin.outputs = Outputs()
+            usual = tuple(twin.field_names())
+            chosen = chosen_fields(fields, usual + self.optional_fields)
+            kept = None if chosen == usual else chosen
+        if normalize and isinstance(self, Autoencoder):
+            raise PylatentError(
+                f"`normalize`: is for embeddings, and this {self.architecture} model's latents "
+                "could no longer be decoded. Leave it out."
+            )
+        if (
+            outputs := Outputs(kept, is_normalized if normalize is None else bool(normalize))
+        ) == self.outputs:
+            return self
+        twin.outputs = outputs
+        return twin
+
+    def field_names(self) -> list[str]:
+        """Return the names of the latents that it usually gives."""
+        return list(in_eval_mode(self).run_on_blanks(self.input))
 
     def size_problem(self, spec: InputSpec) -> str | None:
         """Say why the network cannot take input of that size, or return None if it can."""
@@ -135,7 +169,8 @@ class Model(Encodable):
 
         Code is not part of it: a rerun notices other code by encoding stored rows again.
         """
-        return {"architecture": self.architecture, "weights": self.weights_hash(), **self.options()}
+        identity = {"architecture": self.architecture, "weights": self.weights_hash()}
+        return identity | self.options() | self.outputs.recipe()
 
     def export_functions(self) -> tuple[Function, Decoding | None]:
         """Return the encoder and the decoder, free of anything that an exporter cannot trace."""

@@ -70,7 +70,9 @@ class InputSpec:
             return None
         step = buckets.bucket_step
         side = -(-min(_SMALL_SIDE, self.height, self.width) // step) * step
-        while side == self.height or side + step == self.width:
+        # Its area differs too, since that decides the number of a transformer's tokens.
+        area = self.height * self.width
+        while side == self.height or side + step == self.width or side * (side + step) == area:
             side += step
         rule = self.fitting.at_full_size().overridden(size=(side, side + step))
         return self.with_fitting(rule)

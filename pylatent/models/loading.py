@@ -13,6 +13,7 @@ from .checkpoints.detect import model_from
 from .checkpoints.read import Checkpoint
 from .checkpoints.specs import apply_specs
 from .names import Name, find_checkpoint, hub_names, split_hub
+from .outputs import Fields
 from .zoo import ARCHITECTURES, HUBS
 from .zoo.taskonomy.decoder import TaskonomyDecoder, decoder_from, task_decoder
 from .zoo.taskonomy.encoder import MidLevelEncoder
@@ -28,17 +29,22 @@ def load_model(
     weights: Weights | None = None,
     group_norm: bool | None = None,
     decoder: Name | None = None,
+    fields: Fields | None = None,
+    normalize: bool = False,
 ) -> Model:
-    """Load a checkpoint, a model's folder, taskonomy:TASK[,TASK], timm:NAME or diffusers:NAME.
+    """Load a checkpoint, a model's folder, taskonomy:TASK[,TASK], or a library's model.
 
+    The last is timm:NAME, transformers:NAME or diffusers:NAME, and on the hub may end in @REVISION.
     A path may be a URL, such as s3://bucket/vae.
     No code from any file is run. The model is frozen, and stays in eval mode, unless `trainable`.
     FILE#MEMBER chooses among a checkpoint's networks. The model's `notes` are logged as warnings.
 
     Args:
-        weights: a folder or base URL to take Taskonomy's files from.
+        weights: your own checkpoint of timm:NAME, or the folder or base URL of Taskonomy's files.
         group_norm: Taskonomy's and FCN5's last layer. On, unless the model was saved with it off.
         decoder: for those two, what `load_decoder` takes. taskonomy:TASK has its own.
+        fields: the latents to give. timm and transformers have `patches` besides `features`.
+        normalize: whether to scale each embedding, and each token, to unit length.
     """
     (prefix, name), (decoder_prefix, _) = split_hub(path), split_hub(decoder or "")
     _check_device(device)
@@ -65,6 +71,7 @@ def load_model(
             file, member = find_checkpoint(decoder)
             decoder = str(Checkpoint(file.resolve(), member))
         model.decoder_loader = partial(load_decoder, decoder, weights=weights)
+    model = model.with_outputs(fields, normalize)
     for note in model.notes:
         notes_log.warning(note)
     return model if trainable else model.freeze()

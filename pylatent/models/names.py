@@ -1,16 +1,14 @@
 """The names of models: FILE, FOLDER, either with #MEMBER, or HUB:NAME."""
 
 import os
-from collections.abc import Container
-from pathlib import Path
+from collections.abc import Container, Mapping
+from typing import Any
 
 from ..errors import PylatentError
-from ..io.locations import locate
-from ..io.remote import RemotePath, as_path
 from .base import Model
-from .checkpoints.read import MODEL_FILE, Checkpoint
+from .checkpoints.read import MODEL_FILE, Checkpoint, split_member
 from .zoo import HUBS
-from .zoo.hubs import HubModel
+from .zoo.hubs import HubModel, split_revision
 
 Name = str | os.PathLike[str]
 
@@ -30,7 +28,7 @@ def hub_names(prefixes: Container[str] = HUBS) -> str:
 
 def find_checkpoint(name: Name) -> Checkpoint:
     """Find the checkpoint that a path names, or raise."""
-    path, member = _split_member(name)
+    path, member = split_member(name)
     if not path.exists():
         raise PylatentError(
             f"{path}: no such file or folder. Check the model's path, or name {hub_names()}."
@@ -38,7 +36,7 @@ def find_checkpoint(name: Name) -> Checkpoint:
     if path.is_dir() and not (path / MODEL_FILE).exists():
         raise PylatentError(
             f"{path}: holds no {MODEL_FILE}. Name the checkpoint file itself, or put a library's "
-            "prefix, such as timm: or diffusers:, before a folder that it saved."
+            "prefix, such as timm:, transformers: or diffusers:, before a folder that it saved."
         )
     return Checkpoint(path / MODEL_FILE if path.is_dir() else path, member)
 
@@ -47,7 +45,7 @@ def is_model(path: Name) -> bool:
     """Tell whether this looks like a name for `load_model`, rather than like data."""
     if split_hub(path)[0]:
         return True
-    file, _ = _split_member(path)
+    file, _ = split_member(path)
     if file.is_dir():
         return (file / MODEL_FILE).exists()
     return file.exists() and file.suffix.lower() in _SUFFIXES
@@ -55,21 +53,22 @@ def is_model(path: Name) -> bool:
 
 def absolute_name(model: Model, name: Name | None = None) -> str | None:
     """Return a name that loads `model` again in any working folder. `name` is what loaded it."""
-    prefix, rest = split_hub(name or "")
-    if name and not prefix:
-        return str(Checkpoint(_split_member(name).file.resolve(), model.member))
-    if model.file and isinstance(model, HubModel):
-        folder = Path(rest.removeprefix("local-dir:")).expanduser().resolve()
-        if not name or isinstance(model.file, RemotePath) or model.file.is_relative_to(folder):
-            return f"{model.architecture}:{model.file if model.is_one_file else model.file.parent}"
-    if name:
+    if isinstance(model, HubModel):
+        return f"{model.architecture}:{model.origin}"
+    if name and split_hub(name)[0]:
         return os.fspath(name)
-    return str(Checkpoint(model.file, model.member)) if model.file else None
+    file = split_member(name).file.resolve() if name else model.file
+    return str(Checkpoint(file, model.member)) if file else None
 
 
-def _split_member(name: Name) -> Checkpoint:
-    whole = as_path(locate(name))
-    path, _, member = os.fspath(name).rpartition("#")
-    if path and not whole.exists() and (file := as_path(locate(path))).exists():
-        return Checkpoint(file, member)
-    return Checkpoint(whole)
+def at_commit(name: Name, origin: Mapping[str, Any]) -> str | None:
+    """Return `name` at the commit that a store recorded, unless it names something else.
+
+    `origin` is the manifest's `model`.
+    """
+    (prefix, rest), (stored_prefix, stored) = split_hub(name), split_hub(origin["name"] or "")
+    (bare, revision), (stored_bare, stored_revision) = split_revision(rest), split_revision(stored)
+    is_same = (prefix, bare) == (stored_prefix, stored_bare) and revision in (None, stored_revision)
+    if is_same and origin.get("commit") and not rest.startswith("local-dir:"):
+        return f"{prefix}:{bare}@{origin['commit']}"
+    return None

@@ -41,6 +41,9 @@ def export_onnx(
     model = cpu_copy(model if isinstance(model, Model) else load_model(model))
     folder, spec = local_path(out), model.input
     encode, decoding = model.export_functions()
+    if model.outputs.recipe():  # a decoder is of use only if its field is kept
+        kept = model.outputs.fields or ()
+        encode, decoding = model, decoding if decoding and decoding.field in kept else None
     if not decoding and (stale := folder / "decoder.onnx").exists():
         raise PylatentError(f"{stale}: is another model's. Remove it, or choose another folder.")
     folder.mkdir(parents=True, exist_ok=True)

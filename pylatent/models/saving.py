@@ -39,6 +39,11 @@ def save_model(model: Model, folder: Folder, metadata: Mapping[str, Any] | None 
             f"save_model: load_model could not rebuild a {type(model).__name__} from a folder; "
             f"it can {known}. Use its own library's format, or Snapshots."
         )
+    if model.outputs.recipe():
+        raise PylatentError(
+            "save_model: a folder keeps neither `fields` nor `normalize`. Save the model without "
+            "them, and give them to load_model."
+        )
     folder = local_path(folder)
     specs = specs_with(model, folder / MODEL_FILE, metadata or {})
     if not is_stock(model) and _loads_differently(model, folder / MODEL_FILE):

@@ -37,6 +37,7 @@ def describe(folder: Location) -> list[str]:
     else:
         state = f"finished, with {counted(manifest['rows'], 'image')}"
     model = dict(recipe["model"])
+    model |= {"commit": commit} if (commit := manifest["model"].get("commit")) else {}
     contents = {
         "Store": state,
         "Latents": _columns(manifest["fields"]),

@@ -2,30 +2,37 @@
 
 import hashlib
 import json
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import numpy as np
 import pytest
 import timm
 from huggingface_hub import constants, hf_hub_download
-from test_hubs import assert_equals_diffusers, timm_folder, vae_folder
+from test_hubs import PHOTOS, assert_equals_diffusers, timm_folder, vae_folder
+from test_transformers import saved
 
-from pylatent import PylatentError, load_model
+from pylatent import PylatentError, extract, load_model, verify
+
+OLD, NEW = "a" * 40, "b" * 40
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
-        name = self.path.split("/", 5)[5]  # after /OWNER/NAME/resolve/REVISION/
+        revision, name = self.path.split("/", 5)[4:]  # after /OWNER/NAME/resolve/
+        commit = self.server.refs.get(revision, revision)
         self.server.asked.append(name)
         if self.server.is_down:
             return None  # the connection closes unanswered
-        file = self.server.folder / name
+        file = self.server.commits.get(commit, self.server.folder) / name
+        self.server.refs |= self.server.moves
         data = file.read_bytes() if file.exists() else b""
         self.send_response(200 if data else 404)
-        self.send_header("X-Repo-Commit", "a" * 40)
+        self.send_header("X-Repo-Commit", commit)
         self.send_header("ETag", hashlib.sha256(data).hexdigest())
         self.send_header("Content-Length", len(data))
-        if not data:
+        if not (data or self.server.is_mirror):
             self.send_header("X-Error-Code", "EntryNotFound")
         self.end_headers()
         return data
@@ -39,9 +46,13 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """A hub whose every repository is `folder`, with an empty cache. `asked` lists its requests."""
+    """A hub whose every repository is `folder`, with an empty cache. `asked` lists its requests.
+
+    `commits` may give other commits folders of their own, and `refs` take `moves` after a request.
+    """
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.folder, server.asked, server.is_down = tmp_path / "hub", [], False
+        server.refs, server.moves, server.commits, server.is_mirror = {"main": OLD}, {}, {}, False
         url = f"http://127.0.0.1:{server.server_port}"
         settings = {
             "ENDPOINT": url,
@@ -140,3 +151,59 @@ def test_an_index_may_name_only_safetensors_files_beside_it(tmp_path, shard, pro
     file.write_text(json.dumps(index))
     with pytest.raises(PylatentError, match=problem):
         load_model(f"diffusers:{tmp_path}")
+
+
+WRITERS = {"timm": timm_folder, "diffusers": vae_folder, "transformers": saved}
+
+
+def two_commits(hub, library):
+    """Give the hub an old and a new commit, and return the hash of each one's weights."""
+    hub.commits[NEW] = hub.folder.with_name("new")
+    for folder in hub.folder, hub.commits[NEW]:
+        WRITERS[library](folder)
+    return [load_model(f"{library}:{x}").weights_hash() for x in (hub.folder, hub.commits[NEW])]
+
+
+@pytest.mark.parametrize("is_mirror", [False, True])
+@pytest.mark.parametrize("library", WRITERS)
+def test_all_files_come_from_one_commit_though_main_moves_meanwhile(hub, library, is_mirror):
+    old, new = two_commits(hub, library)
+    hub.moves, hub.is_mirror = {"main": NEW, "v1": OLD}, is_mirror
+    for revision, expected in ("", (OLD, old)), ("", (NEW, new)), ("@v1", (OLD, old)):
+        model = load_model(f"{library}:owner/net{revision}")
+        assert (model.commit, model.weights_hash()) == expected
+
+
+@pytest.mark.parametrize(
+    ("library", "name"),
+    [("timm", "test_resnet"), ("diffusers", "owner/net"), ("transformers", "owner/net")],
+)
+def test_a_store_keeps_to_its_commit_until_it_is_overwritten(hub, tmp_path, library, name):
+    old, new = two_commits(hub, library)
+    name, source, out = f"{library}:{name}", tmp_path / "in", tmp_path / "out"
+    source.mkdir()
+
+    def run(model, **options):
+        np.save(source / f"{len(list(source.iterdir()))}.npy", PHOTOS[:1])
+        manifest = extract(source, model, out, size=56, quiet=True, **options).manifest
+        return *map(manifest["model"].get, ("name", "commit")), manifest["recipe"]["model"][
+            "weights"
+        ]
+
+    assert run(load_model(name)) == (name, OLD, old)
+    hub.refs["main"] = NEW
+    shutil.rmtree(tmp_path / "cache")  # as on another machine
+    assert run(name) == (name, OLD, old)
+    assert all(verify(out, model=model)[-1].startswith("Sample: ") for model in (None, name))
+    with pytest.raises(PylatentError, match=f"was made with weights {old}, not {new}"):
+        run(f"{name}@main")
+    assert run(name, overwrite=True) == (name, NEW, new)
+
+
+def test_a_store_without_a_commit_resumes_and_gets_one(hub, tmp_path):
+    timm_folder(hub.folder)
+    np.save(source := tmp_path / "photos.npy", PHOTOS)
+    (model := load_model("timm:owner/net")).commit = None
+    assert "commit" not in extract(source, model, tmp_path / "out", quiet=True).manifest["model"]
+    manifest = extract(source, "timm:owner/net", tmp_path / "out", quiet=True).manifest
+    assert (manifest["model"]["commit"], manifest["runs"][-1]["frames_encoded"]) == (OLD, 0)

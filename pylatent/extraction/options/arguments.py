@@ -1,7 +1,6 @@
 """A source and a model, given as names or objects, and how to find them again."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,9 +13,8 @@ from ...datasets.listing.patterns import split_pattern
 from ...errors import PylatentError
 from ...io.locations import locate
 from ...io.urls import Url
-from ...models import Model, load_model
+from ...models import Model
 from ...models.inference.copies import cpu_copy, in_eval_mode
-from ...models.names import absolute_name
 
 Name = str | os.PathLike[str]
 Source = Dataset | Name | Url | Images
@@ -47,30 +45,6 @@ def as_dataset(source: Source, options: dict[str, Any]) -> tuple[Dataset, dict[s
     again = {name: value for name, value in options.items() if not name.startswith("download")}
     again |= {"pattern": dataset.pattern} if dataset.pattern else {}
     return dataset, again if dataset.source else None
-
-
-def as_model(model: Model | Name, options: dict[str, Any]) -> tuple[Model, dict[str, Any]]:
-    """Load `model`. Return it, and the name and options that load it again."""
-    options = _given(options)
-    if isinstance(model, Model):
-        if options:
-            raise TypeError(f"{min(options)} is for load_model, and this model is already loaded")
-        return model, {"name": absolute_name(model), "options": {}}
-    if not isinstance(model, str | os.PathLike):
-        raise TypeError(
-            f"model must be a name, or from load_model or wrap_module, got {type(model)}"
-        )
-    origin = {name: _absolute(value) for name, value in options.items()}
-    loaded = load_model(model, **options)
-    return loaded, {"name": absolute_name(loaded, model), "options": origin}
-
-
-def _absolute(value: Any) -> Any:
-    """Make a path absolute, and leave anything else as it is."""
-    if not isinstance(value, str | os.PathLike):
-        return value
-    path = Path(value).expanduser()
-    return str(path.resolve()) if os.path.exists(path) else os.fspath(value)  # noqa: PTH110
 
 
 def check_float32(model: Model) -> None:

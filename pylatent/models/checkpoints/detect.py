@@ -117,12 +117,9 @@ def build_network(kind: Any, file: AnyPath, state: State, device: Device) -> Any
         try:
             network = kind.sized_for(state)
         except (LookupError, TypeError):
-            network = kind()  # which lets _check_state name what is wrong
+            network = kind()  # which lets checked_state name what is wrong
     wanted = network.float().state_dict()
-    # BatchNorm's counters are younger than some checkpoints, and play no part in any result.
-    counters = {key: torch.tensor(0) for key in wanted if key.endswith(".num_batches_tracked")}
-    state = counters | dict(state)
-    _check_state(file, kind.architecture, wanted, state)
+    state = checked_state(file, kind.architecture, wanted, state)
     # Not to_empty, which spends a third of a second importing torch's symbolic machinery.
     weights = {
         key: torch.empty(like.shape, dtype=like.dtype, device=device).copy_(state[key])
@@ -132,7 +129,11 @@ def build_network(kind: Any, file: AnyPath, state: State, device: Device) -> Any
     return network
 
 
-def _check_state(file: AnyPath, architecture: str, wanted: State, state: State) -> None:
+def checked_state(file: AnyPath, architecture: str, wanted: State, state: State) -> State:
+    """Return `state` if it has exactly the weights of `wanted`. Raise, naming any that differ."""
+    # BatchNorm's counters are younger than some checkpoints, and play no part in any result.
+    counters = {key: torch.tensor(0) for key in wanted if key.endswith(".num_batches_tracked")}
+    state = counters | dict(state)
     pairs = [(key, state[key], like) for key, like in wanted.items() if key in state]
     faults = {
         "missing": [key for key in wanted if key not in state],
@@ -152,6 +153,7 @@ def _check_state(file: AnyPath, architecture: str, wanted: State, state: State) 
             f"{file}: resembles a {architecture} model, but its weights do not fit "
             f"({'; '.join(found)}). Name a whole, unmodified checkpoint."
         )
+    return state
 
 
 def _some(items: list[str], most: int = 4) -> str:

@@ -11,10 +11,12 @@ import safetensors.torch
 import torch
 
 from ...errors import PylatentError, cause
-from ...io.remote import AnyPath
+from ...io.locations import locate
+from ...io.remote import AnyPath, as_path
 from ...io.torch_file import ZIP_MAGIC, read_torch_file
 
 P = TypeVar("P", bound=AnyPath)
+Name = str | os.PathLike[str]
 Tensors = list[tuple[str, torch.Tensor]]
 
 MODEL_FILE = "model.pt"
@@ -37,6 +39,15 @@ class Checkpoint(NamedTuple):
 
     def __str__(self) -> str:
         return str(self.file) if self.member is None else f"{self.file}#{self.member}"
+
+
+def split_member(name: Name) -> Checkpoint:
+    """Return the file and the member of FILE#MEMBER, unless a file has that whole name."""
+    whole = as_path(locate(name))
+    path, _, member = os.fspath(name).rpartition("#")
+    if path and not whole.exists() and (file := as_path(locate(path))).exists():
+        return Checkpoint(file, member)
+    return Checkpoint(whole)
 
 
 def regular_file(file: P) -> P:

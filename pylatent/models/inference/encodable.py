@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
-from typing import ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from ...common.tensors import CPU, Images, as_tensor
 from ...common.threads import serial_if_forked
 from ...kernels import preprocess
 from ..inputs import InputSpec
+from ..outputs import Outputs
 from .precision import precision_context
 
 State = Mapping[str, torch.Tensor]
@@ -33,10 +34,15 @@ class Encodable(nn.Module):
     """The part of `Model` that inference needs. `forward` takes scaled NCHW and returns latents."""
 
     input: InputSpec
+    outputs = Outputs()
     decoder_names: ClassVar[tuple[str, ...]] = ()  # the layers that `forward` never runs
     # Few enough for a CPU's cache to hold a batch's activations, and enough to fill a GPU.
     cpu_batch_pixels = 4 * 256 * 256
     gpu_batch_pixels = 64 * 256 * 256
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        """Run `forward`, and return what `outputs` keeps of its latents."""
+        return self.outputs.apply(super().__call__(*arguments, **keywords))
 
     @classmethod
     def sized_for(cls, state: State) -> Self:
@@ -67,13 +73,14 @@ class Encodable(nn.Module):
         pixels = self.cpu_batch_pixels if device.type == "cpu" else self.gpu_batch_pixels
         return min(max(pixels // (self.input.height * self.input.width), 1), 1024)
 
-    def run_on_blanks(self, spec: InputSpec) -> None:
+    def run_on_blanks(self, spec: InputSpec) -> Latents:
         """Run `forward` on two blank images of that size."""
         blank = torch.zeros((2, *spec.shape), dtype=self.dtype, device=self.device)
         # Under the program's own TF32 switches: `cudnn.flags` in a forward raises under ours,
         # until it has once set them itself.
         with serial_if_forked(), torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-            self(blank.permute(0, 3, 1, 2).contiguous())
+            latents: Latents = self(blank.permute(0, 3, 1, 2).contiguous())
+        return latents
 
 
 def encode_with(

@@ -137,8 +137,11 @@ _SIMPLE = bool | int | float | str | bytes | slice | range | enum.Enum | torch.d
 _MAX_DEPTH = 8
 
 
-def weights_hash(module: nn.Module) -> str:
+def weights_hash(module: nn.Module, by_name: bool = True) -> str:
     """Hash a module's state dict. Stores record this, so it must not change between releases."""
+    if not by_name:
+        hashes = (xxhash.xxh3_128_digest(_bytes_of(x)) for x in module.state_dict().values())
+        return xxhash.xxh3_128_hexdigest(b"".join(sorted(hashes)))
     digest = xxhash.xxh3_128()
     for key, value in sorted(module.state_dict().items()):
         if isinstance(value, torch.Tensor):

@@ -76,6 +76,7 @@ class NativeEncoder:
         dense = [[x.detach().cpu().contiguous() for x in layer] for layer in layers]
         listed = [(weight.data_ptr(), bias.data_ptr(), len(bias)) for weight, bias in dense]
         self._shape, self._latent_size = spec.shape, len(described.mu[1])
+        self._outputs = model.outputs
         self._constants = lru_cache(8)(
             partial(channel_constants, spec.mean, spec.std, fill=0, shape=spec.shape)
         )
@@ -105,4 +106,4 @@ class NativeEncoder:
         mu, logvar = torch.from_numpy(out[0]), torch.from_numpy(out[1])
         constants, threads = self._constants(max_value), torch.get_num_threads()
         self._kernel.encode(address, len(frames), strides, constants, mu.data_ptr(), threads)
-        return {"mu": mu, "logvar": logvar}
+        return self._outputs.apply({"mu": mu, "logvar": logvar})

@@ -91,7 +91,7 @@ def network_in_form(
         lay_out_weights(network, torch.channels_last)
         # A trace silently takes the wrong branch where a forward asks what type its input has.
         if not all(is_from_library(type(layer), tested=True) for layer in model.modules()):
-            pair: list[Function] = [network.forward, private_copy(model, unused, True)]
+            pair: list[Function] = [network, private_copy(model, unused, True)]
             if device != CPU:
                 pair = [streamed(network, device), streamed(model, device)]
             if not agree_on_noise(pair[0], pair[1], model.input, device):

@@ -8,6 +8,7 @@ from .taskonomy.encoder import TaskonomyEncoder
 from .taskonomy.fcn5 import FCN5
 from .taskonomy.tasks import load_tasks
 from .timm_encoder import TimmEncoder
+from .transformers_encoder import TransformersEncoder
 from .world_models import CtallecVAE, WorldModelsVAE
 
 # What a checkpoint may hold. Each can be built with no arguments, and by `sized_for`.
@@ -21,6 +22,7 @@ ARCHITECTURES: list[type[Model]] = [
 # By the prefix of a name such as timm:resnet18.
 HUBS = {
     "taskonomy": Hub(load_tasks, argument="TASK", takes_weights=True),
-    "timm": Hub(TimmEncoder),
+    "timm": Hub(TimmEncoder, takes_weights=True),
+    "transformers": Hub(TransformersEncoder),
     "diffusers": Hub(DiffusersVAE),
 }

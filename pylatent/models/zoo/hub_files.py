@@ -3,9 +3,9 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-from ...io.remote import AnyPath
+from ...io.remote import AnyPath, RemotePath, local_folder
 from ..checkpoints.read import regular_file
 
 SAFETENSORS = ".safetensors"
@@ -100,6 +100,13 @@ class Repository:
 
 
 Place = Folder | Repository
+
+
+def local_folder_of(files: Sequence[Found]) -> Path:
+    """Return a folder on this machine that has these files, which are side by side."""
+    if isinstance(first := files[0].file, RemotePath):
+        return local_folder([cast(RemotePath, found.file) for found in files])
+    return first.parent
 
 
 def find_shards(place: Place, index: Found) -> list[Found]:

@@ -11,9 +11,10 @@ import torch
 
 from ...errors import PylatentError, cause, import_extra
 from ...io.locations import locate
-from ...io.remote import AnyPath, RemotePath, as_path, local_folder
+from ...io.remote import AnyPath, as_path
 from ..base import Model
-from .hub_files import SAFETENSORS, Folder, Found, Place, Repository, find_shards
+from ..checkpoints.read import Checkpoint
+from .hub_files import SAFETENSORS, Folder, Found, Place, Repository, find_shards, local_folder_of
 
 CONFIG = "config.json"
 
@@ -40,10 +41,11 @@ class HubModel(Model):
     prefers_shards: ClassVar[bool] = True  # as its library does, if a folder has both forms
 
     name: str = ""  # as it was given, after the prefix
+    origin: str = ""  # the same, in a form that holds in any working folder
     commit: str | None = None  # of its repository, if it came from the hub
     variant: str | None = None  # "fp16" if only such weights were found
     weights_files: tuple[AnyPath, ...] = ()  # one, or the shards
-    is_one_file = False  # whether its name is that of a file, and not of a folder or repository
+    checkpoint: Checkpoint | None = None  # the user's own, if its weights came from one
 
     @contextmanager
     def loading(self, name: str, remedy: str) -> Iterator[None]:
@@ -62,7 +64,7 @@ class HubModel(Model):
 
         The name may end in a safetensors file, and one on the hub then in @REVISION.
         """
-        prefix, self.name = self.architecture, name
+        prefix, self.name, self.origin = self.architecture, name, name
         path = as_path(locate(without_source(name)))
         bare, revision = split_revision(name)
         is_file = bare.endswith(SAFETENSORS) and not path.is_dir()
@@ -106,9 +108,7 @@ class HubModel(Model):
         if check:
             check(config)
         files = [found, *self.fetch_weights(place, found.name.removesuffix(CONFIG))]
-        if isinstance(found.file, RemotePath):
-            return local_folder([cast(RemotePath, x.file) for x in files]), config
-        return found.file.parent, config
+        return local_folder_of(files), config
 
     def fetch_config(self, place: Place, subfolder: str = "") -> Found:
         """Return the config of the place, or of its `subfolder`."""
@@ -118,6 +118,8 @@ class HubModel(Model):
         if not (found := place.find(configs[::-1] if isinstance(place, Folder) else configs)):
             raise ValueError(f"it has no {CONFIG}")
         self.commit = place.commit
+        if isinstance(place, Folder):
+            self.origin = str(found.file.parent.resolve())
         return found
 
     def fetch_weights(self, place: Place, inside: str = "") -> Sequence[Found]:
@@ -162,7 +164,8 @@ class HubModel(Model):
     def _record(self, place: Place, found: Found, shards: Sequence[Found]) -> None:
         self.file = cast(Path, found.file.parent.resolve() / found.file.name)
         self.commit, self.weights_files = place.commit, tuple(x.file for x in shards or [found])
-        self.is_one_file = bool(place.only)
+        if isinstance(place, Folder) and place.only:
+            self.origin = str(self.file)
 
 
 def _local(path: AnyPath) -> Folder:

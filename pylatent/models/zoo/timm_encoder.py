@@ -1,65 +1,113 @@
 """timm:NAME: a timm network without its classifier, with the input that its config states."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
-from ...errors import import_extra
+from ...errors import PylatentError, import_extra
 from ..base import LIBRARIES, InputSpec, Latents
-from .hub_files import Repository
-from .hubs import HubModel, Unsupported, split_revision
+from ..checkpoints.read import Checkpoint, Name, split_member
+from .hub_encoder import HubEncoder
+from .hub_files import Repository, local_folder_of
+from .hubs import Unsupported, split_revision
+from .timm_checkpoint import TimmCheckpoint
 
 LIBRARIES["timm"] = False
 _FITS = {"center": "resize-crop", "squash": "squash"}
+# The files of timm whose networks can interpolate their positions for each batch.
+_INTERPOLATING = ("deit", "eva", "vision_transformer", "vision_transformer_hybrid")
 
 
-class TimmEncoder(HubModel):
-    """A timm network, by timm's own name, or from a repository or folder."""
+class TimmEncoder(HubEncoder):
+    """A timm network, by timm's own name, or from a repository or folder.
+
+    With `weights`, a user's checkpoint, only the architecture comes from there.
+    """
 
     architecture = "timm"
-    weights_name = "model.safetensors"
-    cpu_batch_pixels, gpu_batch_pixels = 8 * 224 * 224, 256 * 224 * 224
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, weights: Name | None = None) -> None:
         super().__init__()
         timm, bare = import_extra("timm", "timm"), split_revision(name)[0]
+        own = None if weights is None else self._read(weights)
         self.model_args: dict[str, Any] = {}
         wanted = f"a repository or folder that has {self.weights_name}"
         with self.loading(name, f"Name one of timm.list_pretrained(), or {wanted}."):
             place = self.locate(name, is_registered="/" not in bare and timm.is_model(bare))
             if isinstance(place, Repository) and "/" not in place.name:
-                self.network = self._registered(timm, place)
+                source = own.tagged(bare) if own else bare
+                config = timm.get_pretrained_cfg(source)
+                saved = {"architecture": bare} | (config.to_dict() if config else {})
+                fetch: Callable[[], object] = partial(self._fetch_registered, place, saved)
             else:
-                folder, config = self.fetch(place, check=_refuse_padding)
-                self.network = timm.create_model(f"local-dir:{folder}", pretrained=True)
-                self.model_args = config.get("model_args") or {}
-        # Only now, because timm would overlook missing weights in a model without its classifier.
-        if hasattr(self.network, "reset_classifier"):  # the `_enc` models never have a classifier
-            self.network.reset_classifier(0)
-        rule = timm.data.resolve_model_data_config(self.network)
+                found = self.fetch_config(place)
+                source, saved = f"local-dir:{local_folder_of([found])}", found.read_json()
+                self.model_args = saved.get("model_args") or {}
+                fetch = partial(self.fetch_weights, place)
+            _refuse_padding(saved.get("pretrained_cfg", saved) | (own.input_options if own else {}))
+            create = partial(_create, timm, source, saved["architecture"])
+            if own:
+                try:
+                    self.network = own.network(create)
+                except PylatentError as error:  # which names the file and the remedy
+                    raise Unsupported(*error.args) from None
+                self.notes += own.notes
+            else:
+                fetch()
+                state = {"state_dict": self.read_weights(), "source": "", "custom_load": False}
+                self.network = create(pretrained=True, pretrained_cfg_overlay=state)
+                del self.network.pretrained_cfg["state_dict"]
+                # Only now, because timm would overlook missing weights without the classifier.
+                if hasattr(self.network, "reset_classifier"):  # which the `_enc` models lack
+                    self.network.reset_classifier(0)
+            self._set_input(
+                timm.data.resolve_model_data_config(self.network, own and own.input_options)
+            )
+
+    def _read(self, weights: Name) -> TimmCheckpoint:
+        file, member = split_member(weights)
+        if not file.is_file():
+            raise PylatentError(f"{file}: is not a file. Give `weights` the checkpoint itself.")
+        self.file, self.checkpoint = cast(Path, file.resolve()), Checkpoint(file.resolve(), member)
+        return TimmCheckpoint(Checkpoint(file, member))
+
+    def _fetch_registered(self, place: Repository, config: dict[str, Any]) -> None:
+        """Download the safetensors file ourselves, since timm would fall back on pickles."""
+        if not config.get("hf_hub_id"):
+            raise ValueError("it has no weights on the hub")
+        place.name = config["hf_hub_id"]
+        stem = Path(config.get("hf_hub_filename") or "model").stem.replace("pytorch_model", "model")
+        self.fetch_file(place, f"{stem}.safetensors")
+
+    def _set_input(self, rule: dict[str, Any]) -> None:
         channels, height, width = rule["input_size"]
         self.input = InputSpec(
             height, width, channels, mean=rule["mean"], std=rule["std"],
             resize=rule["interpolation"], fit=_FITS[rule["crop_mode"]],
             crop_fraction=rule["crop_pct"],
         )  # fmt: skip
-
-    def _registered(self, timm: Any, place: Repository) -> Any:
-        """Download the safetensors file ourselves, since timm would fall back on pickles."""
-        config = timm.get_pretrained_cfg(name := place.name)
-        if config is None or not config.hf_hub_id:
-            raise ValueError("it has no weights on the hub")
-        _refuse_padding(config.to_dict())
-        stem = Path(config.hf_hub_filename or "model").stem.replace("pytorch_model", "model")
-        place.name = config.hf_hub_id
-        file = self.fetch_file(place, f"{stem}.safetensors")
-        source = {"file": str(file), "custom_load": False}
-        return timm.create_model(name, pretrained=True, pretrained_cfg_overlay=source)
+        embed: Any = getattr(self.network, "patch_embed", None)
+        if getattr(self.network, "dynamic_img_size", False) and not embed.dynamic_img_pad:
+            self.use_patch_size(embed.feat_ratio(as_scalar=False))
+            embed.img_size = (
+                None  # or it would refuse its own size, if that is 384 by patches of 14
+            )
 
     def forward(self, x: torch.Tensor) -> Latents:
         """Return the `features`: pooled, or the tokens of a network that does not pool them."""
-        return {"features": self.network(x)}
+        if not self.wants_patches:
+            return {"features": self.network(x)}
+        last = self.network.forward_features(x)
+        if last.ndim == 3:
+            patches = last[:, getattr(self.network, "num_prefix_tokens", 0) :]
+        elif getattr(self.network, "output_fmt", "NCHW") == "NHWC":
+            patches = last.flatten(1, 2)
+        else:
+            patches = last.flatten(2).transpose(1, 2)
+        return {"features": self.network.forward_head(last), "patches": patches}
 
     def recipe(self) -> dict[str, Any]:
         """Add the network's name, its pooling and the arguments that it was built with."""
@@ -73,9 +121,14 @@ class TimmEncoder(HubModel):
         }
 
 
-def _refuse_padding(config: dict[str, Any]) -> None:
-    """Raise if timm pads this model's images. Its settings may be nested, as in config.json."""
-    rule = config.get("pretrained_cfg", config)
+def _create(timm: Any, source: str, architecture: str, **options: Any) -> Any:
+    if timm.models.model_entrypoint(architecture).__module__.rpartition(".")[2] in _INTERPOLATING:
+        options["dynamic_img_size"] = True
+    return timm.create_model(source, **options)
+
+
+def _refuse_padding(rule: dict[str, Any]) -> None:
+    """Raise if timm pads this model's images."""
     mode, fraction = rule.get("crop_mode") or "center", rule.get("crop_pct") or 1
     if mode not in _FITS or fraction > 1:
         setting = f"crop_pct is {fraction}" if mode in _FITS else f"crop_mode is {mode!r}"

@@ -14,6 +14,7 @@ from ....io.remote import AnyPath
 from ...base import Decoding, Floats, Function, InputSpec, Latents, Model, State
 from ...inference.cache import encode_images
 from ...inference.copies import shallow_copy
+from ...outputs import Outputs
 from .decoder import CHANNELS, TaskonomyDecoder, task_decoder
 from .weights import HASHES, AbsentWeights
 
@@ -100,7 +101,7 @@ class MidLevelEncoder(Model):
     def reconstruct(self, images: Images, *, max_value: float = 255.0) -> torch.Tensor:
         """Return the task's output for the images, bypassing the GroupNorm."""
         encoder = shallow_copy(self)
-        encoder.group_norm = False
+        encoder.group_norm, encoder.outputs = False, Outputs()
         latents = encode_images(encoder, images, max_value, None, optimise=False)
         return self.decode(latents["features"])
 
