@@ -129,15 +129,12 @@ class WinogradConvolution:
     def __call__(self, x: torch.Tensor, relu: bool) -> torch.Tensor:
         count, _, height, width = x.shape
         rows, columns = -(-height // _TILE), -(-width // _TILE)
-        margins = 0, 0, 1, 1 + -width % _TILE, 1, 1 + -height % _TILE
-        padded = nn.functional.pad(x.permute(0, 2, 3, 1), margins)
-        patches = padded.unfold(1, _PATCH, _TILE).unfold(2, _PATCH, _TILE).movedim(3, -1)
         y = x.new_empty(count, rows, _TILE, columns, _TILE, self._outputs)
         frame_step, row_step = (max(_TILES_AT_ONCE // n, 1) for n in (rows * columns, columns))
         for frame, row in product(range(0, count, frame_step), range(0, rows, row_step)):
-            part = slice(frame, frame + frame_step), slice(row, row + row_step)
-            target = y[part].transpose(2, 3)
-            tiles = self._tiles(patches[part]).view(target.shape)
+            frames = slice(frame, frame + frame_step)
+            target = y[frames, row : row + row_step].transpose(2, 3)
+            tiles = self._tiles(_patches(x[frames], row, target.shape[1])).view(target.shape)
             torch.clamp_min(tiles, 0 if relu else -math.inf, out=target)
         whole = y.view(count, rows * _TILE, columns * _TILE, self._outputs)
         return whole[:, :height, :width].contiguous().permute(0, 3, 1, 2)
@@ -151,3 +148,15 @@ class WinogradConvolution:
         if self._bias is not None:
             products[_PATCH + 1] += self._bias  # every output takes the point (1, 1) once
         return torch.bmm(_TO_TILE.expand(count, -1, -1), products.transpose(0, 1))
+
+
+def _patches(x: torch.Tensor, row: int, rows: int) -> torch.Tensor:
+    """Return (N, rows, columns, 6, 6, C) for those rows of tiles.
+
+    Only that strip is padded, so it stays in the cache, and no second image is allocated.
+    """
+    height, width = x.shape[2:]
+    top, bottom = row * _TILE - 1, (row + rows) * _TILE + 1
+    margins = 0, 0, 1, 1 + -width % _TILE, max(-top, 0), max(bottom - height, 0)
+    padded = nn.functional.pad(x.permute(0, 2, 3, 1)[:, max(top, 0) : bottom], margins)
+    return padded.unfold(1, _PATCH, _TILE).unfold(2, _PATCH, _TILE).movedim(3, -1)
