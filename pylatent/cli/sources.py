@@ -29,7 +29,7 @@ MODEL_HELP = (
 _TASKONOMY = "Taskonomy and FCN5 models"
 Weights = Annotated[
     str | None,
-    option("PATH", "Your checkpoint of a timm model, or the folder or URL of Taskonomy's files."),
+    option("PATH", "Your checkpoint for timm or diffusers, or the folder or URL of Taskonomy's."),
 ]
 Fields = Annotated[
     list[str] | None,

@@ -40,7 +40,7 @@ def load_model(
     FILE#MEMBER chooses among a checkpoint's networks. The model's `notes` are logged as warnings.
 
     Args:
-        weights: your own checkpoint of timm:NAME, or the folder or base URL of Taskonomy's files.
+        weights: your own checkpoint for timm or diffusers, or the folder or URL of Taskonomy's.
         group_norm: Taskonomy's and FCN5's last layer. On, unless the model was saved with it off.
         decoder: for those two, what `load_decoder` takes. taskonomy:TASK has its own.
         fields: the latents to give. timm and transformers have `patches` besides `features`.

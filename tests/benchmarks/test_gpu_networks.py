@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from benchmarks.gpu import networks
-from pylatent.models.zoo.autoencoder_kl import DiffusersVAE
+from pylatent.models.zoo.autoencoders.model import DiffusersVAE
 from pylatent.models.zoo.timm_encoder import TimmEncoder
 
 timm, diffusers = pytest.importorskip("timm"), pytest.importorskip("diffusers")

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from pylatent.models.base import LIBRARIES, InputSpec, Latents, Model
-from pylatent.models.zoo.autoencoder_kl import DiffusersVAE
+from pylatent.models.zoo.autoencoders.model import DiffusersVAE
 from pylatent.models.zoo.hubs import HubModel
 from pylatent.models.zoo.timm_encoder import TimmEncoder
 

@@ -138,12 +138,21 @@ def _unwrapped(tensors: Iterable[tuple[str, torch.Tensor]]) -> Tensors:
     ]
 
 
+def is_safetensors(path: AnyPath) -> bool:
+    """Tell by its content whether a checkpoint is a safetensors file."""
+    return _reader_for(path) is _read_safetensors
+
+
+def _read_safetensors(path: AnyPath) -> dict[str, torch.Tensor]:
+    return safetensors.torch.load_file(os.fspath(path))
+
+
 def _reader_for(path: AnyPath) -> Callable[[AnyPath], object]:
     """Choose by content: ctallec's best.tar, for one, is no tar archive."""
     with regular_file(path).open("rb") as file:
         head = file.read(64)
     if head[8:10] == b'{"':
-        return lambda path: safetensors.torch.load_file(os.fspath(path))
+        return _read_safetensors
     if head.startswith((ZIP_MAGIC, b"\x80")):
         return read_torch_file
     if path.suffix.lower() == ".json" or head.lstrip().startswith(b"["):

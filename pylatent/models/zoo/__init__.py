@@ -1,7 +1,7 @@
 """The architectures and hubs. A new one is a file in this folder and a line in a table below."""
 
 from ..base import Model
-from .autoencoder_kl import DiffusersVAE
+from .autoencoders.model import DiffusersVAE
 from .burgess import BurgessVAE
 from .hubs import Hub
 from .taskonomy.encoder import TaskonomyEncoder
@@ -24,5 +24,5 @@ HUBS = {
     "taskonomy": Hub(load_tasks, argument="TASK", takes_weights=True),
     "timm": Hub(TimmEncoder, takes_weights=True),
     "transformers": Hub(TransformersEncoder),
-    "diffusers": Hub(DiffusersVAE),
+    "diffusers": Hub(DiffusersVAE, takes_weights=True),
 }

@@ -110,11 +110,11 @@ class HubModel(Model):
         files = [found, *self.fetch_weights(place, found.name.removesuffix(CONFIG))]
         return local_folder_of(files), config
 
-    def fetch_config(self, place: Place, subfolder: str = "") -> Found:
-        """Return the config of the place, or of its `subfolder`."""
+    def fetch_config(self, place: Place, *subfolders: str) -> Found:
+        """Return the config of the place, or of one of its `subfolders`."""
         if place.only:
             raise ValueError(f"it is one file, which does not say what {CONFIG} does")
-        configs = [CONFIG, f"{subfolder}/{CONFIG}"] if subfolder else [CONFIG]
+        configs = [CONFIG, *(f"{subfolder}/{CONFIG}" for subfolder in subfolders if subfolder)]
         if not (found := place.find(configs[::-1] if isinstance(place, Folder) else configs)):
             raise ValueError(f"it has no {CONFIG}")
         self.commit = place.commit

@@ -1,0 +1,1 @@
+"""diffusers:NAME: the autoencoders of diffusion models."""
