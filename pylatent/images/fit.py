@@ -173,9 +173,15 @@ class Fitting:
             return *self._steps(*shape[-3:-1]).after[2:], channels
         return self.height or shape[-3], self.width or shape[-2], channels
 
-    def crop_top_left(self, rows: int, columns: int) -> tuple[int, int]:
-        """Return where the kept part of an image of this size starts, in resized pixels."""
+    def crop_top_left(self, rows: int, columns: int, mirrored: bool = False) -> tuple[int, int]:
+        """Return where the kept part of an image of this size starts, in resized pixels.
+
+        `mirrored` gives the place of that same part in the image's mirror image.
+        """
         before, (height, width), after, *_ = self._steps(rows, columns)
+        if mirrored:
+            before = before._replace(left=columns - before.left - before.width)
+            after = after._replace(left=width - after.left - after.width)
         return (
             after.top + round(before.top * height / before.height),
             after.left + round(before.left * width / before.width),

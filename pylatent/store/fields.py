@@ -74,7 +74,15 @@ class RaggedField:
     @functools.cached_property
     def shapes(self) -> Int64s:
         """Each row's shape, found without reading any latents."""
-        return self._shapes.take(slice(None))
+        return self.shapes_of(slice(None))
+
+    def shapes_of(self, rows: Rows) -> Int64s:
+        """Return those rows' shapes, without keeping them."""
+        return self._shapes.take(rows)
+
+    def varying_sides(self, rows: Rows) -> Int64s:
+        """Return those rows' shapes, with only the axes that vary."""
+        return self.shapes_of(rows)[..., [side is None for side in self.shape[1:]]]
 
     def take(self, rows: Rows) -> Array:
         """Read rows into an array of objects, each an array. For an integer it has no axes."""

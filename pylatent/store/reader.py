@@ -19,9 +19,11 @@ from .episodes import Episode, find_windows
 from .fields import Field, RaggedField, open_field
 from .index import Index
 from .manifest import Manifest
+from .scaling import Floats, scaling_of
 from .versions import Version, newest_version
 
-if TYPE_CHECKING:  # it imports torch, which reading as NumPy does not need
+if TYPE_CHECKING:  # they import torch, which reading as NumPy does not need
+    from .sampler import StoreBatchSampler
     from .torch_dataset import Item, StoreRows, StoreWindows
 
 _EPISODES_AT_ONCE = 256
@@ -150,18 +152,76 @@ class Store:
     def __add__(self, other: Any) -> Any:
         return self.rows() + other
 
-    def rows(self, sample: bool = False) -> "StoreRows":
-        """Return the rows as a torch Dataset. `sample` adds a `z` drawn from mu and logvar."""
-        from .torch_dataset import StoreRows
+    def rows(
+        self, sample: bool = False, scaled: bool = False, view: int | str | None = None
+    ) -> "StoreRows":
+        """Return the rows as a torch Dataset.
 
-        if sample and not {"mu", "logvar"} <= set(self.fields):
+        Args:
+            sample: add a `z` drawn from mu and logvar. With no logvar, `z` is mu.
+            scaled: add a `z`, sampled or not, that is scaled as a diffusion model takes it.
+            view: keep one view, by its number or name, or with "random" one drawn at each read.
+        """
+        from .torch_dataset import Contents, StoreRows
+        from .views import ViewPicker
+
+        if (sample or scaled) and "mu" not in self.fields:
             raise PylatentError(
-                f"{self.path}: holds {', '.join(self.fields)}, but z is sampled from mu and "
-                "logvar. Leave out sample=True."
+                f"{self.path}: holds {', '.join(self.fields)}, but z is made from an "
+                f"autoencoder's mu. Leave out {'sample' if sample else 'scaled'}=True."
+            )
+        kept = self.manifest["recipe"].get("model", {}).get("kept_fields")
+        if sample and kept and "logvar" not in kept:
+            raise PylatentError(
+                f"{self.path}: was extracted with only the fields {', '.join(kept)}, but z is "
+                "sampled from mu and logvar. Leave out sample=True, or extract both."
             )
         latents = {name: self[name].take for name in self.fields}
         labels = {name: self[name].take for name in self.label_fields}
-        return StoreRows(len(self), latents, labels, sample)
+        scaling = scaling_of(self.path, self.manifest) if scaled else None
+        picker = None if view is None else ViewPicker(self.path, self.manifest, self.ids, view)
+        return StoreRows(len(self), Contents(latents, labels, sample, scaling, picker))
+
+    def scale(self, z: Floats) -> Floats:
+        """Scale the model's latents, an array or tensor, as `rows(scaled=True)` does."""
+        return scaling_of(self.path, self.manifest).apply(z)
+
+    def unscale(self, z: Floats) -> Floats:
+        """Undo `scale`, which gives latents that `model.decode` takes."""
+        return scaling_of(self.path, self.manifest).undo(z)
+
+    def batch_sampler(
+        self,
+        batch_size: int,
+        shuffle: bool = False,
+        *,
+        drop_last: bool = False,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> "StoreBatchSampler":
+        """Return batches of one shape for a DataLoader, with equally many for each rank.
+
+        Args:
+            batch_size: the most rows in one rank's batch.
+            drop_last: leave out short batches, and those that do not fill a step on every rank.
+            seed: with the epoch, it decides the shuffle. All ranks must use the same.
+            rank, world_size: by default those of torch.distributed, or else of torchrun or Slurm.
+        """
+        from .sampler import StoreBatchSampler, rows_by_shape
+
+        if not (isinstance(batch_size, int | np.integer) and batch_size > 0):
+            raise ValueError(
+                f"batch_sampler: batch_size must be a whole number from 1, got {batch_size!r}"
+            )
+        if (rank is None) != (world_size is None):
+            raise TypeError("batch_sampler: give both rank and world_size, or neither")
+        given = None if rank is None or world_size is None else (int(rank), int(world_size))
+        # Through a cache, reading the shapes would first download every shard whole.
+        store = Store(self.path, self.version) if self.cache else self
+        fields = [field for name in self.fields if isinstance(field := store[name], RaggedField)]
+        groups = rows_by_shape(len(self), fields)
+        return StoreBatchSampler(groups, int(batch_size), shuffle, drop_last, seed, given)
 
     def windows(
         self, length: int, stride: int = 1, sample: bool = False, action_order: str | None = None

@@ -14,7 +14,9 @@ from pylatent.store.writing.checks import Checks
 from pylatent.store.writing.writer import StoreWriter
 
 
-def make_store(folder, lengths, shard_of, width=4, seed=0, kind=Kind.NUMBERED, source=None):
+def make_store(
+    folder, lengths, shard_of, width=4, seed=0, kind=Kind.NUMBERED, source=None, columns=None
+):
     """Store inputs of those lengths, each in the shard that `shard_of` gives for its number.
 
     Return every field's values, and the ids, in the store's order.
@@ -28,6 +30,11 @@ def make_store(folder, lengths, shard_of, width=4, seed=0, kind=Kind.NUMBERED, s
         "mu": random.random((starts[-1], width), np.float32),
         "labels": random.integers(1000, size=starts[-1]),
         "caption": np.array(["ü\udcff"[: x % 3] * (x % 5) for x in range(starts[-1])], object),
+    } | (columns or {})
+    label_fields = {
+        name: {"dtype": "str" if x.dtype == object else x.dtype.name, "shape": list(x.shape[1:])}
+        for name, x in expected.items()
+        if name != "mu"
     }
     writer = StoreWriter(
         folder, read_base(folder, newest_number(folder)), Checks(folder), json_hash({}), 0
@@ -39,7 +46,7 @@ def make_store(folder, lengths, shard_of, width=4, seed=0, kind=Kind.NUMBERED, s
             Piece(paths[n], "zhoubin", kind, 0, lengths[n], lengths[n], 0, 0, 0, 0, 1, "")
             for n in inputs
         ]
-        labels = {name: expected[name][rows] for name in ("labels", "caption")}
+        labels = {name: expected[name][rows] for name in label_fields}
         episodes = inputs if kind == Kind.EPISODE else []
         sides = {at: {"ax": np.arange(*starts[n : n + 2])} for at, n in enumerate(episodes)}
         named = list(names[rows]) if kind == Kind.NAMED else []
@@ -49,10 +56,7 @@ def make_store(folder, lengths, shard_of, width=4, seed=0, kind=Kind.NUMBERED, s
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
         "fields": {"mu": {"dtype": "float32", "shape": [width]}},
-        "label_fields": {
-            "labels": {"dtype": "int64", "shape": []},
-            "caption": {"dtype": "str", "shape": []},
-        },
+        "label_fields": label_fields,
         "source": {"path": source, "options": None},
         "runs": [],
     }
