@@ -5,13 +5,16 @@ import shutil
 import zipfile
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import IO
 
 import numpy as np
 
 from ..common.episodes import FRAME_FIRST, LAYOUTS, action_order_of, describe_action_order
 from ..common.messages import log
+from ..common.ragged import ragged_arrays
 from ..common.rows import Arrays
 from ..errors import PylatentError
 from ..io.atomic import open_atomic, wrap_write_errors
@@ -114,7 +117,11 @@ def _is_folder(path: Location) -> bool:
 
 
 def _write_npy(store: Store, folder: Path) -> None:
-    write_npy(store, lambda name: (folder / name).open("xb"))
+    def create(name: str) -> IO[bytes]:
+        (file := folder / name).parent.mkdir(exist_ok=True)
+        return file.open("xb")
+
+    write_npy(store, create)
 
 
 def _write_npz(store: Store, folder: Path) -> None:
@@ -127,23 +134,29 @@ def _write_npz(store: Store, folder: Path) -> None:
 
 def _write_episodes(store: Store, folder: Path) -> None:
     """Write an .npz for each episode, and init_z.npz with the latents of their first frames."""
-    for episode in store.read_episodes():
+    starts = store.episode_starts
+    for episode, (start, stop) in zip(store.read_episodes(), pairwise(starts), strict=True):
         relative = Path(episode.path)
         if relative.is_absolute() or ".." in relative.parts:
             raise PylatentError(
                 f"{store.path}: the episode path {relative} leads out of the folder. Extract again."
             )
         common = {own: name for name, own in LAYOUTS[episode.layout].side_arrays.items()}
-        arrays = dict(episode.latents)
+        arrays = {name: np.asarray(x, store[name].dtype) for name, x in episode.latents.items()}
+        for name in store.label_fields:
+            arrays[name] = np.asarray(store[name][start:stop], str if store[name].is_text else None)
         for own in sorted(episode.side_arrays, key=lambda name: name not in common):
             name = common.get(own, own)
             while name in arrays:
                 name = f"side_{name}"
             arrays[name] = episode.side_arrays[own]
         _save(folder / "episodes" / relative, arrays)
-    starts = store.episode_starts
-    firsts = starts[:-1][np.diff(starts) > 0]
-    _save(folder / "init_z.npz", {f"{field}s": store[field][firsts] for field in store.fields})
+    firsts, arrays = starts[:-1][np.diff(starts) > 0], {}
+    for field in store.fields:
+        name, values = f"{field}s", store[field].take(firsts)
+        is_ragged = values.dtype.hasobject
+        arrays |= ragged_arrays(f"ragged/{name}", values) if is_ragged else {name: values}
+    _save(folder / "init_z.npz", arrays)
 
 
 def _save(file: Path, arrays: Arrays) -> None:

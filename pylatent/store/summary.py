@@ -1,8 +1,9 @@
 """A store, finished or not, and a run of an extraction into it, in a few lines."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 from ..common import accounting
 from ..common.episodes import describe_action_order
@@ -11,13 +12,15 @@ from ..errors import PylatentError
 from ..io.concurrency import concurrently, most_in_flight
 from ..io.locations import Location, wrap_outages
 from ..io.urls import Entry
+from .fields import RaggedField
 from .files import RETIRED, list_shards
 from .manifest import Columns, Manifest, json_hash
 from .reader import Store
 from .shard import Shard
 from .versions import pending_manifest
 
-_NAMES_SHOWN = 10
+_NAMES_SHOWN, _COLUMNS_SHOWN, _SHAPES_SHOWN = 10, 40, 5
+_SHAPES_COUNTED = 10_000  # so that describing takes the same time at any size
 
 
 @wrap_outages()
@@ -38,10 +41,14 @@ def describe(folder: Location) -> list[str]:
         state = f"finished, with {counted(manifest['rows'], 'image')}"
     model = dict(recipe["model"])
     model |= {"commit": commit} if (commit := manifest["model"].get("commit")) else {}
+    others = dict(manifest["label_fields"])
+    labels = {"labels": others.pop("labels")} if "labels" in others else {}
     contents = {
         "Store": state,
         "Latents": _columns(manifest["fields"]),
-        "Labels": _columns(manifest["label_fields"]),
+        **_commonest_shapes(store),
+        "Labels": _columns(labels),
+        "Columns": _columns(others, brief=True),
         "Model": f"{manifest['model']['name'] or 'a Python object'} ({model.pop('architecture')})",
     }
     lines = _titled(contents) + _findings(store)
@@ -90,7 +97,11 @@ def _pending_rows(folder: Location, pending: Manifest, shards: Iterable[str]) ->
 def describe_run(store: Store, name: str, run: dict[str, Any]) -> list[str]:
     """Return what the store `name` holds after `run`, and how much that encoded, and how."""
     frames, seconds, settings = run["frames_encoded"], run["seconds"], run["settings"]
-    lines = [_contents(store, name, run), *_findings(store)]
+    lines = [_contents(store, name, run)]
+    if run["finished"]:
+        others = [column for column in store.label_fields if column != "labels"]
+        lines += _titled({"Columns": _first_of(others, _NAMES_SHOWN)})
+    lines += _findings(store)
     if not frames:
         return [*lines, "Nothing needed encoding."]
     stages = ", ".join(f"{stage} {time:.2f} s" for stage, time in run["stage_seconds"].items())
@@ -143,7 +154,8 @@ def _contents(store: Store, name: str, run: dict[str, Any]) -> str:
     rows = counted(len(store), row_noun(store))
     if store.has_episodes:
         rows += f" of {counted(store.manifest['episodes'], 'episode')}"
-    shapes = (f"{field} {store[field].shape}" for field in store.fields + store.label_fields)
+    fields = store.fields + ["labels"] * ("labels" in store.label_fields)
+    shapes = (f"{field} {_shape(store[field].shape)}" for field in fields)
     return f"{name} holds {rows}: {', '.join(shapes)}"
 
 
@@ -181,9 +193,41 @@ def _titled(facts: dict[str, Any]) -> list[str]:
     return [f"{title}: {text}" for title, text in facts.items() if text]
 
 
-def _columns(columns: Columns) -> str:
-    return ", ".join(f"{name} {c['dtype']} {tuple(c['shape'])}" for name, c in columns.items())
+def _first_of(names: Sequence[str], most: int) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)
+
+
+def _shape(shape: Iterable[int | None]) -> str:
+    return str(tuple(shape)).replace("None", "*")
+
+
+def _columns(columns: Columns, brief: bool = False) -> str:
+    """List columns with their types. `brief` leaves out the shape of a single value."""
+
+    def words(name: str, column: dict[str, Any]) -> str:
+        dtype = "text" if column["dtype"] == "str" else column["dtype"]
+        shape = f" {_shape(column['shape'])}" if column["shape"] or not brief else ""
+        return f"{name} {dtype}{shape}"
+
+    return _first_of([words(*entry) for entry in columns.items()], _COLUMNS_SHOWN)
+
+
+def _commonest_shapes(store: Store) -> dict[str, str]:
+    """Return a title and a line for what the varying axes of the first ragged field come to."""
+    ragged = [name for name, x in store.manifest["fields"].items() if None in x["shape"]]
+    if not (ragged and store.manifest["complete"]):
+        return {}
+    field = cast(RaggedField, store[ragged[0]])
+    shapes = field.varying_sides(slice(_SHAPES_COUNTED)).tolist()
+    counts = Counter("x".join(map(str, shape)) for shape in shapes).most_common()
+    some = f" in the first {_SHAPES_COUNTED:,} rows" * (len(store) > _SHAPES_COUNTED)
+    listed = [f"{shape} ({counted(count, 'row')})" for shape, count in counts]
+    return {f"Shapes of {field.name}{some}": _first_of(listed, _SHAPES_SHOWN)}
 
 
 def _members(members: dict[str, Any]) -> str:
-    return ", ".join(f"{name} {value}" for name, value in members.items() if value is not None)
+    def brief(value: Any) -> Any:
+        is_long = isinstance(value, list) and len(value) > _NAMES_SHOWN
+        return f"({len(value):,} values)" if is_long else value
+
+    return ", ".join(f"{name} {brief(x)}" for name, x in members.items() if x is not None)
