@@ -1,5 +1,6 @@
 """Users' names as captions."""
 
+import textwrap
 from collections.abc import Iterable, Sequence
 
 from matplotlib.font_manager import FontProperties, findfont, fontManager, get_font
@@ -13,6 +14,7 @@ FONTS = (
     *("DejaVu Sans", "Noto Sans CJK JP", "Droid Sans Fallback", "Arial Unicode MS"),
     *("Noto Sans Devanagari", "Noto Sans Bengali", "Noto Sans Tamil", "Noto Sans Thai"),
 )
+_MAX_LINES = 6
 
 
 def installed_fonts() -> list[str]:
@@ -21,15 +23,33 @@ def installed_fonts() -> list[str]:
     return [name for name in FONTS if name in installed]
 
 
-def caption(text: object, most: int = 28) -> str:
-    """Shorten text to one line. Letters that no font has become escapes, not identical boxes."""
+def _drawable(text: str) -> str:
+    """Write letters that no font has as escapes, not as identical boxes."""
     fonts = [get_font(findfont(name)) for name in installed_fonts()]
-    shown = "".join(
+    return "".join(
         letter
         if letter.isprintable() and any(font.get_char_index(ord(letter)) for font in fonts)
         else ascii(letter)[1:-1]
-        for letter in str(text)
+        for letter in text
     )
+
+
+def wrapped(text: str, width: float, size: float) -> list[str]:
+    """Break text into a few lines of at most `width` inches. An ellipsis marks what is cut."""
+    letters = round(width * 72 / size * 2)  # of half an em, which is less than most are
+    shown = _drawable(" ".join(text.split())[: letters * _MAX_LINES + 1])
+    while True:
+        lines = textwrap.wrap(shown, letters)
+        if len(lines) > _MAX_LINES:
+            lines[_MAX_LINES - 1 :] = [lines[_MAX_LINES - 1] + "…"]
+        if (widest := inches(lines, size)) <= width or letters == 1:
+            return lines
+        letters = max(int(letters * width / widest), 1)
+
+
+def caption(text: object, most: int = 28) -> str:
+    """Shorten text to one line that the fonts can draw."""
+    shown = _drawable(str(text))
     # Long names often differ only at their end.
     return shown if len(shown) <= most else f"{shown[: most // 2]}…{shown[1 - most // 2 :]}"
 

@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from ..common.rows import Array, Int64s
-from ..errors import PylatentError
 from ..store import Store
+from ..store.manifest import usual_values
 from .captions import caption, class_caption, inches, path_caption
 
 _MAX_VALUES = 16 * 2**20  # read from a field; a larger store is sampled
@@ -22,16 +22,18 @@ _COMPONENTS, _NEIGHBOURS, _RANDOM_PAIRS, _STEPS = 50, 12, 30, 300
 
 def store_figure(store: Store, seed: int) -> Figure:
     """Draw each dimension's KL or spread, beside a map of the rows."""
-    if not len(store):
-        raise PylatentError(f"{store.path}: has no rows, so there is nothing to show.")
     is_gaussian = {"mu", "logvar"} <= set(store.fields)
     field = "mu" if is_gaussian else store.fields[0]
-    count = min(len(store), max(100, _MAX_VALUES // math.prod(store[field].shape[1:])))
+    column = store.manifest["fields"][field]
+    count = min(len(store), max(100, _MAX_VALUES // usual_values({field: column})))
     rows = np.random.default_rng(seed).choice(len(store), count, replace=False)
 
     def read(name: str) -> Array:
         """Return (N, channels, positions), of the first view."""
-        values = (store[name][rows, 0] if store.views else store[name][rows]).astype(np.float32)
+        values = store[name][rows, 0] if store.views else store[name][rows]
+        if shape := column.get("usual_shape"):
+            values = [_stretched(row, shape[bool(store.views) :]) for row in values]
+        values = np.asarray(values, np.float32)
         return values.reshape(count, math.prod(values.shape[1:2]), -1)
 
     values = read(field)
@@ -53,6 +55,12 @@ def store_figure(store: Store, seed: int) -> Figure:
     places = neighbour_map(values[: len(rows)].reshape(len(rows), -1), seed)
     figure.set_figwidth(8.5 + inches(_draw_map(points, places, store, rows), 9))
     return figure
+
+
+def _stretched(row: Array, shape: list[int]) -> Array:
+    """Bring a row to a shape, by repeating or skipping positions evenly."""
+    pairs = zip(row.shape, shape, strict=True)
+    return row[np.ix_(*(np.arange(new) * old // new for old, new in pairs))]
 
 
 def _draw_bars(axes: Axes, heights: Array, unit: str) -> None:

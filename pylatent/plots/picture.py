@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..common.tensors import Images
 from ..datasets import Dataset, open_dataset
 from ..datasets.listing.patterns import Pattern
 from ..datasets.loader.ebm import EbmRecipe
@@ -17,6 +18,7 @@ from ..models import Model, load_model
 from ..models.base import Autoencoder
 from ..store import Store, open_store
 from ..store.files import MANIFEST, SHARDS
+from .stores import KINDS, store_model, store_source, usual_kind
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -36,20 +38,22 @@ def show(
     model: PathLike | Model | None = None,
     transform: Preprocess | EbmRecipe | None = None,
     rows: int | None = None,
-    columns: int = 10,
+    columns: int | None = None,
     seed: int = 0,
+    kind: str | None = None,
+    source: PathLike | Dataset | Images | None = None,
     **source_options: Any,
 ) -> "Figure":
     """Draw a source's samples, their reconstructions by `model`, or a store; save it if asked.
 
     `transform`'s augmentation is shown and its scaling undone. `source_options` go to
-    `open_dataset`.
+    `open_dataset`. A store's `kind` of picture is "decoded", "neighbours" or "statistics". Its
+    `model` and its `source` are by default those that its manifest names.
     """
     # Late, since Matplotlib takes a while to import.
     from matplotlib import style
 
     from .captions import installed_fonts
-    from .latents import store_figure
     from .samples import reconstruction_figure, sample_figure
 
     file = None if out is None else local_path(out)
@@ -65,12 +69,14 @@ def show(
         if isinstance(what, str | os.PathLike) and _is_store(locate(what)):
             what = open_store(what)
         if isinstance(what, Store):
-            if model is not None or transform is not None or source_options:
+            if transform is not None or source_options:
                 raise PylatentError(
-                    f"{what.path}: is a store, which has no images. Leave out the model, "
-                    "the augmentation and the source's options, or name the source."
+                    f"{what.path}: is a store, whose images are already encoded. Leave out the "
+                    "augmentation and the source's options, or show the source."
                 )
-            figure = store_figure(what, seed)
+            figure = _store_figure(what, file, kind, model, source, rows, columns, seed)
+        elif kind is not None or source is not None:
+            raise PylatentError(f"`{'kind' if kind else 'source'}`: is for a store. Leave it out.")
         else:
             if isinstance(what, Dataset) and source_options:
                 raise TypeError(f"show: {min(source_options)} is for a path, not an open dataset")
@@ -81,7 +87,7 @@ def show(
                 _check_outside_source(file, data)
             if isinstance(transform, EbmRecipe):
                 transform = transform.preprocess
-            grid = transform or Preprocess(), columns, seed
+            grid = transform or Preprocess(), columns or 10, seed
             if model is None:
                 figure = sample_figure(data, rows, *grid)
             else:
@@ -91,6 +97,49 @@ def show(
             with open_atomic(file) as opened:
                 figure.savefig(opened, format=file.suffix[1:].lower())
     return figure
+
+
+def _store_figure(
+    store: Store,
+    file: Path | None,
+    kind: str | None,
+    model: PathLike | Model | None,
+    source: PathLike | Dataset | Images | None,
+    rows: int | None,
+    columns: int | None,
+    seed: int,
+) -> "Figure":
+    from .decoded import decoded_figure
+    from .latents import store_figure
+    from .neighbours import embedding_field, neighbour_figure
+
+    if not len(store):
+        raise PylatentError(f"{store.path}: has no rows, so there is nothing to show.")
+    kind = kind or usual_kind(store, model is not None, source is not None)
+    if kind not in KINDS:
+        raise PylatentError(f"`kind={kind!r}`: is not known. Use one of {', '.join(KINDS)}.")
+    if source is not None and kind != "neighbours":
+        raise PylatentError(f"`source`: does nothing with `kind={kind!r}`. Leave it out.")
+    if kind == "decoded":
+        if "mu" not in store.fields:
+            raise PylatentError(
+                f"{store.path}: holds {', '.join(store.fields)}, but only an autoencoder's mu "
+                "can be decoded. Draw `kind='neighbours'`."
+            )
+        decoder = _as_autoencoder(store_model(store, model))
+        return decoded_figure(store, decoder, rows or 2, columns or 4, seed)
+    if model is not None:
+        store_model(store, model)
+    if kind == "statistics":
+        return store_figure(store, seed)
+    if not (field := embedding_field(store)):
+        raise PylatentError(
+            f"{store.path}: its rows differ in shape, so they have no cosine. Use another `kind`."
+        )
+    data = store_source(store, source)
+    if file:
+        _check_outside_source(file, data)
+    return neighbour_figure(store, field, data, rows or 4, columns or 6, seed)
 
 
 def _is_store(folder: Location) -> bool:

@@ -94,10 +94,15 @@ def _unscaled(
         yield (x * ((transform.max_value or 255) / data.max_value)).clamp(0, 1)
 
 
-def _cell(image: torch.Tensor) -> Image.Image:
-    """Enlarge by a whole factor, so pixels stay square. Unless it is RGB, show channel 0."""
+def as_image(image: torch.Tensor) -> Image.Image:
+    """Convert (C, H, W) in [0, 1]. Unless it is RGB, show channel 0."""
     planes = image if len(image) == 3 else image[:1].expand(3, -1, -1)
-    cell = Image.fromarray(planes.mul(255).round().byte().permute(1, 2, 0).numpy())
+    return Image.fromarray(planes.mul(255).round_().clamp_(0, 255).byte().permute(1, 2, 0).numpy())
+
+
+def _cell(image: torch.Tensor) -> Image.Image:
+    """Enlarge by a whole factor, so pixels stay square."""
+    cell = as_image(image)
     if max(cell.size) > _LARGEST_CELL:
         cell.thumbnail((_LARGEST_CELL, _LARGEST_CELL))
         return cell

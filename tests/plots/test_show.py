@@ -184,7 +184,7 @@ def test_mistakes_are_named_and_the_source_is_left_alone(tmp_path, folder, vae):
         ((folder, tmp_path / "a.npz"), {}, "not a picture's name"),
         ((folder,), {"rows": 0}, "`rows=0`"),
         ((folder,), {"model": FCN5()}, "has no decoder"),
-        ((store,), {"model": vae}, "is a store"),
+        ((store,), {"transform": Preprocess()}, "is a store"),
     ]:
         with pytest.raises(PylatentError, match=message):
             show(*arguments, **options)
