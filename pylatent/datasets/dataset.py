@@ -87,10 +87,12 @@ class Dataset:
         columns, rows = self.table.columns(self.label_columns), self.selection
         return columns if rows is None else {name: x[rows] for name, x in columns.items()}
 
-    @property
+    @cached_property
     def labels(self) -> Int64s | None:
         """Each row's class, if the source has classes."""
-        return self.columns.get("labels")
+        if "labels" not in self.label_columns:
+            return None
+        return self.table.labels if self.selection is None else self.table.labels[self.selection]
 
     @property
     def ignored(self) -> dict[str, Count]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from ..common.rows import Arrays, Int64s, Kind, by_owner, grouped, occurrences, row_id
 from ..common.threads import parallel_map, usable_threads
+from ..common.widening import join_widened
 from ..errors import Ambiguous, PylatentError
 from ..images.batch import Encoded, decode_batch, interleaved, other_shape
 from ..images.crops import Crops
@@ -131,8 +132,15 @@ class InputTable:
         """Return every row of the dataset's columns, which are read once."""
         if self._columns is None:
             parts = [source.columns(np.arange(source.rows)) for source in self.inputs if names]
-            self._columns = {name: np.concatenate([part[name] for part in parts]) for name in names}
+            self._columns = join_widened(parts, np.diff(self.starts).tolist()) if parts else {}
         return self._columns
+
+    @cached_property
+    def labels(self) -> Int64s:
+        """Every row's class, read without the captions."""
+        if self._columns:
+            return self._columns["labels"]
+        return np.concatenate([source.labels(np.arange(source.rows)) for source in self.inputs])
 
     def gather(
         self, numbers: Int64s, fitting: Fitting, keep: bool, crops: Crops | None = None

@@ -14,6 +14,7 @@ import xxhash
 from ..common.accounting import Tally
 from ..common.paths import PathTable
 from ..common.rows import Arrays, Int64s, Kind, by_owner, row_id
+from ..errors import PylatentError
 from ..images.batch import Encoded
 from ..images.fit import Frames
 from ..images.pixels import Range
@@ -30,6 +31,17 @@ class Column(NamedTuple):
 
 
 CLASS_COLUMN = {"labels": Column("int64")}
+
+
+class BadRows(PylatentError):
+    """Some rows' metadata cannot be read. `errors` is by position; `columns` serves the others."""
+
+    def __init__(self, errors: dict[int, PylatentError], columns: Arrays) -> None:
+        super().__init__(*(str(error) for error in list(errors.values())[:10]))
+        self.errors, self.columns = errors, columns
+
+    def __reduce__(self) -> tuple[type, tuple[str, ...]]:
+        return PylatentError, self.args
 
 
 class Chunk(NamedTuple):
@@ -97,8 +109,15 @@ class Input(ABC):
         """
 
     def columns(self, rows: Int64s) -> Arrays:
-        """Return those rows of each of the dataset's `label_columns`. Text has the dtype object."""
+        """Return those rows of each of the dataset's `label_columns`. Text has the dtype object.
+
+        Metadata may add columns or widen their types, as `common/widening.py` says.
+        """
         return {}
+
+    def labels(self, rows: Int64s) -> Int64s:
+        """Return those rows' classes, which may take less reading than all the columns."""
+        return self.columns(rows)["labels"]
 
     def names(self, rows: Int64s) -> Sequence[str | int]:
         """Return what follows `path:` in those rows' ids: for Kind.NAMED, not their numbers."""
@@ -151,7 +170,7 @@ class Input(ABC):
         return self.file.content_hash()
 
     def listed_labels(self) -> list[bytes]:
-        """Return, for each of `paths`, the labels that come from folders and lists outside it."""
+        """Return, for each of `paths`, what shows a change to the labels from outside it."""
         return [b""]
 
 
@@ -178,6 +197,9 @@ class _Selection(Input):
 
     def columns(self, rows: Int64s) -> Arrays:
         return self._whole.columns(self._chosen[rows])
+
+    def labels(self, rows: Int64s) -> Int64s:
+        return self._whole.labels(self._chosen[rows])
 
     def names(self, rows: Int64s) -> list[str]:
         return list(map(str, self._whole.names(self._chosen[rows])))

@@ -13,7 +13,7 @@ import numpy as np
 from ..common.rows import Kind
 from ..datasets import encoded
 from ..datasets.gather import decode_chunk
-from ..datasets.input import Chunk, Input, Read
+from ..datasets.input import BadRows, Chunk, Input, Read
 from ..errors import PylatentError
 from ..images.batch import Encoded
 from ..images.fit import Fitting, Frames
@@ -148,7 +148,7 @@ def _read_task(
         if not opened.error:
             chunks = opened.read(task)
             with task.input.file.wrap_errors():  # first, so that the task can be cut at any row
-                entry.data = _describe(task, opened, job)
+                entry.data = _describe(unit, entry, opened, job)
             for chunk in chunks:
                 size = () if isinstance(chunk.images, Encoded) else chunk.images.shape[1:3]
                 for part in _in_parts(task.input, chunk, job):
@@ -189,11 +189,19 @@ def _bytes_on_disk(images: Encoded) -> int:
     return size * len(images.data) // len(images.data[::_FILES_PER_SAMPLE])
 
 
-def _describe(task: Task, opened: _OpenInput, job: Job) -> TaskData:
+def _describe(unit: OpenUnit, entry: OpenTask, opened: _OpenInput, job: Job) -> TaskData:
+    task = entry.task
     source, rows = task.input, np.arange(task.start, task.stop)
-    labels = source.columns(rows)
+    # Hashed before they are read, so that a rerun sees a caption that was edited in between.
+    is_part = task.stamp is None and task.rows < source.rows
+    hashes = job.hash_labels(source.select(rows) if is_part else source)
+    try:
+        labels = source.columns(rows)
+    except BadRows as bad:
+        labels = bad.columns
+        unit.row_errors.update({entry.first + at: error for at, error in bad.errors.items()})
     if task.stamp is None:
-        return TaskData(None, labels, [], {})
+        return TaskData(None, labels, [], {}, hashes)
     side_arrays = source.side_arrays() if task.start == 0 else {}
     unread = unread_text(source.unread()) if task.start == 0 else ""
     names = list(map(str, source.names(rows))) if source.kind == Kind.NAMED else []
@@ -208,7 +216,7 @@ def _describe(task: Task, opened: _OpenInput, job: Job) -> TaskData:
         mtime_ns=task.stamp.mtime_ns,
         ctime_inode=task.stamp.ctime_inode,
         content_hash=opened.hash,
-        labels_hash=int(job.hash_labels(source)[0]),
+        labels_hash=int(hashes[0]),
         unread=unread,
     )
     return TaskData(piece, labels, names, side_arrays)

@@ -3,6 +3,7 @@
 import dataclasses
 import secrets
 from contextlib import suppress
+from functools import partial
 from itertools import chain
 from pathlib import PurePosixPath
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 from ..common.messages import notes_log
 from ..common.progress import status
 from ..common.ranks import is_under_torchrun_on_nodes
-from ..common.rows import Arrays, Int64s
+from ..common.rows import Int64s
 from ..datasets import Dataset
 from ..datasets.opening import source_exists
 from ..errors import PylatentError
@@ -21,7 +22,7 @@ from ..io.locations import Location, absolute
 from ..models import Model
 from ..models.inference.reference import Reference
 from ..store.manifest import Manifest, with_last_run, with_runs
-from ..store.shard import Piece, Pieces
+from ..store.shard import Pieces
 from ..store.versions import newest_number, pending_manifest
 from ..store.writing.checks import Checks
 from ..store.writing.cleanup import refresh_copies
@@ -35,6 +36,7 @@ from .options.augment import Views
 from .options.settings import Settings
 from .plan import Plan, full_shard, plan_work
 from .record import record_unread
+from .resume.relabel import present_labels
 from .resume.start import find_start
 from .run_record import RunRecord
 
@@ -180,6 +182,7 @@ class Session:
             self._has_begun = True
             return blocking
         self._drop_stale_rows(failures)
+        manifest["label_fields"] = self._writer.widen(manifest["label_fields"])
         self._writer.merge(full_shard(manifest["fields"]))
         self._add_entry(finished=True)
         self._writer.commit(self._manifest, dataset.by_path.table, not self._drops_rows)
@@ -225,11 +228,7 @@ class Session:
             for shard, state in valid.shards.items()
         )
 
-        def relabel(piece: Piece) -> Arrays:
-            with (source := inputs[piece.path]).file.wrap_errors():
-                return source.columns(np.arange(piece.start, piece.stop))
-
-        self._writer.revise(revisions, relabel)
+        self._writer.revise(revisions, partial(present_labels, self._dataset))
         valid.shards.clear()  # now out of date, and the index needs the memory
 
     def _failed_whole(self, failures: list[Failure]) -> Int64s:

@@ -20,6 +20,7 @@ class TaskData(NamedTuple):
     labels: Arrays
     names: list[str]
     side_arrays: Arrays
+    labels_hashes: Int64s = np.empty(0, np.int64)  # of image files
 
     def part(self, first: int, stop: int) -> "TaskData":
         """Return that of some of its rows. What belongs to the whole input goes with the first."""
@@ -30,7 +31,8 @@ class TaskData(NamedTuple):
                 start=piece.start + first, stop=piece.start + stop, unread=unread
             )
         side_arrays = {} if first else self.side_arrays
-        return TaskData(piece, slice_columns(self.labels, rows), self.names[rows], side_arrays)
+        labels = slice_columns(self.labels, rows)
+        return TaskData(piece, labels, self.names[rows], side_arrays, self.labels_hashes[rows])
 
 
 @dataclass

@@ -10,8 +10,9 @@ import numpy as np
 from ..common import accounting
 from ..common.messages import counted
 from ..common.progress import status
-from ..common.rows import Int64s, by_owner, row_id
+from ..common.rows import Array, Int64s, by_owner, row_id
 from ..common.threads import serial_if_forked
+from ..common.widening import join_widened
 from ..datasets import Dataset
 from ..datasets.gather import read_frames
 from ..datasets.opening import source_exists
@@ -72,6 +73,10 @@ def verify(
     named = not isinstance(source, Dataset) and options
     with status("Checking the source"):
         dataset, _ = as_dataset(path if source is None else source, options if named else {})
+        new = [name for name in dataset.label_columns if name not in store.label_fields]
+        if manifest["format_version"] == 1 and {*new} - {"labels", "attributes"}:
+            dataset = migration.without_metadata(dataset, manifest)
+            lines.append(f"Not stored yet: {', '.join(new)}. A rerun adds that without encoding")
         opener = partial(Shard, store.path)
         valid = valid_pieces(store.path, dataset, shards, opener, trust_stamps=False, migrate=False)
     _raise_any(_source_problems(store, dataset, valid))
@@ -106,6 +111,8 @@ def _source_problems(store: Store, dataset: Dataset, valid: ValidPieces) -> Iter
             yield f"{piece.path}: is in the store, but not in the source. {_PRUNE}"
         elif not state.is_valid[number] and piece.ctime_inode == UNKNOWN:
             yield f"{piece.path}: has changed, or version 1 found other rows in it. {remedy}"
+        elif state.is_valid[number]:
+            yield f"{piece.path}: its captions or its labels have changed. {remedy}"
         else:
             yield f"{piece.path}: it, its rows or its labels have changed. {remedy}"
     for path in valid.inputs.table.paths[~valid.paths_with(lambda state: state.owners >= 0)]:
@@ -141,6 +148,14 @@ def _sampled_rows(store: Store, count: int) -> list[tuple[str, Int64s, Int64s]]:
     return [(index.input_path[owner], rows[at], in_input[at]) for owner, at, _ in owners]
 
 
+def _is_same(stored: Array, present: Array) -> bool:
+    """Compare one row of a column, whose type the other rows may have widened."""
+    if stored.shape != present.shape:
+        return False
+    both = join_widened([{"": stored}, {"": present}], [1, 1])[""]
+    return np.array_equal(both[0], both[1], equal_nan=both.dtype.kind == "f")
+
+
 def _sample_error(store: Store, dataset: Dataset, reference: Reference, count: int) -> float:
     """Encode rows from all over the store again, and return the largest error."""
     recipe = store.manifest["recipe"]
@@ -160,8 +175,9 @@ def _sample_error(store: Store, dataset: Dataset, reference: Reference, count: i
                 for name, values in reference.latents(image, dataset.max_value).items()
             )
             is_same = store.ids[row] == ids[at] and all(
-                np.array_equal(store[name][row], values[at], equal_nan=values.dtype.kind == "f")
+                _is_same(store[name].take([row]), values[[at]])
                 for name, values in columns.items()
+                if name in store.label_fields
             )
             if not (error <= tolerance and is_same):
                 fault = f"its latents differ by {error:.1e}, where {tolerance:.0e} is allowed"

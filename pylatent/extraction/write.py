@@ -76,7 +76,7 @@ def _good_part(
     job: Job, unit: EncodedUnit, position: int, data: TaskData, bad: list[int], animated: list[int]
 ) -> Part:
     """Return a task without its bad rows. Those and the animated ones are rows of its input."""
-    task, (piece, labels, names, side_arrays) = unit.tasks[position], data
+    task, (piece, labels, names, side_arrays, hashes) = unit.tasks[position], data
     rows = slice(*unit.starts[position : position + 2])
     latents = slice_columns(unit.latents, rows)
     good = np.delete(np.arange(task.rows), np.array(bad) - task.start) if bad else slice(None)
@@ -85,7 +85,7 @@ def _good_part(
             piece = piece._replace(unread=_with_more_frames(piece.unread, task.input, animated))
         pieces = as_columns(list(_split_around(piece, bad)) if bad else [piece])
     else:
-        pieces = slice_columns(_file_pieces(job, task, unit.versions[rows], animated), good)
+        pieces = slice_columns(_file_pieces(task, hashes, unit.versions[rows], animated), good)
     names = np.array(names, object)[good].tolist() if names and bad else names
     latents, labels = slice_columns(latents, good), slice_columns(labels, good)
     if job.records_crops:
@@ -99,12 +99,12 @@ def _crop_columns(fitting: Fitting, sizes: Int64s) -> Arrays:
     return dict(zip(CROP_COLUMNS, (sizes, corners.reshape(-1, 2)[places.ravel()]), strict=True))
 
 
-def _file_pieces(job: Job, task: Task, versions: Int64s, animated: list[int]) -> Pieces:
+def _file_pieces(task: Task, hashes: Int64s, versions: Int64s, animated: list[int]) -> Pieces:
     """Return a piece for each of a task's image files."""
     source, rows = task.input, slice(task.start, task.stop)
     pieces = {name: values.repeat(task.rows) for name, values in _IMAGE_FILE.items()}
     pieces |= zip((*Stamp._fields, "content_hash"), versions.T, strict=True)
-    pieces["path"][:], pieces["labels_hash"] = source.paths[rows], job.hash_labels(source)[rows]
+    pieces["path"][:], pieces["labels_hash"] = source.paths[rows], hashes
     for row in animated:
         pieces["unread"][row - task.start] = _with_more_frames("", source, [row])
     return pieces

@@ -22,26 +22,30 @@ _TOO_LARGE = "is over the limit of 1 GiB. Save it smaller."
 Version = tuple[int, int, int, int]  # a `Stamp`, and then the content hash
 
 
-def read_file(path: str) -> tuple[bytes, Version]:
+def read_file(
+    path: str, most: int = MAX_FILE_BYTES, too_large: str = _TOO_LARGE
+) -> tuple[bytes, Version]:
     """Return a file's bytes and version. Raise PylatentError if it cannot be read."""
     try:
-        return _cpu.read_file(os.fsencode(path), MAX_FILE_BYTES)
+        return _cpu.read_file(os.fsencode(path), most)
     except (OSError, ValueError) as error:  # the second from a name that no file can have
         file, code = File(Path(path)), getattr(error, "errno", None)
         if code == errno.ENXIO:
             file.check_regular()
         if code == errno.EFBIG:
-            raise file.error(_TOO_LARGE) from None
+            raise file.error(too_large) from None
         if code == errno.ESTALE:
             raise file.changed("during the run. Run the command again.") from error
         raise file.unreadable(error) from error
 
 
-def fetch_file(path: RemotePath) -> tuple[bytes, Version]:
+def fetch_file(
+    path: RemotePath, most: int = MAX_FILE_BYTES, too_large: str = _TOO_LARGE
+) -> tuple[bytes, Version]:
     """Do as `read_file` does, for a file in object storage."""
     with (file := File(path)).wrap_errors():
-        if (stamp := file.stamp()).size > MAX_FILE_BYTES:
-            raise file.error(_TOO_LARGE)
+        if (stamp := file.stamp()).size > most:
+            raise file.error(too_large)
         data = path.read_bytes()
     return data, (*stamp, int.from_bytes(xxhash.xxh3_64_digest(data), signed=True))
 

@@ -169,6 +169,10 @@ class MemberReader:
         """Return a member's bytes."""
         return read_start(self._stream(parents), location, location.size)
 
+    def open(self, parents: Parents, location: Location) -> IO[bytes]:
+        """Open a member."""
+        return open_member(self._stream(parents), location)
+
     def _stream(self, parents: Parents) -> IO[bytes]:
         if parents not in self._streams:
             inner = decompressed(open_member(self._stream(parents[:-1]), parents[-1]))

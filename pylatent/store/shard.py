@@ -10,6 +10,7 @@ import numpy as np
 
 from ..common.ragged import ragged_arrays, reshaped
 from ..common.rows import Array, Arrays, Int64s, Kind
+from ..common.widening import MISSING, TEXT, join_widened
 from ..io.files import UNKNOWN, Stamp
 from ..io.locations import Location, write_file
 from ..io.urls import Url
@@ -100,7 +101,8 @@ def write_shard(destination: Destination, parts: Sequence[Part]) -> tuple[str, P
     for field, values in join_columns([part.latents for part in parts]).items():
         is_ragged = values.dtype.hasobject
         arrays |= ragged_arrays(f"ragged/{field}", values) if is_ragged else {field: values}
-    for field, labels in join_columns([part.labels for part in parts]).items():
+    counts = [count_rows(part.pieces) for part in parts]
+    for field, labels in join_widened([part.labels for part in parts], counts).items():
         is_text = labels.dtype == object
         arrays |= text_arrays(f"texts/{field}", labels) if is_text else {f"labels/{field}": labels}
     if any(part.names for part in parts):
@@ -235,15 +237,23 @@ class Shard(MappedFile):
 
     def labels(self) -> Arrays:
         """Return all its rows of each of the source's columns."""
-        columns = {}
+        return {
+            name: np.array(list(self.texts(f"texts/{name}")), object)
+            if kind in (TEXT, MISSING)
+            else self[f"labels/{name}"]
+            for name, kind in self.label_kinds().items()
+        }
+
+    def label_kinds(self) -> dict[str, str]:
+        """Return each of those columns' dtype from the header, or MISSING if it is empty text."""
+        kinds = {}
         for key in self.names():
-            kind, _, name = key.partition("/")
-            if kind == "labels":
-                columns[name] = self[key]
-            elif kind == "texts" and name.endswith("_bytes"):
-                name = name.removesuffix("_bytes")
-                columns[name] = np.array(list(self.texts(f"texts/{name}")), object)
-        return columns
+            group, _, name = key.partition("/")
+            if group == "labels":
+                kinds[name] = self.layout(key).dtype.name
+            elif group == "texts" and name.endswith("_bytes"):
+                kinds[name.removesuffix("_bytes")] = TEXT if self.layout(key).shape[0] else MISSING
+        return kinds
 
     def side_arrays(self, pieces: Sequence[int]) -> list[Arrays]:
         """Return the side arrays of the piece at each of those positions."""

@@ -108,6 +108,15 @@ def test_a_rerun_encodes_only_what_is_new(home, name):
     pylatent.verify(store, model=model_of(home, name))
 
 
+def test_a_store_gains_captions_without_encoding(home):
+    write(home / "sources/images/cat/2.txt", b"a cat")
+    for name, captions in ("images", ["", "a cat", ""]), ("tars", ["", "", "a caption"]):
+        assert "Not stored yet: caption" in "".join(pylatent.verify(home / "stores" / name))
+        store = rerun(home, name)
+        assert (store["caption"][:].tolist(), frames_encoded(store)) == (captions, 0)
+        assert store["labels"][:].tolist() == LABELS[name]
+
+
 def test_an_unfinished_store_is_finished(home):
     with pytest.raises(pylatent.PylatentError, match="unfinished"):
         pylatent.open_store(home / "stores/unfinished")

@@ -78,7 +78,8 @@ class Loader:
         self.device, self.seed = torch.device(device), index(seed)
         self.epoch = 0  # of the next pass
         self._given_rank = None if rank is None or world_size is None else (rank, world_size)
-        self._labels = data.columns.get(labels or "labels", np.broadcast_to(-1, len(data)))
+        column = data.labels if labels in (None, "labels") else data.columns[labels]
+        self._labels = np.broadcast_to(-1, len(data)) if column is None else column
         self.drop_last, self._area = drop_last, crop_area(random_resized_crop)
         self._memory = self._crop_ids = None
         if self._area and train:

@@ -1,6 +1,8 @@
 """Continuing a store of format version 1."""
 
 from contextlib import suppress
+from copy import copy
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,6 +10,9 @@ import numpy as np
 from ...common.rows import Kind
 from ...datasets import Dataset, Input
 from ...datasets.formats.images.archive import ImageArchive
+from ...datasets.formats.images.archive_metadata import PackedMetadata
+from ...datasets.formats.images.loose import ImageFiles
+from ...datasets.gather import InputTable
 from ...errors import PylatentError
 from ...io.locations import Location
 from ...kernels.checks import per_channel_mean
@@ -87,6 +92,21 @@ def comparable(recipe: Recipe, is_encoded: bool) -> Recipe:
     rule = recipe["preprocessing"]
     mean = per_channel_mean((rule["height"], rule["width"], rule["channels"]), rule["mean"])
     return recipe | {"model": model, "preprocessing": rule | {"mean": np.asarray(mean).tolist()}}
+
+
+def without_metadata(dataset: Dataset, stored: Manifest) -> Dataset:
+    """Return a source with the labels that version 1 saw, which read no captions."""
+
+    def bare(source: Input) -> Input:
+        if isinstance(source := copy(source), ImageArchive):
+            source.metadata = PackedMetadata(source.file)
+        elif isinstance(source, ImageFiles):
+            source.metadata = None
+        return source
+
+    columns = {k: v for k, v in dataset.label_columns.items() if k in stored["label_fields"]}
+    table = InputTable(list(map(bare, dataset.table.inputs)))
+    return replace(dataset, table=table, label_columns=columns)
 
 
 def may_be_misread(source: Input) -> bool:

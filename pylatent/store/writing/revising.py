@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ...common.rows import Array, Arrays, Kind
-from ..manifest import CROP_COLUMNS
-from ..shard import Part, Piece, Shard, as_pieces, count_rows, join_columns, slice_columns
+from ...common.widening import MISSING, column_kind, common_dtype, join_widened, widened
+from ..manifest import CROP_COLUMNS, Columns
+from ..shard import Part, Pieces, Shard, count_rows, slice_columns
 
-Relabel = Callable[[Piece], Arrays]
+Relabel = Callable[[Pieces], Arrays]
 
 # Merging rewrites rows, so it waits until this many shards are under a quarter full.
 _MOST_SMALL = 8
@@ -38,19 +39,44 @@ class Size(NamedTuple):
 
 
 def revised(shard: Shard, revision: Revision, relabel: Relabel) -> Part:
-    """Return a shard's kept pieces. `relabel` gives the labels of one with a new `labels_hash`."""
+    """Return a shard's kept pieces. `relabel` gives the labels of those that are out of date."""
     part = shard.part(revision.is_kept)
     pieces = part.pieces | slice_columns(revision.changes, revision.is_kept)
-    if "labels_hash" not in revision.changes:
+    # What an archive leaves unread shows which of its members are captions.
+    is_stale = np.any([pieces[key] != part.pieces[key] for key in ("labels_hash", "unread")], 0)
+    if not is_stale.any():
         return part._replace(pieces=pieces)
-    labels, start = [], 0
-    for piece, old_hash in zip(as_pieces(pieces), part.pieces["labels_hash"].tolist(), strict=True):
-        rows = slice(start, start := start + piece.rows)
-        is_same = piece.labels_hash == old_hash
-        old = slice_columns(part.labels, rows)
-        crops = {name: values for name, values in old.items() if name in CROP_COLUMNS}
-        labels.append(old if is_same else crops | relabel(piece))
-    return part._replace(pieces=pieces, labels=join_columns(labels))
+    rows = is_stale.repeat(pieces["stop"] - pieces["start"])
+    crops = {name: values for name, values in part.labels.items() if name in CROP_COLUMNS}
+    new = relabel(slice_columns(pieces, is_stale)) | slice_columns(crops, rows)
+    labels = join_widened([new, slice_columns(part.labels, ~rows)], [rows.sum(), np.sum(~rows)])
+    order = np.argsort(~rows, kind="stable").argsort()
+    return part._replace(pieces=pieces, labels=slice_columns(labels, order))
+
+
+def common_columns(
+    declared: Columns, kinds: Mapping[str, Mapping[str, str]], open_shard: Callable[[str], Shard]
+) -> Columns:
+    """Return the labels that hold the values of all shards, given each one's `label_kinds`."""
+    columns = Columns()
+    for name in [*declared, *sorted({x for own in kinds.values() for x in own} - declared.keys())]:
+        found = {own.get(name, MISSING) for own in kinds.values()}
+        if name not in declared and found == {MISSING}:
+            continue
+        found |= {declared[name]["dtype"]} if name in declared else set()
+        if "int64" in found and common_dtype(found) == "float64":
+            shards = (open_shard(shard) for shard, own in kinds.items() if own.get(name) == "int64")
+            found.update(column_kind(shard[f"labels/{name}"]) for shard in shards)
+        columns[name] = declared.get(name, {"shape": []}) | {"dtype": common_dtype(found)}
+    return columns
+
+
+def with_columns(shard: Shard, columns: Columns) -> Part:
+    """Return a shard's pieces with just these labels."""
+    part = shard.whole()
+    rows = count_rows(part.pieces)
+    labels = {name: widened(part.labels.get(name), x["dtype"], rows) for name, x in columns.items()}
+    return part._replace(labels=labels)
 
 
 def groups_to_merge(sizes: Mapping[str, Size], full: Size) -> Iterator[list[str]]:

@@ -14,6 +14,7 @@ import numpy as np
 
 from ...common.paths import PathTable
 from ...common.rows import Kind, natural_order
+from ...common.widening import MISSING, TEXT
 from ...errors import PylatentError
 from ...io.atomic import wrap_write_errors
 from ...io.concurrency import concurrently, most_in_flight, side_by_side
@@ -21,14 +22,22 @@ from ...io.files import Stamp
 from ...io.locations import Location, absolute, create_file, delete_file
 from ..files import MANIFEST, PENDING, SHARDS, checksum_of, list_shards
 from ..index import build_index
-from ..manifest import Manifest, as_bytes, same_store, with_runs, write_manifest
+from ..manifest import Columns, Manifest, as_bytes, same_store, with_runs, write_manifest
 from ..shard import Destination, Part, Shard, write_shard
 from ..tensors import serialize
 from ..versions import newest_number, pending_manifest, version_arrays, version_file
 from .base import Base
 from .checks import Checks
 from .cleanup import clear_away, clear_reports, refresh_copies
-from .revising import Relabel, Revision, Size, groups_to_merge, revised
+from .revising import (
+    Relabel,
+    Revision,
+    Size,
+    common_columns,
+    groups_to_merge,
+    revised,
+    with_columns,
+)
 
 _FIRST_JOB = "0.0"  # its shards do not name it, and nor did those of format version 1
 
@@ -38,7 +47,7 @@ class Overtaken(Exception):
 
 
 class StoreWriter:
-    """Changes a store: `read_shards`, `begin`, `add`, `revise`, `merge`, and then `commit`.
+    """Changes a store: `read_shards`, `begin`, `add`, `revise`, `widen`, `merge`, and `commit`.
 
     An `attempt` above 0 is an overwrite, which takes no shard of the base or of other attempts.
     """
@@ -142,6 +151,19 @@ class StoreWriter:
             elif is_kept.any():
                 kept[self._write([revised(self.open(name), revision, relabel)])] = None
         self.shards = kept
+
+    def widen(self, declared: Columns) -> Columns:
+        """Give all shards the same labels, and return those. Metadata may add to the declared."""
+        most = most_in_flight(self.folder)
+        each = concurrently(lambda name: self.open(name).label_kinds(), self.shards, most)
+        kinds = dict(zip(self.shards, each, strict=True))
+        columns = common_columns(declared, kinds, self.open)
+        dtypes = {name: column["dtype"] for name, column in columns.items()}
+        for name, own in kinds.items():
+            if {key: TEXT if kind == MISSING else kind for key, kind in own.items()} != dtypes:
+                del self.shards[name]
+                self.shards[self._write([with_columns(self.open(name), columns)])] = None
+        return columns
 
     def merge(self, full: Size) -> None:
         """Replace small shards with fewer, of up to that size."""

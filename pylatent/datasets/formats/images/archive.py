@@ -1,6 +1,7 @@
 """A tar or zip of images, as an input."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import IO
 
 import numpy as np
@@ -12,15 +13,18 @@ from ....common.rows import Arrays, Int64s, Kind, picked, row_id
 from ....errors import is_from_system
 from ....images.codecs.bitmap import BadImage
 from ....io import archives
-from ....io.archives import Location, MemberReader
+from ....io.archives import Location, Member, MemberReader
+from ....io.compression import open_decompressed
 from ....io.files import File, Stamp
 from ...cache import cached_property
 from ...encoded import EncodedInput
 from ...format import Options
+from ...input import BadRows
 from ...listing.files import Listing, is_hidden_member, name_of
 from ...listing.numbered import has_shard_name
 from ...listing.splits import split_in_name
 from .archive_index import ArchiveIndex, index_archive
+from .archive_metadata import PackedMetadata
 
 
 class ImageArchive(EncodedInput):
@@ -37,7 +41,7 @@ class ImageArchive(EncodedInput):
 
     def __init__(self, file: File, path: str, options: Options, listing: Listing) -> None:
         super().__init__(file, path, options)
-        self.listed = {}
+        self.listed, self.metadata = {}, PackedMetadata(file)
         self._excludes = listing.excludes
         self._unpacked = listing.unpacked_members.get(path, frozenset())
 
@@ -106,6 +110,16 @@ class ImageArchive(EncodedInput):
         return picked(self.index.keys, self._numbers[rows])
 
     def columns(self, rows: Int64s) -> Arrays:
+        numbers, listed = self._numbers[rows], self._labels_of(rows)
+        try:
+            return listed | self.metadata.columns(self.index, numbers)
+        except BadRows as error:
+            raise BadRows(error.errors, listed | error.columns) from None
+
+    def labels(self, rows: Int64s) -> Int64s:
+        return self._labels_of(rows)["labels"]
+
+    def _labels_of(self, rows: Int64s) -> Arrays:
         numbers = self._numbers[rows]
         labels = {
             name: x[numbers if len(x) > 1 else 0 * numbers] for name, x in self.listed.items()
@@ -113,13 +127,28 @@ class ImageArchive(EncodedInput):
         return labels | {"labels": self.index.labels[numbers]} if self.has_label_members else labels
 
     def listed_labels(self) -> list[bytes]:
-        return [b"".join(values.tobytes() for values in self.listed.values())]
+        return [
+            b"".join(values.tobytes() for values in self.listed.values()) + self.metadata.digest
+        ]
 
     def unread(self) -> Tally:
         index = self.index
         others = np.setdiff1d(np.arange(len(index.keys)), self._numbers).tolist()
         names = (row_id(self.path, index.keys[number]) for number in others)
-        return index.unread | accounting.tally_of(accounting.OTHER_SPLIT, names)
+        unread = index.unread | accounting.tally_of(accounting.OTHER_SPLIT, names)
+        tables: Tally = {}
+        for path, *_ in index.tables:
+            reason = accounting.METADATA if path in self.metadata.tables else accounting.NOT_IMAGE
+            accounting.add(tables, reason, f"{self.path}/{path}")
+        return accounting.merged([unread, tables]) if tables else unread
+
+    @contextmanager
+    def open_member(self, member: Member) -> Iterator[IO[bytes]]:
+        """Open a member that is no row."""
+        if member.problem:
+            raise self.file.error(f"{member.path} {member.problem}")
+        with self.file.pinned(), open_decompressed(self.file.path) as stream:
+            yield MemberReader(stream).open(member.parents, member.location)
 
     def stamp(self) -> Stamp:
         """Return a stamp that also changes with the options that may change its rows."""

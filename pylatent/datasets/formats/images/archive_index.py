@@ -15,14 +15,17 @@ from ....common.accounting import Tally
 from ....common.rows import Int64s, grouped, picked
 from ....images.files import MAX_FILE_BYTES
 from ....io import archives
-from ....io.archives import NOWHERE, Parents, Run
+from ....io.archives import NOWHERE, Member, Parents, Run
 from ....io.compression import open_decompressed
 from ....io.files import File
 from ...format import Options
 from ...listing import kinds
-from ...listing.files import find_empty_folders
+from ...listing.files import find_empty_folders, name_of
 from . import webdataset
-from .webdataset import Samples, key_of
+from .metadata.records import SUFFIXES
+from .metadata.sidecars import find_sidecars
+from .metadata.table_files import READERS
+from .webdataset import Samples, before_first_dot, key_of
 
 # From some members' paths to why each is skipped unread, by position, for those that are.
 SkipReasons = Callable[[list[str]], dict[int, str]]
@@ -30,6 +33,7 @@ SkipReasons = Callable[[list[str]], dict[int, str]]
 _MAX_LABEL_DIGITS = 18  # which always fit into int64
 _REPEATED_LABEL = "second label of a sample"
 _TEXT_LABEL = "label that is not a class number"
+_SIDECAR = "sidecar"  # a member that may be one, and is accounted for once the rows are known
 
 
 class _Role(IntEnum):
@@ -65,6 +69,11 @@ class ArchiveIndex(NamedTuple):
     empty_folders: list[str]
     other_data: dict[str, str]  # by kind: a member that may hold images, and is in no sample
     has_tiffs: bool
+    paths: str  # of the rows' members, between NULs
+    sidecars: Int64s  # (members, 5): the locations of those that some row has
+    sidecar_numbers: Int64s  # each row's index in those for each suffix, or -1; no rows if none
+    sidecar_problems: dict[int, str]
+    tables: list[Member]  # those named as metadata tables, which `unread` leaves out
 
     @property
     def has_labels(self) -> bool:
@@ -102,6 +111,8 @@ class _Indexer:
         self._folders: list[str] = []
         self._data_kinds: dict[str, str] = {}  # by path
         self._unread: Tally = {}
+        self._sidecars: list[int] = []
+        self._tables: list[Member] = []
 
     def add(self, run: Run) -> None:
         if run.in_zip and run.parents and self._field and len(run.paths) > 1:
@@ -124,7 +135,12 @@ class _Indexer:
             elif detail == kinds.UNREAD_ARCHIVE:
                 problem = "is an archive that pylatent cannot read. Unpack it."
                 self._problems |= {first + number: problem for number in numbers}
+            elif detail == _SIDECAR:
+                self._sidecars += [first + number for number in numbers]
             elif role not in (_Role.IMAGE, _Role.LOOSE):
+                tables = [n for n in numbers if name_of(run.paths[n]).lower() in READERS]
+                self._tables += map(run.member, tables)
+                numbers = [number for number in numbers if number not in tables]
                 paths = [run.paths[number] for number in numbers]
                 self._ignore(detail, paths)
                 if detail in kinds.DATA:
@@ -165,6 +181,8 @@ class _Indexer:
         name = webdataset.without_field(path, self._label_fields)
         if name is not None and self._has_samples(in_zip):
             return _Use(_Role.LABEL, path[len(name) + 1 :])
+        if path.lower().endswith(SUFFIXES):
+            return self._use_of_kind(_SIDECAR, in_zip)
         return self._use_of_kind(kind, in_zip) if (kind := kinds.kind_by_name(path)) else None
 
     def _use_of_kind(self, kind: str, in_zip: bool) -> _Use:
@@ -187,7 +205,11 @@ class _Indexer:
             )
         for number in np.flatnonzero(locations[:, 1] > MAX_FILE_BYTES).tolist():
             self._problems.setdefault(number, "is over the limit of 1 GiB. Save it smaller.")
-        members, (keys, paths, labels, problems) = self._samples(roles)
+        occurrences = self._resolve_repeats(roles)
+        members, (keys, paths, labels, problems) = self._samples(roles, occurrences)
+        sidecars, sidecar_numbers = self._find_sidecars(members, roles, occurrences)
+        sidecar_locations = locations[sidecars]
+        unreadable = np.flatnonzero(np.isin(sidecars, list(self._problems))).tolist()
         locations, is_repeat = locations[members], roles[members] == _Role.REPEAT
         locations[is_repeat | np.isin(members, list(self._problems))] = NOWHERE
         folders: dict[tuple[str, Parents], int] = {}
@@ -197,7 +219,8 @@ class _Indexer:
         ]
         excluded = "\0".join(self._excluded).encode(errors="surrogateescape")
         own_keys = set(map(key_of, paths)) if self._data_kinds else set()
-        lowered = "\0".join([*paths, ""]).lower()
+        joined = "\0".join(paths)
+        lowered = f"{joined}\0".lower()
         return ArchiveIndex(
             keys=keys,
             locations=locations,
@@ -212,11 +235,35 @@ class _Indexer:
             empty_folders=find_empty_folders(self._folders, self._paths) if self._folders else [],
             other_data={k: p for p, k in self._data_kinds.items() if key_of(p) not in own_keys},
             has_tiffs=".tif\0" in lowered or ".tiff\0" in lowered,
+            paths=joined,
+            sidecars=sidecar_locations,
+            sidecar_numbers=sidecar_numbers,
+            sidecar_problems={number: self._problems[sidecars[number]] for number in unreadable},
+            tables=self._tables,
         )
 
-    def _samples(self, roles: Int64s) -> tuple[Int64s, Samples]:
+    def _find_sidecars(
+        self, rows: Int64s, roles: Int64s, occurrences: Int64s
+    ) -> tuple[Int64s, Int64s]:
+        """Return the members that are sidecars of these members, and `sidecar_numbers`."""
+        files = np.sort(np.array(self._sidecars, np.int64))
+        found = np.full((len(rows) if len(files) else 0, len(SUFFIXES)), -1)
+        files_by_occurrence = {n: files[at] for n, at in grouped(occurrences[files])}
+        for occurrence, at in grouped(occurrences[rows]) if len(files) else ():
+            own = files_by_occurrence.get(occurrence, files[:0])
+            # In a zip, `a.b.jpg` is no field of the sample `a`.
+            keys = () if (roles[rows[at]] == _Role.LOOSE).all() else (key_of, before_first_dot)
+            numbers = find_sidecars(picked(self._paths, rows[at]), picked(self._paths, own), keys)
+            found[at] = np.append(own, -1)[numbers]
+        used = np.unique(found[found >= 0])
+        self._ignore(accounting.METADATA, picked(self._paths, used))
+        self._ignore(accounting.NOT_IMAGE, picked(self._paths, np.setdiff1d(files, used)))
+        numbers = np.where(found < 0, -1, used.searchsorted(found))
+        return used, numbers if len(used) else numbers[:0]
+
+    def _samples(self, roles: Int64s, occurrences: Int64s) -> tuple[Int64s, Samples]:
         """Return the members that are rows, and their samples, whose problems are by key."""
-        occurrences, all_labels = self._resolve_repeats(roles), np.concatenate(self._labels)
+        all_labels = np.concatenate(self._labels)
         keys, labels = list[str](), list[int]()
         sample_of = np.full(len(roles), -1)  # each member's position in those
         for _, members in grouped(occurrences):

@@ -21,6 +21,7 @@ from ...listing.files import Listing, folder_of, join_path, merge_sorted, name_o
 from ...listing.splits import by_split, resolve_splits, select_splits, split_in_name
 from .archive import ImageArchive
 from .celeba import CelebA, find_celeba, read_lines, stem_of
+from .collection_metadata import Metadata
 from .labels import ImageLabels
 from .loose import GROUP_FILES, image_files
 
@@ -47,7 +48,9 @@ def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
     celeba = find_celeba(listing)
     labels = ImageLabels(listing, loose, list(packed.values()), celeba, options)
     dtd_splits = {} if celeba.partitions else _read_dtd_splits(listing, loose)
-    absent = [*_absent(listing, celeba, loose, labels.read), *listing.broken_links]
+    metadata = Metadata(listing, loose, list(packed.values()), list(labels.read))
+    absent = [*_absent(listing, celeba, loose, labels.read), *metadata.absent]
+    absent += listing.broken_links
     paths = merge_sorted(paths, absent + [p for listed in dtd_splits.values() for p in listed])
     if dtd_splits:
         splits, chosen = dtd_splits, select_splits(listing.source, paths, dtd_splits, options.split)
@@ -64,7 +67,11 @@ def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
                 continue
             for start in range(0, len(run), group_files):
                 group = run[start : start + group_files]
-                yield image_files(listing.root, group, labels.labels_of(group), options.pixel_range)
+                files = image_files(
+                    listing.root, group, labels.labels_of(group), options.pixel_range
+                )
+                files.metadata = metadata.of(group)
+                yield files
 
     if options.pixel_range is None and chosen:
         step = -(-len(chosen) // _MASKS_SAMPLED)
@@ -73,6 +80,7 @@ def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
         rows = max(_MASKS_SAMPLED // len(chosen), 2)
         refuse_masks(as_inputs(list(sampled), 1), lambda source: _find_masks(source, rows))
     listing.notes.extend(labels.notes())
+    metadata.account(chosen)
     for archive in labels.read:
         for kind, member in archive.index.other_data.items():
             listing.packed_data.setdefault(kind, []).append(f"{archive.path}/{member}")
@@ -81,7 +89,7 @@ def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
         InputTable(list(as_inputs(chosen, GROUP_FILES))),
         format=collection_format([*loose[:1], *packed]),
         is_encoded=True,
-        label_columns=labels.columns,
+        label_columns=labels.columns | metadata.columns,
         classes=labels.classes,
         attribute_names=celeba.attribute_names,
         splits=list(splits),

@@ -14,7 +14,8 @@ from ....images.pixels import Range
 from ....io.files import File, Stamp
 from ....io.remote import AnyPath, RemotePath
 from ...cache import Cache
-from ...input import Chunk, Input, Read
+from ...input import BadRows, Chunk, Input, Read
+from .metadata.loose import LooseMetadata
 
 # Enough to make an input's own cost negligible; few enough to share a small job between workers.
 GROUP_FILES = 256
@@ -25,6 +26,7 @@ class ImageFiles(Input):
     """A group of image files, a row each. Its `file`, `path` and version are the first one's."""
 
     kind = Kind.FILES
+    metadata: LooseMetadata | None = None
 
     def __init__(
         self, root: str, paths: Sequence[str], columns: Arrays, pixel_range: Range | None
@@ -49,18 +51,29 @@ class ImageFiles(Input):
         return nullcontext(self._read)
 
     def columns(self, rows: Int64s) -> Arrays:
-        return {name: values[rows] for name, values in self._columns.items()}
+        listed = self._listed(rows)
+        try:
+            return listed | self.metadata.select(rows).columns() if self.metadata else listed
+        except BadRows as error:
+            raise BadRows(error.errors, listed | error.columns) from None
+
+    def labels(self, rows: Int64s) -> Int64s:
+        return self._columns["labels"][rows]
 
     def file_at(self, row: int) -> str | RemotePath:
         return f"{self._root}/{self._paths[row]}"
 
     def select(self, rows: Int64s) -> "ImageFiles":
         paths = [self._paths[row] for row in rows.tolist()]
-        return ImageFiles(self._root, paths, self.columns(rows), self.pixel_range)
+        return self._with_metadata(
+            ImageFiles(self._root, paths, self._listed(rows), self.pixel_range), rows
+        )
 
     def part(self, number: int) -> "ImageFiles":
-        columns = {name: values[number : number + 1] for name, values in self._columns.items()}
-        return ImageFiles(self._root, [self._paths[number]], columns, self.pixel_range)
+        rows = slice(number, number + 1)
+        return self._with_metadata(
+            ImageFiles(self._root, self._paths[rows], self._listed(rows), self.pixel_range), rows
+        )
 
     def stamp(self) -> Stamp:
         return Stamp.of([os.stat(f"{self._root}/{self.path}")])  # noqa: PTH116
@@ -69,11 +82,19 @@ class ImageFiles(Input):
         return read_file(f"{self._root}/{self.path}")[1][-1]
 
     def listed_labels(self) -> list[bytes]:
+        digests = self.metadata.digests() if self.metadata else [b""] * self.rows
         if not self._columns:
-            return [b""] * self.rows
+            return digests
         table = np.hstack([x.reshape(self.rows, -1).view(np.uint8) for x in self._columns.values()])
         labels: list[bytes] = table.view(f"V{table.shape[1]}").ravel().tolist()
-        return labels
+        return list(map(bytes.__add__, labels, digests)) if self.metadata else labels
+
+    def _listed(self, rows: Int64s | slice) -> Arrays:
+        return {name: values[rows] for name, values in self._columns.items()}
+
+    def _with_metadata(self, some: "ImageFiles", rows: Int64s | slice) -> "ImageFiles":
+        some.metadata = self.metadata and self.metadata.select(rows)
+        return some
 
     def _file(self, row: int) -> File:
         return File(Path(self._root, self._paths[row]))
@@ -101,12 +122,13 @@ class RemoteImageFiles(ImageFiles):
     def file_at(self, row: int) -> RemotePath:
         return RemotePath(f"{self._root}/{self._paths[row]}", self._stamps[row])
 
-    def select(self, rows: Int64s) -> "RemoteImageFiles":
+    def select(self, rows: Int64s) -> ImageFiles:
         paths = [self._paths[row] for row in rows.tolist()]
         stamps = [self._stamps[row] for row in rows.tolist()]
-        return RemoteImageFiles(self._root, paths, self.columns(rows), self.pixel_range, stamps)
+        some = RemoteImageFiles(self._root, paths, self._listed(rows), self.pixel_range, stamps)
+        return self._with_metadata(some, rows)
 
-    def part(self, number: int) -> "RemoteImageFiles":
+    def part(self, number: int) -> ImageFiles:
         return self.select(np.array([number]))
 
     def stamp(self) -> Stamp:

@@ -60,11 +60,13 @@ def occurrences(paths: Sequence[str]) -> list[int]:
     return numbers
 
 
-def _before_first_dot(path: str) -> str:
+def before_first_dot(path: str) -> str:
+    """Return a path without any of its suffixes."""
     return path[: len(path) - len(name_of(path))] + name_of(path).partition(".")[0]
 
 
-def _stem(path: str) -> str:
+def stem_of_path(path: str) -> str:
+    """Return a path without its last suffix."""
     stem, dot, suffix = path.rpartition(".")
     return stem if dot and "/" not in suffix else path
 
@@ -80,7 +82,7 @@ def without_field(path: str, fields: tuple[str, ...]) -> str | None:
 
 def is_field(path: str, name: str) -> bool:
     """Return whether `name` is a member's whole suffix. `jpg` is not that of `1.depth.jpg`."""
-    return without_field(path, (name,)) in (key_of(path), _before_first_dot(path))
+    return without_field(path, (name,)) in (key_of(path), before_first_dot(path))
 
 
 class Members(NamedTuple):
@@ -110,7 +112,7 @@ class Members(NamedTuple):
         samples = Samples(keys + self.loose, images + self.loose, labels, {})
         labels += [-1] * len(self.loose)
         for path in [*unused, *self.other_images, *_orphans(self.others, present)]:
-            if (key := key_of(path)) not in present and _before_first_dot(path) not in present:
+            if (key := key_of(path)) not in present and before_first_dot(path) not in present:
                 present.add(key)
                 remedy = f"Add it, or use `exclude={name_of(path)!r}`."
                 samples.problems[path] = f"its {suffix or 'image'} is missing. {remedy}"
@@ -123,10 +125,10 @@ class Members(NamedTuple):
         """Return each image's label, and the labels of no image by their paths."""
         if not (labels := self.labels):
             return [-1] * len(keys), {}
-        names: list[str | None] = [*map(_stem, self.images)]
+        names: list[str | None] = [*map(stem_of_path, self.images)]
         for number in [number for number, name in enumerate(names) if name not in labels]:
             path = self.images[number]
-            others = keys[number], key_of(path), _before_first_dot(path)
+            others = keys[number], key_of(path), before_first_dot(path)
             names[number] = next(filter(labels.__contains__, others), None)
         unused = filterfalse(set(names).__contains__, labels)
         return (
@@ -169,7 +171,9 @@ def _unique_keys(images: Sequence[str], keys: list[str]) -> list[str]:
                 f"{key} has the images {' and '.join(suffixes[key][:4])}. Say which with `key`, "
                 "or unpack the archive to store them all."
             )
-    longer = [_stem(p) if len(suffixes[k]) > 1 else k for k, p in zip(keys, images, strict=True)]
+    longer = [
+        stem_of_path(p) if len(suffixes[k]) > 1 else k for k, p in zip(keys, images, strict=True)
+    ]
     counts = Counter(longer)
     taken = set(images)
     return [
