@@ -83,8 +83,10 @@ class Dataset:
 
     @cached_property
     def columns(self) -> Arrays:
-        """Every row of each of `label_columns`."""
-        columns, rows = self.table.columns(self.label_columns), self.selection
+        """Every row of each of `label_columns`, and of any others that images' sidecars add."""
+        if not (self.label_columns or self.is_encoded):
+            return {}
+        columns, rows = self.table.columns(), self.selection
         return columns if rows is None else {name: x[rows] for name, x in columns.items()}
 
     @cached_property

@@ -1,7 +1,7 @@
 """Reading and decoding rows in any order, from inputs that are best read forwards."""
 
 import threading
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import chain
@@ -23,7 +23,7 @@ from ..io.concurrency import concurrently
 from ..io.remote import RemotePath
 from ..io.spool import FILES_AHEAD
 from .cache import Cache
-from .input import Chunk, Column, Input
+from .input import Chunk, Input
 
 T = TypeVar("T", bound=Input)
 
@@ -128,10 +128,10 @@ class InputTable:
         """Group rows by their input: that input, their positions, and their numbers in it."""
         return [(self.inputs[n], at, rows) for n, at, rows in by_owner(numbers, self.starts)]
 
-    def columns(self, names: Mapping[str, Column]) -> Arrays:
+    def columns(self) -> Arrays:
         """Return every row of the dataset's columns, which are read once."""
         if self._columns is None:
-            parts = [source.columns(np.arange(source.rows)) for source in self.inputs if names]
+            parts = [source.columns(np.arange(source.rows)) for source in self.inputs]
             self._columns = join_widened(parts, np.diff(self.starts).tolist()) if parts else {}
         return self._columns
 

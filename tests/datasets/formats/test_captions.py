@@ -72,6 +72,12 @@ def test_a_repeated_key_in_a_tar_has_its_own_caption(tmp_path):
     assert columns(tmp_path, {"0.tar": joined + bytes(1024)}) == {"caption": ["1", "", "2"]}
 
 
+def test_a_caption_that_only_a_middle_shard_has_is_a_column(tmp_path):
+    files = {f"{n}.tar": tar({"a.png": picture(n)}) for n in range(3)}
+    files["1.tar"] = tar({"a.png": picture(1), "a.txt": b"middle"})
+    assert columns(tmp_path, files) == {"caption": ["", "middle", ""]}
+
+
 def test_a_compressed_tar_is_inflated_once_for_all_its_captions(tmp_path, monkeypatch):
     files = {f"{n}.png": picture(0) for n in range(6)}
     files |= {f"{n}.txt": b"c%d" % n for n in (5, 3, 1, 0, 4)}
