@@ -54,8 +54,8 @@ SOURCE_OPTIONS = {
         "NAME", "A subset of dSprites: shape, position, scale, orientation, restricted."
     ),
     "format": _source("NAME", "The format to read, if the folder holds several.", "detected"),
-    "key": _source("NAME", "The array or archive member that holds the images."),
-    "label_key": _source("NAME", "The array or archive member that holds the labels."),
+    "key": _source("NAME", "The array, column or archive member that holds the images."),
+    "label_key": _source("NAME", "The array, column or archive member that holds the labels."),
     "layout": _source("AXES", "The order of an array's axes, such as NHWC, NCHW or NHW."),
     "pixel_range": _source("LOW,HIGH", "The values of black and white, such as 0,1 or -1,1."),
     "folders": _source("LEVELS", "What each level of folders means, such as split/class, or none."),

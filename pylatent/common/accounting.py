@@ -3,18 +3,21 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypedDict
 
-METADATA = "used as metadata"  # the one reason for which a file is read and not ignored
+METADATA = "used as metadata"  # the one reason in a tally for which a file is read
+LINKED = "named by a table"  # such a file is a row, so no tally has it
 
 ANOTHER_FORMAT = "in another format"
 BROKEN_LINK = "broken link"
 COPY = "copy of another file"
 EXCLUDED = "excluded"
+FAILED_DOWNLOAD = "row that img2dataset failed to download or resize"
 HIDDEN = "hidden or system file"
 LINKED_TWICE = "link to a folder that is already read"
 MORE_FRAMES = "frames or pages after the first"
 NO_IMAGES = "archive without images"
 NOT_IMAGE = "not an image"
 OTHER_ARRAY = "array beside the images"
+OTHER_BYTES = "column of bytes"
 OTHER_IMAGE = "image not named by the key"
 OTHER_SPLIT = "outside the chosen split"
 PICKLED = "pickled array"

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 CAPTION = "caption"
 CAPTION_NAMES = (CAPTION, "text", "txt")  # in any case; the first that a source has is the caption
+LABEL_NAMES = ("label", "labels")  # in any case; of integers that are classes
 
 _RESERVED = frozenset(
     {"mu", "logvar", "z", "latent", "features", "patches"}

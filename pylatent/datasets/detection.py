@@ -11,8 +11,9 @@ from .dataset import Dataset
 from .format import Format, Options
 from .formats import FORMATS
 from .formats.images.collection import collection_format
+from .formats.tables.names import without_notes
 from .listing import kinds
-from .listing.files import Listing, folder_of, group_paths, merge_sorted, name_of, without
+from .listing.files import Listing, group_paths, merge_sorted, without
 from .listing.numbered import find_gaps
 from .listing.redundant import mark_redundant_archives
 
@@ -57,7 +58,7 @@ def _files_by_format(
     for format in formats:
         if paths := format.find(left, options):
             found[format.name] = paths
-            left = left._replace(paths=without(left.paths, paths))
+            left = left._replace(paths=without(left.paths, [*paths, *listing.reasons]))
     collected = found.pop("webdataset", [])
     for path, kind in zip(left.paths, kinds.kinds_of_files(listing.root, left.paths), strict=True):
         is_zip = kind == kinds.ARCHIVE and path.lower().endswith(archives.ZIP_SUFFIXES)
@@ -92,14 +93,8 @@ def _unreadable_data(listing: Listing) -> dict[str, list[str]]:
     """Return the files that may hold images, in a form that no format reads, by their kind."""
     paths = sorted(path for path, kind in listing.reasons.items() if kind in kinds.DATA)
     data = group_paths(paths, listing.reasons.get)
-    if tables := data.pop(kinds.PARQUET, None):
-        # img2dataset writes a table of captions and addresses for each shard or numbered folder.
-        shards = set(map(archives.without_suffix, listing.paths))
-        shards |= {folder for folder in map(folder_of, listing.paths) if name_of(folder).isdigit()}
-        shards |= {path.rpartition(".")[0] for path in listing.with_suffix(".tfrecord")}
-        tables = [path for path in tables if path.rpartition(".")[0] not in shards]
-        if tables := [path for path in tables if not kinds.is_metadata_table(path)]:
-            data[kinds.PARQUET] = tables
+    if tables := without_notes(listing, data.pop(kinds.PARQUET, [])):
+        data[kinds.PARQUET] = tables
     return data
 
 
@@ -128,6 +123,8 @@ def _account(listing: Listing, in_splits: list[str], dataset: Dataset) -> Tally:
     unchosen = set(others).intersection(in_splits)
     unread: Tally = {}
     for path in others:
+        if listing.reasons.get(path) == accounting.LINKED:
+            continue
         file = listing.root / path if read else None  # slow, and each image may have a caption
         if file in read:
             continue

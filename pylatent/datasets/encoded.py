@@ -13,9 +13,10 @@ from .. import _cpu
 from ..common.rows import Int64s
 from ..common.threads import usable_threads
 from ..errors import PylatentError
-from ..images.batch import Encoded
+from ..images.batch import Encoded, Image, size_in_memory
 from ..images.codecs.bitmap import BadImage
 from ..images.files import MAX_FILE_BYTES
+from ..images.pixels import Range
 from ..io.compression import is_compressed, open_decompressed
 from ..io.remote import AnyPath
 from .cache import Cache, cached_property
@@ -34,6 +35,21 @@ def _attempt(read: Callable[[int], bytes], row: int) -> bytes | Exception:
         return read(row)
     except BadImage as error:
         return error
+
+
+def in_chunks(rows: Int64s, images: Iterable[Image], pixel_range: Range | None) -> Iterator[Chunk]:
+    """Gather rows' images, whose sizes are known only as they come, into chunks."""
+    threads, start, held, size = usable_threads(), 0, list[Image](), 0
+    for stop, image in enumerate(images, 1):
+        held.append(image)
+        size += size_in_memory(image)
+        if (
+            size >= CHUNK_BYTES * threads
+            or len(held) == CHUNK_IMAGES * threads
+            or stop == len(rows)
+        ):
+            yield Chunk(rows[start:stop], Encoded(held, pixel_range))
+            start, held, size = stop, [], 0
 
 
 class EncodedInput(FileInput):

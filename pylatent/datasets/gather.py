@@ -157,7 +157,7 @@ class InputTable:
 
     @cached_property
     def _has_only_files(self) -> bool:
-        return all(source.kind == Kind.FILES for source in self.inputs)
+        return all(x.kind == Kind.FILES and x.file_at(0) is not None for x in self.inputs)
 
     def _gather_files(self, numbers: Int64s, fitting: Fitting, crops: Crops | None) -> Frames:
         """Decode image files straight into the batch, in one call whichever groups they are in."""

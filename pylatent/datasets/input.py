@@ -15,7 +15,7 @@ from ..common.accounting import Tally
 from ..common.paths import PathTable
 from ..common.rows import Arrays, Int64s, Kind, by_owner, row_id
 from ..errors import PylatentError
-from ..images.batch import Encoded
+from ..images.batch import Encoded, size_in_memory
 from ..images.fit import Frames
 from ..images.pixels import Range
 from ..io.files import File, Stamp
@@ -55,7 +55,7 @@ class Chunk(NamedTuple):
     def nbytes(self) -> int:
         """How much memory its images take."""
         if isinstance(self.images, Encoded):
-            return sum(len(x) for x in self.images.data if isinstance(x, (memoryview, bytes)))
+            return sum(map(size_in_memory, self.images.data))
         return self.images.nbytes
 
     def split(self, most: int) -> Iterator["Chunk"]:

@@ -1,11 +1,11 @@
-"""`open_dataset`: from a path or an array to a dataset."""
+"""`open_dataset`: from a path or a Python object to a dataset."""
 
 import math
 import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy.typing as npt
 import torch
@@ -23,17 +23,23 @@ from .dataset import Dataset
 from .detection import open_files
 from .downloads import download_into
 from .format import Options
-from .formats.memory import open_array
 from .listing.exclusion import Exclusion, Globs
 from .listing.files import list_files
 from .listing.patterns import Pattern, split_pattern
 from .listing.splits import split_parts
+from .objects.opening import open_object
 
 Name = str | os.PathLike[str] | Url
 
 
+class Indexable(Protocol):
+    """An array, a list, or a map-style dataset of torch or of Hugging Face's `datasets`."""
+
+    def __getitem__(self, position: int, /) -> Any: ...
+
+
 def open_dataset(
-    path: Name | npt.NDArray[Any] | torch.Tensor,
+    path: Name | Indexable,
     *,
     split: str | None = None,
     subset: str | None = None,
@@ -59,16 +65,17 @@ def open_dataset(
     download: str | bool | None = None,
     download_from: str | None = None,
 ) -> Dataset:
-    """Open a folder with its subfolders, a single file, or an array. The format is found.
+    """Open a folder with its subfolders, a single file, or an object. The format is found.
 
-    The path may be a URL such as s3://bucket/shards, and may hold braces and globs.
+    The path may be a URL such as s3://bucket/shards, and may hold braces and globs. An object is an
+    array, a list of paths, a `datasets.Dataset`, or a map-style dataset of images.
 
     split: such as "test" or "train+test". Without it, every split is read.
     subset: one of dSprites' factor subsets.
     format, key, label_key, layout, pixel_range, folders: say what the files do not show.
     exclude: globs on relative paths, for files to leave out.
     background: the colour under transparent pixels, white by default; "none" drops alpha.
-    labels: for an array in memory.
+    labels: for an array or a list.
     size, fit, resize, channels, channel_order: how frames are fitted. They override a model's rule.
     crop_fraction: resize to `size` over this, and keep the centre: 0.875 is ImageNet's 224 of 256.
     bucket_step, min_side, max_side, upscale: the shapes that `fit="buckets"` chooses among.
@@ -99,17 +106,14 @@ def open_dataset(
         raise PylatentError("`download_from` is given, but not what to fetch. Add `download`.")
     if isinstance(path, str | os.PathLike | Url):
         if labels is not None:
-            raise TypeError("labels is for an array in memory; a file's are found by label_key")
+            raise TypeError("labels is for an array or a list; a file's are found by label_key")
         if download:
             download_into(local_path(str(locate(path))), download, options.split, download_from)
         dataset = _open_path(path, exclude or (), format, options)
     else:
         if format or download or exclude:
-            raise TypeError(
-                "format, download and exclude are for a path, not for an array in memory"
-            )
-        options.refuse_unused("array", "an array", ("layout", "pixel_range"))
-        dataset = open_array(path, labels, options)
+            raise TypeError("format, download and exclude are for a path, not for an object")
+        dataset = open_object(path, labels, options)
     # Folders decide only labels and which files are read, and a rerun follows both.
     recipe = {**dataset.recipe, **replace(options, folders=None).given()}
     dataset = replace(

@@ -10,7 +10,7 @@ from ..common.threads import cancellation_check, parallel_map, usable_threads
 from ..errors import PylatentError
 from . import resize
 from .codecs import jpeg
-from .codecs.bitmap import BadImage
+from .codecs.bitmap import BadImage, Bitmap
 from .crops import Crops
 from .decode import DecodedImage, damaged, decode, fit_pixels, rescales
 from .files import read_file
@@ -31,10 +31,22 @@ _DAMAGE = {2: jpeg.TRUNCATED, 3: "its pixel data is corrupt"}
 _TRUSTED_PIXELS = 1 << 26
 
 
-class Encoded(NamedTuple):
-    """Some image files: each one's bytes, its path, or the error that reading it gave."""
+# An image file's bytes or its path, pixels that a user's code decoded, or the error of reading it.
+Image = bytes | memoryview | str | Bitmap | Exception
 
-    data: Sequence[bytes | memoryview | str | Exception]
+
+def size_in_memory(image: Image) -> int:
+    """Return about how many bytes an image takes."""
+    if isinstance(image, Bitmap):
+        colour = image.colour
+        return colour.nbytes if isinstance(colour, np.ndarray) else 4 * colour.width * colour.height
+    return len(image) if isinstance(image, bytes | memoryview) else 0
+
+
+class Encoded(NamedTuple):
+    """Some images, each of a size of its own."""
+
+    data: Sequence[Image]
     pixel_range: Range | None = None
     upright: bool = True  # whether to follow EXIF's orientation
     versions: Int64s | None = None  # of the files that the bytes were fetched from
@@ -81,7 +93,7 @@ def decode_batch(images: Encoded, fitting: Fitting, crops: Crops | None = None) 
             if isinstance(data, str):
                 data, versions[position] = read_file(data)
             frame, sizes[position], has_more_frames = _decode_one(
-                bytes(data), images, fitting, crop
+                data if isinstance(data, Bitmap) else bytes(data), images, fitting, crop
             )
         except PylatentError as error:
             return error
@@ -141,7 +153,9 @@ def _decode_natively(
     return frames, statuses, versions, shapes[:, 2:]
 
 
-def _decode_one(data: bytes, images: Encoded, fitting: Fitting, crop: Crops | None) -> DecodedImage:
+def _decode_one(
+    data: bytes | Bitmap, images: Encoded, fitting: Fitting, crop: Crops | None
+) -> DecodedImage:
     if fitting.fit != "tf1":
         return decode(data, fitting, images.pixel_range, images.upright, crop)
     # That fit gives floats, so only the decoding can be native.

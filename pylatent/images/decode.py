@@ -39,7 +39,7 @@ class DecodedImage(NamedTuple):
 
 
 def decode(
-    data: bytes,
+    data: bytes | Bitmap,
     fitting: Fitting,
     pixel_range: Range | None,
     upright: bool = True,
@@ -52,7 +52,7 @@ def decode(
     if not data:
         raise BadImage("is empty. Convert it, or move it out of the source.")
     with _as_bad_image():
-        bitmap = _read(data)
+        bitmap = data if isinstance(data, Bitmap) else _read(data)
         pixels = _upright_pixels(bitmap, fitting.background, pixel_range, upright)
     frame = fit_pixels(pixels, fitting, crop)
     frame = frame.repeat(3, 2) if frame.shape[2] == 1 and fitting.channels is None else frame

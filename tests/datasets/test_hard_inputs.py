@@ -90,10 +90,11 @@ def test_every_image_is_stored_with_its_label(tmp_path, name):
     verify(store, model=pixel_model())
 
 
-def test_parquet_beside_a_banner_asks_for_the_format(tmp_path):
+def test_parquet_beside_a_banner_is_the_source(tmp_path):
     source = HARD / "parquet-beside-banner"
-    with pytest.raises(PylatentError, match=r"Parquet.*00001\.parquet.*`format='images'`"):
-        extract(source, pixel_model(), tmp_path)
+    data = open_dataset(source)
+    assert data.ids[0] == "data/train-00000-of-00001.parquet:0"
+    assert data.ignored == {"in another format": {"count": 1, "examples": ["banner.png"]}}
     store = extract(source, pixel_model(), tmp_path, format="images")
     assert list(store.ids) == ["banner.png"]
     assert store.manifest["ignored"] == {

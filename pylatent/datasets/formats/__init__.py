@@ -2,9 +2,13 @@
 
 from . import cifar, dsprites, hdf5, mnist, npy, npz, pt, rollouts, svhn, tfrecords
 from .images import collection
+from .tables import format as tables
 
-# Each is offered the files that those above it left. Images come first, as they may be millions.
+# Each is offered the files that those above it left. Images come early, as they may be
+# millions, but after tables, which may name them.
 FORMATS = [
+    tables.PARQUET,
+    tables.ARROW,
     collection.IMAGES,
     mnist.MNIST,
     cifar.CIFAR10,

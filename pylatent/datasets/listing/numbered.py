@@ -7,7 +7,8 @@ from ...io import archives
 from .files import name_of
 from .splits import SPLIT_NAMES
 
-_OF_TOTAL = re.compile(r"(.*[-_.])(\d+)([-_]of[-_](\d+))((?:\.[^/]*)?)")
+# Older releases of Hugging Face's `datasets` put a hash after the total.
+_OF_TOTAL = re.compile(r"(.*[-_.])(\d+)([-_]of[-_](\d+))(?:-[0-9a-f]{16})?((?:\.[^/]*)?)")
 _NUMBERED = re.compile(r"(.*?)(\d+)([^\d/]*\.[^/]*)")
 _SHARD_WORDS = "|".join(["shard", "part", "chunk", "batch", "data", "images?", *SPLIT_NAMES])
 _SHARD = re.compile(
@@ -62,4 +63,5 @@ def find_gaps(paths: Iterable[str]) -> tuple[list[str], list[str]]:
 def _is_part(path: str) -> bool:
     """Return whether a gap matters. People delete numbered images and episodes on purpose."""
     name = name_of(path).lower()
-    return archives.is_archive(name) or ".tfrec" in name or name.startswith(("shard", "part"))
+    is_table = ".tfrec" in name or name.endswith((".parquet", ".arrow"))
+    return archives.is_archive(name) or is_table or name.startswith(("shard", "part"))

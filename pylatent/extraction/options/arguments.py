@@ -3,13 +3,13 @@
 import os
 from typing import Any
 
-import numpy as np
 import torch
 
-from ...common.tensors import CPU, Images
+from ...common.tensors import CPU
 from ...datasets import Dataset, open_dataset
 from ...datasets.listing.exclusion import Exclusion
 from ...datasets.listing.patterns import split_pattern
+from ...datasets.opening import Indexable
 from ...errors import PylatentError
 from ...io.locations import locate
 from ...io.urls import Url
@@ -17,7 +17,7 @@ from ...models import Model
 from ...models.inference.copies import cpu_copy, in_eval_mode
 
 Name = str | os.PathLike[str]
-Source = Dataset | Name | Url | Images
+Source = Dataset | Name | Url | Indexable
 
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:
@@ -33,9 +33,8 @@ def as_dataset(source: Source, options: dict[str, Any]) -> tuple[Dataset, dict[s
     if isinstance(source, Dataset):
         if options:
             raise TypeError(f"{min(options)} is for open_dataset, and this source is already open")
-        return source, None
-    if not isinstance(source, str | os.PathLike | Url | np.ndarray | torch.Tensor):
-        raise TypeError(f"source must be a path, an array or from open_dataset, got {type(source)}")
+        # That makes a source in memory hash its images again, since they may have changed.
+        return source if source.source else source.fitted_to(source.fitting), None
     # A manifest holds a pattern apart from its folder, so that a wider one is the same source.
     pattern = options.pop("pattern", None)
     if pattern and isinstance(source, str | os.PathLike | Url):

@@ -11,6 +11,8 @@ from ...common.accounting import some_of
 from ...common.messages import counted
 from ...common.rows import Kind, row_id
 from ...datasets import Dataset, Input
+from ...datasets.objects import items
+from ...datasets.objects import opening as objects
 from ...errors import PylatentError
 from ...io.files import UNKNOWN
 from ...models.inference.reference import Reference
@@ -52,6 +54,8 @@ def scan_store(
     # At another path, only a source that holds all that is stored is the same one, moved.
     strict = moved and bool(previous or not any(state.is_valid.any() for state in states))
     is_unrelated = all((state.owners < 0).all() for state in states)
+    if dataset.format == items.FORMAT and not strict:
+        is_unrelated = not _has_a_stored_image(valid)
     if (strict or is_unrelated) and (lost := _lost_paths(valid)):
         raise OtherStore(
             f"{folder}: was made from another source{f', {before}' if before else ''} "
@@ -68,11 +72,21 @@ def scan_store(
 def _is_same_place(stored: Mapping[str, Any], wanted: Mapping[str, Any], dataset: Dataset) -> bool:
     """Tell whether the source is where it was. A pattern may have been narrowed to one file."""
     if stored["path"] == wanted["path"]:
-        return bool(stored["path"])
+        # A list or a dataset in Python has no place, and is known by its rows alone.
+        return bool(stored["path"]) or stored["format"] == wanted["format"] in objects.FORMATS
     folder, _, name = wanted["path"].rpartition("/")
     had_pattern = "pattern" in (stored.get("options") or {})
     is_one_file = len(dataset.by_path) == 1 and name in dataset.by_path
     return had_pattern and is_one_file and folder == stored["path"]
+
+
+def _has_a_stored_image(valid: ValidPieces) -> bool:
+    """Tell items that were changed or reordered from others that only have the same positions."""
+    if any(state.is_valid.any() for state in valid.shards.values()):
+        return True
+    stored = {piece.content_hash for *_, piece in valid.read_lost()}
+    present = (valid.inputs.at(number).content_hash() for number in range(len(valid.inputs)))
+    return bool(stored) and not stored.isdisjoint(present)
 
 
 def _lost_paths(valid: ValidPieces) -> set[str]:

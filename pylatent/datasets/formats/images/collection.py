@@ -175,7 +175,7 @@ def _find_masks(source: Input, rows: int) -> Iterator[bool | None]:
             assert isinstance(chunk.images, Encoded)
             (data,) = chunk.images.data
             data = read_file(data)[0] if isinstance(data, str) else data
-            yield None if isinstance(data, Exception) else looks_like_mask(bytes(data))
+            yield looks_like_mask(bytes(data)) if isinstance(data, bytes | memoryview) else None
 
 
 # Detection adds zips, tars and images of unknown suffix to IMAGES, so that all are read together.

@@ -1,0 +1,1 @@
+"""Parquet and Arrow tables of images. Only `format` and `names` can be imported without pyarrow."""
