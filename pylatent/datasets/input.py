@@ -81,6 +81,8 @@ class Input(ABC):
 
     kind = Kind.NUMBERED
     pixel_range: Range | None = None  # the values of black and white, where they are known
+    # Whether `content_hash` leaves its columns to `labels_hash`, so editing those encodes nothing.
+    hashes_images_only = False
 
     def __init__(self, file: File, path: str) -> None:
         self.file = file
@@ -173,6 +175,13 @@ class Input(ABC):
         """Return, for each of `paths`, what shows a change to the labels from outside it."""
         return [b""]
 
+    def labels_hash(self, listed: int, stored: int | None = None) -> int:
+        """Return the hash of its labels, given that of `listed_labels`.
+
+        `stored` is an earlier result, and is given only if the file has not changed since.
+        """
+        return listed
+
 
 class _Selection(Input):
     kind = Kind.NAMED
@@ -180,6 +189,7 @@ class _Selection(Input):
     def __init__(self, whole: Input, chosen: Int64s) -> None:
         super().__init__(whole.file, whole.path)
         self._whole, self._chosen = whole, chosen
+        self.hashes_images_only = whole.hashes_images_only
         # Other rows of the same file are another input.
         self._choice = xxhash.xxh3_64_intdigest(chosen.tobytes()) >> 1
 
@@ -215,6 +225,9 @@ class _Selection(Input):
 
     def listed_labels(self) -> list[bytes]:
         return self._whole.listed_labels()
+
+    def labels_hash(self, listed: int, stored: int | None = None) -> int:
+        return self._whole.labels_hash(listed, stored)
 
 
 class InputsByPath(Mapping[str, Input]):

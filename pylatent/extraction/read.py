@@ -216,7 +216,7 @@ def _describe(unit: OpenUnit, entry: OpenTask, opened: _OpenInput, job: Job) -> 
         mtime_ns=task.stamp.mtime_ns,
         ctime_inode=task.stamp.ctime_inode,
         content_hash=opened.hash,
-        labels_hash=int(hashes[0]),
+        labels_hash=source.labels_hash(int(hashes[0])),
         unread=unread,
     )
     return TaskData(piece, labels, names, side_arrays)

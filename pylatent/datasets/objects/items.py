@@ -138,7 +138,7 @@ class Items(ABC):
     def columns(self, numbers: Int64s) -> Arrays:
         """Return those items' columns."""
         hashed = self._own_hashed.pop(numbers.tobytes(), None)
-        return self.read_columns(numbers) if hashed is None else hashed
+        return hashed or (self.read_columns(numbers) if self.label_columns else {})
 
     def label_hashes(self, numbers: Int64s) -> Int64s:
         """Return the hash of each of those items' columns."""

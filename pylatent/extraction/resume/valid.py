@@ -182,16 +182,17 @@ def _unchanged(
         and all((p.stamp, p.content_hash) == (stamp, first.content_hash) for *_, p in stored)
     )
     content_hash = source.content_hash if len(stored) == 1 else cache(source.content_hash)
-    present = {**stamp._asdict(), "labels_hash": labels_hash}
     unchanged = [
         entry
         for entry in stored
-        if entry.piece.size == stamp.size
+        if (entry.piece.size == stamp.size or source.hashes_images_only)
         and (is_trusted or entry.piece.content_hash == content_hash())
         and (is_trusted or source.kind == Kind.FILES or _has_same_rows(source, entry, opened))
     ]
     valid: list[StoredPiece] = []
     for shard, number, piece in _without_overlaps(unchanged):
+        own = source.labels_hash(labels_hash, piece.labels_hash if is_trusted else None)
+        present = {**stamp._asdict(), "labels_hash": own}
         if is_trusted or source.kind == Kind.FILES:
             updated = piece._replace(**present)
         else:

@@ -16,6 +16,7 @@ from tables import CLASSES, datasets, photos, pixels, write_img2dataset, write_t
 from pylatent import Loader, PylatentError, extract, open_dataset, verify
 from pylatent.datasets import cache
 from pylatent.datasets.formats.tables import files
+from pylatent.datasets.formats.tables.input import TableInput
 
 
 def run(source, out, **options):
@@ -60,6 +61,26 @@ def test_a_rerun_encodes_only_the_table_that_changed(tmp_path):
     store = run(source, tmp_path / "out")
     assert frames_encoded(store) == 3
     assert images_of(store) == pixels([*range(7), 9, 8, 7, 10, 11, 12])
+
+
+@pytest.mark.parametrize("rows", [None, [2, 0]])
+def test_editing_a_tables_columns_encodes_nothing(tmp_path, monkeypatch, rows):
+    def rerun():
+        data = open_dataset(file)
+        return run(data.subset(rows) if rows else data, tmp_path / "out")
+
+    photos(range(3)).to_parquet(file := tmp_path / "a.parquet")
+    rerun()
+    for caption, more in ("n° 9", {}), ("a longer one", {"score": [1, None, 3]}), ("", {}):
+        photos(range(3), text=["a", "b", caption], **more).to_parquet(file, batch_size=2)
+        if not rows:
+            with pytest.raises(PylatentError, match=r"a\.parquet: its captions"):
+                verify(tmp_path / "out", file, pixel_model())
+        store = rerun()
+        assert (frames_encoded(store), store["caption"][-1]) == (0, caption)
+        assert store.label_fields == ["labels", "caption", *more, *["nulls"] * len(more)]
+    monkeypatch.setattr(TableInput, "columns", None)  # an unchanged table's are not read
+    assert rerun()["caption"][0] == "a"
 
 
 def test_ranks_share_tables(tmp_path):

@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import cache as once
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -14,7 +15,8 @@ from .... import _cpu
 from ....common import accounting
 from ....common.accounting import Tally
 from ....common.rows import Arrays, Int64s, Kind, by_owner, row_id
-from ....images.batch import Image
+from ....errors import PylatentError
+from ....images.batch import Encoded, Image
 from ....images.codecs.bitmap import BadImage
 from ....images.files import fetch_files, read_file
 from ....io.files import File, Stamp
@@ -29,7 +31,9 @@ from .schema import Schema
 from .values import Cell, image_cells, plain, taken
 
 NO_IMAGE = "has no image. Remove that row."
-_FILES_AT_ONCE = 64
+_FILES_AT_ONCE, _ROWS_HASHED = 64, 8192
+# Of a labels' hash, these bits are for the table's own columns, so a rerun need not read those.
+_OWN_BITS = (1 << 32) - 1
 
 
 class _Header(NamedTuple):
@@ -40,6 +44,8 @@ class _Header(NamedTuple):
 
 class TableInput(Input):
     """A table with an image in each row. Its rows are named by their numbers in the file."""
+
+    hashes_images_only = True
 
     def __init__(self, file: File, path: str, schema: Schema, options: Options) -> None:
         super().__init__(file, path)
@@ -90,7 +96,13 @@ class TableInput(Input):
         return tally
 
     def columns(self, rows: Int64s) -> Arrays:
-        schema, parts = self._schema, [self._schema.no_rows()]
+        return self._columns(self._schema, rows)
+
+    def labels(self, rows: Int64s) -> Int64s:
+        return self._columns(replace(self._schema, kept=(), records_nulls=False), rows)["labels"]
+
+    def _columns(self, schema: Schema, rows: Int64s) -> Arrays:
+        parts = [schema.no_rows()]
         if sources := schema.sources:
             groups = self._header.groups
             with self.file.pinned(), open_table(self.file.path) as table:
@@ -171,18 +183,30 @@ class TableInput(Input):
         return Stamp.of([os.stat(x) if isinstance(x, str) else x.stat() for x in files])  # noqa: PTH116
 
     def content_hash(self) -> int:
-        own, files = self.file.content_hash(), list(self.links.values())
-        if not files:
-            return own
-        digest = xxhash.xxh3_64(ascii([own, *self.links]).encode())
-        for start in range(0, len(files), _FILES_AT_ONCE):
-            some = files[start : start + _FILES_AT_ONCE]
-            if remote := [file for file in some if isinstance(file, RemotePath)]:
-                hashes = fetch_files(remote)[1][:, -1].tolist()
-            else:
-                hashes = [read_file(os.fspath(file))[1][-1] for file in some]
-            digest.update(str(hashes).encode())
+        digest = xxhash.xxh3_64()
+        with self.open() as read:
+            for chunk in read(np.arange(self.rows), False):
+                assert isinstance(chunk.images, Encoded)
+                digest.update(np.array(list(map(_image_hash, chunk.images.data)), np.uint64).data)
         return int.from_bytes(digest.digest(), signed=True)
+
+    def labels_hash(self, listed: int, stored: int | None = None) -> int:
+        own = self._columns_hash if stored is None else stored
+        return listed & ~_OWN_BITS | own & _OWN_BITS
+
+    @cached_property
+    def _columns_hash(self) -> int:
+        digest = xxhash.xxh3_64()
+        for start in range(0, self.rows, _ROWS_HASHED):
+            for x in self.columns(np.arange(start, min(start + _ROWS_HASHED, self.rows))).values():
+                digest.update(ascii(x.tolist()).encode() if x.dtype.hasobject else x.tobytes())
+        return digest.intdigest()
+
+
+def _image_hash(image: Image) -> int:
+    with suppress(PylatentError):  # a file that cannot be read fails its own row
+        image = read_file(image)[0] if isinstance(image, str) else image
+    return xxhash.xxh3_64_intdigest(image) if isinstance(image, bytes | memoryview) else 0
 
 
 def _outside(path: str) -> BadImage:
