@@ -89,6 +89,9 @@ class StoreBatchSampler(torch.utils.data.Sampler[list[int]]):
         self.seed, self._loaded, self._progress = state["seed"], dict(state), None
         self.epoch = state["epoch"] + (0 < state["step"] == state["steps"])
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_progress": None}  # which belongs to a loader in this process
+
     def _state(self, epoch: int, step: int, ranks: int) -> dict[str, Any]:
         if step < 0:  # a loop that chains epochs has not reached this one yet
             epoch, step = divmod(epoch * self._steps(ranks) + step, self._steps(ranks))

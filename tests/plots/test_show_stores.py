@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 from pylatent import PylatentError, extract, open_store, show, wrap_module
 from pylatent.cli import app
 from pylatent.plots import neighbours
-from pylatent.plots.cards import card_figure, row_card
+from pylatent.plots.stores import usual_kind
 
 
 @pytest.fixture
@@ -76,24 +76,34 @@ def test_the_manifests_model_decodes_and_another_is_refused(tmp_path, photos, va
             show(what, **options)
 
 
-def test_any_caption_stays_text_within_its_card(tmp_path):
-    captions = ["$5 or $\\nope{6$", "W" * 5000, "word\r\n" * 9999, "Кот\0 \U000e0100" * 40, ""]
-    columns = {"caption": np.array(captions, object)}
-    make_store(tmp_path, [5], lambda _: 0, columns=columns)
-    store = open_store(tmp_path)
-    store.manifest["classes"] = []
-    cards = [row_card(store, row, Image.new("RGB", (160, 90))) for row in range(5)]
-    figure = card_figure([cards], "title")
-    texts = [text for text in figure.axes[0].texts[1:] if text not in names(figure)]
-    for text in texts:
-        text.set_parse_math(False)
-        box = text.get_window_extent()
-        assert box.width <= 170
-        assert box.y0 >= 0
-    shown = [text.get_text() for text in texts]
-    assert (shown[0], shown[-1]) == (captions[0], str(store["labels"][4]))
-    assert sum(line.endswith("…") for line in shown) == 3
-    assert shown[-2].count("\\") or "Кот" in shown[-2]
+def test_any_caption_stays_text_within_its_card(tmp_path, photos):
+    captions = ["$5 or $\\nope{6$", "W" * 5000, "word\r\n" * 999, "Кот \U000e0100 " * 40, ""]
+    for number, text in enumerate(captions):
+        (photos / f"b/{number}.txt").write_text(text)
+    store = extract(photos, Pooler(), tmp_path / "out")
+    figure = show(store, tmp_path / "a.png", model=Pooler(), columns=7)
+    cards = {name.get_position()[0]: [] for name in names(figure)}
+    for text in figure.axes[0].texts[1:]:
+        cards[text.get_position()[0]].append(text.get_text())
+        assert text.get_window_extent().width < 172  # where the next card starts
+        assert text.get_window_extent().y0 >= 0
+    dollars, wide, long, foreign, empty, plain, _ = (lines[1:] for lines in cards.values())
+    assert (dollars, plain) == ([captions[0]], ["photo № 5"])
+    assert empty == store.manifest["classes"]
+    assert foreign[0].startswith("Кот \\U000e0100")
+    assert [(len(x), x[-1][-1]) for x in (wide, long, foreign)] == [(6, "…")] * 3
+
+
+def test_the_picture_suits_the_model_that_the_manifest_names(features, tmp_path, photos):
+    store = extract(photos, Pooler(), tmp_path / "out")
+    assert {usual_kind(x, False, False) for x in (features, store)} == {"statistics"}
+    assert [usual_kind(x, True, False) for x in (features, store)] == ["neighbours", "decoded"]
+    features.manifest["model"]["name"] = "timm:resnet18"
+    store.manifest["recipe"]["model"]["architecture"] = "diffusers"
+    assert "nearest of 7" in show(features, rows=1).axes[0].texts[0].get_text()
+    store.manifest["model"]["name"] = str(tmp_path / "gone")
+    with pytest.raises(PylatentError, match=r"gone: no such file.*\n.*Name it with `model`"):
+        show(store)
 
 
 def test_neighbours_are_found_across_blocks(tmp_path, monkeypatch):

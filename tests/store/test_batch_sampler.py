@@ -3,6 +3,7 @@
 import itertools
 import json
 import multiprocessing
+import pickle
 from collections import Counter
 
 import numpy as np
@@ -85,6 +86,7 @@ def test_the_order_depends_on_the_seed_and_the_epoch_alone(store):
     other = store.batch_sampler(3, True)
     other.set_epoch(2)
     assert list(other) == epochs[2]
+    assert list(pickle.loads(pickle.dumps(other))) == list(sampler)
     assert list(store.batch_sampler(3, True, seed=-1)) not in epochs
 
 

@@ -50,11 +50,11 @@ def test_ragged_latents_keep_each_rows_shape_and_dtype(tmp_path):
             for found, expected in zip(rows, store[name][:], strict=True):
                 np.testing.assert_array_equal(found, expected, strict=True)
     for name, columns in itertools.product(store.label_fields, (loose, zipped, table)):
-        np.testing.assert_array_equal(columns[name], store[name][:], strict=True)
+        assert np.asarray(columns[name]).tolist() == store[name][:].tolist()
     lines = summary.describe(store.path)
     assert lines[1] == "Latents: mu float16 (2, 3, *, *), logvar float16 (2, 3, *, *)"
     assert lines[2] == "Shapes of mu: 8x8 (9 rows), 10x6 (9 rows), 6x10 (5 rows)"
-    assert lines[4] == "Columns: original_size int64 (2,), crop_top_left int64 (2,)"
+    assert lines[4] == "Columns: caption text, original_size int64 (2,), crop_top_left int64 (2,)"
 
 
 def test_text_stays_text_and_one_long_text_pads_no_other(tmp_path, caplog):

@@ -34,7 +34,7 @@ def views_in(store, batch, rows):
     for at, row in enumerate(rows):
         (view,) = [v for v in (0, 1) if np.array_equal(store["mu"][row][v], batch["mu"][at])]
         np.testing.assert_allclose(batch["z"][at], scaled(store["mu"][row][view]), atol=1e-5)
-        assert batch["labels"][at] == row // 12
+        assert (batch["labels"][at], batch["caption"][at]) == (row // 12, f"photo № {row}")
         assert batch["original_size"][at].tolist() == store["original_size"][row].tolist()
         views.append(view)
     return views
@@ -129,6 +129,7 @@ def test_a_remote_store_gives_the_same_batches(tmp_path, photos, bucket):
         store = open_store(f"{bucket}/store", cache)
         assert list(store.batch_sampler(8, True)) == batches
         assert not list(tmp_path.glob("cache/*"))
-        loader = DataLoader(store.rows(scaled=True, view="random"), batch_sampler=batches)
+        rows = store.rows(scaled=True, view="random")
+        loader = DataLoader(rows, batch_sampler=batches, num_workers=1)
         seen = [view for x in zip(loader, batches, strict=True) for view in views_in(local, *x)]
         assert set(seen) == {0, 1}

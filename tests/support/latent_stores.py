@@ -41,4 +41,5 @@ def write_photos(folder, count=23):
             parents=True, exist_ok=True
         )
         Image.fromarray(random_images(*SIZES[number % 5], 3, seed=number)).save(file)
+        file.with_suffix(".txt").write_text(f"photo № {number}")
     return folder
