@@ -14,7 +14,7 @@ from PIL import Image
 from test_hubs import PHOTOS, needs_hub
 
 from pylatent import PylatentError, extract, load_model, verify
-from pylatent.models.inference.prepare import prepare_for_cpu
+from pylatent.models.inference.prepare import FUSED, prepare_for_cpu
 
 # Some have an odd excess, where flooring the crop's offset differs from rounding it.
 IMAGES = [
@@ -111,7 +111,9 @@ def test_each_kind_of_checkpoint_gives_transformers_features_and_patches(tmp_pat
     assert list(latents := model.encode(IMAGES)) == ["features"]
     assert relative_error(latents["features"], features) < 1e-5
     assert relative_error(model.with_outputs("patches").encode(IMAGES)["patches"], patches) < 1e-5
-    assert "one at a time" not in " ".join(prepare_for_cpu(model).fallbacks)
+    prepared = prepare_for_cpu(model)
+    assert "one at a time" not in " ".join(prepared.fallbacks)
+    assert (prepared.name == FUSED) == name.startswith("ResNet")
 
 
 @pytest.mark.parametrize(

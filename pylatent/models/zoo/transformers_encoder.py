@@ -1,7 +1,7 @@
 """transformers:NAME: the vision part of a DINOv2, ViT, CLIP, SigLIP or ResNet checkpoint."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -16,7 +16,37 @@ from .hub_encoder import HubEncoder
 from .hubs import CONFIG, Unsupported
 from .transformers_input import find_processor, input_spec
 
-LIBRARIES["transformers"] = False
+LIBRARIES["transformers"] = True
+
+Tensors = tuple[torch.Tensor, torch.Tensor]  # the embedding, and the last layer's tokens
+
+
+def _dinov2(network: Any, x: torch.Tensor) -> Tensors:
+    tokens = network(x).last_hidden_state
+    return tokens[:, 0], tokens
+
+
+def _vit(network: Any, x: torch.Tensor) -> Tensors:
+    """Not its pooler_output, whose further layer classifiers lack and DINO never trained."""
+    tokens = network(x, interpolate_pos_encoding=True).last_hidden_state
+    return tokens[:, 0], tokens
+
+
+def _projected(network: Any, x: torch.Tensor) -> Tensors:
+    output = network(x, interpolate_pos_encoding=True)
+    return output.image_embeds, output.last_hidden_state
+
+
+def _pooled(network: Any, x: torch.Tensor) -> Tensors:
+    output = network(x, interpolate_pos_encoding=True)
+    return output.pooler_output, output.last_hidden_state
+
+
+def _resnet(network: Any, x: torch.Tensor) -> Tensors:
+    """Pass over its check of the channels, which would stop it from being traced and fused."""
+    for layer in network.embedder.embedder, network.embedder.pooler, *network.encoder.stages:
+        x = layer(x)
+    return network.pooler(x).flatten(1), x.flatten(2).transpose(1, 2)
 
 
 class Family(NamedTuple):
@@ -24,23 +54,21 @@ class Family(NamedTuple):
 
     network: str  # its class in transformers
     processor: str  # the image processor of a checkpoint that names none
-    embedding: str | None = "pooler_output"  # the output that is `features`, or the first token
-    class_tokens: int = 1  # which come before any registers and the patches
-    interpolates_if_asked: bool = False  # its positions, for another size
+    run: Callable[[Any, torch.Tensor], Tensors]
+    class_tokens: int  # which come before any registers and the patches
+    options: Mapping[str, Any] = {}  # for its class
 
 
-_CLIP = Family("CLIPVisionModelWithProjection", "CLIP", "image_embeds", 1, True)
-_UNPROJECTED_CLIP = _CLIP._replace(network="CLIPVisionModel", embedding="pooler_output")
 # By `model_type`, without the "_vision_model" of a tower that was saved alone.
 FAMILIES = {
-    "dinov2": Family("Dinov2Model", "Bit"),
-    "dinov2_with_registers": Family("Dinov2WithRegistersModel", "Bit"),
-    # Its pooler_output is from a further layer, which classifiers lack and DINO never trained.
-    "vit": Family("ViTModel", "ViT", None, 1, True),
-    "clip": _CLIP,
-    "siglip": Family("SiglipVisionModel", "Siglip", "pooler_output", 0, True),
-    "resnet": Family("ResNetModel", "ConvNext", "pooler_output", 0),
+    "dinov2": Family("Dinov2Model", "Bit", _dinov2, 1),
+    "dinov2_with_registers": Family("Dinov2WithRegistersModel", "Bit", _dinov2, 1),
+    "vit": Family("ViTModel", "ViT", _vit, 1, {"add_pooling_layer": False}),
+    "clip": Family("CLIPVisionModelWithProjection", "CLIP", _projected, 1),
+    "siglip": Family("SiglipVisionModel", "Siglip", _pooled, 0),
+    "resnet": Family("ResNetModel", "ConvNext", _resnet, 0),
 }
+_UNPROJECTED_CLIP = Family("CLIPVisionModel", "CLIP", _pooled, 1)
 # The other tower, the heads of tasks, and what no embedding is computed from.
 _OTHER_PARTS = re.compile(
     r"\b(text_model|text_projection|logit_scale|logit_bias|classifier|decoder|pooler|mask_token)\b"
@@ -57,6 +85,7 @@ class TransformersEncoder(HubEncoder):
     """A transformers vision network from a repository or folder, with its processor's rule."""
 
     architecture = "transformers"
+    cpu_batch_pixels = 2 * 224 * 224  # more is no faster, and makes the self-check longer
 
     def __init__(self, name: str) -> None:
         super().__init__()
@@ -95,7 +124,7 @@ class TransformersEncoder(HubEncoder):
         if saved.get("auto_map"):
             self.notes += (f"{title}: its own code was not run. It is transformers' {model_type}.",)
         classes = set(saved.get("architectures") or ())
-        if family is _CLIP and classes & {"CLIPVisionModel", "CLIPForImageClassification"}:
+        if classes & {"CLIPVisionModel", "CLIPForImageClassification"}:
             family = _UNPROJECTED_CLIP
             self.notes += (
                 f"{title}: was saved without CLIP's projection, so its features are the pooled "
@@ -106,10 +135,9 @@ class TransformersEncoder(HubEncoder):
     def _loaded(self, kind: Any, config: Any) -> Any:
         """Hand over tensors: from a folder, transformers may choose other files, even pickles."""
         state = self.read_weights()
-        options = {"add_pooling_layer": False} if self.family.embedding is None else {}
         network, report = kind.from_pretrained(
             None, config=config, state_dict=state, dtype=torch.float32, use_kernels=False,
-            ignore_mismatched_sizes=True, output_loading_info=True, **options,
+            ignore_mismatched_sizes=True, output_loading_info=True, **self.family.options,
         )  # fmt: skip
         # transformers itself only warns, and leaves random weights in their place.
         for fault, keys in (
@@ -127,15 +155,10 @@ class TransformersEncoder(HubEncoder):
 
     def forward(self, x: torch.Tensor) -> Latents:
         """Return the `features`, and the last layer's `patches` if they are wanted."""
-        options = {"interpolate_pos_encoding": True} if self.family.interpolates_if_asked else {}
-        output = self.network(x, **options)
-        tokens, name = output.last_hidden_state, self.family.embedding
-        latents = {"features": getattr(output, name).flatten(1) if name else tokens[:, 0]}
-        if self.wants_patches:
-            is_map = self.model_type == "resnet"
-            tokens = tokens.flatten(2).transpose(1, 2) if is_map else tokens
-            latents["patches"] = tokens[:, self.first_patch :]
-        return latents
+        features, tokens = self.family.run(self.network, x)
+        if not self.wants_patches:
+            return {"features": features}
+        return {"features": features, "patches": tokens[:, self.first_patch :]}
 
     def weights_hash(self) -> str:
         """Hash the weights without their names, which change between releases of transformers."""
