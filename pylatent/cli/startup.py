@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
+from ..common.collector import collector_paused
 from ..common.interrupts import exit_later, exit_now
 
 _USUAL_HANDLERS = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
@@ -50,7 +51,7 @@ def load_torch() -> None:
     global _can_clean_up
     from ..common.progress import status
 
-    with status("Loading PyTorch"):
+    with status("Loading PyTorch"), collector_paused():
         # A KeyboardInterrupt inside torch's import can be swallowed, or abort the process.
         _can_clean_up = False
         try:

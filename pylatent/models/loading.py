@@ -4,6 +4,7 @@ from functools import partial
 
 import torch
 
+from ..common.collector import collector_paused
 from ..common.messages import notes_log
 from ..common.threads import serial_if_forked
 from ..errors import PylatentError, cause
@@ -53,7 +54,8 @@ def load_model(
         raise PylatentError(f"`weights`: is for {hub_names(takers)}, not for {path}. Leave it out.")
     if prefix:
         options = {"weights": weights} if prefix in takers else {}
-        with torch.random.fork_rng(devices=[]):  # a library's layers start out random
+        # A library's layers start out random.
+        with torch.random.fork_rng(devices=[]), collector_paused():
             model = HUBS[prefix].load(name, **options).to(device).train()
     else:
         checkpoint = find_checkpoint(name)

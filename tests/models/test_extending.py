@@ -71,9 +71,10 @@ class ToyHubModel(HubModel, Autoencoder):
     def __init__(self, name):
         super().__init__()
         with self.loading(name, "Name a toy's folder."):
-            _, config = self.fetch(self.locate(name))
+            config = self.fetch_config(place := self.locate(name)).read_json()
+            self.fetch_weights(place)
             self.network = nn.Conv2d(3, 3, 1)
-            self.network.load_state_dict(safetensors.torch.load_file(self.file))
+            self.network.load_state_dict(self.read_weights())
         self.input = InputSpec(config["size"], config["size"], 3)
         self.latent_shape = 3, "H", "W"
 

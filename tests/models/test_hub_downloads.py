@@ -14,6 +14,7 @@ from test_hubs import PHOTOS, assert_equals_diffusers, timm_folder, vae_folder
 from test_transformers import saved
 
 from pylatent import PylatentError, extract, load_model, verify
+from pylatent.models.names import absolute_name
 
 OLD, NEW = "a" * 40, "b" * 40
 
@@ -207,3 +208,14 @@ def test_a_store_without_a_commit_resumes_and_gets_one(hub, tmp_path):
     assert "commit" not in extract(source, model, tmp_path / "out", quiet=True).manifest["model"]
     manifest = extract(source, "timm:owner/net", tmp_path / "out", quiet=True).manifest
     assert (manifest["model"]["commit"], manifest["runs"][-1]["frames_encoded"]) == (OLD, 0)
+
+
+@pytest.mark.parametrize("library", ["timm", "transformers"])
+def test_one_file_loads_with_the_configs_beside_it(hub, library):
+    WRITERS[library](folder := hub.folder / "runs")
+    expected = load_model(f"{library}:{folder}")
+    (folder / "model.safetensors").rename(folder / "tuned.safetensors")
+    for place in folder, "owner/net/runs":
+        model = load_model(f"{library}:{place}/tuned.safetensors")
+        assert (model.recipe(), model.input) == (expected.recipe(), expected.input)
+        assert absolute_name(model) == f"{library}:{place}/tuned.safetensors"

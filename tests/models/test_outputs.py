@@ -5,7 +5,7 @@ import pytest
 import timm
 import torch
 from helpers import EXAMPLES, random_images, relative_error
-from test_hubs import PHOTOS, timm_folder, transformed
+from test_hubs import PHOTOS, timm_folder, transformed, vae_folder
 
 from pylatent import PylatentError, extract, load_model, save_model, verify, wrap_module
 from pylatent.models.inference.prepare import FUSED, prepare_for_cpu
@@ -74,3 +74,18 @@ def test_a_map_is_normalized_as_a_whole_and_zeros_stay_zeros(tmp_path):
     assert not found[0].any()
     expected = unit(images[1:].transpose(0, 3, 1, 2).reshape(2, -1))
     assert relative_error(found[1:].reshape(2, -1), expected) < 1e-6
+
+
+def test_a_diffusers_vae_can_keep_mu_alone(tmp_path):
+    vae_folder(tmp_path)
+    whole, part = (load_model(f"diffusers:{tmp_path}", fields=x).fitted(16) for x in (None, "mu"))
+    assert list(latents := part.encode(PHOTOS)) == ["mu"]
+    assert torch.equal(latents["mu"], whole.encode(PHOTOS)["mu"])
+
+
+def test_class_tokens_never_pass_for_patches(tmp_path):
+    sizes = {"depth": [1, 1, 1], "base_dims": [4, 4, 4]}
+    network = timm.create_model("pit_ti_224", **sizes)
+    timm.models.save_for_hf(network, tmp_path, model_args=sizes, safe_serialization=True)
+    with pytest.raises(PylatentError, match="not one grid of patches"):
+        load_model(f"timm:{tmp_path}", fields="patches")

@@ -53,6 +53,9 @@ class Encodable(nn.Module):
         """Describe `forward` to the native encoder. It is called on unmodified models only."""
         raise NotImplementedError
 
+    def skip_unused_work(self) -> None:
+        """Change a private copy, so that it leaves out work that its latents do not depend on."""
+
     def decoder_layers(self) -> list[nn.Module]:
         """Return the layers of `decoder_names`."""
         return [layer for name, layer in self.named_modules() if name in self.decoder_names]

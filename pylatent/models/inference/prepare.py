@@ -2,7 +2,7 @@
 
 import threading
 from functools import partial
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar, cast
 
 import torch
 from torch import fx, nn
@@ -86,6 +86,7 @@ def network_in_form(
     if form != PLAIN:
         if any(map(is_hooked, model.modules())):
             raise ValueError("a layer has a forward hook or a replaced method")
+        cast(Encodable, network).skip_unused_work()
         with precision_context(CPU):
             network = _TORCH_FORMS[form](network, onednn)
         lay_out_weights(network, torch.channels_last)

@@ -3,8 +3,8 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, cast
+from pathlib import Path, PurePosixPath
+from typing import ClassVar, NamedTuple, cast
 
 import safetensors.torch
 import torch
@@ -14,7 +14,7 @@ from ...io.locations import locate
 from ...io.remote import AnyPath, as_path
 from ..base import Model
 from ..checkpoints.read import Checkpoint
-from .hub_files import SAFETENSORS, Folder, Found, Place, Repository, find_shards, local_folder_of
+from .hub_files import SAFETENSORS, Folder, Found, Place, Repository, find_shards
 
 CONFIG = "config.json"
 
@@ -34,7 +34,8 @@ class Unsupported(PylatentError):
 class HubModel(Model):
     """Another library's network. `architecture` names both its prefix and pylatent's extra.
 
-    Its constructor calls `locate`, and then `fetch`, or `fetch_file` if the place has an `only`.
+    Its constructor calls `locate`, `fetch_config`, `fetch_weights` and `read_weights`. It can
+    refuse a config before any weights are downloaded. The place's `find` gives further files.
     """
 
     weights_name: ClassVar[str]  # a safetensors file, since a pickle could run code
@@ -43,7 +44,6 @@ class HubModel(Model):
     name: str = ""  # as it was given, after the prefix
     origin: str = ""  # the same, in a form that holds in any working folder
     commit: str | None = None  # of its repository, if it came from the hub
-    variant: str | None = None  # "fp16" if only such weights were found
     weights_files: tuple[AnyPath, ...] = ()  # one, or the shards
     checkpoint: Checkpoint | None = None  # the user's own, if its weights came from one
 
@@ -95,26 +95,11 @@ class HubModel(Model):
         hub = import_extra("huggingface_hub", prefix)
         return Repository(hub, "/".join(parts[:2]), revision, parts[2] if is_file else None)
 
-    def fetch(
-        self, place: Place, subfolder: str = "", check: Callable[[Any], None] | None = None
-    ) -> tuple[Path, Any]:
-        """Return a local folder with the config and the weights, and that config.
-
-        A pipeline has them in `subfolder`. `check` gets the config, and may refuse the model before
-        its weights are downloaded. `place.find` gives any further file.
-        """
-        found = self.fetch_config(place, subfolder)
-        config = found.read_json()
-        if check:
-            check(config)
-        files = [found, *self.fetch_weights(place, found.name.removesuffix(CONFIG))]
-        return local_folder_of(files), config
-
     def fetch_config(self, place: Place, *subfolders: str) -> Found:
-        """Return the config of the place, or of one of its `subfolders`."""
-        if place.only:
-            raise ValueError(f"it is one file, which does not say what {CONFIG} does")
+        """Return the config of the place or of one of its `subfolders`, or that beside its file."""
         configs = [CONFIG, *(f"{subfolder}/{CONFIG}" for subfolder in subfolders if subfolder)]
+        if place.only:
+            configs = [str(PurePosixPath(place.only).with_name(CONFIG))]
         if not (found := place.find(configs[::-1] if isinstance(place, Folder) else configs)):
             raise ValueError(f"it has no {CONFIG}")
         self.commit = place.commit
@@ -122,8 +107,11 @@ class HubModel(Model):
             self.origin = str(found.file.parent.resolve())
         return found
 
-    def fetch_weights(self, place: Place, inside: str = "") -> Sequence[Found]:
-        """Return the weights' file, or their index and shards. `inside` ends in a slash."""
+    def fetch_weights(self, place: Place, inside: str = "") -> None:
+        """Find the weights' file, or their index and shards. `inside` ends in a slash."""
+        if place.only:
+            self.fetch_file(place)
+            return
         name, step = self.weights_name, -1 if self.prefers_shards else 1
         full = [name, f"{name}.index.json"][::step]
         half = name.replace(SAFETENSORS, f".fp16{SAFETENSORS}")
@@ -131,14 +119,12 @@ class HubModel(Model):
         if not (found := place.find([inside + x for x in full + halves])):
             raise ValueError(f"it has no {name}, and pickled weights are never loaded")
         if found.file.name in halves:
-            self.variant = "fp16"
             self.notes += (
                 f"{self.architecture}:{self.name}: {found.file.name} was loaded, since no {name} "
                 "was found. Its weights are rounded to float16.",
             )
         shards = find_shards(place, found) if found.name.endswith(".json") else []
         self._record(place, found, shards)
-        return [found, *shards]
 
     def fetch_file(self, place: Place, name: str | None = None) -> Path:
         """Return one safetensors file on this machine: by default, the place's `only`."""

@@ -43,10 +43,12 @@ class TimmCheckpoint:
         options = dict(self._arguments.get("model_kwargs") or {})
         options |= {"in_chans": channels, "global_pool": self._arguments.get("gp")}
         options = {key: value for key, value in options.items() if value is not None}
-        network = create(**options | {"num_classes": 0})
+        # Last, so that no file can make timm load another.
+        options |= {"num_classes": 0, "pretrained": False, "checkpoint_path": None}
+        network = create(**options)
         state = self._state_for(network)
         if trained := _other_size(network, state, size):
-            network = create(**options | {"num_classes": 0, "img_size": trained})
+            network = create(**options | {"img_size": trained})
             given["input_size"] = channels or network.pretrained_cfg["input_size"][0], *trained
         name = network.pretrained_cfg["architecture"]
         network.load_state_dict(checked_state(self._file, name, network.state_dict(), state))

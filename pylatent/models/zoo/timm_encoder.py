@@ -1,15 +1,19 @@
 """timm:NAME: a timm network without its classifier, with the input that its config states."""
 
+import math
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import torch
 
 from ...errors import PylatentError, import_extra
 from ..base import LIBRARIES, InputSpec, Latents
 from ..checkpoints.read import Checkpoint, Name, split_member
+from ..inference.copies import in_eval_mode
+from ..outputs import Fields
 from .hub_encoder import HubEncoder
 from .hub_files import Repository, local_folder_of
 from .hubs import Unsupported, split_revision
@@ -19,6 +23,7 @@ LIBRARIES["timm"] = False
 _FITS = {"center": "resize-crop", "squash": "squash"}
 # The files of timm whose networks can interpolate their positions for each batch.
 _INTERPOLATING = ("deit", "eva", "vision_transformer", "vision_transformer_hybrid")
+_MAX_STRIDE = 64  # of a network's last layer, in pixels
 
 
 class TimmEncoder(HubEncoder):
@@ -50,19 +55,10 @@ class TimmEncoder(HubEncoder):
             _refuse_padding(saved.get("pretrained_cfg", saved) | (own.input_options if own else {}))
             create = partial(_create, timm, source, saved["architecture"])
             if own:
-                try:
-                    self.network = own.network(create)
-                except PylatentError as error:  # which names the file and the remedy
-                    raise Unsupported(*error.args) from None
-                self.notes += own.notes
+                self._load_own(own, create)
             else:
                 fetch()
-                state = {"state_dict": self.read_weights(), "source": "", "custom_load": False}
-                self.network = create(pretrained=True, pretrained_cfg_overlay=state)
-                del self.network.pretrained_cfg["state_dict"]
-                # Only now, because timm would overlook missing weights without the classifier.
-                if hasattr(self.network, "reset_classifier"):  # which the `_enc` models lack
-                    self.network.reset_classifier(0)
+                self._load_fetched(create)
             self._set_input(
                 timm.data.resolve_model_data_config(self.network, own and own.input_options)
             )
@@ -82,6 +78,21 @@ class TimmEncoder(HubEncoder):
         stem = Path(config.get("hf_hub_filename") or "model").stem.replace("pytorch_model", "model")
         self.fetch_file(place, f"{stem}.safetensors")
 
+    def _load_own(self, own: TimmCheckpoint, create: Callable[..., Any]) -> None:
+        try:
+            self.network = own.network(create)
+        except PylatentError as error:  # which names the file and the remedy
+            raise Unsupported(*error.args) from None
+        self.notes += own.notes
+
+    def _load_fetched(self, create: Callable[..., Any]) -> None:
+        state = {"state_dict": self.read_weights(), "source": "", "custom_load": False}
+        self.network = create(pretrained=True, pretrained_cfg_overlay=state)
+        del self.network.pretrained_cfg["state_dict"]
+        # Only now, because timm would overlook missing weights in a model without its classifier.
+        if hasattr(self.network, "reset_classifier"):  # the `_enc` models never have a classifier
+            self.network.reset_classifier(0)
+
     def _set_input(self, rule: dict[str, Any]) -> None:
         channels, height, width = rule["input_size"]
         self.input = InputSpec(
@@ -92,9 +103,27 @@ class TimmEncoder(HubEncoder):
         embed: Any = getattr(self.network, "patch_embed", None)
         if getattr(self.network, "dynamic_img_size", False) and not embed.dynamic_img_pad:
             self.use_patch_size(embed.feat_ratio(as_scalar=False))
-            embed.img_size = (
-                None  # or it would refuse its own size, if that is 384 by patches of 14
+            if height % self.size_step or width % self.size_step:  # as 384 by patches of 14
+                embed.img_size = None  # or it would refuse its own size
+
+    def with_outputs(self, fields: Fields | None = None, normalize: bool | None = None) -> Self:
+        """Also refuse `patches` of the few networks that do not say which tokens those are."""
+        twin = super().with_outputs(fields, normalize)
+        if twin.wants_patches and not self.wants_patches:
+            height, width, _ = self.input.shape
+            grids = {
+                rounded(height / stride) * rounded(width / stride)
+                for stride in range(1, _MAX_STRIDE + 1)
+                for rounded in (math.floor, math.ceil)
+            }
+            with suppress(AttributeError):  # its last layer gives several tensors
+                if in_eval_mode(twin).run_on_blanks(self.input)["patches"].shape[1] in grids:
+                    return twin
+            raise PylatentError(
+                f"`fields`: the last layer of timm:{self.name} is not one grid of patches. Leave "
+                "out patches, or give the network to pylatent.wrap_module."
             )
+        return twin
 
     def forward(self, x: torch.Tensor) -> Latents:
         """Return the `features`: pooled, or the tokens of a network that does not pool them."""

@@ -93,12 +93,12 @@ class TransformersEncoder(HubEncoder):
         wanted = f"a repository or folder that has {CONFIG} and {self.weights_name}"
         with self.loading(name, f"Name {wanted}."):
             place = self.locate(name)
-            saved = self.fetch_config(place).read_json()
+            saved = (found := self.fetch_config(place)).read_json()
             self.model_type, self.family = self._family_of(saved)
             kind = getattr(library, self.family.network)
             with _quiet(library.logging):
                 config = _vision_config(library, kind, saved)
-            processor = find_processor(place)
+            processor = find_processor(place, found.name.removesuffix(CONFIG))
             self.input = input_spec(processor, self.family.processor, config.num_channels)
             self.fetch_weights(place)
             with _quiet(library.logging):
@@ -160,6 +160,12 @@ class TransformersEncoder(HubEncoder):
             return {"features": features}
         return {"features": features, "patches": tokens[:, self.first_patch :]}
 
+    def skip_unused_work(self) -> None:
+        """Run the last layer's MLP on the class token alone, if no other token is wanted."""
+        if self.family.class_tokens and not self.wants_patches:
+            for layer in [x for x in self.network.modules() if hasattr(x, "mlp")][-1:]:
+                layer.mlp = torch.nn.Sequential(_FirstToken(), layer.mlp)
+
     def weights_hash(self) -> str:
         """Hash the weights without their names, which change between releases of transformers."""
         return weights_hash(self, by_name=False)
@@ -167,6 +173,11 @@ class TransformersEncoder(HubEncoder):
     def recipe(self) -> dict[str, Any]:
         """Add the kind of network."""
         return super().recipe() | {"name": self.model_type}
+
+
+class _FirstToken(torch.nn.Module):
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        return tokens[:, :1]
 
 
 def _vision_config(library: Any, kind: Any, saved: dict[str, Any]) -> Any:

@@ -34,13 +34,13 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 _CONVNEXT_SQUASHES_FROM = 384
 
 
-def find_processor(place: Place) -> dict[str, Any]:
+def find_processor(place: Place, inside: str) -> dict[str, Any]:
     """Return the image processor's config. A whole processor's file has the first say."""
-    found = place.find([_PROCESSOR, _IMAGE_PROCESSOR])
-    if found and found.name == _PROCESSOR:
+    found = place.find([inside + _PROCESSOR, inside + _IMAGE_PROCESSOR])
+    if found and found.file.name == _PROCESSOR:
         if nested := found.read_json().get("image_processor"):
             return dict(nested)
-        found = place.find([_IMAGE_PROCESSOR])
+        found = place.find([inside + _IMAGE_PROCESSOR])
     if not found:
         raise Unsupported(
             f"it has no {_IMAGE_PROCESSOR}, which says how its images are prepared. "

@@ -12,6 +12,7 @@ from ....io.locations import locate
 from ....io.remote import as_path
 from ...base import LIBRARIES, Autoencoder, InputSpec, Latents, State
 from ...checkpoints.read import Checkpoint, Name
+from ...inference.copies import in_eval_mode
 from ..hub_files import SAFETENSORS, Folder, Place
 from ..hubs import CONFIG, HubModel, Unsupported, without_source
 from .adapters import ADAPTERS, Config, Network
@@ -107,6 +108,11 @@ class DiffusersVAE(HubModel, Autoencoder):
     def forward(self, x: torch.Tensor) -> Latents:
         """Return `mu`, and `logvar` if there is a posterior, unscaled."""
         return self._adapter.encode(self.network, x)
+
+    def field_names(self) -> list[str]:
+        """Find them from a small image, since one of its own size takes many seconds."""
+        side = 2 * self._adapter.stride(self.network.config)
+        return list(in_eval_mode(self).run_on_blanks(InputSpec(side, side, self.input.channels)))
 
     def images_from(self, z: torch.Tensor) -> torch.Tensor:
         """Decode, and map the range of the network's input to [0, 1]."""
