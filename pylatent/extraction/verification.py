@@ -105,6 +105,8 @@ def _source_problems(store: Store, dataset: Dataset, valid: ValidPieces) -> Iter
     remedy, failures = "Run the extraction again.", store.manifest["failures"]
     for difference in differences(store.manifest["recipe"]["reading"], as_json(dataset.recipe)):
         yield f"{store.path}: was read with {difference}. Open the source as the extraction did."
+    if new := [name for name in dataset.label_columns if name not in store.label_fields]:
+        yield f"{store.path}: lacks {', '.join(new)}, which the source now gives each row. {remedy}"
     for shard, number, piece in valid.read(lambda state: ~state.is_valid | state.is_relabelled):
         state = valid.shards[shard]
         if state.owners[number] < 0:

@@ -45,6 +45,9 @@ def test_editing_adding_and_removing_captions_encodes_nothing(tmp_path):
         ),
         ({"metadata.csv": None, "b/4.caption": None}, {}),
     ]
+    write_files(source, steps[0][0])
+    with pytest.raises(PylatentError, match="lacks caption, which the source now gives"):
+        verify(out)
     for files, expected in steps:
         for name, data in files.items():
             (source / name).write_bytes(data) if data else (source / name).unlink()

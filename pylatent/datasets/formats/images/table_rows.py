@@ -7,11 +7,12 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
 from ....common.accounting import METADATA, Tally, add, with_examples
+from ....common.rows import Int64s
 from ....common.widening import MISSING, common_dtype, kind_of
 from ....errors import Ambiguous, PylatentError
 from ....io.archives import without_suffix
@@ -101,7 +102,7 @@ class Tables:
         return SpillFile()
 
     @cached_property
-    def _spans(self) -> Any:
+    def _spans(self) -> Int64s:
         count = len(self._loose) + sum(len(x.index.keys) for x in self._archives)
         return np.zeros((count, 2), np.int64)
 
@@ -137,7 +138,7 @@ class Tables:
             if not (names := [name for name in names if is_given(name)]):
                 unnamed = unnamed or place
                 continue
-            has_names, record = True, as_record(json.loads(json.dumps(row, default=_as_json)))
+            has_names, record = True, as_record(row)
             for name in map(str, names):
                 path, number = self._find(folder, name, place)
                 if number is not None:
@@ -214,8 +215,3 @@ class Tables:
         if len(self._kinds) > MAX_COLUMNS:
             raise Ambiguous(f"has over {MAX_COLUMNS:,} columns. Remove some.")
         self._spans[number] = self._spill.add(json.dumps(merged, sort_keys=True).encode())
-
-
-def _as_json(value: Any) -> str:
-    """Parquet also has bytes, times and decimals."""
-    return value.hex() if isinstance(value, bytes) else str(value)

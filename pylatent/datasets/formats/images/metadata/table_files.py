@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import IO, Any
 
 from .....errors import Ambiguous, cause, import_extra
@@ -72,10 +72,16 @@ def _read_parquet(stream: IO[bytes]) -> Rows:
     try:
         table = parquet.ParquetFile(stream, buffer_size=1 << 20)
         if name_columns(table.schema_arrow.names):
-            rows = (row for batch in table.iter_batches(1024) for row in batch.to_pylist())
+            texts = (json.dumps(x.to_pylist(), default=_as_json) for x in table.iter_batches(1024))
+            rows = chain.from_iterable(map(json.loads, texts))
             yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
     except pyarrow.ArrowException as error:
         raise Ambiguous(damage_message(error)) from None
+
+
+def _as_json(value: Any) -> str:
+    """Parquet also has bytes, times and decimals."""
+    return value.hex() if isinstance(value, bytes) else str(value)
 
 
 def _read_csv(stream: IO[bytes]) -> Rows:
@@ -87,7 +93,7 @@ def _read_csv(stream: IO[bytes]) -> Rows:
         skipped, delimiter, names = header
         as_text = {*name_columns(names), *(x for x in names if x.lower() in CAPTION_NAMES)}
         types = {name: _CellType(delimiter) for name in names if name not in as_text}
-        for _, row in _csv_rows(text, *header):
+        for _, row in _csv_rows(text, *header) if types else ():
             for name, cell_type in types.items():
                 cell_type.add(row[name])
         parsers = {name: cell_type.parser() for name, cell_type in types.items()}
