@@ -86,7 +86,7 @@ def test_every_image_is_stored_with_its_label(tmp_path, name):
         assert_same_array(data[row], decoded(bytes_of(name, path)))
     store = extract(HARD / name, pixel_model(), tmp_path)
     assert list(store.ids) == ids
-    assert (store["labels"][:].tolist() if store.label_fields else None) == labels
+    assert (store["labels"][:].tolist() if "labels" in store.label_fields else None) == labels
     verify(store, model=pixel_model())
 
 
