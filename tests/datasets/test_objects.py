@@ -1,4 +1,5 @@
 import json
+import pickle
 import random
 import shutil
 
@@ -133,6 +134,11 @@ def test_a_bad_item_fails_alone_and_ranks_share_the_rest(tmp_path):
     for share in "0/2", "1/2":
         store = run(Mapped(range(6), item), tmp_path / "b", share=share, allow_skips=True)
     assert stored_images(store) == dict(zip("045", pixels([0, 4, 5]), strict=True))
+
+
+def test_items_reach_workers_by_pickle():
+    data = open_dataset(Mapped([2, 1], image))
+    assert pickle.loads(pickle.dumps(data))[:].tolist() == pixels([2, 1])
 
 
 _OWN = random.Random(0)

@@ -14,7 +14,7 @@ import cloudpickle
 import torch
 
 from ...datasets import Input
-from ...errors import PylatentError
+from ...errors import PylatentError, cause
 from ..encoders import DeviceFailed, DeviceSpec
 from ..pipeline import UnitQueue, store_units
 from ..plan import Unit
@@ -82,7 +82,12 @@ class RemoteWorker:
         # The worker keeps its last input, which may be open or be a large array.
         first = unit[0]._replace(input=None) if unit[0].input is self._last_input else unit[0]  # type: ignore[arg-type]
         self._last_input = unit[-1].input
-        self._outbox.put(cloudpickle.dumps((number, [first, *unit[1:]])))
+        try:
+            self._outbox.put(cloudpickle.dumps((number, [first, *unit[1:]])))
+        except Exception as error:  # a user's dataset may hold an open file or a lock
+            raise PylatentError(
+                f"the source cannot be sent to other processes ({cause(error)}). Use one device."
+            ) from error
 
     def stop(self) -> None:
         """Tell it to store what it has encoded, and to do no more."""

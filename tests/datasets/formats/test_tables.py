@@ -329,6 +329,14 @@ def test_damage_within_a_table_fails_by_name(tmp_path):
         open_dataset(file)[0]
 
 
+def test_a_footer_whose_schema_is_damaged_fails_by_name(tmp_path):
+    file = write_table(tmp_path / "a.parquet", {"png": [picture(0)], "n": [1]}, store_schema=False)
+    # The column n goes from optional to repeated, which its row group contradicts.
+    write(file, file.read_bytes().replace(b"\x25\x02\x18\x01n", b"\x25\x04\x18\x01n"))
+    with pytest.raises(PylatentError, match=r"a\.parquet: is damaged"):
+        run(file, tmp_path / "out")
+
+
 @pytest.mark.parametrize("room", [1, 1 << 30])
 @pytest.mark.parametrize("kind", ["none", "snappy", "arrow", "feather"])
 def test_rows_are_read_in_any_order(tmp_path, monkeypatch, kind, room):

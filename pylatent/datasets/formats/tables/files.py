@@ -3,9 +3,10 @@
 import mmap
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import chain
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -15,8 +16,9 @@ import xxhash
 
 from ....common.rows import Int64s
 from ....io.remote import AnyPath, RemotePath
+from .footer import null_counts
 from .names import is_parquet
-from .values import null_paths, taken
+from .values import holds_bytes, null_paths, plain_type, taken
 
 _BATCH_BYTES, _BATCH_ROWS = 8 << 20, 1024
 _BUFFER_BYTES = 1 << 20
@@ -51,7 +53,7 @@ class Table(ABC):
     def batches(self, group: int, columns: Sequence[str]) -> Iterator[Any]:
         """Yield a group's rows as record batches."""
 
-    def locate(self, group: int, column: str, values: Iterable[object]) -> Int64s | None:
+    def locate(self, group: int, column: str, values: Iterator[object]) -> Int64s | None:
         """Return where the file has each of a group's binary values, if it has all as they are."""
         return None
 
@@ -76,20 +78,26 @@ class _Parquet(Table):
 
     def null_paths(self) -> set[tuple[str, ...]]:
         found = set[tuple[str, ...]]()
-        for at, leaf in enumerate(self._leaves):
-            counts = (group.column(at).statistics for group in self._groups if group.num_rows)
-            if any(x is None or not x.has_null_count or x.null_count for x in counts):
-                found |= {leaf[:1], leaf[:2]}
+        for group, counts in zip(self._groups, null_counts(self._stream), strict=True):
+            for leaf, count in zip(self._leaves, counts, strict=True):
+                if group.num_rows and count != 0:
+                    found |= {leaf[:1], leaf[:2]}
         return found
 
     def batches(self, group: int, columns: Sequence[str]) -> Iterator[Any]:
-        size = sum(chunk.total_uncompressed_size for chunk in self._chunks(group, columns))
-        rows = min(max(_BATCH_BYTES * self._groups[group].num_rows // max(size, 1), 1), _BATCH_ROWS)
+        rows = _BATCH_ROWS
+        if any(holds_bytes(plain_type(self.schema.field(name).type)) for name in columns):
+            fitting = _BATCH_BYTES * self._groups[group].num_rows // self.groups.sizes[group]
+            rows = min(max(fitting, 1), rows)
         yield from self._file.iter_batches(rows, [group], columns, use_threads=False)
 
-    def locate(self, group: int, column: str, values: Iterable[object]) -> Int64s | None:
-        chunks = self._chunks(group, [column])
-        chunk = max(chunks, key=lambda chunk: chunk.total_uncompressed_size)
+    def locate(self, group: int, column: str, values: Iterator[object]) -> Int64s | None:
+        # Reading raises for a damaged entry in the footer, where asking for it would abort.
+        values = chain([next(values)], values)
+        leaves = (at for at, leaf in enumerate(self._leaves) if leaf[0] == column)
+        chunk = max(
+            map(self._groups[group].column, leaves), key=lambda x: x.total_uncompressed_size
+        )
         if chunk.compression != "UNCOMPRESSED":
             return None
         position = chunk.dictionary_page_offset or chunk.data_page_offset
@@ -106,10 +114,6 @@ class _Parquet(Table):
                     return None
                 extents.append((seen[digest], len(value)))
         return np.array(extents, np.int64) if len(extents) == self._groups[group].num_rows else None
-
-    def _chunks(self, group: int, columns: Sequence[str]) -> list[Any]:
-        chosen = (at for at, leaf in enumerate(self._leaves) if leaf[0] in columns)
-        return list(map(self._groups[group].column, chosen))
 
 
 class _Arrow(Table):
@@ -133,7 +137,6 @@ class _Arrow(Table):
     def null_paths(self) -> set[tuple[str, ...]]:
         found = set[tuple[str, ...]]()
         for batch in self.batches(0, self.schema.names):
-            batch.validate()
             for name, column in zip(batch.schema.names, batch.columns, strict=True):
                 found |= null_paths(name, column)
         return found
@@ -146,6 +149,7 @@ class _Arrow(Table):
             reader if self._is_stream else map(reader.get_batch, range(reader.num_record_batches))
         )
         for batch in each:
+            batch.validate()
             yield batch
             self._map.madvise(mmap.MADV_DONTNEED)  # or all that was read would stay resident
         # pyarrow takes a cut between batches, or a tail of zeros, for the end.

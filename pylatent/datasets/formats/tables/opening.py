@@ -76,7 +76,10 @@ def _survey(file: File, options: Options) -> _Survey:
         if isinstance(file.path, RemotePath) and not is_parquet(file.path.name):
             return _Survey(Schema.of(remote_arrow_schema(file.path), options), None)
         with open_table(file.path, in_part=True) as table:
-            return _Survey(Schema.of(table.schema, options), table.null_paths())
+            schema = Schema.of(table.schema, options)
+            # img2dataset's tables always have nulls, and come in thousands with long footers.
+            nulls = {("error_message",)} if schema.has_status else table.null_paths()
+            return _Survey(schema, {*nulls})
 
 
 def _survey_all(files: dict[str, File], options: Options) -> dict[str, _Survey]:

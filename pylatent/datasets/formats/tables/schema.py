@@ -16,7 +16,7 @@ from ....images.signatures import SUFFIXES
 from ...columns import LABEL_NAMES, stored_names
 from ...format import Options
 from ...input import CLASS_COLUMN, Column
-from .values import column_values, is_binary, is_list, is_text, plain_type
+from .values import column_values, holds_bytes, is_binary, is_list, is_text, plain_type
 
 NULLS = "nulls"  # the column that names each row's null values
 
@@ -55,7 +55,7 @@ class Schema:
         unread = {
             name: OTHER_IMAGE if _is_image(kind, features[name]) else OTHER_BYTES
             for name, kind in others.items()
-            if _holds_bytes(kind)
+            if holds_bytes(kind)
         }
         kept = {x: _column(schema.field(x).type, features[x]) for x in others if x not in unread}
         return cls(
@@ -177,11 +177,6 @@ def _is_image(kind: Any, feature: Mapping[str, Any]) -> bool:
     data, path = fields.pop("bytes", None), fields.pop("path", pa.null())
     is_data = data is not None and (is_binary(data) or data == pa.null())
     return is_data and not fields and (is_text(path) or path == pa.null())
-
-
-def _holds_bytes(kind: Any) -> bool:
-    inner = (plain_type(kind.field(at).type) for at in range(kind.num_fields))
-    return is_binary(kind) or any(map(_holds_bytes, inner))
 
 
 def _image_column(types: Mapping[str, Any], features: Features, key: str | None) -> str:

@@ -49,6 +49,12 @@ def is_list(kind: Any) -> bool:
     return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
+def holds_bytes(kind: Any) -> bool:
+    """Return whether a plain type has bytes of any length, at any depth."""
+    inner = (plain_type(kind.field(at).type) for at in range(kind.num_fields))
+    return is_binary(kind) or any(map(holds_bytes, inner))
+
+
 def taken(array: Any, rows: Int64s) -> Any:
     """Return increasing rows as a plain array. A few are copied, so that they free the rest."""
     array.validate(full=True)  # an Arrow file's offsets could point anywhere
