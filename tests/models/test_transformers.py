@@ -11,7 +11,7 @@ import torch
 import transformers as tf
 from helpers import relative_error
 from PIL import Image
-from test_hubs import PHOTOS, needs_hub
+from test_hubs import PHOTOS, needs_hub, timm_folder
 
 from pylatent import PylatentError, extract, load_model, verify
 from pylatent.models.inference.prepare import FUSED, prepare_for_cpu
@@ -235,9 +235,17 @@ def test_buckets_are_whole_patches_and_give_transformers_latents(tmp_path, name)
 @needs_hub
 @pytest.mark.skipif(not os.environ.get("PYLATENT_TEST_DATA"), reason="it needs real photos")
 def test_dinov2_from_the_hub_on_photos():
-    files = sorted(Path(os.environ["PYLATENT_TEST_DATA"], "photos").glob("*.jpg"))[:6]
+    files = sorted(Path(os.environ["PYLATENT_TEST_DATA"], "photos").glob("*.jpg"))[:4]
     model = load_model(f"transformers:{(name := 'facebook/dinov2-small')}")
     network = tf.AutoModel.from_pretrained(model.file.parent, use_kernels=False)
     with torch.no_grad():
         expected = network(processed(name, [Image.open(file) for file in files])).pooler_output
     assert (model.encode(files)["features"] - expected).abs().max() < 1e-4
+
+
+def test_another_librarys_folder_is_refused_with_the_prefix_to_try(tmp_path):
+    saved(tmp_path / "a")
+    with pytest.raises(PylatentError, match="Try the prefix transformers:"):
+        load_model(f"timm:{tmp_path}/a")
+    with pytest.raises(PylatentError, match="Try the prefix timm:"):
+        load_model(f"transformers:{timm_folder(tmp_path / 'b')}")

@@ -35,4 +35,4 @@ class HubEncoder(HubModel):
         if not (side := next((x for x in spec.shape[:2] if x % step), None)):
             return None
         near = max(round(side / step), 1) * step
-        return f"each side must be a multiple of its patches' {step}, such as {near}"
+        return f"each side must be a multiple of the patch size {step}, such as {near}"

@@ -50,6 +50,11 @@ class TimmEncoder(HubEncoder):
             else:
                 found = self.fetch_config(place)
                 source, saved = f"local-dir:{local_folder_of([found])}", found.read_json()
+                if "architecture" not in saved:
+                    raise Unsupported(
+                        "its config.json has no architecture, so timm did not save it. "
+                        "Try the prefix transformers: or diffusers:."
+                    )
                 self.model_args = saved.get("model_args") or {}
                 fetch = partial(self.fetch_weights, place)
             _refuse_padding(saved.get("pretrained_cfg", saved) | (own.input_options if own else {}))
