@@ -162,7 +162,7 @@ def _sample_error(store: Store, dataset: Dataset, reference: Reference, count: i
     """Encode rows from all over the store again, and return the largest error."""
     recipe = store.manifest["recipe"]
     views = recipe["views"] and Views(**recipe["views"])
-    tolerance = tolerance_of(recipe)
+    tolerance = tolerance_of(recipe, reference)
     background = recipe["preprocessing"].get("background", "none")
     fitting = dataclasses.replace(reference.model.input.fitting, background=background)
     inputs, worst = dataset.by_path, 0.0

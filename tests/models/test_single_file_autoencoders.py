@@ -12,7 +12,7 @@ from helpers import relative_error
 from safetensors.torch import save_file
 from test_autoencoders import MEAN, PIXELS, STD, X, build
 
-from pylatent import PylatentError, extract, load_model, verify
+from pylatent import PylatentError, extract, load_model, open_store, verify
 
 FOUR_LEVELS = {
     "down_block_types": ["DownEncoderBlock2D"] * 4,
@@ -79,6 +79,8 @@ def test_a_lightning_checkpoint_loads_without_its_leftovers(tmp_path, monkeypatc
     extract("in.npy", "diffusers:my vae.ckpt", "out", size=16, quiet=True)
     monkeypatch.chdir("out")
     assert verify(".")[-1].startswith("Sample: ")
+    with pytest.raises(PylatentError, match="states no scale"):
+        open_store(".").rows(scaled=True)
 
 
 SDXL = {"conditioner.embedders.1.model.ln_final.weight": ONE}

@@ -40,6 +40,7 @@ def check_latents(job: Job, latents: Arrays) -> float | None:
     Rows that overflow in float16 are left out, since they are encoded again. None means all were.
     """
     precision, length = job.precision, len(job.sample)
+    tolerance = max(precision.tolerance, job.model.least_tolerance)
     count = len(next(iter(latents.values())))
     # Where the model itself gives NaN, writing reports that with the frame.
     is_compared = np.resize(is_known := finite_rows(job.expected), count)
@@ -56,10 +57,10 @@ def check_latents(job: Job, latents: Arrays) -> float | None:
             found = expected.copy()
             found[rows] = latents[name][start + rows]
             error = relative_error(found[is_known], expected[is_known])
-            if not error <= precision.tolerance:
+            if not error <= tolerance:
                 raise Mismatch(
                     f"{name} differs from the plain float32 model's by {error:.1e}, "
-                    f"where {precision.tolerance:.0e} is allowed"
+                    f"where {tolerance:.0e} is allowed"
                 )
             worst = max(worst, error)
     return worst

@@ -23,10 +23,11 @@ _FLOAT16_ROUNDING = 1e-3
 _MOST_INPUTS = 2
 
 
-def tolerance_of(recipe: Mapping[str, Any]) -> float:
+def tolerance_of(recipe: Mapping[str, Any], reference: Reference) -> float:
     """Return how far stored latents may be from the plain float32 model's."""
     rounding = _FLOAT16_ROUNDING if recipe["store_dtype"] == "float16" else 0
-    return PRECISIONS[recipe["precision"]].tolerance + rounding
+    precision = PRECISIONS[recipe["precision"]]
+    return max(precision.tolerance, reference.model.least_tolerance) + rounding
 
 
 def stored_error(stored: Array, fresh: Array) -> float:
@@ -46,21 +47,23 @@ def changed_output(
     for some in by_shape.values():
         now = reference.latents(np.stack([frame for frame, _ in some]), dataset.max_value)
         stored = {name: np.stack([row[name] for _, row in some]) for name in some[0][1]}
-        if change := _difference(stored, now, recipe):
+        if change := _difference(stored, now, recipe, tolerance_of(recipe, reference)):
             return change
     return None
 
 
-def _difference(stored: Arrays, now: Arrays, recipe: Mapping[str, Any]) -> str | None:
+def _difference(
+    stored: Arrays, now: Arrays, recipe: Mapping[str, Any], tolerance: float
+) -> str | None:
     if recipe["views"]:
         stored = {name: values[:, 0] for name, values in stored.items()}
     if _shapes(stored) != _shapes(now):
         return f"it gave {_shapes(stored)}, and now gives {_shapes(now)}"
     for name, values in now.items():
-        if not (error := stored_error(stored[name], values)) <= tolerance_of(recipe):
+        if not (error := stored_error(stored[name], values)) <= tolerance:
             return (
                 f"{name} of stored rows now differs by {error:.1e}, where "
-                f"{tolerance_of(recipe):.0e} is allowed"
+                f"{tolerance:.0e} is allowed"
             )
     return None
 

@@ -25,7 +25,8 @@ def model_from(checkpoint: Checkpoint, kinds: Sequence[type[M]], device: Device)
         raise PylatentError(
             f"{file}: is an unknown network (its keys are {_some(list(state))}). Name the "
             f"checkpoint of one of: {', '.join(kind.architecture for kind in kinds)}. "
-            "For others, name a hub's model, such as timm:NAME, or use pylatent.wrap_module."
+            "For others, name a hub's model, such as timm:NAME or diffusers:FILE, or use "
+            "pylatent.wrap_module."
         )
     model: M = build_network(found, file, found.completed(state), device)
     path = cast(Path, file)  # a remote one has all of Path that models use

@@ -39,6 +39,7 @@ class Encodable(nn.Module):
     # Few enough for a CPU's cache to hold a batch's activations, and enough to fill a GPU.
     cpu_batch_pixels = 4 * 256 * 256
     gpu_batch_pixels = 64 * 256 * 256
+    least_tolerance = 0.0  # for checks of a network that magnifies float32's own rounding
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         """Run `forward`, and return what `outputs` keeps of its latents."""

@@ -14,6 +14,7 @@ from .convolution import FusedConvolution, is_fusable
 from .copies import converted, in_eval_mode, lay_out_weights, private_copy
 from .encodable import Encodable, Encode, Function, Latents, agree_on_noise, encode_with
 from .graph import fused_graph
+from .group_norm import CentredGroupNorm
 from .identity import is_from_library, is_hooked, is_self_contained
 from .native import INSTRUCTION_SETS, NativeEncoder, has_native_layers, native_problem
 from .precision import precision_context
@@ -101,8 +102,11 @@ def network_in_form(
 
 
 def _layer_by_layer(network: nn.Module, onednn: bool) -> nn.Module:
-    for layer in filter(is_fusable, network.modules() if onednn else ()):
-        vars(layer)["forward"] = FusedConvolution(layer).forward
+    for layer in network.modules() if onednn else ():
+        if type(layer) is nn.GroupNorm:
+            vars(layer)["forward"] = CentredGroupNorm(layer).forward
+        elif is_fusable(layer):
+            vars(layer)["forward"] = FusedConvolution(layer).forward
     return network
 
 

@@ -6,17 +6,17 @@ from typing import Any, cast
 
 import torch
 
-from ....errors import import_extra
+from ....errors import PylatentError, import_extra
 from ....images.fit import parse_size
 from ....io.locations import locate
-from ....io.remote import as_path
+from ....io.remote import AnyPath, as_path
 from ...base import LIBRARIES, Autoencoder, InputSpec, Latents, State
 from ...checkpoints.read import Checkpoint, Name
 from ...inference.copies import in_eval_mode
 from ..hub_files import SAFETENSORS, Folder, Place
 from ..hubs import CONFIG, HubModel, Unsupported, without_source
 from .adapters import ADAPTERS, Config, Network
-from .single_file import SingleFile
+from .single_file import WITH_CONFIG, SingleFile
 
 LIBRARIES["diffusers"] = True
 
@@ -27,7 +27,6 @@ _DEFAULT_SIZE = 512  # for the classes whose config has no `sample_size`
 # As files from before diffusers 0.17 name the layers of attention.
 _OLD_NAMES = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
 _OLD_NAME = re.compile(rf"(?<=attentions\.\d\.)({'|'.join(_OLD_NAMES)})(?=\.)")
-_WITH_CONFIG = "name diffusers:REPOSITORY of the model that it is for, with this file as `weights`"
 
 
 class DiffusersVAE(HubModel, Autoencoder):
@@ -41,11 +40,12 @@ class DiffusersVAE(HubModel, Autoencoder):
     records_crops = True  # which SDXL is conditioned on
     decoder_names = ("network.decoder",)
     cpu_batch_pixels, gpu_batch_pixels = 256 * 256, 32 * 256 * 256
+    least_tolerance = 1e-3  # on some photos, SDXL's VAE in plain float32 is 1e-4 from float64
 
     def __init__(self, name: str, weights: Name | None = None) -> None:
         super().__init__()
         diffusers = import_extra("diffusers", "diffusers")
-        remedy = f"Name an autoencoder's repository, folder or file, or {_WITH_CONFIG}."
+        remedy = "Name an autoencoder's repository, folder or file."
         if weights is not None:
             remedy = f"Check that {weights} holds the weights of that model's autoencoder."
         with self.loading(name, remedy):
@@ -69,7 +69,7 @@ class DiffusersVAE(HubModel, Autoencoder):
         if self._adapter.normalisation(self.network)["latent_scale"] is None:
             remedy = f"put a scaling_factor in its {CONFIG}"
             if "scaling_factor" in saved:  # as None, from a file with no config
-                remedy = f"{_WITH_CONFIG}, or give the file a folder of its own with its {CONFIG}"
+                remedy = f"{WITH_CONFIG}, or give the file a folder of its own with its {CONFIG}"
             self.notes += (
                 f"diffusers:{name}: does not say how its latents are scaled, so they can only be "
                 f"read unscaled. To record the scale, {remedy}.",
@@ -78,7 +78,9 @@ class DiffusersVAE(HubModel, Autoencoder):
     def _read(self, name: str, weights: Name | None) -> tuple[Config, State]:
         """Return the config, and the weights under diffusers' names."""
         path = as_path(locate(without_source(name)))
-        is_torch_file = path.suffix.lower() in _TORCH_SUFFIXES and path.is_file()
+        is_torch_file = path.suffix.lower() in _TORCH_SUFFIXES and not path.is_dir()
+        if is_torch_file and not path.exists():
+            raise Unsupported("there is no such file. Check its path.")
         place = Folder(path.parent, path.name) if is_torch_file else self.locate(name)
         if place.only:
             if weights is not None:
@@ -93,10 +95,10 @@ class DiffusersVAE(HubModel, Autoencoder):
         if not (file := as_path(locate(weights))).is_file():
             raise Unsupported(f"{file} is not a file. Give `weights` the checkpoint itself.")
         self.file, self.checkpoint = cast(Path, file.resolve()), Checkpoint(file.resolve())
-        return config, SingleFile(file).state
+        return config, _open(file).state
 
     def _read_single_file(self, name: str, place: Place) -> tuple[Config, State]:
-        file = SingleFile(self.fetch_file(place))
+        file = _open(self.fetch_file(place))
         if config := _config_beside(place):
             self.notes += (f"diffusers:{name}: its latents are scaled by the {CONFIG} beside it.",)
             return config, file.state
@@ -138,6 +140,13 @@ def _class_name(config: Config) -> str:
             f"it is a {name}. Name one of {', '.join(ADAPTERS)}, or use `wrap_module`."
         )
     return name
+
+
+def _open(file: AnyPath) -> SingleFile:
+    try:
+        return SingleFile(file)
+    except PylatentError as error:  # which names the file and the remedy
+        raise Unsupported(*error.args) from None
 
 
 def _config_beside(place: Place) -> Config | None:

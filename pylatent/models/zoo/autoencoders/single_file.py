@@ -16,7 +16,10 @@ from ....errors import import_extra
 from ....io.remote import AnyPath
 from ...base import State
 from ...checkpoints.read import is_safetensors, read_checkpoint, usual_weights
+from ..hubs import Unsupported
 from .adapters import Config
+
+WITH_CONFIG = "name diffusers:REPOSITORY of the model that it is for, with this file as `weights`"
 
 # Where a whole pipeline's checkpoint has its autoencoder.
 _PREFIXES = ("first_stage_model.", "vae.")
@@ -123,7 +126,7 @@ class SingleFile:
         """
         state = self.state
         if "encoder.conv_norm_out.weight" not in state or "quantize.embedding.weight" in state:
-            raise ValueError("only an AutoencoderKL or FLUX.2's VAE loads without its config")
+            raise Unsupported(f"cannot be loaded without its config, so {WITH_CONFIG}.")
         widths = _widths(state, "encoder.down_blocks")
         config: Config = {
             "in_channels": state["encoder.conv_in.weight"].shape[1],
