@@ -15,6 +15,7 @@ from . import encoders, extraction, loader, preprocess, reading, scaling
 from .gpu import arrays
 from .harness.contest import Table
 from .harness.record import load, new_section, save
+from .hub import jobs
 from .photos import gil, loading, sources, stores
 from .reporting import report
 
@@ -35,8 +36,8 @@ def main(
 ) -> None:
     """Run the benchmarks and print their tables. Run nothing else meanwhile.
 
-    The sections are kernel, loader, encoders, extraction, photos, images, gil, reading, scaling
-    and gpu.
+    The sections are kernel, loader, encoders, extraction, photos, images, hub, gil, reading,
+    scaling and gpu. The section hub downloads three models.
     """
     rounds = 1 if quick else rounds
     sections: dict[str, Callable[[int], dict[str, Table]]] = {
@@ -46,6 +47,7 @@ def main(
         "extraction": lambda rounds: extraction.measure(rounds, rollouts),
         "photos": lambda rounds: loading.measure(rounds, photos),
         "images": lambda rounds: stores.measure(rounds, photos),
+        "hub": lambda rounds: jobs.measure(rounds, photos),
         "gil": gil.measure,
         "reading": reading.measure,
         "scaling": scaling.measure,

@@ -40,6 +40,7 @@ FORMATS = {
     "images": TableFormat("Extracting a folder of JPEGs", "Model", "images/s"),
     "tars": TableFormat("Extracting tar shards of JPEGs", "Model", "images/s"),
     "small files": TableFormat("Extracting 64x64 JPEG files", "Model", "images/s", "from an .npy"),
+    "hub": TableFormat("Extracting JPEGs with hub models, loading included", "Job", "images/s"),
     "gil": TableFormat("Time under the GIL, per image", "Job", "frame"),
     "loader": TableFormat("Training loader", "Data", "images/s"),
     "reading": TableFormat("Reading random rows of a store", "Job", "rows/s"),

@@ -63,6 +63,7 @@ TARGETS = (
     Target("images", _PIPELINES, 1.4),
     Target("tars", _PIPELINES, 1.4),
     Target("small files", (LIMIT,), 0.6),
+    Target("hub", ("diffusers script", "transformers script"), 1),
     Target("loader", (TORCHVISION,), 60),
     Target("loader", (KORNIA,), 20),
     Target("loader", (EAGER,), 4),
