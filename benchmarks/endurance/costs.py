@@ -14,6 +14,7 @@ from PIL import Image
 import pylatent
 
 from ..harness.timing import race
+from ..photos.sources import as_jpeg, write_files
 from .episodes import EXAMPLES, write_episode
 
 _PEAK_MEMORY = """
@@ -32,6 +33,13 @@ else:
     pylatent.extract(source, model, out, devices="cpu", quiet=True)
 seconds = time.perf_counter() - start
 print(1024 * int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]), seconds)
+"""
+# Latents of Stable Diffusion's shape, from a network that costs little.
+_BUCKETS_MEMORY = """
+import sys, torch, pylatent
+model = pylatent.wrap_module(torch.nn.Conv2d(3, 8, 8, 8), size=256)
+pylatent.extract(sys.argv[1], model, sys.argv[2], fit="buckets", devices="cpu", quiet=True)
+print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 """
 _MOST_LINKS = 60_000  # ext4 allows a file 65,000
 
@@ -61,9 +69,33 @@ def memory(frames: int = 50_000) -> None:
                     (source / f"{number}.npz").hardlink_to(source / "0.npz")
                 command = sys.executable, "-c", _PEAK_MEMORY, source, EXAMPLES / "vae", out
                 peaks.append(int(subprocess.check_output(command)) / 1024)
-        print(
-            f"{name}: {peaks[0]:.0f} MiB, then {peaks[1]:.0f} MiB ({peaks[1] / peaks[0] - 1:+.1%})"
-        )
+        _print_growth(name, *peaks)
+
+
+def buckets(count: int = 10_000) -> None:
+    """Print the peak memory for COUNT captioned photos, and for ten times as many. Linux only."""
+    shapes = (320, 240), (240, 320), (300, 300), (400, 200), (200, 420)
+    for place in ".txt files", "metadata.csv":
+        peaks = []
+        for total in count, 10 * count:
+            with tempfile.TemporaryDirectory() as scratch:
+                (source := Path(scratch, "in")).mkdir()
+                jpegs = [as_jpeg(Image.new("RGB", shape)) for shape in shapes]
+                photos = write_files(source / "photos", jpegs, total)
+                captions = {x: f"Photo {x.stem} of an everyday scene. " * 6 for x in photos}
+                if place == "metadata.csv":
+                    lines = (f"photos/{x.name},{text}\n" for x, text in captions.items())
+                    (source / place).write_text("file_name,text\n" + "".join(lines))
+                else:
+                    for photo, text in captions.items():
+                        photo.with_suffix(".txt").write_text(text)
+                command = sys.executable, "-c", _BUCKETS_MEMORY, source, Path(scratch, "out")
+                peaks.append(int(subprocess.check_output(command)) / 1024)
+        _print_growth(f"captions in {place}", *peaks)
+
+
+def _print_growth(name: str, small: float, large: float) -> None:
+    print(f"{name}: {small:.0f} MiB, then {large:.0f} MiB ({large / small - 1:+.1%})")
 
 
 def files(count: int = 1_000_000) -> None:

@@ -2,22 +2,26 @@
 
 import os
 import shutil
+import string
 from pathlib import Path
 
+import datasets
 import diffusers
 import numpy as np
 import pytest
 import timm
 import torch
+import transformers
 from helpers import EXAMPLES, REFERENCE, ROOT, assert_same_array, example_latents, relative_error
 from pages import run_page
 from PIL import Image
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
+from torchvision.datasets.folder import default_loader
 
 import pylatent
 
-RESNET, SD_VAE = "resnet18.a1_in1k", "stabilityai/sd-vae-ft-mse"
+RESNET, SD_VAE, DINO = "resnet18.a1_in1k", "stabilityai/sd-vae-ft-mse", "facebook/dinov2-small"
 HUB = pytest.param(
     True,
     id="hub",
@@ -108,49 +112,134 @@ def test_photo_embeddings(hub):
     assert (page["classes"], page["predicted"].tolist()) == (["cat", "dog"], [0, 0, 1, 1])
 
 
+def tiny_vae():
+    network = diffusers.AutoencoderKL(
+        down_block_types=["DownEncoderBlock2D"] * 4,
+        up_block_types=["UpDecoderBlock2D"] * 4,
+        block_out_channels=[8] * 4,
+        norm_num_groups=4,
+        scaling_factor=0.36,
+        shift_factor=0.11,
+    )
+    network.save_pretrained("vae")
+    return network.eval().requires_grad_(False)
+
+
+def posterior_of(network, pixels):
+    return network.encode(torch.tensor(np.stack(pixels)).permute(0, 3, 1, 2) / 127.5 - 1).latent_dist
+
+
+def save_tiny_sdxl(vae):
+    """Save a pipeline of SDXL's class and conditioning, whose tokenizer knows only letters."""
+    letters = [*string.ascii_lowercase, *(f"{x}</w>" for x in string.ascii_lowercase)]
+    words = {word: n for n, word in enumerate(["<|startoftext|>", "<|endoftext|>", *letters])}
+    tokenizer = transformers.CLIPTokenizer(vocab=words, merges=[], model_max_length=16)
+    text = transformers.CLIPTextConfig(
+        vocab_size=len(words), hidden_size=8, intermediate_size=8, projection_dim=8,
+        num_hidden_layers=2, num_attention_heads=1, bos_token_id=0, eos_token_id=1,
+    )  # fmt: skip
+    unet = diffusers.UNet2DConditionModel(
+        block_out_channels=[8], down_block_types=["CrossAttnDownBlock2D"], norm_num_groups=4,
+        up_block_types=["CrossAttnUpBlock2D"], layers_per_block=1, cross_attention_dim=16,
+        attention_head_dim=2, addition_embed_type="text_time", addition_time_embed_dim=4,
+        projection_class_embeddings_input_dim=8 + 6 * 4,
+    )  # fmt: skip
+    encoders = transformers.CLIPTextModel(text), transformers.CLIPTextModelWithProjection(text)
+    parts = vae, *encoders, tokenizer, tokenizer, unet, diffusers.EulerDiscreteScheduler()
+    diffusers.StableDiffusionXLPipeline(*parts).save_pretrained("sdxl")
+    return unet
+
+
+def test_text_to_image():
+    write_photos("photos", 2)
+    for path in sorted(Path("photos").glob("*/*.jpg")):
+        path.with_suffix(".txt").write_text(f"a {path.parent.name}, number {path.stem}\n")
+        if path.stem == "1":
+            with Image.open(path) as image:
+                image.resize((96, 200)).save(path)
+    before = save_tiny_sdxl(vae := tiny_vae()).conv_out.weight
+    changes = {
+        "stabilityai/sdxl-vae": "./vae",
+        "stabilityai/stable-diffusion-xl-base-1.0": "sdxl",
+        "--size 1024": "--size 64 --bucket-step 16",
+    }
+    result = run_page("docs/guides/text-to-image.md", changes)
+    assert result.statuses == [0, 0], result.outputs
+
+    # For each size of photo: what it is resized to, and the box that is kept.
+    fits = {(192, 160): ((77, 64), (6, 0, 70, 64)), (96, 200): ((48, 100), (0, 10, 48, 90))}
+    page, store = result.variables, result.variables["store"]
+    for row, name in enumerate(store.ids):
+        with Image.open(f"photos/{name}") as image:
+            size, box = fits[image.size]
+            pixels = image.resize(size, Image.Resampling.LANCZOS).crop(box)
+        assert relative_error(store["mu"][row], posterior_of(vae, [pixels]).mean[0]) < 1e-4
+        assert store["caption"][row] == f"a {name[:3]}, number {name[4]}"
+    last = [160, 192, 0, 6, 64, 64] if page["z"].shape[2] == 8 else [200, 96, 10, 0, 80, 48]
+    assert page["sizes"].tolist() == [last] * 2
+    assert page["loss"].isfinite()
+    assert not torch.equal(page["unet"].conv_out.weight, before)
+
+
 @with_and_without_hub
 @pytest.mark.filterwarnings("ignore:.*local_dir_use_symlinks")  # diffusers' own download
-def test_diffusion_latents(hub):
-    write_photos("photos", 1)
+def test_dit(hub):
+    write_photos("imagenet/train", 1)
     if hub:
-        network = diffusers.AutoencoderKL.from_pretrained(SD_VAE, low_cpu_mem_usage=False)
-    else:
-        network = diffusers.AutoencoderKL(
-            down_block_types=["DownEncoderBlock2D"] * 4,
-            up_block_types=["UpDecoderBlock2D"] * 4,
-            block_out_channels=[8] * 4,
-            norm_num_groups=4,
-            scaling_factor=0.36,
-            shift_factor=0.11,
-        )
-        network.save_pretrained("net")
-    network.eval().requires_grad_(False)
+        vae = diffusers.AutoencoderKL.from_pretrained(SD_VAE, low_cpu_mem_usage=False)
+    vae = vae.eval().requires_grad_(False) if hub else tiny_vae()
     # At the guide's size, the real VAE takes seconds for each image.
-    changes = {SD_VAE: SD_VAE if hub else "./net", "--size 256": "--size 32"}
-    result = run_page("docs/guides/diffusion-latents.md", changes)
+    changes = {SD_VAE: SD_VAE if hub else "./vae", "--size 256": "--size 32"}
+    changes["num_layers=28, sample_size=32"] = "2, 8, num_layers=1, sample_size=4"
+    result = run_page("docs/guides/dit.md", changes)
     assert result.statuses == [0], result.outputs
 
-    page = result.variables
-    steps = transforms.Resize(32), transforms.CenterCrop(32), transforms.ToTensor()
-    images, _, _ = read_folder(
-        "photos", transforms.Compose([*steps, transforms.Normalize(0.5, 0.5)])
-    )
-    posteriors = [network.encode(x).latent_dist for x in (images, images.flip(3))]
+    page, crops = result.variables, []
+    for name in "cat", "dog":
+        with Image.open(f"imagenet/train/{name}/0.jpg") as image:
+            small = image.resize((96, 80), Image.Resampling.BOX).resize((48, 40), Image.Resampling.BOX)
+        crops.append(np.asarray(small.resize((38, 32), Image.Resampling.BICUBIC))[:, 3:35])
+    posteriors = [posterior_of(vae, pixels) for pixels in (crops, np.flip(crops, 2))]
     mu = torch.stack([posterior.mean for posterior in posteriors], dim=1)
     std = torch.stack([posterior.std for posterior in posteriors], dim=1)
     assert page["store"]["mu"].dtype == np.float16
     assert relative_error(page["store"]["mu"][:], mu) < 1e-3
 
     # Each class has one photo, so the labels give the order of the shuffled batch.
-    chosen = page["batch"]["labels"], page["view"]
-    config = network.config
-    z = page["z"] / config.scaling_factor + (config.shift_factor or 0)
-    assert relative_error(z, page["batch"]["z"][[0, 1], page["view"]]) < 1e-5
-    rounding = mu[chosen].abs() / 1024
-    assert ((z - mu[chosen]).abs() < 5 * std[chosen] + rounding).all()
-    assert not torch.equal(page["batch"]["z"], page["batch"]["mu"])
-    pictures = (network.decode(z).sample / 2 + 0.5).clamp(0, 1)
+    z = page["z"] / vae.config.scaling_factor + (vae.config.shift_factor or 0)
+    mu, std = mu[page["labels"]], std[page["labels"]]
+    is_near = (z[:, None] - mu).abs() < 5 * std + mu.abs() / 1024
+    assert is_near.flatten(2).all(2).any(1).all()
+    assert page["loss"].isfinite()
+    pictures = (vae.decode(z).sample / 2 + 0.5).clamp(0, 1)
     assert relative_error(page["pictures"], pictures) < 1e-4
+
+
+@with_and_without_hub
+def test_image_search(hub):
+    write_photos("photos", 3)
+    paths = [str(path) for path in sorted(Path("photos").glob("*/*.jpg"))]
+    shutil.move(paths.pop(), "query.jpg")
+    images = [{"bytes": Path(path).read_bytes(), "path": None} for path in paths]
+    table = datasets.Dataset.from_dict({"image": images, "text": paths})
+    table.cast_column("image", datasets.Image()).to_parquet("dataset/train-00000-of-00001.parquet")
+    name = DINO if hub else "./dino"
+    if not hub:
+        config = transformers.Dinov2Config(hidden_size=24, num_hidden_layers=1)
+        transformers.Dinov2Model(config).save_pretrained(name)
+        transformers.BitImageProcessor().save_pretrained(name)
+    result = run_page("docs/guides/image-search.md", {DINO: name})
+    assert result.statuses == [0, 0], result.outputs
+
+    processor = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")
+    network = transformers.AutoModel.from_pretrained(name).requires_grad_(False)
+    inputs = processor([default_loader(x) for x in [*paths, "query.jpg"]], return_tensors="pt")
+    *features, query = torch.nn.functional.normalize(network(**inputs).pooler_output)
+    page, similarity = result.variables, torch.stack(features) @ query
+    assert relative_error(page["features"], torch.stack(features)) < 1e-4
+    assert relative_error(page["similarity"], similarity) < 1e-4
+    assert page["store"]["caption"][:].tolist() == paths
+    assert not hub or page["nearest"].tolist() == similarity.topk(3).indices.tolist()
 
 
 # Box2D's and pygame's warnings. As an error, the first crashes Python.
