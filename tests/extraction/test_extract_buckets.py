@@ -137,6 +137,15 @@ def test_arrays_go_into_the_bucket_of_their_size(tmp_path, model):
     np.testing.assert_allclose(np.asarray(store["mu"]), expected, atol=1e-6)
 
 
+def test_ranks_share_buckets_and_captions(tmp_path, photos, model):
+    for file in list(photos.glob("*/*")):
+        file.with_suffix(".txt").write_text(f"Photo {file.stem}.")
+    for share in "2/3", "0/3", "1/3":
+        store = extract(photos, model, tmp_path / "out", share=share, **BUCKETS)
+    assert_is_right(store, photos, model)
+    assert store["caption"][:].tolist() == [f"Photo {number}." for number in range(23)]
+
+
 def test_a_gpu_encodes_buckets(tmp_path, monkeypatch, photos, model):
     simulated_gpu.simulate(monkeypatch)
     store = extract(photos, model, tmp_path / "out", devices="cuda", batch_size=3, **BUCKETS)

@@ -3,8 +3,10 @@ import os
 import socket
 import sys
 
+import numpy as np
 import pytest
 from helpers import EXAMPLES, ROOT, assert_store_holds, find_tool, run, write_episodes
+from PIL import Image
 
 from pylatent import PylatentError, extract, open_store
 from pylatent.extraction.distributed import ray_actors
@@ -17,6 +19,10 @@ def test_a_job_on_two_nodes_with_no_shared_folder_survives_the_loss_of_one(tmp_p
         absent = pytest.fail if os.environ.get("PYLATENT_TEST_REQUIRE_TOOLS") else pytest.skip
         absent("making a network namespace needs root")
     episodes = write_episodes(tmp_path / "in", [300, 0, 77, 223])
+    (tmp_path / "photos").mkdir()
+    for name, size in ("tall", (96, 160)), ("wide", (160, 96)):
+        Image.new("RGB", size, (size[0], 0, 0)).save(tmp_path / f"photos/{name}.png")
+        (tmp_path / f"photos/{name}.txt").write_text(f"A {name} one.")
     result = run(
         *(*isolated, "-", sys.executable, ROOT / "tests/support/ray_job.py", tmp_path),
         env=os.environ | {"RAY_USAGE_STATS_ENABLED": "0"},
@@ -27,6 +33,10 @@ def test_a_job_on_two_nodes_with_no_shared_folder_survives_the_loss_of_one(tmp_p
     assert min(batches) > 5
     assert "a worker died" in result.stderr
     assert_store_holds(open_store(tmp_path / "out"), episodes)
+    store = open_store(tmp_path / "buckets")
+    assert store["caption"][:].tolist() == ["A tall one.", "A wide one."]
+    for row, (shape, red) in enumerate([((10, 6), 96), ((6, 10), 160)]):
+        np.testing.assert_allclose(store["features"][row][0], np.full(shape, red / 255), 1e-5)
 
 
 def test_each_gpu_gets_an_actor_with_its_share_of_the_nodes_cores(monkeypatch, tmp_path):

@@ -1,6 +1,7 @@
 """An extraction on a two-node Ray cluster that loses a node. test_ray.py isolates and runs it.
 
-The nodes share only an S3 server. The store is copied from there at the end, to be checked.
+The nodes share only an S3 server. A second job has buckets and captions. The stores are copied from
+there at the end, to be checked.
 """
 
 import json
@@ -16,6 +17,7 @@ from unittest.mock import patch
 
 import fsspec
 import ray
+import torch
 from helpers import EXAMPLES, wait_for
 from object_storage import moto_server, new_bucket, s3_environment
 from ray.cluster_utils import Cluster
@@ -69,4 +71,8 @@ with moto_server() as endpoint, ExitStack() as stack:
         at_the_loss = len(list_shards(locate(out)))
         job.result()
     fsspec.filesystem("s3").get(out, str(folder / "out"), recursive=True)
+    photos, out = upload(folder / "photos", f"{bucket}/photos"), f"{bucket}/buckets"
+    model = pylatent.wrap_module(torch.nn.AvgPool2d(8), 64)
+    pylatent.extract(photos, model, out, ray=cluster.address, fit="buckets", bucket_step=16)
+    fsspec.filesystem("s3").get(out, str(folder / "buckets"), recursive=True)
     print(json.dumps([at_the_loss, batches_on(head), batches_on(second)]))
