@@ -97,7 +97,11 @@ def _contest(job: Job, photos: Photos, scratch: Path, rounds: int) -> Contest:
     difference = _difference(store, out)
     best, heats = shortlist(ways, min(rounds, 2), keep=1)
     contest = side_by_side({"": ({OURS: ours, **best}, len(files))}, min(rounds, 3), {})[""]
-    contest["heats"], contest["difference"], contest["source"] = heats, difference, photos.describe()
+    contest["heats"], contest["difference"], contest["source"] = (
+        heats,
+        difference,
+        photos.describe(),
+    )
     return contest
 
 

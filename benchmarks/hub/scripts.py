@@ -102,8 +102,9 @@ def dit(name: str, size: int, files: list[Path], setting: Setting, out: Path) ->
 
 def embeddings(name: str, files: list[Path], setting: Setting, out: Path) -> None:
     """Encode each photo to an embedding of unit length."""
-    from transformers import AutoImageProcessor, AutoModel
+    from transformers import AutoImageProcessor, AutoModel, logging
 
+    logging.disable_progress_bar()
     processor = AutoImageProcessor.from_pretrained(name, backend="pil")
     model = AutoModel.from_pretrained(name).eval()
 

@@ -126,7 +126,9 @@ def tiny_vae():
 
 
 def posterior_of(network, pixels):
-    return network.encode(torch.tensor(np.stack(pixels)).permute(0, 3, 1, 2) / 127.5 - 1).latent_dist
+    return network.encode(
+        torch.tensor(np.stack(pixels)).permute(0, 3, 1, 2) / 127.5 - 1
+    ).latent_dist
 
 
 def save_tiny_sdxl(vae):
@@ -197,7 +199,9 @@ def test_dit(hub):
     page, crops = result.variables, []
     for name in "cat", "dog":
         with Image.open(f"imagenet/train/{name}/0.jpg") as image:
-            small = image.resize((96, 80), Image.Resampling.BOX).resize((48, 40), Image.Resampling.BOX)
+            small = image.resize((96, 80), Image.Resampling.BOX).resize(
+                (48, 40), Image.Resampling.BOX
+            )
         crops.append(np.asarray(small.resize((38, 32), Image.Resampling.BICUBIC))[:, 3:35])
     posteriors = [posterior_of(vae, pixels) for pixels in (crops, np.flip(crops, 2))]
     mu = torch.stack([posterior.mean for posterior in posteriors], dim=1)
