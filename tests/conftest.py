@@ -9,6 +9,8 @@ from helpers import EXAMPLES
 import pylatent
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# Or `datasets` reports each load to its makers, even of local files.
+os.environ |= {"HF_DATASETS_OFFLINE": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
 # A test that names an s3:// URL without the `bucket` fixture reaches nothing, with no real keys.
 os.environ |= {
     "AWS_ENDPOINT_URL": "http://127.0.0.1:1",

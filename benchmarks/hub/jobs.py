@@ -88,13 +88,13 @@ def _contest(job: Job, photos: Photos, scratch: Path, rounds: int) -> Contest:
         out.mkdir()
         job.script(files, setting, out)
 
-    options = job.options | {"devices": "cpu", "overwrite": True, "quiet": True}
+    options: dict[str, Any] = job.options | {"devices": "cpu", "overwrite": True, "quiet": True}
     ours = partial(pylatent.extract, source, job.model, scratch / "store", **options)
     settings = Setting(job.batch_size, threads=cores), Setting(max(job.batch_size // 4, 1), cores)
     library = job.model.partition(":")[0]
     ways = {f"{library} script: {setting}": partial(run_script, setting) for setting in settings}
-    store, _ = ours(), run_script(settings[0])  # which also downloads the model
-    difference = _difference(store, out)
+    run_script(settings[0])  # which also downloads the model
+    difference = _difference(ours(), out)
     best, heats = shortlist(ways, min(rounds, 2), keep=1)
     contest = side_by_side({"": ({OURS: ours, **best}, len(files))}, min(rounds, 3), {})[""]
     contest["heats"], contest["difference"], contest["source"] = (
