@@ -107,7 +107,11 @@ def _serialized(part: _Part, input_name: str, example: torch.Tensor, metadata: s
                 dynamic_shapes=({0: "batch"},),
                 opset_version=_OPSET,
                 verbose=False,
+                optimize=False,  # which takes x + 1e-15 for x, so that Sana's VAE gives NaN
             )
+            optimizer = import_extra("onnxscript.optimizer", "onnx")
+            optimizer.fold_constants(program.model)
+            optimizer.remove_unused_nodes(program.model)
     finally:
         logger.setLevel(level)
     graph = program.model_proto
