@@ -22,6 +22,7 @@ SECTIONS = (
     "extraction",
     "photos",
     "images",
+    "hub",
     "gil",
     "scaling",
     "reading",

@@ -73,7 +73,7 @@ def _difference(store: Store, folder: Path) -> float:
             for name in store.fields:
                 worst = max(worst, *map(relative_error, store[name][rows], saved[name]))
     assert sorted(seen) == list(range(len(store)))
-    assert worst < 1e-4, worst
+    assert worst < 1e-3, worst  # rounding alone moves SDXL's latents by 1e-4
     return worst
 
 

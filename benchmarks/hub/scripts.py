@@ -106,7 +106,7 @@ def embeddings(name: str, files: list[Path], setting: Setting, out: Path) -> Non
 
     logging.disable_progress_bar()
     processor = AutoImageProcessor.from_pretrained(name, backend="pil")
-    model = AutoModel.from_pretrained(name).eval()
+    model = AutoModel.from_pretrained(name, use_kernels=False).eval()
 
     def encode_rows(rows: list[int]) -> Arrays:
         inputs = processor([_open(files[row]) for row in rows], return_tensors="pt")
