@@ -46,6 +46,8 @@ class Listing(NamedTuple):
     empty_folders: list[str]
     excludes: Exclusion
     pattern: Pattern | None
+    # The files that the pattern passes over in the folders that it looks in, which may be metadata.
+    unmatched: list[str]
     unlisted: Tally  # what is hidden or excluded, and so not among `paths`
     reasons: dict[str, str]  # by path: why it is not an input
     notes: list[str]  # for the summary
@@ -57,6 +59,11 @@ class Listing(NamedTuple):
         if all(len(suffix) > 2 and suffix[-3:] not in self.endings for suffix in suffixes):
             return []
         return [path for path in self.paths if path.lower().endswith(suffixes)]
+
+    def metadata_files(self, *suffixes: str) -> list[str]:
+        """Do as `with_suffix` does, but look beside a pattern's files too."""
+        beside = [path for path in self.unmatched if path.lower().endswith(suffixes)]
+        return self.with_suffix(*suffixes) + beside
 
     def would_hold(self, path: str) -> bool:
         """Return whether a file at this path would be in the source, so that it may be missed."""
@@ -153,11 +160,11 @@ def list_files(
 
     What a `pattern` does not match is no part of the source.
     """
-    excludes, unlisted = excludes or Exclusion(), Tally()
+    excludes, unlisted, unmatched = excludes or Exclusion(), Tally(), list[str]()
     is_folder = source.is_dir()
     try:
         tree, broken, matched, stores = (
-            _scan(source, excludes, pattern, unlisted)
+            _scan(source, excludes, pattern, unlisted, unmatched)
             if is_folder
             else ({"": [[source.name]]}, [], [], [])
         )
@@ -191,6 +198,7 @@ def list_files(
         empty_folders=find_empty_folders(folders, examples),
         excludes=excludes,
         pattern=pattern,
+        unmatched=unmatched,
         unlisted=unlisted,
         reasons={},
         notes=[],
@@ -209,9 +217,13 @@ def _absent_members(root: AnyPath, pattern: Pattern, matched: list[str]) -> list
 
 
 def _scan(
-    root: AnyPath, excludes: Exclusion, pattern: Pattern | None, unlisted: Tally
+    root: AnyPath,
+    excludes: Exclusion,
+    pattern: Pattern | None,
+    unlisted: Tally,
+    unmatched: list[str],
 ) -> tuple[_Tree, list[str], list[str], list[str]]:
-    """Return the tree, broken links, what matches, and stores. Count the ignored in `unlisted`.
+    """Return the tree, broken links, what matches, and stores. Fill the last two arguments.
 
     A folder is listed once, however many links lead to it, and under its real name if it has one.
     """
@@ -235,6 +247,8 @@ def _scan(
                 for name, kind in kinds.items()
                 if kind != _BROKEN_LINK and pattern.may_match_in(folder + name)
             )
+            files = (x for x in names if x not in taken and kinds.get(x) in (None, _BROKEN_LINK))
+            unmatched += filterfalse(excludes, (folder + x for x in files if not is_hidden(x)))
             names = list(filter(taken.__contains__, names))
         items = tree[folder] = []
         # Most names are of plain files, which need no step of their own.

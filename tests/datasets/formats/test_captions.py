@@ -213,3 +213,15 @@ def test_classes_are_read_without_the_sidecars(tmp_path, pack):
     assert labels.tolist() == [0, 1]
     with pytest.raises(PylatentError, match=r"dog/a.*json: is not valid JSON"):
         _ = data.columns
+
+
+def test_a_pattern_of_images_keeps_their_captions(tmp_path):
+    files = {f"x/{name}": picture(0) for name in ("a.png", "b.png", "c.jpg")}
+    files |= {"x/a.txt": b"one", "x/a.json": b'{"n": 1}', "x/c.txt": b"other", "x/notes.txt": b""}
+    write_files(tmp_path, files | {"metadata.csv": b"file_name,text\nx/b.png,two\nx/c.jpg,3"})
+    data = open_dataset(tmp_path / "*/*.png", exclude="*.json")
+    assert {name: x.tolist() for name, x in data.columns.items()} == {"caption": ["one", "two"]}
+    assert ({x: y["count"] for x, y in data.unread.items()}, data.notes) == (
+        {"used as metadata": 2},
+        [],
+    )

@@ -40,7 +40,7 @@ class Metadata:
     ) -> None:
         self._listing, tables = listing, Tables(listing, loose, packed, read)
         self.absent, self.columns = list(tables.absent), dict(tables.columns)
-        self._paths = listing.with_suffix(*SUFFIXES) if loose else []
+        self._paths = listing.metadata_files(*SUFFIXES) if loose else []
         self._numbers = find_sidecars(loose, self._paths) if self._paths else None
         self._loose, self._rows = loose, tables.loose_rows
         has_any = tables.has_row

@@ -48,7 +48,7 @@ class Tables:
         self._kinds: dict[str, set[str]] = {}
         self._counts = Counter[str]()  # of the images that have a value in each column
         self._unread: Tally = {}  # by table: the files that it names and that are not read
-        for path in listing.with_suffix(*READERS):
+        for path in listing.metadata_files(*READERS):
             if name_of(path).lower() in READERS:
                 with (file := File(listing.root / path)).wrap_errors():
                     file.check_regular()
@@ -185,7 +185,7 @@ class Tables:
     def _is_absent(self, table: str, path: str) -> bool:
         """Return whether a path that is no image must fail. Count it if nothing else accounts."""
         listing = self._listing
-        if listing.excludes(path):
+        if listing.excludes(path) or (listing.pattern and not listing.pattern.matches(path)):
             return False
         if listing.would_hold(path) and not is_hidden_member(path) and path not in self._others:
             return True
