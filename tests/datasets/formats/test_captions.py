@@ -225,3 +225,30 @@ def test_a_pattern_of_images_keeps_their_captions(tmp_path):
         {"used as metadata": 2},
         [],
     )
+
+
+@pytest.mark.parametrize("pack", ["folder", "tar"])
+@pytest.mark.parametrize(
+    ("cells", "labels", "classes"),
+    [
+        (("dog", "emu", "", "cat"), [1, 2, -1, 0], ["cat", "dog", "emu"]),
+        (("2.0", "0.0", "", "1.0"), [2, 0, -1, 1], []),
+        (("0.5", "1", "", "1"), None, []),
+    ],
+)
+def test_a_tables_label_column_is_the_class(tmp_path, pack, cells, labels, classes):
+    table = "file_name,label\n" + "".join(f"{n}.png,{x}\n" for n, x in enumerate(cells))
+    files = PACKERS[pack]({f"{n}.png": picture(n) for n in range(4)})
+    data = opened(tmp_path, files | {"metadata.csv": table})
+    assert (data.labels if labels is None else data.labels.tolist()) == labels
+    assert (list(data.classes), "label" in data.columns) == (classes, True)
+
+
+def test_class_folders_come_before_a_table_unless_label_key_is_given(tmp_path):
+    table = "file_name,label\nx/a.png,dog\ny/a.png,cat\n"
+    data = opened(tmp_path, {"x/a.png": picture(0), "y/a.png": picture(1), "metadata.csv": table})
+    assert (data.labels.tolist(), "label_key" in data.notes[0]) == ([0, 1], True)
+    data = open_dataset(tmp_path, label_key="label")
+    assert (data.labels.tolist(), data.classes) == ([1, 0], ["cat", "dog"])
+    with pytest.raises(PylatentError, match="has no kind"):
+        open_dataset(tmp_path, label_key="kind")

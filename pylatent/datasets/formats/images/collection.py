@@ -38,8 +38,9 @@ def collection_format(paths: list[str]) -> str:
 
 def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
     archive_paths = listing._replace(paths=paths).with_suffix(*archives.SUFFIXES)
-    if (options.key or options.label_key) and not archive_paths:
-        options.refuse_unused(listing.source, "images", ("split", "pixel_range", "folders"))
+    if not archive_paths:
+        used = "split", "label_key", "pixel_range", "folders"
+        options.refuse_unused(listing.source, "images", used)
     packed = {
         path: ImageArchive(File(listing.root / path), path, options, listing)
         for path in archive_paths
@@ -48,7 +49,7 @@ def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
     celeba = find_celeba(listing)
     labels = ImageLabels(listing, loose, list(packed.values()), celeba, options)
     dtd_splits = {} if celeba.partitions else _read_dtd_splits(listing, loose)
-    metadata = Metadata(listing, loose, list(packed.values()), list(labels.read))
+    metadata = Metadata(listing, loose, list(packed.values()), labels, options.label_key)
     absent = [*_absent(listing, celeba, loose, labels.read), *metadata.absent]
     absent += listing.broken_links
     paths = merge_sorted(paths, absent + [p for listed in dtd_splits.values() for p in listed])
@@ -58,7 +59,7 @@ def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
         splits, chosen = _select_paths(listing, paths, packed, labels, options.split)
     for archive in packed.values():
         archive.has_label_members = labels.has_label_members
-        archive.listed = labels.labels_in(archive)
+        archive.listed = labels.labels_in(archive) | metadata.labels_in(archive)
 
     def as_inputs(paths: list[str], group_files: int) -> Iterator[Input]:
         for is_packed, run in _packed_runs(paths, packed):
@@ -67,9 +68,8 @@ def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
                 continue
             for start in range(0, len(run), group_files):
                 group = run[start : start + group_files]
-                files = image_files(
-                    listing.root, group, labels.labels_of(group), options.pixel_range
-                )
+                columns = labels.labels_of(group) | metadata.labels_of(group)
+                files = image_files(listing.root, group, columns, options.pixel_range)
                 files.metadata = metadata.of(group)
                 yield files
 
@@ -79,7 +79,7 @@ def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
         sampled = {path: None for at in range(0, len(chosen), step) for path in chosen[at : at + 2]}
         rows = max(_MASKS_SAMPLED // len(chosen), 2)
         refuse_masks(as_inputs(list(sampled), 1), lambda source: _find_masks(source, rows))
-    listing.notes.extend(labels.notes())
+    listing.notes.extend(() if metadata.class_column else labels.notes())
     metadata.account(chosen)
     for archive in labels.read:
         for kind, member in archive.index.other_data.items():
@@ -89,8 +89,8 @@ def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
         InputTable(list(as_inputs(chosen, GROUP_FILES))),
         format=collection_format([*loose[:1], *packed]),
         is_encoded=True,
-        label_columns=labels.columns | metadata.columns,
-        classes=labels.classes,
+        label_columns=labels.columns | metadata.class_column | metadata.columns,
+        classes=metadata.classes,
         attribute_names=celeba.attribute_names,
         splits=list(splits),
     )

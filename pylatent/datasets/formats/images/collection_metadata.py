@@ -9,14 +9,16 @@ from ....common.accounting import METADATA, OTHER_SPLIT, Count, with_examples
 from ....common.paths import PathTable
 from ....common.rows import Arrays, picked
 from ....common.widening import TEXT, column_kind, common_dtype
-from ....errors import PylatentError
+from ....errors import Ambiguous, PylatentError
 from ....io.remote import RemotePath
 from ....io.spill import Spilled
 from ....io.urls import is_outage
 from ...columns import CAPTION
-from ...input import BadRows, Column
+from ...input import CLASS_COLUMN, BadRows, Column
 from ...listing.files import Listing
 from .archive import ImageArchive
+from .labels import ImageLabels
+from .metadata.classes import TableClasses
 from .metadata.loose import LooseMetadata
 from .metadata.records import SUFFIXES, YOLO
 from .metadata.sidecars import find_sidecars
@@ -36,9 +38,14 @@ class Metadata:
         listing: Listing,
         loose: list[str],
         packed: Sequence[ImageArchive],
-        read: Sequence[ImageArchive],
+        labels: ImageLabels,
+        label_key: str | None,
     ) -> None:
+        read = list(labels.read)
         self._listing, tables = listing, Tables(listing, loose, packed, read)
+        self._classes = _table_classes(listing, tables, packed, labels, label_key)
+        self.classes = self._classes.names if self._classes else labels.classes
+        self._packed_labels = tables.by_archive(self._classes.labels) if self._classes else {}
         self.absent, self.columns = list(tables.absent), dict(tables.columns)
         self._paths = listing.metadata_files(*SUFFIXES) if loose else []
         self._numbers = find_sidecars(loose, self._paths) if self._paths else None
@@ -80,6 +87,21 @@ class Metadata:
         """Return the metadata of some loose images, unless the collection has none."""
         return self._at(self._table.numbers(paths)) if self._table is not None else None
 
+    @property
+    def class_column(self) -> dict[str, Column]:
+        """The column of classes, if a table gives them."""
+        return CLASS_COLUMN if self._classes else {}
+
+    def labels_of(self, paths: list[str]) -> Arrays:
+        """Return `class_column` for some loose images."""
+        if self._classes is None or self._table is None:
+            return {}
+        return {"labels": self._classes.labels[self._table.numbers(paths)]}
+
+    def labels_in(self, archive: ImageArchive) -> Arrays:
+        """Return `class_column` for an archive's rows."""
+        return {x: self._packed_labels.get(archive, np.array([-1])) for x in self.class_column}
+
     def _at(self, images: np.ndarray) -> LooseMetadata:
         """An image that is absent has the number -1, and fails whatever its metadata is."""
         root, files = self._listing.root, np.full((len(images), len(SUFFIXES)), None)
@@ -104,3 +126,32 @@ class Metadata:
         if CAPTION in self.columns and len(bare := images[~self._has_any[images]]):
             some = with_examples(Count(count=len(bare), examples=picked(self._loose, bare[:3])))
             self._listing.notes.append(f"These images have no caption, so theirs is empty: {some}.")
+
+
+def _table_classes(
+    listing: Listing,
+    tables: Tables,
+    packed: Sequence[ImageArchive],
+    labels: ImageLabels,
+    label_key: str | None,
+) -> TableClasses | None:
+    """Return the tables' classes, unless members such as `.cls` or folders give others."""
+    if labels.has_label_members:
+        return None
+    found = tables.classes(label_key)
+    if label_key and not found:
+        for archive in packed:
+            _ = archive.index  # if one cannot be read, its own error is the likelier cause
+        raise Ambiguous(
+            f"{listing.source}: has no {label_key}. Check `label_key`, which names an archive's "
+            "member, or a table's column of integers or names."
+        )
+    # A single folder only holds the images.
+    if found and not label_key and "labels" in labels.columns and len(labels.classes) != 1:
+        if found.names != labels.classes:
+            listing.notes.append(
+                "The classes are the folders. To take them from the table, name its column with "
+                "`label_key`."
+            )
+        return None
+    return found

@@ -41,10 +41,6 @@ class ImageLabels:
         self._celeba = celeba
         self.read = _read_archives(packed, options, bool(celeba.names))
         self.has_label_members = any(archive.index.has_labels for archive in self.read)
-        if options.label_key and not self.has_label_members:
-            for archive in packed:
-                _ = archive.index  # if one cannot be read, its own error is the likelier cause
-            raise Ambiguous(f"{listing.source}: has no {options.label_key}. Check `label_key`.")
         # Where each of `index.folders` is in the source. A shard that is not read has one for all.
         self._in_archives = {x.path: _folders_in_source(x, x in self.read) for x in packed}
         self._unsharded = _without_shard_folders(listing, loose)

@@ -19,9 +19,11 @@ from ....io.archives import without_suffix
 from ....io.files import File
 from ....io.remote import resolved
 from ....io.spill import Spilled, SpillFile
+from ...columns import LABEL_NAMES
 from ...input import Column
 from ...listing.files import Listing, folder_of, is_hidden_member, join_path, name_of
 from .archive import ImageArchive
+from .metadata.classes import TableClasses, read_classes
 from .metadata.records import MAX_COLUMNS, Record, as_record, is_given
 from .metadata.sidecars import folded
 from .metadata.table_files import READERS, name_columns, read_table
@@ -75,18 +77,31 @@ class Tables:
 
     def _hand_out(self) -> None:
         self._spill.flush()
-        rows, start = Spilled(self._spill, self._spans), len(self._loose)
-        self.loose_rows, self.has_row = rows[:start], self._spans[:start, 1] > 0
-        for archive in self._archives:
-            archive.metadata.set_table_rows(
-                rows[start : (start := start + len(archive.index.keys))]
-            )
+        spans = self._spans[: len(self._loose)]
+        self.loose_rows, self.has_row = Spilled(self._spill, spans), spans[:, 1] > 0
+        for archive, spans in self.by_archive(self._spans).items():
+            archive.metadata.set_table_rows(Spilled(self._spill, spans))
         for name, kinds in self._kinds.items():
             lacking = {MISSING} if self._counts[name] < len(self._spans) else set()
             if kinds or not re.fullmatch(r"column_\d+|_\d+", name):  # a spreadsheet's empty column
                 self.columns[name] = Column(common_dtype(kinds | lacking))
         for name in "_numbers", "_by_folded":
             vars(self).pop(name, None)
+
+    def classes(self, label_key: str | None) -> TableClasses | None:
+        """Return the classes in the column `label_key`, or else in one named `label`."""
+        usual = (x for x in self.columns if x.lower().removeprefix("source_") in LABEL_NAMES)
+        for name in as_record({label_key: None}) if label_key else usual:
+            if name in self.columns:
+                rows = Spilled(self._spill, self._spans)
+                if found := read_classes(rows, len(self._spans), name):
+                    return found
+        return None
+
+    def by_archive(self, values: Int64s) -> dict[ImageArchive, Int64s]:
+        """Return each archive's part of an array that has an element for each image."""
+        edges = np.cumsum([len(self._loose), *(len(x.index.keys) for x in self._archives)])
+        return dict(zip(self._archives, np.split(values, edges)[1:-1], strict=True))
 
     @cached_property
     def _archives(self) -> list[ImageArchive]:
