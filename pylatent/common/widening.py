@@ -81,3 +81,26 @@ def join_widened(parts: Sequence[Arrays], counts: Sequence[int]) -> Arrays:
             found = [widened(x.get(name), dtype, n) for x, n in zip(parts, counts, strict=True)]
         columns[name] = np.concatenate(found)
     return columns
+
+
+def narrowest_kinds(values: Array) -> set[str]:
+    """Return the kinds that a column's values had, if they were widened at all."""
+    if not values.dtype.hasobject:
+        return {_number_kind(value) for value in np.unique(values).tolist()}
+    kinds = set[str]()
+    for text in values:
+        kinds.add(_text_kind(text))
+        if TEXT in kinds:
+            break
+    return kinds
+
+
+def _number_kind(value: float) -> str:
+    return MISSING if value != value else "int64" if value.is_integer() else "float64"
+
+
+def _text_kind(text: str) -> str:
+    try:
+        return kind_of(json.loads(text)) if text else MISSING
+    except (ValueError, RecursionError):
+        return TEXT

@@ -182,7 +182,9 @@ class Session:
             self._has_begun = True
             return blocking
         self._drop_stale_rows(failures)
-        manifest["label_fields"] = self._writer.widen(manifest["label_fields"])
+        declared, relabel = manifest["label_fields"], partial(present_labels, dataset)
+        columns = self._writer.widen(declared)
+        manifest["label_fields"] = self._writer.narrow(declared, columns, relabel)
         self._writer.merge(full_shard(manifest["fields"]))
         self._add_entry(finished=True)
         self._writer.commit(self._manifest, dataset.by_path.table, not self._drops_rows)

@@ -8,7 +8,7 @@ from remote_sources import upload
 from sources import picture, tar, write_files
 
 from pylatent import PylatentError, extract, open_dataset, open_store, verify
-from pylatent.datasets.formats.images import loose
+from pylatent.datasets.formats.images import collection_metadata, loose
 from pylatent.extraction import plan
 
 
@@ -137,3 +137,25 @@ def test_captions_at_a_url_are_read_and_updated(tmp_path, bucket):
     store = run(url, tmp_path / "out")
     assert (labels(store), frames_encoded(store)) == ({"caption": ["uno", "2"]}, 0)
     verify(store, source, pixel_model())  # a local copy is the same source
+
+
+def test_a_column_narrows_again_once_its_odd_value_is_corrected(tmp_path, monkeypatch):
+    monkeypatch.setattr(collection_metadata, "_IMAGES_SAMPLED", 1)
+    files = {f"{n}.png": picture(n) for n in range(5)}
+    files |= {f"{n}.json": b'{"n": %d}' % n for n in range(4)}
+    write_files(source := tmp_path / "source", files | {"4.json": b'{"n": "?", "typo": 0.5}'})
+    assert run(source, tmp_path / "out")["n"][:].tolist() == [*"0123?"]
+    (source / "4.json").write_bytes(b'{"n": 4}')
+    store = run(source, tmp_path / "out")
+    assert (repr(labels(store)), frames_encoded(store)) == ("{'n': [0, 1, 2, 3, 4]}", 0)
+
+
+def test_a_sidecar_that_goes_bad_fails_only_its_own_image(tmp_path):
+    files = {f"{n}.png": picture(n) for n in range(3)} | {"1.txt": b"one", "2.txt": b"two"}
+    write_files(source := tmp_path / "source", files)
+    run(source, tmp_path / "out")
+    (source / "1.txt").write_bytes("кошка".encode("cp1251"))
+    with pytest.raises(PylatentError, match=r"1\.txt: is not readable"):
+        run(source, tmp_path / "out")
+    assert labels(open_store(tmp_path / "out")) == {"caption": ["", "one", "two"]}
+    assert labels(run(source, tmp_path / "out", allow_skips=True)) == {"caption": ["", "two"]}

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from ...common.rows import Arrays, Kind, by_owner
+from ...common.rows import Array, Arrays, Int64s, Kind, by_owner
 from ...common.widening import join_widened
 from ...datasets import Dataset
+from ...datasets.input import BadRows
 from ...store.shard import Pieces
 
 
@@ -24,3 +25,16 @@ def present_labels(dataset: Dataset, pieces: Pieces) -> Arrays:
         places.append(place[order])
     order = np.concatenate(places).argsort()
     return {name: x[order] for name, x in join_widened(parts, [*map(len, places)]).items()}
+
+
+def are_readable(dataset: Dataset, numbers: Int64s) -> Array:
+    """Return whether each of those paths is anything but an image file with a bad sidecar."""
+    found = np.ones(len(numbers), bool)
+    for owner, at, rows in by_owner(numbers, dataset.by_path.starts):
+        if (source := dataset.inputs[owner]).kind == Kind.FILES:
+            order = rows.argsort()
+            try:
+                source.columns(rows[order])
+            except BadRows as error:
+                found[at[order][list(error.errors)]] = False
+    return found

@@ -19,6 +19,7 @@ from ...io.urls import is_outage
 from ...store.shard import Piece, Pieces, Shard, as_columns, as_pieces, slice_columns
 from ..job import LabelHasher, unread_text
 from . import migration
+from .relabel import are_readable
 
 OpenShard = Callable[[str], Shard]
 
@@ -161,6 +162,9 @@ def valid_pieces(
         is_valid[numbers] = True
         for key, values in as_columns([entry.piece for entry in checked]).items():
             now[key][numbers] = values
+        # An image whose sidecar has gone bad is read again, and so fails as a new one would.
+        is_edited = is_valid & (now["labels_hash"] != stored["labels_hash"])
+        is_valid[is_edited] = are_readable(dataset, own[is_edited].astype(np.int64))
         valid.shards[name] = _state(own, is_valid, stored, now)
     return valid
 

@@ -1,12 +1,20 @@
 """New shards from old ones: without some pieces, with new labels, or several small ones as one."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from ...common.rows import Array, Arrays, Kind
-from ...common.widening import MISSING, column_kind, common_dtype, join_widened, widened
+from ...common.widening import (
+    MISSING,
+    TEXT,
+    column_kind,
+    common_dtype,
+    join_widened,
+    narrowest_kinds,
+    widened,
+)
 from ..manifest import CROP_COLUMNS, Columns
 from ..shard import Part, Pieces, Shard, count_rows, slice_columns
 
@@ -69,6 +77,29 @@ def common_columns(
             found.update(column_kind(shard[f"labels/{name}"]) for shard in shards)
         columns[name] = declared.get(name, {"shape": []}) | {"dtype": common_dtype(found)}
     return columns
+
+
+def may_be_narrower(name: str, declared: Columns, dtype: str, shards: Iterable[Shard]) -> bool:
+    """Return whether no stored value shows that a column needs its dtype, or is needed at all."""
+    kinds = {declared[name]["dtype"]} if name in declared else set()
+    if dtype in kinds or dtype not in (TEXT, "float64"):
+        return False
+    for shard in shards:
+        kinds |= narrowest_kinds(shard.labels()[name])
+        if common_dtype(kinds) == dtype and kinds != {MISSING}:
+            return False
+    return True
+
+
+def relabelled(shard: Shard, relabel: Relabel) -> Part | None:
+    """Return a shard with the source's own labels, unless those have the stored dtypes."""
+    part = shard.whole()
+    crops = {name: values for name, values in part.labels.items() if name in CROP_COLUMNS}
+    labels = relabel(part.pieces) | crops
+    is_same = {k: x.dtype for k, x in labels.items()} == {
+        k: x.dtype for k, x in part.labels.items()
+    }
+    return None if is_same else part._replace(labels=labels)
 
 
 def with_columns(shard: Shard, columns: Columns) -> Part:

@@ -35,6 +35,8 @@ from .revising import (
     Size,
     common_columns,
     groups_to_merge,
+    may_be_narrower,
+    relabelled,
     revised,
     with_columns,
 )
@@ -164,6 +166,19 @@ class StoreWriter:
                 del self.shards[name]
                 self.shards[self._write([with_columns(self.open(name), columns)])] = None
         return columns
+
+    def narrow(self, declared: Columns, columns: Columns, relabel: Relabel) -> Columns:
+        """Undo a `widen` whose cause has been edited or dropped, and return the labels then."""
+        if self.committed.issubset(self.shards) or not any(
+            may_be_narrower(name, declared, column["dtype"], map(self.open, self.shards))
+            for name, column in columns.items()
+        ):
+            return columns
+        for name in list(self.shards):
+            if part := relabelled(self.open(name), relabel):
+                del self.shards[name]
+                self.shards[self._write([part])] = None
+        return self.widen(declared)
 
     def merge(self, full: Size) -> None:
         """Replace small shards with fewer, of up to that size."""
