@@ -1,7 +1,9 @@
-"""The names under which a source's own columns are stored."""
+"""The names under which a source's own columns are stored, and the text of a caption."""
 
 import re
 from collections.abc import Iterable
+
+from ..common.widening import as_text
 
 CAPTION = "caption"
 CAPTION_NAMES = (CAPTION, "text", "txt")  # in any case; the first that a source has is the caption
@@ -9,7 +11,7 @@ LABEL_NAMES = ("label", "labels")  # in any case; of integers that are classes
 
 _RESERVED = frozenset(
     {"mu", "logvar", "z", "latent", "features", "patches"}
-    | {"labels", "id", "ids", "original_size", "crop_top_left"}
+    | {"labels", "attributes", "id", "ids", "original_size", "crop_top_left"}
 )
 # A name becomes part of a key in a shard, and of a file's name in an export.
 _UNUSABLE = re.compile(r"[/\\\x00-\x1f\ud800-\udfff]")
@@ -37,6 +39,12 @@ def stored_names(names: Iterable[str], class_column: str | None = None) -> dict[
         taken.add(new)
         stored[name] = new
     return {name: stored[name] for name in names}
+
+
+def as_caption(value: object) -> str:
+    """Return any value as a caption. The items of a list become its lines."""
+    lines = value if isinstance(value, list | tuple) else [value]
+    return "\n".join(map(as_text, lines)).replace("\r\n", "\n").strip()
 
 
 def _usable(name: str) -> str:

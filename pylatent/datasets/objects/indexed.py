@@ -1,5 +1,6 @@
 """Any object with a length and an item for each position, such as a map-style torch Dataset."""
 
+import json
 import os
 import pickle
 import random
@@ -14,7 +15,7 @@ from ...common import accounting
 from ...common.rows import Arrays, Int64s
 from ...errors import Ambiguous, PylatentError, cause
 from ...images.codecs.bitmap import BadImage
-from ..columns import CAPTION, LABEL_NAMES, stored_names
+from ..columns import CAPTION, LABEL_NAMES, as_caption, stored_names
 from ..format import Options
 from ..input import CLASS_COLUMN, Column
 from .fields import (
@@ -111,6 +112,8 @@ class IndexedItems(Items):
         values: Fields = {
             name: as_value(x, fields.get(x), column) for x, (name, column) in self._kept.items()
         }
+        if (CAPTION, JSON) in self._kept.values():
+            values[CAPTION] = as_caption(json.loads(values[CAPTION] or "null"))
         if self.label:
             label = -1 if fields.get(self.label) is None else fields[self.label]
             if not isinstance(label, int) or label < -1:
@@ -147,6 +150,9 @@ class IndexedItems(Items):
         asked = {name: _name_of(name, column) for name, column in found.items()}
         stored = stored_names(asked.values())
         self._kept = {name: (stored[asked[name]], column) for name, column in found.items()}
+        for field, (name, column) in self._kept.items():
+            if name == CAPTION and column != TEXT:
+                self._kept[field] = name, JSON
         kept = {name: TEXT if column == JSON else column for name, column in self._kept.values()}
         self.label_columns = (CLASS_COLUMN if self.label else {}) | kept
 

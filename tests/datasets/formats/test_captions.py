@@ -252,3 +252,17 @@ def test_class_folders_come_before_a_table_unless_label_key_is_given(tmp_path):
     assert (data.labels.tolist(), data.classes) == ([1, 0], ["cat", "dog"])
     with pytest.raises(PylatentError, match="has no kind"):
         open_dataset(tmp_path, label_key="kind")
+
+
+@pytest.mark.parametrize(
+    ("captions", "expected"), [([["a", "b"], None], ["a\nb", ""]), ([7, 8], ["7", "8"])]
+)
+def test_every_kind_of_source_gives_the_same_captions_and_names(tmp_path, captions, expected):
+    rows = [{"text": caption, "attributes": "x"} for caption in captions]
+    items = [row | {"image": picture(0)} for row in rows]
+    pq.write_table(pa.Table.from_pylist(items), tmp_path / "x.parquet")
+    files = IMAGES | {f"{x}.json": json.dumps(row) for x, row in zip("ab", rows, strict=True)}
+    folder = opened(tmp_path / "folder", files)
+    for data in folder, open_dataset(tmp_path / "x.parquet"), open_dataset(items):
+        found = {name: x.tolist() for name, x in data.columns.items()}
+        assert found == {"caption": expected, "source_attributes": ["x", "x"]}

@@ -13,7 +13,7 @@ from ....common.accounting import OTHER_BYTES, OTHER_IMAGE, some_of
 from ....common.rows import Arrays, Int64s
 from ....errors import Ambiguous
 from ....images.signatures import SUFFIXES
-from ...columns import LABEL_NAMES, stored_names
+from ...columns import CAPTION, LABEL_NAMES, as_caption, stored_names
 from ...format import Options
 from ...input import CLASS_COLUMN, Column
 from .values import column_values, holds_bytes, is_binary, is_list, is_text, plain_type
@@ -58,6 +58,7 @@ class Schema:
             if holds_bytes(kind)
         }
         kept = {x: _column(schema.field(x).type, features[x]) for x in others if x not in unread}
+        kept |= {x: _TEXT for x, name in stored_names(kept).items() if name == CAPTION and kept[x]}
         return cls(
             images=images,
             has_paths_only=is_text(types[images]),
@@ -122,6 +123,8 @@ class Schema:
         for source, column in self.kept:
             name = self._names[source]
             columns[name], is_null = column_values(batch[source], column or _TEXT)
+            if name == CAPTION and source in self.nested:
+                columns[name][:] = [as_caption(json.loads(x or "null")) for x in columns[name]]
             if source in self.nested or not is_null.any():
                 continue
             if not self.records_nulls:

@@ -7,10 +7,10 @@ from functools import lru_cache
 from typing import Any
 
 from .....common.rows import Arrays
-from .....common.widening import MISSING, as_column, as_text, common_dtype, kind_of
+from .....common.widening import MISSING, as_column, common_dtype, kind_of
 from .....errors import PylatentError, cause
 from .....io.text import decoded
-from ....columns import CAPTION, stored_names
+from ....columns import CAPTION, as_caption, stored_names
 from ....input import BadRows, Column
 
 SUFFIXES = (".caption", ".txt", ".json")  # of sidecars: the files that are named after an image
@@ -31,11 +31,8 @@ _names = lru_cache(256)(stored_names)
 def as_record(values: Mapping[str, Any]) -> Record:
     """Return a JSON object or a table's row under its stored names."""
     record = dict(zip(_names(tuple(values)).values(), values.values(), strict=True))
-    if "attributes" in record:  # which is the name of CelebA's column
-        record["source_attributes"] = record.pop("attributes")
     if (caption := record.get(CAPTION)) is not None:
-        lines = caption if isinstance(caption, list) else [caption]
-        record[CAPTION] = "\n".join(map(as_text, lines)).replace("\r\n", "\n").strip()
+        record[CAPTION] = as_caption(caption)
     return record
 
 
