@@ -117,15 +117,13 @@ def _nothing_found(
 def _account(listing: Listing, in_splits: list[str], dataset: Dataset) -> Tally:
     """Return the listing's files that are not inputs, by reason. No format can leave one out."""
     others = without(listing.paths, list(dataset.by_path))
-    others = others + [
-        x for x in listing.unmatched if listing.reasons.get(x) == accounting.METADATA
-    ]
+    beside = [x for x in listing.unmatched if listing.reasons.get(x) == accounting.METADATA]
     files = [source.file for source in dataset.inputs if source.kind != Kind.FILES]
     read = {file.path for file in files}
     metadata = {companion for file in files for companion in file.companions}
     unchosen = set(others).intersection(in_splits)
     unread: Tally = {}
-    for path in others:
+    for path in others + beside:
         if listing.reasons.get(path) == accounting.LINKED:
             continue
         file = listing.root / path if read else None  # slow, and each image may have a caption

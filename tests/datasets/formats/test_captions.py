@@ -219,7 +219,7 @@ def test_a_pattern_of_images_keeps_their_captions(tmp_path):
     files = {f"x/{name}": picture(0) for name in ("a.png", "b.png", "c.jpg")}
     files |= {"x/a.txt": b"one", "x/a.json": b'{"n": 1}', "x/c.txt": b"other", "x/notes.txt": b""}
     write_files(tmp_path, files | {"metadata.csv": b"file_name,text\nx/b.png,two\nx/c.jpg,3"})
-    data = open_dataset(tmp_path / "*/*.png", exclude="*.json")
+    data = open_dataset(tmp_path / "*/*.png", exclude="*.json", folders="none")
     assert {name: x.tolist() for name, x in data.columns.items()} == {"caption": ["one", "two"]}
     assert ({x: y["count"] for x, y in data.unread.items()}, data.notes) == (
         {"used as metadata": 2},
