@@ -13,6 +13,7 @@ from .formats import FORMATS
 from .formats.images.collection import collection_format
 from .formats.tables.names import without_notes
 from .listing import kinds
+from .listing.caches import CACHE, find_caches
 from .listing.files import Listing, group_paths, merge_sorted, without
 from .listing.numbered import find_gaps
 from .listing.redundant import mark_redundant_archives
@@ -55,6 +56,7 @@ def _files_by_format(
     found: dict[str, list[str]] = {}
     left = listing
     takes_images = any(format.name == "images" for format in formats)
+    listing.mark_ignored(CACHE, find_caches(listing) if takes_images else ())
     for format in formats:
         if paths := format.find(left, options):
             found[format.name] = paths

@@ -266,3 +266,14 @@ def test_every_kind_of_source_gives_the_same_captions_and_names(tmp_path, captio
     for data in folder, open_dataset(tmp_path / "x.parquet"), open_dataset(items):
         found = {name: x.tolist() for name, x in data.columns.items()}
         assert found == {"caption": expected, "source_attributes": ["x", "x"]}
+
+
+def test_kohyas_caches_are_ignored_but_other_arrays_are_not(tmp_path):
+    write_files(tmp_path, IMAGES)
+    np.savez(tmp_path / "a.npz", latents=np.zeros((4, 8, 8)), crop_ltrb=np.zeros(4))
+    for name in "b_0512x0512_sdxl", "b_te_outputs", "a_flux_te":
+        np.savez(tmp_path / name, values=np.zeros(3))
+    assert [x["count"] for x in open_dataset(tmp_path).ignored.values()] == [4]
+    np.savez(tmp_path / "a.npz", frames=np.zeros((2, 8, 8, 3), np.uint8))
+    with pytest.raises(PylatentError, match=r"several formats.*npz \(1, such as a\.npz"):
+        open_dataset(tmp_path)
