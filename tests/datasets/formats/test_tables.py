@@ -290,9 +290,9 @@ def test_cut_missing_and_differing_tables_fail_by_name(tmp_path):
     source.mkdir()
     names = [f"train-{n:05}-of-00008-0123456789abcde{n}.parquet" for n in range(8)]
     other_classes = photos([0]).cast_column("label", datasets.ClassLabel(names=CLASSES[::-1]))
-    numbers = photos([0]).remove_columns("text").add_column("text", [1])
+    lists = photos([0]).remove_columns("text").add_column("text", [[1]])
     empty = photos([2]).remove_columns("text").add_column("text", [None])
-    tables = [photos([0], more=[1]), empty, photos([0]), photos([1]), other_classes, numbers]
+    tables = [photos([0], more=[1]), empty, photos([0]), photos([1]), other_classes, lists]
     for name, data in zip(names, [*tables, photos([5])], strict=False):
         data.to_parquet(source / name)
     write(source / names[6], (source / names[6]).read_bytes()[:-9])
