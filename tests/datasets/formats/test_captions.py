@@ -118,6 +118,8 @@ def test_a_table_reads_the_same_however_it_is_saved(tmp_path, table):
         (["5.20", "1.25"], [5.2, 1.25]),
         (["1e-05", "3"], [1e-5, 3.0]),
         (["TRUE", "false"], [True, False]),
+        (["NaN", "-inf"], [np.nan, -np.inf]),
+        (["1.200", "7"], ["1.200", "7"]),
         *((pair, pair) for pair in (["007", "7"], ["NA", "1"], ["1e5", "2"], ["=1+1", ""])),
         *((pair, pair) for pair in (["1.10", "1.9"], [str(2**60 + 1), ""], [str(10**30), "1"])),
     ],

@@ -22,6 +22,7 @@ _TITLE_LINES = 20
 _INTEGER = re.compile(r"0|-?[1-9][0-9]*")
 # An exponent needs its sign, as programs write it, since 12e34 may be a code.
 _DECIMAL = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.([0-9]+))?([eE][-+][0-9]{1,2})?")
+_NOT_FINITE = frozenset({"nan", "NaN", "inf", "-inf"})
 _BOOLEANS = {"true": True, "false": False}
 
 
@@ -147,9 +148,11 @@ class _CellType:
         if not cell or not (self._are_booleans or self._are_numbers):
             return
         self._are_booleans &= cell.lower() in _BOOLEANS
+        if cell in _NOT_FINITE:
+            return
         if not (match := len(cell) < 40 and _DECIMAL.fullmatch(cell.replace(self._point, "."))):
             self._are_numbers = False
-        elif decimals := match[1]:
+        elif (decimals := match[1] or "") or not match[2]:
             self._decimals.add(len(decimals))
             self._is_padded |= len(decimals) > 1 and decimals.endswith("0") and not match[2]
 
@@ -157,6 +160,7 @@ class _CellType:
         if self._are_booleans:
             return lambda cell: _BOOLEANS[cell.lower()]
         # 1.10 beside 1.9 is a version, and beside 1.25 a number.
+        # 1.200 beside 7 may be over a thousand.
         if not self._are_numbers or (self._is_padded and len(self._decimals) > 1):
             return str
         return lambda x: int(x) if _INTEGER.fullmatch(x) else float(x.replace(self._point, "."))
