@@ -65,7 +65,7 @@ class StoreWriter:
         self.has_other_recipes = False
         self.committed = set(base.version.index.shard_name) if base.version else set()
         self._unused: list[str] = []  # what the base's commit has yet to clear away
-        self._has_own = False
+        self._has_own = self._has_revised = False
 
     @property
     def is_overtaken(self) -> bool:
@@ -152,7 +152,7 @@ class StoreWriter:
                     self._checks.restamp(name, np.stack([pieces[x] for x in Stamp._fields], 1))
             elif is_kept.any():
                 kept[self._write([revised(self.open(name), revision, relabel)])] = None
-        self.shards = kept
+        self.shards, self._has_revised = kept, not self.shards.keys() <= kept.keys()
 
     def widen(self, declared: Columns) -> Columns:
         """Give all shards the same labels, and return those. Metadata may add to the declared."""
@@ -169,7 +169,7 @@ class StoreWriter:
 
     def narrow(self, declared: Columns, columns: Columns, relabel: Relabel) -> Columns:
         """Undo a `widen` whose cause has been edited or dropped, and return the labels then."""
-        if self.committed.issubset(self.shards) or not any(
+        if not self._has_revised or not any(
             may_be_narrower(name, declared, column["dtype"], map(self.open, self.shards))
             for name, column in columns.items()
         ):
