@@ -33,10 +33,11 @@ LABELS = {"images": [0, 0, 1], "wrapped": [0, 0, 1], "tars": [1, 0, 2]}
 @pytest.fixture
 def home(tmp_path):
     """The fixtures, with each manifest naming the source and model where they now lie."""
-    with tarfile.open(ROOT / "tests/released/fixtures.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
+    for name in "fixtures", "diffusers":
+        with tarfile.open(ROOT / f"tests/released/{name}.tar.xz") as archive:
+            archive.extractall(tmp_path, filter="data")
     for file in tmp_path.glob("stores/*/manifest.json"):
-        manifest = json.loads(file.read_text().replace('"/fixtures', f'"{tmp_path}'))
+        manifest = json.loads(file.read_text().replace("/fixtures/", f"{tmp_path}/"))
         text = json.dumps(manifest | {"checksum": ""}, sort_keys=True)
         file.write_text(
             json.dumps(manifest | {"checksum": xxhash.xxh3_128_hexdigest(text.encode())})
@@ -124,6 +125,21 @@ def test_an_unfinished_store_is_finished(home):
     store = rerun(home, "unfinished")
     assert frames_encoded(store) == 1
     assert_same_rows(store, rerun(home, "unfinished", home / "clean"))
+
+
+@pytest.mark.parametrize("lost", [False, True])
+def test_a_diffusers_store_is_finished_without_the_columns_of_sizes(home, lost):
+    source, model, out = home / "sources/unfinished", f"diffusers:{home}/vae", home / "stores/vae"
+    write(source / "2.png", image(20))
+    if lost:
+        (out / "manifest.json").unlink()
+    store = pylatent.extract(source, model, out)
+    assert (frames_encoded(store), store.label_fields) == (1, [])
+    assert "3 rows encoded again" in pylatent.verify(store)[-1]
+    scaled = store.rows(scaled=True, view="random")[:]["z"]
+    store = pylatent.extract(source, model, out, overwrite=True)
+    assert store["original_size"][:].tolist() == [[8, 8]] * 3
+    np.testing.assert_allclose(scaled, store["mu"][:] * 0.18215, atol=1e-5)
 
 
 def test_a_model_folder_gives_its_weights_latents(home):
