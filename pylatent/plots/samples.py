@@ -45,7 +45,6 @@ def reconstruction_figure(
 ) -> Figure:
     """Draw inputs over their reconstructions, taking from the classes in turn."""
     data = data.fitted_to(model.input.fitting)
-    model = model.fitted(data.frame_shape[:2], "squash", "rgb")  # so nothing is fitted twice
     rng = np.random.default_rng(seed)
     count = min(len(data), rows * columns)
     turns = [
@@ -55,12 +54,13 @@ def reconstruction_figure(
     ]
     picks = np.array([row for _, row in sorted(turns, key=lambda entry: entry[0])[:count]])
     frames = list(_read(data, picks))
-    inputs = torch.stack(list(_unscaled(data, picks, frames, transform, seed)))
-    outputs = model.reconstruct(inputs.permute(0, 2, 3, 1), max_value=1).float().cpu()
-    clean = torch.stack(list(_unscaled(data, picks, frames, Preprocess(), seed)))
-    psnr = -10 * (outputs - clean).square().mean().log10()
+    inputs = list(_unscaled(data, picks, frames, transform, seed))
+    outputs = _reconstructed(model, inputs)
+    clean = _unscaled(data, picks, frames, Preprocess(), seed)
+    errors = torch.cat([(x - y).flatten() for x, y in zip(outputs, clean, strict=True)])
+    psnr = -10 * errors.square().mean().log10()
     if data.fitting.channel_order == "bgr":  # back to the source's colours
-        inputs, outputs = inputs.flip(1), outputs.flip(1)
+        inputs, outputs = [x.flip(0) for x in inputs], [x.flip(0) for x in outputs]
     lines = [
         list(map(_cell, images[start : start + columns]))
         for start in range(0, count, columns)
@@ -68,6 +68,17 @@ def reconstruction_figure(
     ]
     title = f"{path_caption(data.source)} through {model.architecture}: PSNR {psnr:.1f} dB"
     return _grid(lines, ["input", "decoded"] * (len(lines) // 2), title)
+
+
+def _reconstructed(model: Autoencoder, images: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Reconstruct fitted (C, H, W) images, in a batch for each shape."""
+    outputs: dict[int, torch.Tensor] = {}
+    for shape in {image.shape for image in images}:
+        places = [at for at, image in enumerate(images) if image.shape == shape]
+        batch = torch.stack([images[at] for at in places]).permute(0, 2, 3, 1)
+        sized = model.fitted(shape[1:], "squash", "rgb")  # so nothing is fitted twice
+        outputs |= zip(places, sized.reconstruct(batch, max_value=1).float().cpu(), strict=True)
+    return [outputs[at] for at in range(len(images))]
 
 
 def _classes(data: Dataset, rng: np.random.Generator) -> dict[int, Int64s]:
@@ -80,7 +91,13 @@ def _read(data: Dataset, rows: Int64s) -> Iterable[Frames]:
     """Read these rows. Arrays take one pass that keeps nothing else, as they may be huge."""
     if data.is_encoded:
         return (data[row] for row in rows.tolist())
-    return data.subset(rows).in_memory().frames
+    if not data.fitting.buckets:
+        return data.subset(rows).in_memory().frames
+    numbers = rows if data.selection is None else data.selection[rows]
+    frames: dict[int, Frames] = {}  # each input may have a bucket of its own
+    for _, places, _ in data.table.by_input(numbers):
+        frames |= zip(places.tolist(), data.subset(rows[places]).in_memory().frames, strict=True)
+    return [frames[at] for at in range(len(rows))]
 
 
 def _unscaled(

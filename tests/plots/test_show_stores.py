@@ -138,3 +138,14 @@ def test_a_source_that_has_moved_or_changed_is_named(features, photos, tmp_path)
     (moved / "b/3.png").unlink()
     with pytest.raises(PylatentError, match=r"b/3\.png: has gone"):
         show(features, source=moved, rows=7)
+
+
+@pytest.mark.parametrize("suffix", ["png", "npy"])
+def test_a_source_is_reconstructed_in_each_images_bucket(tmp_path, suffix):
+    for level, shape in (60, (32, 128, 3)), (200, (128, 32, 3)):
+        pixels, file = np.full(shape, level, np.uint8), tmp_path / f"{level}.{suffix}"
+        Image.fromarray(pixels).save(file) if suffix == "png" else np.save(file, pixels[None])
+    sheet = show(tmp_path, model=Pooler(), **BUCKETS).axes[0].images[0].get_array()[..., 0]
+    for level, size in (60, (16, 64)), (200, (64, 16)):
+        for line in np.split(np.asarray(sheet) == level, 2):  # the inputs, and their decodings
+            assert (line.any(1).sum(), line.any(0).sum()) == size
