@@ -19,6 +19,7 @@ from ..datasets.gather import decode_chunk, of_one_shape
 from ..datasets.input import Chunk
 from ..images.batch import Encoded
 from .batching import Batch, Decoded, regroup
+from .bucket_checks import check_shapes, checking_sizes
 from .encoders import Checked, DeviceSpec, Encoder, new_encoder
 from .job import Job, UnitResult
 from .plan import Rest, Task, Unit
@@ -101,7 +102,7 @@ def store_units(
             listener.stopped()
             return
         workers = encoder.workers
-        batches = regroup(chain.from_iterable(decoded), encoder.batch_size)
+        batches = checking_sizes(job, regroup(chain.from_iterable(decoded), encoder.batch_size))
         encode = clock.timed("encode", partial(_encode, encoder), workers)
         depth = workers * (4 if device.name == "cpu" else 2)  # a GPU's batches are large
         encoded = stages.ordered_map(encode, batches, workers, depth, use_one_core)
@@ -145,9 +146,11 @@ def _decode_part(job: Job, item: TaskChunk, chunk: Chunk) -> Decoded:
 def _encode(encoder: Encoder, batch: Batch) -> tuple[Batch, Arrays]:
     if not batch.frames:
         return batch, {}
-    latents = encoder.encode(batch.frames)
+    job, latents = encoder.job, encoder.encode(batch.frames)
+    if job.fitting.buckets:
+        check_shapes(job, batch, latents)
     if len(overflowed := encoder.fix_overflows(batch.frames, latents)):
-        rows = batch.numbers[overflowed] // encoder.job.frames_per_row
+        rows = batch.numbers[overflowed] // job.frames_per_row
         batch.unit.overflowed.update(rows.tolist())
     return batch._replace(frames=[]), latents
 

@@ -13,7 +13,7 @@ from ..common.messages import notes_log
 from ..common.tensors import Images
 from ..common.threads import parallel_map
 from ..errors import PylatentError, cause, failed, is_from_system
-from .batch import Encoded, decode_batch
+from .batch import Encoded, decode_batch, other_shape
 from .codecs.bitmap import BadImage
 from .crops import Crops
 from .decode import fit_opened, fit_pixels
@@ -115,6 +115,9 @@ def fit_items(
     if not frames:
         return decoded.frames
     frames |= zip(files, decoded.frames, strict=True)
+    shape = frames[0].shape
+    if odd := [at for at in sorted(frames) if frames[at].shape != shape]:
+        raise failed({str(x): f"{name_of(x)}: {other_shape(frames[x].shape, shape)}" for x in odd})
     return np.stack([frames[position] for position in range(len(items))])
 
 

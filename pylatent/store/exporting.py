@@ -142,7 +142,7 @@ def _write_episodes(store: Store, folder: Path) -> None:
                 f"{store.path}: the episode path {relative} leads out of the folder. Extract again."
             )
         common = {own: name for name, own in LAYOUTS[episode.layout].side_arrays.items()}
-        arrays = {name: np.asarray(x, store[name].dtype) for name, x in episode.latents.items()}
+        arrays = dict(episode.latents)
         for name in store.label_fields:
             arrays[name] = np.asarray(store[name][start:stop], str if store[name].is_text else None)
         for own in sorted(episode.side_arrays, key=lambda name: name not in common):

@@ -41,6 +41,8 @@ class Field(Column):
         numbers = row_numbers(rows, len(self))
         return self.take(numbers.ravel())[np.arange(numbers.size).reshape(numbers.shape), *others]
 
+    stack = Column.take
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self[:], dtype)
 
@@ -98,13 +100,20 @@ class RaggedField:
         column = self.take(rows)
         return ragged(row[*others] for row in column.flat).reshape(column.shape).tolist()
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        if (self.shapes != self.shapes[:1]).any():
+    def stack(self, rows: slice) -> Array:
+        """Read rows of one shape, such as an episode's, into one array."""
+        if not len(shapes := self.shapes_of(rows)):
+            usual = self._access.version.manifest["fields"][self.name]["usual_shape"]
+            return np.empty((0, *usual), self.dtype)
+        if (shapes != shapes[0]).any():
             raise PylatentError(
                 f"{self._access.folder}: the rows of {self.name} differ in shape, so they make no "
                 "array. Read them one by one, or in the batches of `store.batch_sampler`."
             )
-        return np.asarray(self[:], dtype)
+        return np.stack(self[rows])
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self.stack(slice(None)), dtype)
 
     def __repr__(self) -> str:
         return f"<Field {self.name}: {self.dtype} {self.shape}>"

@@ -294,7 +294,7 @@ class Store:
         for path, layout, start, stop, side_arrays in zip(*described, sides, strict=True):
             if layout == "ctallec" and self.manifest["format_version"] == 1:
                 layout = self._true_layout(path, stop - start, side_arrays)
-            arrays = {field: self[field][start:stop] for field in self.fields if latents}
+            arrays = {name: self[name].stack(slice(start, stop)) for name in self.fields if latents}
             yield Episode(path, layout, arrays, side_arrays)
 
     def _true_layout(self, path: str, frames: int, side_arrays: Arrays) -> str:

@@ -107,8 +107,8 @@ class _UnevenItem(Item):
 
 def _refuse_to_stack(*_: Any, **__: Any) -> NoReturn:
     raise PylatentError(
-        "The rows of this batch differ in shape. Give the DataLoader "
-        "batch_sampler=store.batch_sampler(batch_size), or a collate_fn of your own."
+        "The rows of this batch differ in shape. Give the DataLoader a collate_fn of your own, or "
+        "unless it reads windows, batch_sampler=store.batch_sampler(batch_size)."
     )
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import simulated_gpu
 import torch
-from helpers import random_images
+from helpers import random_images, write_episode
 from PIL import Image
 from torch import nn
 
@@ -156,6 +156,38 @@ def test_a_model_of_one_size_is_refused(tmp_path, photos):
     model = wrap_module(nn.Sequential(nn.Flatten(), nn.Linear(32 * 32 * 3, 2)), 32)
     with pytest.raises(PylatentError, match="`fit='buckets'`: gives sizes such as 40x48"):
         extract(photos, model, tmp_path / "out", **BUCKETS)
+
+
+def test_a_bucket_that_the_model_cannot_take_is_named(tmp_path, photos):
+    Image.new("RGB", (40, 9)).save(photos / "c/15.png")
+    model = wrap_module(nn.Conv2d(3, 2, 16, 8), 32)
+    with pytest.raises(PylatentError, match=r"15\.png: its bucket of 8x40 does not suit the model"):
+        extract(photos, model, tmp_path / "out", upscale=False, **BUCKETS)
+
+
+def test_an_axis_that_varies_in_only_some_buckets_is_never_stored_as_fixed(tmp_path):
+    model = wrap_module(nn.AvgPool2d(16), 32)  # which gives 32 and 40 rows the same height
+    with pytest.raises(PylatentError, match=r"bucket of 16x64 gives features the shape \(3, 1, 4"):
+        extract(random_images(2, 16, 64, 3), model, tmp_path, **BUCKETS)
+
+
+def test_an_episode_is_one_array_of_its_buckets_shape(tmp_path, model):
+    write_episode(tmp_path / "in/0.npz", 3, size=16)
+    write_episode(tmp_path / "in/1.npz", 0, size=16)
+    store = extract(tmp_path / "in", model, tmp_path / "out", upscale=False, **BUCKETS)
+    frames = torch.tensor(open_dataset(tmp_path / "in")[:]).permute(0, 3, 1, 2) / 255
+    expected = model(frames)["mu"].numpy()
+    assert [episode["mu"].shape for episode in store.read_episodes()] == [
+        expected.shape,
+        (0, 2, 8, 8),
+    ]
+    np.testing.assert_allclose(store.episode(0)["mu"], expected, atol=1e-5)
+
+
+def test_encode_names_the_arrays_of_another_bucket(model):
+    images = [random_images(*size, 3) for size in SIZES[:2]]
+    with pytest.raises(PylatentError, match=r"image 1: is \(32, 32, 3\), but other images"):
+        model.fitted(**BUCKETS).encode(images)
 
 
 @pytest.mark.parametrize("is_native", [True, False])
