@@ -54,7 +54,7 @@ def _jobs(sdxl: str, sd: str, dino: str, size: int) -> dict[str, Job]:
             f"diffusers:{sdxl}", buckets, partial(scripts.buckets, sdxl, size), 26, 4
         ),
         f"Stable Diffusion's VAE, DiT's crop of {size}, mirrored too": Job(
-            f"diffusers:{sd}", adm, partial(scripts.dit, sd, size), 13, 2
+            f"diffusers:{sd}", adm, partial(scripts.dit, sd, size), 26, 2
         ),
         "DINOv2 ViT-S, unit length": Job(
             f"transformers:{dino}", {"normalize": True}, partial(scripts.embeddings, dino), 104, 16
@@ -95,7 +95,7 @@ def _contest(job: Job, photos: Photos, scratch: Path, rounds: int) -> Contest:
     ways = {f"{library} script: {setting}": partial(run_script, setting) for setting in settings}
     run_script(settings[0])  # which also downloads the model
     difference = _difference(ours(), out)
-    best, heats = shortlist(ways, min(rounds, 2), keep=1)
+    best, heats = shortlist(ways, 1, keep=1)
     contest = side_by_side({"": ({OURS: ours, **best}, len(files))}, min(rounds, 3), {})[""]
     contest["heats"], contest["difference"], contest["source"] = (
         heats,

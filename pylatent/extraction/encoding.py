@@ -39,9 +39,9 @@ def find_sample(
 ) -> Frames:
     """Return frames for the self-check. Raise if the store would end up with no rows."""
     count = SAMPLE_FRAMES
-    if set(settings.devices) == {"cpu"}:  # where a large model takes seconds for each
-        fewest = 2 if settings.precision == "fp32" else 4
-        count = min(max(model.batch_size_on(CPU), fewest), count)
+    # A model of small batches is a large one, which may take a CPU seconds for each frame.
+    if set(settings.devices) == {"cpu"} and model.batch_size_on(CPU) < count:
+        count = 2 if settings.precision == "fp32" else 4
     sample, failures = sample_frames(plan, dataset.fitting, count)
     if sample is not None:
         return sample

@@ -85,7 +85,7 @@ class TransformersEncoder(HubEncoder):
     """A transformers vision network from a repository or folder, with its processor's rule."""
 
     architecture = "transformers"
-    cpu_batch_pixels = 2 * 224 * 224  # more is no faster, and makes the self-check longer
+    cpu_batch_pixels = 4 * 224 * 224  # more is no faster
 
     def __init__(self, name: str) -> None:
         super().__init__()
