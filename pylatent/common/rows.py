@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from enum import IntEnum
 from functools import cached_property
 from itertools import chain
+from operator import itemgetter
 from typing import Any, TypeVar, overload
 
 import numpy as np
@@ -95,7 +96,9 @@ def narrowed(integers: Array) -> Array:
 
 def picked(items: Sequence[T], numbers: Int64s) -> list[T]:
     """Return the items that have those numbers."""
-    return [items[number] for number in numbers.tolist()]
+    if len(numbers) < 2:  # for which itemgetter gives no tuple
+        return [items[number] for number in numbers.tolist()]
+    return list(itemgetter(*numbers.tolist())(items))
 
 
 def grouped(keys: Int64s) -> Iterator[tuple[int, Int64s]]:

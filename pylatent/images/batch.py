@@ -37,10 +37,12 @@ Image = bytes | memoryview | str | Bitmap | Exception
 
 def size_in_memory(image: Image) -> int:
     """Return about how many bytes an image takes."""
+    if isinstance(image, (memoryview, bytes)):  # a union would be built anew for each image
+        return len(image)
     if isinstance(image, Bitmap):
         colour = image.colour
         return colour.nbytes if isinstance(colour, np.ndarray) else 4 * colour.width * colour.height
-    return len(image) if isinstance(image, bytes | memoryview) else 0
+    return 0
 
 
 class Encoded(NamedTuple):

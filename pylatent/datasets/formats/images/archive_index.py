@@ -46,6 +46,9 @@ class _Role(IntEnum):
     NONE = auto()
 
 
+_ROW_ROLES = _Role.IMAGE, _Role.LOOSE, _Role.REPEAT
+
+
 class _Use(NamedTuple):
     """What becomes of a member."""
 
@@ -130,7 +133,7 @@ class _Indexer:
         for (role, detail), numbers in self._by_use(run).items():
             roles[numbers] = role
             if role is _Role.LABEL:
-                labels[numbers, 0] = [self._label(run, number, detail) for number in numbers]
+                labels[numbers, 0] = self._read_labels(run, numbers, detail)
                 labels[numbers, 1] = self._fields.setdefault(detail, len(self._fields))
             elif detail == kinds.UNREAD_ARCHIVE:
                 problem = "is an archive that pylatent cannot read. Unpack it."
@@ -269,6 +272,8 @@ class _Indexer:
         for _, members in grouped(occurrences):
             members = members[roles[members] != _Role.NONE]
             samples = self._group(members, roles[members], all_labels).samples(self._excluded)
+            if not samples.problems:  # or else any member may stand for a missing image
+                members = members[np.isin(roles[members], _ROW_ROLES)]
             positions = dict(zip(samples.paths, count(len(keys))))
             paths = picked(self._paths, members)
             sample_of[members] = list(map(positions.get, paths, repeat(-1)))
@@ -332,13 +337,19 @@ class _Indexer:
     def _ignore(self, reason: str, paths: list[str]) -> None:
         accounting.add_all(self._unread, reason, self._path, paths)
 
-    def _label(self, run: Run, number: int, field: str) -> int:
+    def _read_labels(self, run: Run, numbers: list[int], field: str) -> list[int]:
+        heads = picked(run.heads, np.array(numbers)) if run.heads else [*map(run.head, numbers)]
+        members = dict(zip(heads, numbers, strict=True))  # classes are few, so parse each once
+        values = {head: self._label(head, run.paths[n], field) for head, n in members.items()}
+        return [*map(values.__getitem__, heads)]
+
+    def _label(self, head: bytes, path: str, field: str) -> int:
         """Return the class in a label member. If it holds text, note that of its whole field."""
-        text = run.head(number).removeprefix(BOM_UTF8).strip()
+        text = head.removeprefix(BOM_UTF8).strip()
         if (text.isdigit() and len(text) <= _MAX_LABEL_DIGITS) or text == b"-1":
             return int(text)
         problem = (
-            f"{run.paths[number]} is not a class's number. Count from 0, or leave the labels out "
+            f"{path} is not a class's number. Count from 0, or leave the labels out "
             f"with `exclude='*.{field}'`."
         )
         # WebDataset reads `.cls` as a number, but the other fields may be any text.
