@@ -15,6 +15,7 @@ from test_transformers import saved
 
 from pylatent import PylatentError, extract, load_model, verify
 from pylatent.models.names import absolute_name
+from pylatent.models.zoo.autoencoders.adapters import ADAPTERS
 
 OLD, NEW = "a" * 40, "b" * 40
 
@@ -106,6 +107,15 @@ def test_another_kind_of_network_is_refused_before_its_weights_are_fetched(hub):
     vae_folder(hub.folder)
     (hub.folder / "config.json").write_text('{"_class_name": "UNet2DModel"}')
     with pytest.raises(PylatentError, match="it is a UNet2DModel"):
+        load_model("diffusers:owner/net")
+    assert set(hub.asked) == {"config.json"}
+
+
+def test_a_class_that_diffusers_lacks_is_refused_before_its_weights_are_fetched(hub, monkeypatch):
+    monkeypatch.setitem(ADAPTERS, "AutoencoderNew", ADAPTERS["AutoencoderKL"])
+    vae_folder(hub.folder)
+    (hub.folder / "config.json").write_text('{"_class_name": "AutoencoderNew"}')
+    with pytest.raises(PylatentError, match=r"has no AutoencoderNew\. Upgrade it"):
         load_model("diffusers:owner/net")
     assert set(hub.asked) == {"config.json"}
 

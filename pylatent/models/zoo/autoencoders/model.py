@@ -51,8 +51,6 @@ class DiffusersVAE(HubModel, Autoencoder):
         with self.loading(name, remedy):
             saved, state = self._read(name, weights)
             kind = _class_name(saved)
-            if not hasattr(diffusers, kind):
-                raise Unsupported(f"diffusers {diffusers.__version__} has no {kind}. Upgrade it.")
             self._adapter = ADAPTERS[kind]
             arguments = {k: v for k, v in saved.items() if k not in self._adapter.derived_keys}
             self.network = _build(getattr(diffusers, kind), arguments, state)
@@ -134,11 +132,13 @@ class DiffusersVAE(HubModel, Autoencoder):
 
 
 def _class_name(config: Config) -> str:
-    """Return the config's class, or raise if it has no adapter."""
+    """Return the config's class, or raise if it has no adapter or diffusers is too old."""
     if (name := str(config.get("_class_name", "AutoencoderKL"))) not in ADAPTERS:
         raise Unsupported(
             f"it is a {name}. Name one of {', '.join(ADAPTERS)}, or use `wrap_module`."
         )
+    if not hasattr(diffusers := import_extra("diffusers", "diffusers"), name):
+        raise Unsupported(f"diffusers {diffusers.__version__} has no {name}. Upgrade it.")
     return name
 
 
