@@ -202,7 +202,7 @@ def test_a_bucket_step_below_the_stride_is_refused(tmp_path):
 
 
 def test_onnx_files_give_the_same_latents_and_images(tmp_path):
-    case, (network, model) = CASES["sana"], saved("sana", tmp_path)
+    case, (network, model) = CASES["tiny"], saved("tiny", tmp_path)
     encoder, decoder = map(
         onnxruntime.InferenceSession, export_onnx(model.fitted((16, 24)), tmp_path)
     )

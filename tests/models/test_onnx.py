@@ -65,3 +65,16 @@ def test_bytes_are_scaled_and_ordered_as_encode_does_it(tmp_path):
     (tmp_path / "decoder.onnx").touch()
     with pytest.raises(PylatentError, match=r"decoder\.onnx: is another model's"):
         export_onnx(model, tmp_path)
+
+
+class Share(torch.nn.Module):
+    """Divides as the attention of Sana's VAE does."""
+
+    def forward(self, x):
+        return x / (x + 1e-15)
+
+
+def test_a_tiny_constant_still_guards_a_division_by_zero(tmp_path):
+    (encoder,) = export_onnx(wrap_module(Share(), (1, 2), channels=1), tmp_path)
+    shares = run(encoder, images=np.float32([[[[0, 0.5]]]]))["features"]
+    assert shares.flatten().tolist() == [0, 1]
