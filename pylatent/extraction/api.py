@@ -12,6 +12,7 @@ from ..common.episodes import check_action_order
 from ..common.messages import notes_log
 from ..common.progress import status
 from ..common.threads import serial_if_forked
+from ..datasets import Dataset
 from ..datasets.opening import check_source
 from ..errors import PylatentError, failed
 from ..images.buckets import BUCKET_OPTIONS
@@ -123,6 +124,8 @@ def extract(
         # The resize rule is the model's, but for what these options or an open dataset say.
         buckets = {name: source_options.get(name) for name in BUCKET_OPTIONS}
         network = network.fitted(size, fit, channel_order, **buckets)
+        if isinstance(source, Dataset):  # the model's rule has them now
+            source_options = {k: v for k, v in source_options.items() if k not in buckets}
         with status("Listing files", quiet):
             dataset, reopening = as_dataset(source, source_options)
         dataset = dataset.fitted_to(network.input.fitting)

@@ -130,7 +130,7 @@ def test_without_upscaling_an_image_under_one_step_fails_by_name(tmp_path, photo
 
 def test_arrays_go_into_the_bucket_of_their_size(tmp_path, model):
     images = random_images(3, 40, 90, 3)
-    store = extract(images, model, tmp_path, **BUCKETS)
+    store = extract(open_dataset(images), model, tmp_path, **BUCKETS)
     assert store["mu"].shapes.tolist() == [[2, 6, 10]] * 3
     assert store["original_size"][:].tolist() == [[40, 90]] * 3
     expected = model.fitted(**BUCKETS).encode(images)["mu"]
