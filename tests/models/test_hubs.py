@@ -149,6 +149,17 @@ def test_missing_and_pickled_weights_are_refused(tmp_path, hub, write):
         load_model(f"{hub}:{tmp_path}/absent")
 
 
+def test_a_timm_config_that_drops_the_classifier_does_not_hide_missing_weights(tmp_path):
+    config = json.loads((timm_folder(tmp_path) / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"model_args": {"num_classes": 0}}))
+    assert_equals_timm(load_model(f"timm:{tmp_path}"), f"local-dir:{tmp_path}")
+    state = safetensors.torch.load((file := tmp_path / "model.safetensors").read_bytes())
+    del state["bn1.weight"]
+    safetensors.torch.save_file(state, file)
+    with pytest.raises(PylatentError, match=r"missing keys: bn1\.weight"):
+        load_model(f"timm:{tmp_path}")
+
+
 @pytest.mark.parametrize(
     ("library", "write", "name", "first", "other"),
     [

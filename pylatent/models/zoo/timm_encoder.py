@@ -9,6 +9,7 @@ from typing import Any, Self, cast
 
 import torch
 
+from ...common.accounting import some_of
 from ...errors import PylatentError, import_extra
 from ..base import LIBRARIES, InputSpec, Latents
 from ..checkpoints.read import Checkpoint, Name, split_member
@@ -91,12 +92,17 @@ class TimmEncoder(HubEncoder):
         self.notes += own.notes
 
     def _load_fetched(self, create: Callable[..., Any]) -> None:
-        state = {"state_dict": self.read_weights(), "source": "", "custom_load": False}
+        weights = self.read_weights()
+        state = {"state_dict": weights, "source": "", "custom_load": False}
         self.network = create(pretrained=True, pretrained_cfg_overlay=state)
         del self.network.pretrained_cfg["state_dict"]
         # Only now, because timm would overlook missing weights in a model without its classifier.
         if hasattr(self.network, "reset_classifier"):  # the `_enc` models never have a classifier
             self.network.reset_classifier(0)
+        if "num_classes" in self.model_args:  # which makes it overlook them too
+            missing = self.network.state_dict().keys() - weights.keys()
+            if missing := {key for key in missing if not key.endswith(".num_batches_tracked")}:
+                raise ValueError(f"missing keys: {some_of(sorted(missing))}")
 
     def _set_input(self, rule: dict[str, Any]) -> None:
         channels, height, width = rule["input_size"]
