@@ -264,7 +264,7 @@ def test_a_download_with_another_hash_or_none_at_all_leaves_nothing(tmp_path, se
         ("taskonomy:", "is not a task"),
         ("taskonomy:normal,normal", "names normal twice"),
         ("taskonomy:jigsaw", "holds no jigsaw_encoder"),
-        ("timm:resnet18", "`weights`: is for taskonomy"),
+        ("transformers:a/b", "`weights`: is for .*taskonomy"),
     ],
 )
 def test_a_wrong_name_is_explained(folder, name, message):

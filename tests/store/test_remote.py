@@ -303,7 +303,7 @@ def test_an_export_to_a_url_says_that_it_is_unfinished_until_it_is_whole(
     assert f"to {bucket}/out" in capsys.readouterr().out
     export(store, "npy", local := tmp_path / "local")
     uploaded = {name: (out / name).read() for name in list_files(out)}
-    assert uploaded == {file.name: file.read_bytes() for file in local.iterdir()}
+    assert uploaded == {x.relative_to(local).as_posix(): x.read_bytes() for x in local.rglob("*.*")}
     with pytest.raises(PylatentError, match=f"{bucket}/out: holds"):
         export(store, "npy", out)
 

@@ -1,5 +1,6 @@
 """Sidecars and metadata tables, as a source's columns."""
 
+import gc
 import json
 import pickle
 import unicodedata
@@ -130,7 +131,7 @@ def test_a_csv_column_holds_numbers_only_if_nothing_is_lost(tmp_path, cells, exp
     assert repr(found) == repr({"x": expected, "caption": ["1", "2"]})
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # its open files
+@pytest.mark.filterwarnings("ignore::ResourceWarning")  # its open files
 def test_tables_of_each_kind_agree_with_imagefolder(tmp_path, monkeypatch):
     datasets = pytest.importorskip("datasets")
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)  # or it reports each load
@@ -151,6 +152,7 @@ def test_tables_of_each_kind_agree_with_imagefolder(tmp_path, monkeypatch):
         expected = ((x["n"], x["text"], np.asarray(x["image"]).tolist()) for x in theirs)
         assert list(found) == sorted(expected)
         assert (ours.classes, ours.labels.tolist()) == (["cat", "dog"], [0, 1])
+    gc.collect()  # or a file that `datasets` left open would fail a later test
 
 
 @pytest.mark.parametrize("pack", ["zip", "tar.gz"])
