@@ -10,7 +10,7 @@ set(PYBIND11_FINDPYTHON ON)
 find_package(pybind11 CONFIG REQUIRED)
 # NO_EXTRAS: link-time optimisation would mix code built for different instruction sets.
 pybind11_add_module(_cpu NO_EXTRAS csrc/module.cpp csrc/common/digest.cpp
-                    csrc/image/module.cpp csrc/io/module.cpp csrc/io/tar.cpp
+                    csrc/image/module.cpp csrc/io/folder.cpp csrc/io/module.cpp csrc/io/tar.cpp
                     csrc/preprocess/draws.cpp)
 target_link_libraries(_cpu PRIVATE cpu_image cpu_kernel cpu_encoder)
 install(TARGETS _cpu DESTINATION pylatent)

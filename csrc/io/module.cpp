@@ -7,6 +7,7 @@
 #include <system_error>
 
 #include "io/file.h"
+#include "io/folder.h"
 #include "io/store_module.h"
 #include "io/tar.h"
 
@@ -58,6 +59,15 @@ auto read_ranges(int descriptor, const py::array_t<int64_t>& extents) {
   return parts;
 }
 
+auto folder_names(const std::string& path) {
+  const FolderNames names = without_gil([&] { return list_folder(path.c_str()); });
+  return std::pair(py::bytes(names.all), py::bytes(names.unusual));
+}
+
+py::bytes sorted_names(std::string_view names) {
+  return without_gil([&] { return naturally_sorted(names); });
+}
+
 // `source` is a descriptor, or a function from an offset to the bytes there.
 auto tar_files(const py::object& source, int64_t offset, int64_t most, int64_t head_bytes,
                std::vector<std::string> stop_suffixes, bool is_utf8) {
@@ -83,6 +93,8 @@ auto tar_files(const py::object& source, int64_t offset, int64_t most, int64_t h
 void bind(py::module_& module) {
   module.def("read_file", read_file);
   module.def("read_ranges", read_ranges);
+  module.def("list_folder", folder_names);
+  module.def("naturally_sorted", sorted_names);
   module.def("list_tar_files", tar_files);
   module.attr("TAR_WINDOW") = kTarWindow;
   bind_store(module);

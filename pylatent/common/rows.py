@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from enum import IntEnum
 from functools import cached_property
-from itertools import chain
 from operator import itemgetter
 from typing import Any, TypeVar, overload
 
@@ -18,8 +17,6 @@ Int64s = npt.NDArray[np.int64]
 Rows = int | slice | Sequence[int] | npt.NDArray[Any]
 
 _DIGITS = re.compile(r"([0-9]+)")
-_LEADING_ZEROS = re.compile(rb"0(?<![0-9]0)0*(?=[0-9])")
-_KEYS_AT_ONCE = 8192
 _IDS_AT_ONCE = 1 << 14
 
 
@@ -47,27 +44,6 @@ def natural_order(path: str) -> str:
         digits = runs[index].lstrip("0")
         runs[index] = f"\1{chr(len(digits))}{digits}"
     return f"{''.join(runs)}\0{path}"
-
-
-def naturally_sorted(names: list[str]) -> list[str]:
-    """Return a folder's names in `natural_order`, in a fraction of the time and memory."""
-    names = sorted(names)  # which settles ties, as between 01 and 1
-    blocks = (names[at : at + _KEYS_AT_ONCE] for at in range(0, len(names), _KEYS_AT_ONCE))
-    keys = np.fromiter(chain.from_iterable(map(_natural_keys, blocks)), object, len(names))
-    order = keys.argsort(kind="stable")
-    del keys
-    ordered: list[str] = np.fromiter(names, object, len(names))[order].tolist()
-    return ordered
-
-
-def _natural_keys(names: list[str]) -> list[bytes]:
-    """Put the byte 1 and its length before each number. No name has a NUL, so that parts them."""
-    text = _LEADING_ZEROS.sub(b"", "\0".join(["", *names, ""]).encode(errors="surrogatepass"))
-    codes = np.frombuffer(text, np.uint8)
-    is_digit = (codes >= ord("0")) & (codes <= ord("9"))
-    starts, stops = (np.flatnonzero(is_digit[1:] != is_digit[:-1]) + 1).reshape(-1, 2).T
-    marks = np.column_stack([np.ones_like(starts), np.minimum(stops - starts, 255)])
-    return np.insert(codes, starts.repeat(2), marks.ravel()).tobytes().split(b"\0")[1:-1]
 
 
 def row_numbers(rows: Rows, length: int) -> Int64s:

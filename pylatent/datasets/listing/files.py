@@ -12,8 +12,9 @@ from typing import NamedTuple, TypeVar
 
 from ...common import accounting
 from ...common.accounting import Tally
-from ...common.rows import natural_order, naturally_sorted
+from ...common.rows import natural_order
 from ...errors import PylatentError, cause
+from ...io.folders import list_folder, naturally_sorted
 from ...io.remote import AnyPath, RemotePath
 from .exclusion import Exclusion
 from .patterns import Pattern
@@ -289,17 +290,14 @@ def _read_folder(folder: AnyPath, is_shallow: bool) -> tuple[list[str], dict[str
     if isinstance(folder, RemotePath):
         found = folder.names(below=not is_shallow)
         return naturally_sorted(list(found)), {name: _FOLDER for name in found if found[name]}
-    names, kinds = [], {}
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            names.append(entry.name)
-            if entry.is_file(follow_symlinks=False):
-                continue
-            if entry.is_symlink() and not os.path.exists(entry):  # noqa: PTH110
-                kinds[entry.name] = _BROKEN_LINK
-            elif entry.is_dir():
-                kinds[entry.name] = _FOLDER_LINK if entry.is_symlink() else _FOLDER
-    return naturally_sorted(names), kinds
+    names, unusual = list_folder(folder)
+    kinds = {}
+    for name in unusual:
+        if (path := folder / name).is_symlink() and not os.path.exists(path):  # noqa: PTH110
+            kinds[name] = _BROKEN_LINK
+        elif path.is_dir():
+            kinds[name] = _FOLDER_LINK if path.is_symlink() else _FOLDER
+    return names, kinds
 
 
 def _count(tally: Tally, reason: str, root: AnyPath, path: str) -> None:

@@ -62,8 +62,7 @@ def test_an_images_hash_is_of_the_bytes_that_were_read(tmp_path):
     assert group.content_hash() == content_hash(file) != before
 
 
-def test_the_listing_is_in_natural_order(tmp_path, monkeypatch):
-    monkeypatch.setattr("pylatent.common.rows._KEYS_AT_ONCE", 50)
+def test_the_listing_is_in_natural_order(tmp_path):
     rng = np.random.default_rng(0)
     names = {"".join(rng.choice([*"01259aB-_ é"], rng.integers(1, 6))) + "x" for _ in range(300)}
     names |= {"0", "00", "7", "007", "a0", "9" * 47, "1" + "0" * 200, "0" * 200 + "8", "\udcff1"}
