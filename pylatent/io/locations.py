@@ -4,7 +4,7 @@ import errno
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from .stamps import Stamp
 from .urls import URL_PATTERN, VERSION_QUERY, Entry, Unreachable, Url, names_a_version
 
 Location = Path | Url
-Parts = Sequence[bytes | memoryview]
+Parts = Iterable[bytes | memoryview]  # not an iterator, since a write may be tried again
 
 _WRITE_ATTEMPTS = 3
 

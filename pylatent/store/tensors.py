@@ -36,6 +36,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.munmap.argtypes = ctypes.c_void_p, ctypes.c_size_t
+_libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 def serialize(
@@ -186,6 +187,11 @@ class MappedFile:
         data = b"".join(self._bytes(list(zip(*bounds.tolist(), strict=True))))
         values = np.frombuffer(data, dtype).reshape(len(distinct), *shape[1:])
         return values[places.reshape(rows.shape)]
+
+    def release_pages(self) -> None:
+        """Take what has been read of a mapped file out of this process's memory."""
+        if isinstance(self.file, Path) and isinstance(content := self._content, np.ndarray):
+            _libc.madvise(content.ctypes.data, content.size, mmap.MADV_DONTNEED)
 
     def texts(self, name: str) -> "TextColumn":
         """Return the column of text that `text_arrays` wrote as `name`."""

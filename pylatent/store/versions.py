@@ -4,7 +4,9 @@ The top of the folder has copies of the newest one's two parts, as format versio
 """
 
 import re
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -60,9 +62,21 @@ class Version(NamedTuple):
         if not is_intact(self.manifest):
             file = folder / MANIFEST if self.is_copy else self.index.file
             raise damaged(file, "it fails its checksum")
-        found = checksum(self.index.file) if self.is_copy else checksum_of(serialize(self.arrays()))
+        found = checksum(self.index.file) if self.is_copy else checksum_of(IndexCopy(self))
         if found != self.manifest["index_checksum"]:
             raise damaged(self.index.file, "it fails its checksum")
+
+
+@dataclass
+class IndexCopy:
+    """The parts of a version's index as a file of its own, with one at a time in memory."""
+
+    version: Version
+
+    def __iter__(self) -> Iterator[bytes | memoryview]:
+        for part in serialize(self.version.arrays()):
+            yield part
+            self.version.index.release_pages()
 
 
 def version_file(folder: Location, number: int) -> Location:

@@ -24,8 +24,8 @@ from ..files import (
     shard_file,
 )
 from ..manifest import Manifest, with_runs, write_manifest
-from ..tensors import serialize
 from ..versions import (
+    IndexCopy,
     Version,
     list_versions,
     newest_number,
@@ -51,7 +51,7 @@ def refresh_copies(
     while isinstance(version := newest_version(folder, number), Version):
         wanted = version.manifest["index_checksum"]
         if index and not version.is_copy and checksum(folder / INDEX) != wanted:
-            write_file(folder / INDEX, list(serialize(version.arrays())))
+            write_file(folder / INDEX, IndexCopy(version))
         write_manifest(folder, with_runs(version.manifest, runs))
         number = newest_number(folder)
         if number <= version.number:  # or we may have replaced a newer one's copies
