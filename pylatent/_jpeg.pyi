@@ -6,6 +6,7 @@ LIBJPEG_VERSION: str
 
 def decode_images(
     items: Sequence[object],
+    extents: _Array | None,
     upright: bool,
     rule: _Rule,
     crops: _Crops | None,

@@ -40,23 +40,20 @@ auto read_file(const std::string& path, int64_t max_bytes) {
                    std::tuple(found.size, found.mtime_ns, found.ctime_inode, found.content_hash));
 }
 
-// Reads ranges, each an offset and a size, into one buffer, and returns a view of each. One that
-// the file ends in is shorter. Separate buffers would each cost a page fault under the GIL.
+// Reads ranges, each an offset and a size, into one buffer. Returns that, and their extents in it.
 auto read_ranges(int descriptor, const py::array_t<int64_t>& extents) {
   const auto ranges = extents.unchecked<2>();
-  std::vector<int64_t> starts{0}, sizes;
-  for (int64_t at = 0; at < ranges.shape(0); ++at) starts.push_back(starts[at] + ranges(at, 1));
-  const py::bytes all(nullptr, starts.back());
+  py::array_t<int64_t> found({ranges.shape(0), py::ssize_t{2}});
+  auto parts = found.mutable_unchecked<2>();
+  int64_t size = 0;
+  for (int64_t at = 0; at < ranges.shape(0); size += ranges(at++, 1)) parts(at, 0) = size;
+  const py::bytes all(nullptr, size);
   without_gil([&] {
     for (int64_t at = 0; at < ranges.shape(0); ++at)
-      sizes.push_back(
-          read_range(descriptor, ranges(at, 0), ranges(at, 1), memory_of(all) + starts[at]));
+      parts(at, 1) =
+          read_range(descriptor, ranges(at, 0), ranges(at, 1), memory_of(all) + parts(at, 0));
   });
-  const py::memoryview view(all);
-  py::list parts;
-  for (size_t at = 0; at < sizes.size(); ++at)
-    parts.append(view[py::slice(starts[at], starts[at] + sizes[at], 1)]);
-  return parts;
+  return std::pair(all, found);
 }
 
 auto folder_names(const std::string& path) {

@@ -74,6 +74,9 @@ def picked(items: Sequence[T], numbers: Int64s) -> list[T]:
     """Return the items that have those numbers."""
     if len(numbers) < 2:  # for which itemgetter gives no tuple
         return [items[number] for number in numbers.tolist()]
+    first, step = int(numbers[0]), int(numbers[1] - numbers[0])
+    if first >= 0 and step > 0 and (np.diff(numbers) == step).all() and numbers[-1] < len(items):
+        return list(items[first : numbers[-1] + 1 : step])
     return list(itemgetter(*numbers.tolist())(items))
 
 

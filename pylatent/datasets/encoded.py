@@ -9,7 +9,6 @@ from typing import IO, Self
 import numpy as np
 import numpy.typing as npt
 
-from .. import _cpu
 from ..common.rows import Int64s
 from ..common.threads import usable_threads
 from ..errors import PylatentError
@@ -18,6 +17,7 @@ from ..images.codecs.bitmap import BadImage
 from ..images.files import MAX_FILE_BYTES
 from ..images.pixels import Range
 from ..io.compression import is_compressed, open_decompressed
+from ..io.ranges import read_ranges
 from ..io.remote import AnyPath
 from .cache import Cache, cached_property
 from .dataset import Dataset
@@ -123,7 +123,7 @@ class EncodedInput(FileInput):
         def read_chunk(rows: Int64s) -> Sequence[bytes | memoryview | Exception]:
             extents = self.extents[rows]
             if is_file and extents[:, 1].max() <= MAX_FILE_BYTES and self.are_plain_ranges(rows):
-                return _cpu.read_ranges(stream.fileno(), extents)
+                return read_ranges(stream.fileno(), extents)
             return [_attempt(read_image, row) for row in rows.tolist()]
 
         def read(rows: Int64s, to_end: bool) -> Iterator[Chunk]:

@@ -15,7 +15,7 @@ from ..common.accounting import Tally
 from ..common.paths import PathTable
 from ..common.rows import Arrays, Int64s, Kind, by_owner, row_id
 from ..errors import PylatentError
-from ..images.batch import Encoded, size_in_memory
+from ..images.batch import Encoded
 from ..images.fit import Frames
 from ..images.pixels import Range
 from ..io.files import File, Stamp
@@ -54,8 +54,6 @@ class Chunk(NamedTuple):
     @property
     def nbytes(self) -> int:
         """How much memory its images take."""
-        if isinstance(self.images, Encoded):
-            return sum(map(size_in_memory, self.images.data))
         return self.images.nbytes
 
     def split(self, most: int) -> Iterator["Chunk"]:

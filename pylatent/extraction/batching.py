@@ -57,7 +57,8 @@ def regroup(decoded: Iterable[Decoded], size: int) -> Iterator[Batch]:
             yield from (*others, last._replace(is_last=True))
             continue
         while len(frames):
-            group = groups.setdefault(shape := frames.shape[1:], _Group(int(numbers[0])))
+            if (group := groups.get(shape := frames.shape[1:])) is None:
+                group = groups[shape] = _Group(int(numbers[0]))
             count = min(size - group.count, len(frames))
             group.numbers.append(numbers[:count])
             group.parts.append(frames[:count])

@@ -8,6 +8,7 @@ import numpy as np
 from ..common.rows import Array, Int64s
 from ..common.threads import cancellation_check, parallel_map, usable_threads
 from ..errors import PylatentError
+from ..io.ranges import Ranges
 from . import resize
 from .codecs import jpeg
 from .codecs.bitmap import BadImage, Bitmap
@@ -52,6 +53,13 @@ class Encoded(NamedTuple):
     pixel_range: Range | None = None
     upright: bool = True  # whether to follow EXIF's orientation
     versions: Int64s | None = None  # of the files that the bytes were fetched from
+
+    @property
+    def nbytes(self) -> int:
+        """About how much memory they take."""
+        if isinstance(self.data, Ranges):
+            return int(self.data.extents[:, 1].sum())
+        return sum(map(size_in_memory, self.data))
 
     def part(self, rows: slice) -> "Encoded":
         """Return some of the images."""
@@ -131,9 +139,9 @@ def _decode_natively(
 
     def call(count: int, crops: Crops | None, out: Frames) -> tuple[Array, Int64s, Int64s]:
         options = fitting.native, crops, out, resize.instruction_set, usable_threads()
-        return _jpeg.decode_images(
-            images.data[:count], images.upright, *options, cancellation_check()
-        )
+        data = images.data[:count]
+        items, extents = (data.data, data.extents) if isinstance(data, Ranges) else (data, None)
+        return _jpeg.decode_images(items, extents, images.upright, *options, cancellation_check())
 
     def header_shapes(count: int) -> Int64s:
         nowhere = np.empty((count, 0, 0, channels), np.uint8)

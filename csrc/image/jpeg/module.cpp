@@ -15,14 +15,21 @@ std::string_view bytes_of(PyObject* item) {
   return {static_cast<const char*>(view->buf), size_t(view->len)};
 }
 
-auto decode(const py::sequence& given, bool upright, const RuleTuple& rule,
-            const std::optional<CropsTuple>& crops, Bytes out, int instruction_set, int threads,
-            const py::function& check_cancelled) {
-  const int64_t count = given.size();
+// With `extents`, the images are those parts of the bytes `given`.
+auto decode(const py::sequence& given, const std::optional<Int64s>& extents, bool upright,
+            const RuleTuple& rule, const std::optional<CropsTuple>& crops, Bytes out,
+            int instruction_set, int threads, const py::function& check_cancelled) {
+  const int64_t count = extents ? extents->shape(0) : given.size();
   const Batch batch = as_batch(rule, crops, out, count, instruction_set, threads);
   std::vector<py::object> owners;
   std::vector<Item> items;
-  for (py::object item : given) {
+  for (int64_t at = 0; at < count; ++at) {
+    if (extents) {
+      items.push_back(
+          {bytes_of(given.ptr()).substr(extents->at(at, 0), extents->at(at, 1)), false});
+      continue;
+    }
+    py::object item = given[at];
     const bool is_path = PyUnicode_Check(item.ptr());
     if (is_path) item = py::reinterpret_steal<py::object>(PyUnicode_EncodeFSDefault(item.ptr()));
     if (!item) PyErr_Clear();  // Python's reading will say what is wrong with the name
@@ -49,7 +56,7 @@ auto decode(const py::sequence& given, bool upright, const RuleTuple& rule,
 PYBIND11_MODULE(_jpeg, module) {
   module.attr("LIBJPEG_VERSION") = PYBIND11_TOSTRING(LIBJPEG_TURBO_VERSION);
   const py::arg any, same = py::arg().noconvert();  // a copy of `out` would lose the result
-  module.def("decode_images", decode, any, any, any, any, same, any, any, any);
+  module.def("decode_images", decode, any, any, any, any, any, same, any, any, any);
 }
 
 }  // namespace pylatent::image

@@ -45,7 +45,7 @@ class CpuEncoder(Encoder):
         frames = parts[0] if len(parts) == 1 else np.concatenate(parts)
         with torch.no_grad():
             latents = self._encode(frames, self.job.max_value)
-        return {name: values.float().numpy() for name, values in latents.items()}
+        return {name: _as_float32(values).numpy() for name, values in latents.items()}
 
     def _check(self, prepared: Prepared[Encode]) -> Checked:
         self._encode, size = prepared.run, min(self.batch_size, len(self.job.sample))
@@ -69,3 +69,8 @@ class CpuEncoder(Encoder):
 
         name = f"{network.name}, torch.compile"
         return Prepared(lambda frames, _: thread.submit(run, frames).result(), name)
+
+
+def _as_float32(values: torch.Tensor) -> torch.Tensor:
+    """Do as `float` does, which hands over the GIL even where it has nothing to do."""
+    return values if values.dtype == torch.float32 else values.float()

@@ -215,21 +215,17 @@ class _Indexer:
         unreadable = np.flatnonzero(np.isin(sidecars, list(self._problems))).tolist()
         locations, is_repeat = locations[members], roles[members] == _Role.REPEAT
         locations[is_repeat | np.isin(members, list(self._problems))] = NOWHERE
-        folders: dict[tuple[str, Parents], int] = {}
-        folder_numbers = [
-            folders.setdefault((path.rpartition("/")[0], parents), len(folders))
-            for path, parents in zip(paths, picked(self._parents, members), strict=True)
-        ]
+        joined = "\0".join(paths)
+        folders, folder_numbers = _folders_of(paths, joined, picked(self._parents, members))
         excluded = "\0".join(self._excluded).encode(errors="surrogateescape")
         own_keys = set(map(key_of, paths)) if self._data_kinds else set()
-        joined = "\0".join(paths)
         lowered = f"{joined}\0".lower()
         return ArchiveIndex(
             keys=keys,
             locations=locations,
             labels=np.array(labels, np.int64),
-            folders=list(folders),
-            folder_numbers=np.array(folder_numbers, np.int64),
+            folders=folders,
+            folder_numbers=folder_numbers,
             problems=problems,
             repeats=frozenset(np.flatnonzero(is_repeat).tolist()),
             label_problem=next(iter(self._text_fields.values()), ""),
@@ -274,9 +270,11 @@ class _Indexer:
             samples = self._group(members, roles[members], all_labels).samples(self._excluded)
             if not samples.problems:  # or else any member may stand for a missing image
                 members = members[np.isin(roles[members], _ROW_ROLES)]
-            positions = dict(zip(samples.paths, count(len(keys))))
-            paths = picked(self._paths, members)
-            sample_of[members] = list(map(positions.get, paths, repeat(-1)))
+            if (paths := picked(self._paths, members)) == samples.paths:  # as in most shards
+                sample_of[members] = len(keys) + np.arange(len(paths))
+            else:
+                positions = dict(zip(samples.paths, count(len(keys))))
+                sample_of[members] = list(map(positions.get, paths, repeat(-1)))
             if missing := samples.problems:
                 pairs = zip(members.tolist(), paths, strict=True)
                 self._problems |= {number: missing[p] for number, p in pairs if p in missing}
@@ -357,6 +355,20 @@ class _Indexer:
             raise self._file.error(problem)
         self._text_fields.setdefault(field, problem)
         return -1
+
+
+def _folders_of(
+    paths: list[str], joined: str, parents: list[Parents]
+) -> tuple[list[tuple[str, Parents]], Int64s]:
+    """Return `ArchiveIndex.folders` and `folder_numbers`."""
+    if paths and "/" not in joined and not any(parents):  # as in most shards
+        return [("", parents[0])], np.zeros(len(paths), np.int64)
+    folders: dict[tuple[str, Parents], int] = {}
+    numbers = [
+        folders.setdefault((path.rpartition("/")[0], own), len(folders))
+        for path, own in zip(paths, parents, strict=True)
+    ]
+    return list(folders), np.array(numbers, np.int64)
 
 
 def _numbered_key(key: str, number: int, taken: set[str]) -> str:

@@ -125,6 +125,8 @@ class Members(NamedTuple):
         """Return each image's label, and the labels of no image by their paths."""
         if not (labels := self.labels):
             return [-1] * len(keys), {}
+        if [*labels] == keys and "." not in "".join(keys):  # as in most shards
+            return [*labels.values()], {}
         names: list[str | None] = [*map(stem_of_path, self.images)]
         for number in [number for number, name in enumerate(names) if name not in labels]:
             path = self.images[number]

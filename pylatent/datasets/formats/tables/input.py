@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from .... import _cpu
 from ....common import accounting
 from ....common.accounting import Tally
 from ....common.rows import Arrays, Int64s, Kind, by_owner, row_id
@@ -20,6 +19,7 @@ from ....images.batch import Encoded, Image
 from ....images.codecs.bitmap import BadImage
 from ....images.files import fetch_files, read_file
 from ....io.files import File, Stamp
+from ....io.ranges import read_ranges
 from ....io.remote import RemotePath
 from ...cache import Cache, cached_property
 from ...encoded import in_chunks
@@ -157,7 +157,7 @@ class TableInput(Input):
             self._extents[group] = table().locate(group, key, images)
         if (extents := self._extents.get(group)) is not None:
             with self.file.path.open("rb") as opened:
-                return _cpu.read_ranges(opened.fileno(), extents[rows])
+                return read_ranges(opened.fileno(), extents[rows])
         if size and not cache.has_room_for(size):
             return None
         held, starts = cache.get((self, group), size, load) if size else cache.mapped(self, load)
