@@ -17,6 +17,7 @@
 #include <future>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "io/row_map.h"
@@ -41,6 +42,7 @@ constexpr int64_t kMaxKeptBytes = 64 << 10;
 struct Extent {
   int64_t shard, offset, size;
   const char* mapped;
+  char* to = nullptr;  // where they are copied, if not after the extent before
 };
 
 // Shards are mapped when first used, and stay so. Once the maps run out, the rest are opened for
@@ -99,7 +101,7 @@ class ShardFiles {
     for (size_t part = 1; part < parts; ++part) {
       const Extent* last = extents.data() + extents.size() * part / parts;
       others.push_back(std::async([=] { return copy(first, last, to); }));
-      for (; first < last; ++first) to += first->size;
+      for (; first < last; ++first) to += first->to ? 0 : first->size;
     }
     bool is_read = copy(first, extents.data() + extents.size(), to);
     for (auto& other : others) is_read &= other.get();
@@ -126,8 +128,9 @@ class ShardFiles {
   };
 
   bool copy(const Extent* first, const Extent* last, char* to) const {
-    for (Opened opened; first < last; to += first++->size)
-      if (!read(*first, opened, to)) return false;
+    for (Opened opened; first < last; ++first)
+      if (!read(*first, opened, first->to ? first->to : std::exchange(to, to + first->size)))
+        return false;
     return true;
   }
 

@@ -127,16 +127,19 @@ class StoreColumn {
 
   bool read_arrays(const std::vector<int64_t>& offsets, const std::vector<int64_t>& shards,
                    PyObject** to) {
+    std::vector<Extent> extents;
+    int64_t size = 0;
     for (size_t at = 0; at < shards.size(); ++at) {
       const int64_t start = offsets[2 * at], stop = offsets[2 * at + 1];
       std::vector<Extent> extent;
       if (start < 0 || stop < start || !items_->add({shards[at], start}, stop - start, extent))
         return false;
       py::array row(*item_dtype_, std::vector<py::ssize_t>{stop - start});
-      if (!copy(extent, row.nbytes(), row.mutable_data())) return false;
+      extents.emplace_back(extent[0]).to = static_cast<char*>(row.mutable_data());
+      size += row.nbytes();
       Py_XSETREF(to[at], row.release().ptr());
     }
-    return true;
+    return copy(extents, size, nullptr);
   }
 
   bool copy(const std::vector<Extent>& extents, int64_t size, void* to) const {

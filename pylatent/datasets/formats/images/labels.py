@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from ....common.accounting import NO_IMAGES, some_of
 from ....common.rows import Arrays
 from ....errors import Ambiguous, PylatentError
 from ....io import archives
+from ....io.concurrency import side_by_side
 from ...format import Options
 from ...input import CLASS_COLUMN, Column
 from ...listing.files import Listing, folder_of, folder_runs, join_path, name_of
@@ -153,9 +155,10 @@ def _read_archives(
     """Index the archives whose members decide labels and splits. Return those that are valid."""
     shards = {archive.path: archive for archive in packed if is_shard(archive.path, len(packed))}
     groups = [list(shards), list(shards)[::-1], *by_split(shards).values()]
-    samples = {
-        archive: None for paths in groups for archive in _valid(map(shards.__getitem__, paths), 1)
-    }
+    ends = (partial(_valid, map(shards.__getitem__, paths), 1) for paths in groups[:2])
+    found = side_by_side(packed[0].file.path if len(shards) > 1 else None, *ends)
+    found += (_valid(map(shards.__getitem__, paths), 1) for paths in groups[2:])
+    samples = {archive: None for valid in found for archive in valid}
     folders = frozenset(folder for archive in samples for folder in archive.folders)
     has_label_members = any(archive.index.has_labels for archive in samples)
     has_classes = len(folders) > 1 and not has_label_members
