@@ -14,7 +14,7 @@ from .units import OpenUnit
 _MAX_WAIT_SECONDS = 15.0
 
 
-class Decoded(NamedTuple):
+class UnitFrames(NamedTuple):
     """Fitted frames of one shape, and their numbers in a unit. A row has a frame for each view."""
 
     unit: OpenUnit
@@ -40,7 +40,7 @@ class _Group:
         self.numbers, self.parts = list[Int64s](), list[Frames]()
 
 
-def regroup(decoded: Iterable[Decoded], size: int) -> Iterator[Batch]:
+def regroup(decoded: Iterable[UnitFrames], size: int) -> Iterator[Batch]:
     """Yield full batches, which run across inputs but not across units. No pixel is copied."""
     groups: dict[tuple[int, ...], _Group] = {}  # the oldest first
     taken = 0

@@ -18,7 +18,7 @@ from ..common.threads import Stages, use_one_core
 from ..datasets.gather import decode_chunk, of_one_shape
 from ..datasets.input import Chunk
 from ..images.batch import Encoded
-from .batching import Batch, Decoded, regroup
+from .batching import Batch, UnitFrames, regroup
 from .bucket_checks import check_shapes, checking_sizes
 from .encoders import Checked, DeviceSpec, Encoder, new_encoder
 from .job import Job, UnitResult
@@ -119,13 +119,13 @@ def store_units(
             listener.stopped()  # before the wait for the batches that have begun
 
 
-def _decode(job: Job, item: TaskChunk) -> list[Decoded]:
+def _decode(job: Job, item: TaskChunk) -> list[UnitFrames]:
     if item.chunk is None:
-        return [Decoded(item.unit, np.arange(0), None)]
+        return [UnitFrames(item.unit, np.arange(0), None)]
     return [_decode_part(job, item, part) for part in of_one_shape(item.chunk, job.fitting)]
 
 
-def _decode_part(job: Job, item: TaskChunk, chunk: Chunk) -> Decoded:
+def _decode_part(job: Job, item: TaskChunk, chunk: Chunk) -> UnitFrames:
     unit, task = item.unit, item.task.task
     rows, shift = chunk.rows, item.task.first - task.start
     if isinstance(frames := chunk.images, Encoded):
@@ -140,7 +140,7 @@ def _decode_part(job: Job, item: TaskChunk, chunk: Chunk) -> Decoded:
     if job.views and len(rows):
         frames = job.views.apply(frames, task.input.ids(rows))
         numbers = np.add.outer(numbers * job.frames_per_row, np.arange(job.frames_per_row)).ravel()
-    return Decoded(unit, numbers, frames)
+    return UnitFrames(unit, numbers, frames)
 
 
 def _encode(encoder: Encoder, batch: Batch) -> tuple[Batch, Arrays]:

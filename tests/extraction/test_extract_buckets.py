@@ -92,7 +92,9 @@ def test_batches_of_one_shape_are_full(tmp_path, monkeypatch, photos, model):
 def test_a_rare_shape_holds_back_later_rows_only_for_a_while(monkeypatch, wait, expected):
     monkeypatch.setattr(batching, "_MAX_WAIT_SECONDS", wait)
     frames = [np.zeros((1, 2 if row else 3, 1, 1)) for row in range(5)]
-    decoded = [batching.Decoded(None, np.array([row]), x) for row, x in enumerate([*frames, None])]
+    decoded = [
+        batching.UnitFrames(None, np.array([row]), x) for row, x in enumerate([*frames, None])
+    ]
     decoded[-1] = decoded[-1]._replace(numbers=np.arange(0))
     batches = batching.regroup(decoded, 2)
     assert [(batch.numbers.tolist(), batch.settled) for batch in batches] == expected
