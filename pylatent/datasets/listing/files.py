@@ -292,11 +292,15 @@ def _read_folder(folder: AnyPath, is_shallow: bool) -> tuple[list[str], dict[str
         return naturally_sorted(list(found)), {name: _FOLDER for name in found if found[name]}
     names, unusual = list_folder(folder)
     kinds = {}
-    for name in unusual:
-        if (path := folder / name).is_symlink() and not os.path.exists(path):  # noqa: PTH110
-            kinds[name] = _BROKEN_LINK
-        elif path.is_dir():
-            kinds[name] = _FOLDER_LINK if path.is_symlink() else _FOLDER
+    try:
+        for name in unusual:
+            if (path := folder / name).is_symlink() and not os.path.exists(path):  # noqa: PTH110
+                kinds[name] = _BROKEN_LINK
+            elif path.is_dir():
+                kinds[name] = _FOLDER_LINK if path.is_symlink() else _FOLDER
+    except PermissionError as error:  # the folder may be read, but not entered
+        error.filename = str(folder)
+        raise
     return names, kinds
 
 

@@ -1,3 +1,4 @@
+import errno
 import os
 import pickle
 import re
@@ -305,3 +306,18 @@ def test_images_of_several_sizes_need_a_size(tmp_path):
         Image.open(tmp_path / n).convert("RGB").resize((6, 5), 1) for n in ("a.png", "b.png")
     ]
     assert_same_array(open_dataset(tmp_path, size="5x6", resize="lanczos")[:], np.stack(resized))
+
+
+def test_a_folder_that_cannot_be_entered_is_named_and_not_what_is_in_it(tmp_path, monkeypatch):
+    write_images(tmp_path, ["0.png", "shut/inner/1.png"])
+    stat = os.stat
+
+    def refuse(path, **options):  # as mode 444 does, for anyone but root
+        if "/shut/" in str(path):
+            raise PermissionError(errno.EACCES, "Permission denied", str(path))
+        return stat(path, **options)
+
+    monkeypatch.setattr(os, "stat", refuse)
+    with pytest.raises(PylatentError, match="/shut: cannot be listed"):
+        open_dataset(tmp_path)
+    assert list(open_dataset(tmp_path, exclude="shut").ids) == ["0.png"]
