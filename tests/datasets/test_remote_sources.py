@@ -273,6 +273,25 @@ def test_forked_loader_workers_read_a_remote_source(tmp_path, bucket):
     assert_same_array(torch.cat(list(loader)).numpy(), open_dataset(tmp_path)[:])
 
 
+def test_the_first_and_last_shard_are_fetched_side_by_side(tmp_path, bucket, traffic):
+    url, together = (
+        upload(write_shards(tmp_path, 3), f"{bucket}/in"),
+        threading.Barrier(2, None, 20),
+    )
+    traffic.fails = lambda method, name, _: (
+        method == "GET" and ".tar" in name and together.wait() < 0
+    )
+    open_dataset(url)
+    assert (set(traffic.sent), together.broken) == ({"shard-000.tar", "shard-002.tar"}, False)
+
+
+def test_both_ends_may_lead_to_the_only_shard_with_rows(tmp_path, bucket):
+    write_files(write_shards(tmp_path, 3), {"shard-000.tar": tar({}), "shard-002.tar": tar({})})
+    data = open_dataset(upload(tmp_path, f"{bucket}/in"))
+    assert list(data.ids) == [f"shard-001.tar:{number}" for number in (3, 4, 5)]
+    assert_same_array(data[:], open_dataset(tmp_path)[:])
+
+
 def test_shards_are_counted_side_by_side(tmp_path, bucket, traffic):
     data = open_dataset(upload(write_shards(tmp_path, 5), f"{bucket}/in"))
     together = threading.Barrier(3, timeout=20)

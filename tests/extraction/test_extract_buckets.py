@@ -11,7 +11,7 @@ from helpers import random_images, write_episode
 from PIL import Image
 from torch import nn
 
-from pylatent import PylatentError, extract, open_dataset, open_store, verify, wrap_module
+from pylatent import PylatentError, _cpu, extract, open_dataset, open_store, verify, wrap_module
 from pylatent.extraction import batching, plan
 from pylatent.extraction.encoders.cpu import CpuEncoder
 from pylatent.store.access import Access
@@ -66,6 +66,22 @@ def test_each_row_has_its_own_shape(tmp_path, monkeypatch, photos, model, views,
     assert isinstance(store["pooled"][:], np.ndarray)
     assert store["crop_top_left"][:3].tolist() == [[0, 7], [0, 0], [4, 0]]
     assert verify(store, model=model)[-1].startswith("Sample: 23 rows")
+
+
+def test_many_rows_of_unmapped_shards_are_read_on_threads(tmp_path, monkeypatch, photos, model):
+    monkeypatch.setattr(plan, "UNIT_ROWS", 4)
+    store = extract(photos, model, tmp_path / "out", **BUCKETS)
+    assert_is_right(store, photos, model)
+    expected, rows = [*store["mu"][:]], np.random.default_rng(0).integers(23, size=300)
+    monkeypatch.setattr(Access, "gather", lambda *_: pytest.fail("Python read the rows"))
+    maps, kept = _cpu.set_spare_maps(0), _cpu.set_spare_bytes(0)
+    try:
+        found = open_store(tmp_path / "out")["mu"][rows]
+    finally:
+        _cpu.set_spare_maps(maps)
+        _cpu.set_spare_bytes(kept)
+    for row, values in zip(rows, found, strict=True):
+        np.testing.assert_array_equal(values, expected[row], strict=True)
 
 
 def test_batches_of_one_shape_are_full(tmp_path, monkeypatch, photos, model):

@@ -107,3 +107,11 @@ def test_a_map_holds_no_descriptor_and_lasts_as_long_as_its_arrays(tmp_path):
     assert arrays[0].tolist() == [0, 1, 2]
     del arrays
     assert str(file) not in maps.read_text()
+
+
+def test_arrays_keep_their_values_when_their_pages_are_released(tmp_path):
+    safetensors.numpy.save_file({"x": (values := np.arange(5000))}, file := tmp_path / "file")
+    mapped = MappedFile(file)
+    assert_same_array(held := mapped["x"], values)
+    mapped.release_pages()
+    assert_same_array(held, values)
