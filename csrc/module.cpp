@@ -97,6 +97,9 @@ double fma_loop(int64_t rounds) { return vae::kernels().at(0).second->fma_loop(r
 
 }  // namespace
 
+namespace conv {
+void bind(py::module_& module);
+}
 namespace image {
 void bind(py::module_& module);
 }
@@ -105,6 +108,7 @@ void bind(py::module_& module);
 }
 
 PYBIND11_MODULE(_cpu, module) {
+  conv::bind(module);
   image::bind(module);
   io::bind(module);
   module.def("instruction_sets", cpu::instruction_sets);

@@ -102,6 +102,68 @@ class Encoder:
     ) -> None: ...
     def multiplications(self) -> int: ...
 
+_Sides: TypeAlias = Sequence[int]
+_Scalings: TypeAlias = tuple[int, int, int]
+
+class Convolution:
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        window: Sequence[_Sides],
+        weights: int,
+        bias: int,
+        instruction_set: int,
+        /,
+    ) -> None: ...
+    def run(
+        self,
+        images: int,
+        shape: Sequence[int],
+        is_bytes: bool,
+        scalings: _Scalings,
+        out_size: _Sides,
+        out: int,
+        shortcut: int,
+        relu: bool,
+        moments: int,
+        threads: int,
+        /,
+    ) -> None: ...
+
+def find_moments(
+    images: int, shape: Sequence[int], moments: int, instruction_set: int, threads: int, /
+) -> None: ...
+def group_scalings(
+    moments: int,
+    images: int,
+    channels: int,
+    groups: int,
+    epsilon: float,
+    weight: int,
+    bias: int,
+    out: int,
+    /,
+) -> None: ...
+def apply_scalings(
+    images: int,
+    shape: Sequence[int],
+    scalings: _Scalings,
+    out: int,
+    instruction_set: int,
+    threads: int,
+    /,
+) -> None: ...
+def max_pool(
+    images: int,
+    shape: Sequence[int],
+    window: Sequence[_Sides],
+    out_size: _Sides,
+    out: int,
+    instruction_set: int,
+    threads: int,
+    /,
+) -> None: ...
 def set_spare_maps(count: int, /) -> int: ...
 def set_spare_bytes(count: int, /) -> int: ...
 

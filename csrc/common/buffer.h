@@ -13,17 +13,18 @@ namespace pylatent {
 using Buffer = std::unique_ptr<float[], decltype(&std::free)>;
 
 // In huge pages where there are any: the weights alone overflow the TLB's reach in small ones.
-inline Buffer zeros(size_t count) {
+// Under `least_huge` floats it is not worth a whole page.
+inline Buffer zeros(size_t count, [[maybe_unused]] size_t least_huge = 0) {
 #ifdef __SANITIZE_ADDRESS__
-  constexpr size_t kHugePage = 64;  // no slack for a stray access to hide in
+  const size_t page = 64;  // no slack for a stray access to hide in
 #else
-  constexpr size_t kHugePage = 2 << 20;
+  const size_t page = count < least_huge ? 64 : 2 << 20;
 #endif
   void* memory;
-  const size_t bytes = (count * sizeof(float) + kHugePage - 1) / kHugePage * kHugePage;
-  if (posix_memalign(&memory, kHugePage, bytes)) throw std::bad_alloc();
+  const size_t bytes = (count * sizeof(float) + page - 1) / page * page;
+  if (posix_memalign(&memory, page, bytes)) throw std::bad_alloc();
 #ifdef MADV_HUGEPAGE
-  madvise(memory, bytes, MADV_HUGEPAGE);
+  if (page > 64) madvise(memory, bytes, MADV_HUGEPAGE);
 #endif
   return Buffer(static_cast<float*>(std::memset(memory, 0, count * sizeof(float))), std::free);
 }

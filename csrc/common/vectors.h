@@ -1,8 +1,8 @@
 // What a float kernel asks of an instruction set's type V, and the loops that it is written with.
 //
-// V has a vector of `Floats` with the ordinary operators, `broadcast`, `fma`, `widen` for bytes,
-// and a `relu` that keeps a NaN. It states the block of sums that fills its registers: `rows` tiles
-// by `vectors` vectors.
+// V has a vector of `Floats` with the ordinary operators, `broadcast`, `fma`, `add_product`, `min`,
+// `max`, `widen` for bytes, and a `relu` that keeps a NaN. It states the block of sums that fills
+// its registers: `rows` tiles by `vectors` vectors.
 #pragma once
 
 #include <type_traits>
@@ -16,6 +16,10 @@ namespace {
 
 template <class V>
 constexpr int kLanes = sizeof(typename V::Floats) / sizeof(float);
+
+// The width of a panel of weights.
+template <class V>
+constexpr int kColumns = V::vectors * kLanes<V>;
 
 template <class V>
 PYLATENT_INLINE inline typename V::Floats load(const float* from) {
@@ -49,6 +53,17 @@ PYLATENT_INLINE inline void repeat(Step step) {
 #pragma GCC unroll 1
     for (int i = 0; i < N; ++i) step(i);
   }
+}
+
+// One step of a matrix product in registers: each row's value times each vector of weights.
+// `Pinned` sums stay in their registers. That helps only a loop that is short of registers.
+template <class V, int Rows, int Width, bool Pinned = false, class Value, class Weights>
+PYLATENT_INLINE inline void add_products(typename V::Floats* sums, Value value, Weights weights) {
+  unroll<Rows * Width>([&](auto i) PYLATENT_INLINE {
+    const auto a = V::broadcast(value(i / Width)), b = load<V>(weights(i % Width));
+    if constexpr (Pinned) V::add_product(sums[i], a, b);
+    if constexpr (!Pinned) sums[i] = V::fma(a, b, sums[i]);
+  });
 }
 
 // Calls function(value) with a compile-time number, for a value among those listed.

@@ -120,17 +120,8 @@ struct Pass {
 
 }  // namespace
 
-std::vector<std::pair<std::string, const Kernel*>> kernels() {
-  std::vector<std::pair<std::string, const Kernel*>> found;
-#ifdef PYLATENT_X86
-  if (__builtin_cpu_supports("avx512f")) found.emplace_back("avx512", &avx512_kernel);
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-    found.emplace_back("avx2", &avx2_kernel);
-#endif
-#ifdef PYLATENT_NEON
-  found.emplace_back("neon", &neon_kernel);
-#endif
-  return found;
+Kernels<Kernel> kernels() {
+  return usable_kernels<Kernel, avx512_kernel, avx2_kernel, neon_kernel>();
 }
 
 void Encoder::encode(const Frames& batch, float* out, int threads) {

@@ -5,12 +5,13 @@
 #include <string>
 #include <vector>
 
+#include "common/instruction_sets.h"
 #include "vae/network.h"
 
 namespace pylatent::vae {
 
 // The instruction sets that this build has and this CPU runs, fastest first. There may be none.
-std::vector<std::pair<std::string, const Kernel*>> kernels();
+Kernels<Kernel> kernels();
 
 // Frames of the network's size, as in preprocess/call.h.
 struct Frames {

@@ -10,9 +10,6 @@
 namespace pylatent::vae {
 namespace {
 
-template <class V>
-constexpr int kColumns = V::vectors * kLanes<V>;
-
 // Fetches the next panel of weights while this one is in use, a share with each block of tiles.
 // Left to the CPU, a panel's first block would wait for all of it.
 struct Fetcher {
@@ -36,11 +33,11 @@ PYLATENT_INLINE inline void multiply_block(const Plan& plan, const float* values
     unroll<Rows * width>([&](auto i) PYLATENT_INLINE { sums[i] = typename V::Floats{}; });
     for (int line = 0; line < lines / Runs; ++line, values += plan.values.line) {
       const auto add = [&](int k) PYLATENT_INLINE {
-        unroll<Rows * width>([&](auto i) PYLATENT_INLINE {
-          constexpr int row = i / width, panel = i % width / V::vectors, vector = i % V::vectors;
-          sums[i] = V::fma(V::broadcast(values[row * slot + k]),
-                           load<V>(weights + panel * next_panel + vector * kLanes<V>), sums[i]);
-        });
+        add_products<V, Rows, width>(
+            sums, [&](int row) PYLATENT_INLINE { return values[row * slot + k]; },
+            [&](int i) PYLATENT_INLINE {
+              return weights + i / V::vectors * next_panel + i % V::vectors * kLanes<V>;
+            });
         weights += kColumns<V>;
       };
       if constexpr (Depth < kLine) {

@@ -5,7 +5,7 @@
 #include <stdexcept>
 #include <utility>
 
-#include "vae/winograd.h"
+#include "common/winograd.h"
 
 namespace pylatent::vae {
 namespace {
@@ -74,7 +74,7 @@ void transform_weights(const Plan& plan, const Layer& layer, int columns, float*
   const int inputs = plan.values.lines * plan.depth, channels = inputs / 4, m = plan.tile;
   const int64_t next_point = weight_count(plan) / plan.points;
   std::vector<double> at;
-  for (int i = 0; i < 2 * (m + 1); ++i) at.push_back(tap_weight(m, i / 2, i % 2));
+  for (int i = 0; i < 2 * (m + 1); ++i) at.push_back(tap_weight(m, 2, i / 2, i % 2));
   for (int64_t panel = 0; panel < layer.outputs; panel += columns) {
     const int count = static_cast<int>(std::min<int64_t>(columns, layer.outputs - panel));
     for (int input = 0; input < inputs; ++input, to += columns) {

@@ -1,8 +1,8 @@
 // The first layer's first step: from bytes straight to Winograd's points.
 #pragma once
 
+#include "common/winograd.h"
 #include "vae/plan.h"
-#include "vae/winograd.h"
 
 namespace pylatent::vae {
 namespace {

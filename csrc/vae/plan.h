@@ -7,9 +7,9 @@
 
 #include <cstdint>
 
-namespace pylatent::vae {
+#include "common/range.h"
 
-constexpr int kLine = 16;  // floats in a cache line
+namespace pylatent::vae {
 
 constexpr int kLargestBlock = 48;    // tiles
 constexpr int kLongestRow = 64 * 3;  // bytes
@@ -45,10 +45,6 @@ struct Plan {
   const float* weights;  // [point][panel][input][column of the panel]
   const float* bias;
   const float* taps;  // if the tile is 2: a quarter of each weight, as [vector][input][tap][lane]
-};
-
-struct Range {
-  int first, last;
 };
 
 // `tiles` counts through all frames of the maps, and `lines` are those of whole panels.

@@ -4,8 +4,8 @@
 // multiply-adds, so small tiles go a few rows at a time, which then stay in registers.
 #pragma once
 
+#include "common/winograd.h"
 #include "vae/plan.h"
-#include "vae/winograd.h"
 
 namespace pylatent::vae {
 namespace {

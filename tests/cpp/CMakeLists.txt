@@ -12,15 +12,18 @@ target_compile_features(cuda_body_test PRIVATE cxx_std_17)
 target_compile_options(cuda_body_test PRIVATE -fno-strict-aliasing)
 
 include(../../csrc/vae/encoder.cmake)
-add_executable(encoder_test encoder_test.cpp)
-target_link_libraries(encoder_test PRIVATE cpu_encoder)
-# On the unrolled kernels, these checks would take a minute to compile. ASan's others cover them.
-target_compile_options(cpu_encoder PUBLIC -fno-sanitize-address-use-after-scope
-                       -fno-sanitize=null,alignment,pointer-overflow,object-size)
-if(NOT CMAKE_CROSSCOMPILING)
-  target_sources(encoder_test PRIVATE wide_kernel.cpp)
-  target_compile_options(encoder_test PRIVATE -DWITH_WIDE -Wno-psabi)
-endif()
+include(../../csrc/conv/operators.cmake)
+foreach(name encoder conv)
+  add_executable(${name}_test ${name}_test.cpp)
+  target_link_libraries(${name}_test PRIVATE cpu_${name})
+  # On the unrolled kernels, these checks would take a minute to compile. ASan's others cover them.
+  target_compile_options(cpu_${name} PUBLIC -fno-sanitize-address-use-after-scope
+                         -fno-sanitize=null,alignment,pointer-overflow,object-size)
+  if(NOT CMAKE_CROSSCOMPILING)
+    target_sources(${name}_test PRIVATE wide_${name}.cpp)
+    target_compile_options(${name}_test PRIVATE -DWITH_WIDE -Wno-psabi)
+  endif()
+endforeach()
 
 include(../../csrc/image/image.cmake)
 add_executable(resize_test resize_test.cpp)

@@ -41,6 +41,10 @@ def test_the_encoder_is_clean_and_right_at_avx512s_width_too(sanitized):
     assert output_of(sanitized("encoder_test")).split() == [*_cpu.encoder_sets(), "wide"]
 
 
+def test_the_operators_are_clean_and_right_at_avx512s_width_too(sanitized):
+    assert output_of(sanitized("conv_test"), 120).split() == [*_cpu.encoder_sets(), "wide"]
+
+
 def test_the_resize_is_clean_and_the_same_on_every_instruction_set(sanitized):
     sets = output_of(sanitized("resize_test"), 1500).split()
     is_emulated = os.environ.get("PYLATENT_TEST_REQUIRE_TOOLS") or "emulated-avx512" in sets
@@ -60,6 +64,10 @@ def test_neon_resizes_as_plain_loops_do(on_arm):
 
 def test_neon_gives_the_formulas_bits(on_arm):
     assert on_arm("cpu_test", 2000).split() == ["neon", "portable"]
+
+
+def test_neon_convolves_as_plain_loops_do(on_arm):
+    assert on_arm("conv_test", 80).split() == ["neon"]
 
 
 def test_neon_encodes_as_plain_loops_do(on_arm):

@@ -1,7 +1,9 @@
-// The kernel with AVX-512's vector width and register block, for a CPU that lacks AVX-512.
-#include "vae/kernel.h"
+// A vector type with AVX-512's width and register block, for a CPU that lacks AVX-512.
+#pragma once
 
-namespace pylatent::vae {
+#include <cstdint>
+
+namespace pylatent {
 namespace {
 
 struct Wide {
@@ -18,11 +20,11 @@ struct Wide {
   __attribute__((noinline)) static Floats fma(Floats a, Floats b, Floats sum) {
     return a * b + sum;
   }
+  static void add_product(Floats& sum, Floats a, Floats b) { sum = fma(a, b, sum); }
+  __attribute__((noinline)) static Floats min(Floats a, Floats b) { return a < b ? a : b; }
+  __attribute__((noinline)) static Floats max(Floats a, Floats b) { return a > b ? a : b; }
   __attribute__((noinline)) static Floats relu(Floats values) { return values < 0 ? 0 : values; }
 };
 
 }  // namespace
-
-extern const Kernel wide_kernel = kernel_for<Wide>;
-
-}  // namespace pylatent::vae
+}  // namespace pylatent
