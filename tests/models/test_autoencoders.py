@@ -15,7 +15,7 @@ from helpers import REFERENCE, relative_error
 from PIL import Image
 
 from pylatent import PylatentError, export_onnx, extract, load_model, verify
-from pylatent.models.inference.group_norm import CentredGroupNorm
+from pylatent.models.inference.operators.encoder import OperatorEncoder
 
 PHOTOS = np.load(REFERENCE / "images.npz")["photos"]
 PIXELS = np.ascontiguousarray(PHOTOS[:, 40:200:10, 30:222:8])  # 16x24
@@ -254,21 +254,15 @@ def test_a_model_outlives_a_change_to_its_file(tmp_path):
     assert model.weights_hash() == before
 
 
-def test_group_norm_keeps_its_digits_on_a_flat_image_with_a_large_mean():
-    layer = torch.nn.GroupNorm(4, 16).requires_grad_(False)
-    layer.weight.normal_(), layer.bias.normal_()
-    x = 100 + torch.randn(2, 16, 96, 65)
-    expected = torch.group_norm(x.double(), 4, layer.weight.double(), layer.bias.double())
-    found = CentredGroupNorm(layer)(x.contiguous(memory_format=torch.channels_last))
-    assert found.is_contiguous(memory_format=torch.channels_last)
-    assert relative_error(found, expected) < 2e-5
-
-
 @pytest.mark.parametrize(("gain", "is_accepted"), [(1.0002, True), (1.002, False)])
 def test_checks_allow_for_magnified_rounding_and_no_more(tmp_path, monkeypatch, gain, is_accepted):
     model = saved("flux1", tmp_path / "net")[1].fitted((16, 24))
-    exact = CentredGroupNorm.forward
-    monkeypatch.setattr(CentredGroupNorm, "forward", lambda *both: exact(*both) * gain)
+    exact = OperatorEncoder.__call__
+
+    def scaled(*given):
+        return {name: values * gain for name, values in exact(*given).items()}
+
+    monkeypatch.setattr(OperatorEncoder, "__call__", scaled)
     np.save(tmp_path / "in.npy", PIXELS)
     run = partial(extract, tmp_path / "in.npy", model, tmp_path / "out", store_dtype="float32")
     if is_accepted:

@@ -16,7 +16,6 @@ from torch import nn
 from pylatent import PylatentError, extract
 from pylatent.models import FCN5, BurgessVAE, WorldModelsVAE, wrap_module
 from pylatent.models.inference import cache
-from pylatent.models.inference.convolution import FusedConvolution, suits_winograd
 from pylatent.models.inference.prepare import prepare_for_cpu, prepare_network
 
 FRAMES = random_images(3, 64, 64, 3)
@@ -158,24 +157,13 @@ def test_fitted_shares_the_weights_and_refuses_what_the_network_cannot_take(vae)
             model.fitted(size)
 
 
-@pytest.mark.parametrize("shape", [(1, 16, 16), (9, 13, 18), (2, 50, 47), (1, 3, 600)])
-@pytest.mark.parametrize("relu", [False, True])
-def test_winograds_convolution_equals_the_direct_sum(shape, relu):
-    layer = nn.Conv2d(128, 136, 3, padding=1, bias=relu).requires_grad_(False)
-    x = torch.randn(shape[0], 128, *shape[1:])
-    assert suits_winograd(layer, x)
-    fused, expected = FusedConvolution(layer), layer(x)
-    fused.relu = relu
-    assert relative_error(fused(x), expected.relu() if relu else expected) < 5e-6
-
-
 class Network(nn.Module):
     def __init__(self, run):
         super().__init__()
         self.run = run
-        self.a, self.b = nn.Conv2d(3, 8, 3, 2, 1), nn.Conv2d(8, 8, 3, 1, 1, groups=2)
-        self.norm, self.drop = nn.BatchNorm2d(8), nn.Dropout()
-        self.gain = nn.Parameter(torch.randn(8, 1, 1))
+        self.a, self.b = nn.Conv2d(3, 16, 3, 2, 1), nn.Conv2d(16, 16, 3, 1, 1)
+        self.norm, self.drop = nn.BatchNorm2d(16), nn.Dropout()
+        self.gain = nn.Parameter(torch.randn(16, 1, 1))
         self.norm.running_mean.normal_()
 
     def forward(self, x):

@@ -55,7 +55,7 @@ class CpuEncoder(Encoder):
     def _compiled(self) -> Prepared[Encode]:
         """Compiled code is for one shape and thread count, so one thread runs it on all cores."""
         job, dtype, size = self.job, self.job.precision.dtype, self.batch_size
-        network = prepare_network(job.model, dtype, onednn=False)
+        network = prepare_network(job.model, dtype, operators=False)
         compiled = from_frames(
             network.run, job.model.input, job.max_value, dtype, torch.channels_last, compiled=True
         )

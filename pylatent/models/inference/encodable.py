@@ -57,6 +57,10 @@ class Encodable(nn.Module):
     def skip_unused_work(self) -> None:
         """Change a private copy, so that it leaves out work that its latents do not depend on."""
 
+    def opaque_layers(self) -> list[nn.Module]:
+        """Return the layers that cannot be traced, and that return one tensor."""
+        return []
+
     def decoder_layers(self) -> list[nn.Module]:
         """Return the layers of `decoder_names`."""
         return [layer for name, layer in self.named_modules() if name in self.decoder_names]

@@ -1,39 +1,37 @@
-"""Tracing a module's forward into a graph, and fusing the graph's layers.
+"""Tracing a module's forward into a graph, and editing the graph.
 
 torch.fx's own tracer patches nn.Module for the whole process, which breaks any model that another
 thread is running. This one touches only the module that it is given.
 """
 
-import operator
+from collections.abc import Collection
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import fx, nn
 
-from .convolution import FusedConvolution, is_fusable
 
-_RELUS = (torch.relu, torch.relu_, nn.functional.relu, "relu", "relu_")
-_SUMS = (operator.add, torch.add, "add")
+def folded_graph(module: nn.Module, opaque: Collection[nn.Module] = ()) -> fx.GraphModule:
+    """Trace a module, and fold its BatchNorms. Raise what its forward does on a symbolic input.
 
-
-def fused_graph(module: nn.Module, onednn: bool) -> fx.GraphModule:
-    """Trace a module and fuse its layers. Raise what its forward does on a symbolic input."""
-    network = _trace(module)
+    The `opaque` layers are called, as torch's own are, and not traced.
+    """
+    network = _trace(module, opaque)
     # `view` refuses most channels_last tensors, and `reshape` takes them all.
     for node in network.graph.find_nodes(op="call_method", target="view"):
         node.target = "reshape"
     _fold_batch_norms(network)
-    if onednn:
-        _fuse_convolutions(network)
     network.delete_all_unused_submodules()
     network.recompile()
     return network
 
 
-def _trace(module: nn.Module) -> fx.GraphModule:
+def _trace(module: nn.Module, opaque: Collection[nn.Module]) -> fx.GraphModule:
     tracer = _Tracer(module)
-    layers = {name: layer for name, layer in module.named_modules() if name and _is_leaf(layer)}
+    layers = {
+        name: x for name, x in module.named_modules() if name and (_is_leaf(x) or x in opaque)
+    }
     try:
         for name, layer in layers.items():
             vars(layer)["forward"] = partial(tracer.record, name)
@@ -69,73 +67,43 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
         return self.graph.get_attr(name)
 
 
-def _fold_batch_norms(network: fx.GraphModule) -> None:
-    for node in list(network.graph.nodes):
-        convolution, after = _layer(network, node), _only_user(node)
-        if after is None or not is_fusable(convolution):
-            continue
-        norm = _layer(network, after)
-        if type(norm) is nn.BatchNorm2d and norm.running_var is not None:
-            _replace_layer(network, node, nn.utils.fuse_conv_bn_eval(convolution, norm), "folded")
-            _absorb(node, after)
-
-
-def _fuse_convolutions(network: fx.GraphModule) -> None:
-    """Merge each convolution with the shortcut's sum and the ReLU that follow it."""
-    for node in list(network.graph.nodes):
-        convolution = _layer(network, node)
-        if not is_fusable(convolution) or node.kwargs:
-            continue
-        fused = FusedConvolution(convolution)
-        _replace_layer(network, node, fused, "fused")
-        if (after := _only_user(node)) and (shortcut := _shortcut(node, after)):
-            node.args = (*node.args, shortcut)
-            _absorb(node, after)
-        if (after := _only_user(node)) and _is_relu(network, after):
-            fused.relu = True
-            _absorb(node, after)
-    for node in network.graph.nodes:
-        if isinstance(layer := _layer(network, node), FusedConvolution) and len(node.args) == 2:
-            layer.overwrites_shortcut = _can_overwrite(network, node.args[1], node)
-
-
-def _shortcut(node: fx.Node, total: fx.Node) -> fx.Node | None:
-    """Return what `total` adds to `node`, if that is ready by then and nothing runs between."""
-    if total.target in _SUMS and not total.kwargs and len(total.all_input_nodes) == 2:
-        (other,) = set(total.all_input_nodes) - {node}
-        if node.next is total:
-            return other
-    return None
-
-
-def _can_overwrite(network: fx.GraphModule, value: fx.Node, last: fx.Node) -> bool:
-    """Tell whether only earlier convolutions have seen `value`, so no view of it is alive."""
-    return value is not last.args[0] and all(
-        isinstance(_layer(network, node), FusedConvolution) and node <= last
-        for node in (value, *value.users)
+def is_ordinary(layer: object) -> TypeGuard[nn.Conv2d]:
+    """Tell whether a layer is an ordinary Conv2d, padded with a number of zeros."""
+    return (
+        type(layer) is nn.Conv2d
+        and layer.padding_mode == "zeros"
+        and not isinstance(layer.padding, str)
     )
 
 
-def _is_relu(network: fx.GraphModule, node: fx.Node) -> bool:
-    if node.op == "call_module":
-        return type(_layer(network, node)) is nn.ReLU
-    return node.target in _RELUS
+def _fold_batch_norms(network: fx.GraphModule) -> None:
+    for node in list(network.graph.nodes):
+        convolution, after = layer_at(network, node), only_user(node)
+        if after is None or not is_ordinary(convolution):
+            continue
+        norm = layer_at(network, after)
+        if type(norm) is nn.BatchNorm2d and norm.running_var is not None:
+            replace_layer(network, node, nn.utils.fuse_conv_bn_eval(convolution, norm), "folded")
+            absorb(node, after)
 
 
-def _layer(network: fx.GraphModule, node: fx.Node) -> nn.Module | None:
+def layer_at(network: fx.GraphModule, node: fx.Node) -> nn.Module | None:
+    """Return the layer that a node calls, if it calls one."""
     return network.get_submodule(str(node.target)) if node.op == "call_module" else None
 
 
-def _only_user(node: fx.Node) -> fx.Node | None:
+def only_user(node: fx.Node) -> fx.Node | None:
+    """Return the node that uses this one's value, if no other does."""
     return next(iter(node.users)) if len(node.users) == 1 else None
 
 
-def _replace_layer(network: fx.GraphModule, node: fx.Node, layer: nn.Module, kind: str) -> None:
+def replace_layer(network: fx.GraphModule, node: fx.Node, layer: nn.Module, kind: str) -> None:
     """Replace it for this call alone, since the same layer may be called elsewhere too."""
     node.target = f"_{kind}_{node.name}"
     network.add_module(node.target, layer)
 
 
-def _absorb(node: fx.Node, after: fx.Node) -> None:
+def absorb(node: fx.Node, after: fx.Node) -> None:
+    """Remove `after`, whose value `node` now gives."""
     after.replace_all_uses_with(node)
     node.graph.erase_node(after)

@@ -1,7 +1,6 @@
 """Choosing a model's fastest form: native, a fused graph, layer by layer, or the plain module."""
 
 import threading
-from functools import partial
 from typing import Generic, NamedTuple, TypeVar, cast
 
 import torch
@@ -10,13 +9,13 @@ from torch import fx, nn
 from ...common.tensors import CPU, Images
 from ...common.threads import serial_if_forked, use_one_core
 from ...errors import PylatentError, cause
-from .convolution import FusedConvolution, is_fusable
 from .copies import converted, in_eval_mode, lay_out_weights, private_copy
-from .encodable import Encodable, Encode, Function, Latents, agree_on_noise, encode_with
-from .graph import fused_graph
-from .group_norm import CentredGroupNorm
+from .encodable import Encodable, Encode, Function, Latents, agree_on_noise
+from .graph import folded_graph
 from .identity import is_from_library, is_hooked, is_self_contained
 from .native import INSTRUCTION_SETS, NativeEncoder, has_native_layers, native_problem
+from .operators.encoder import OperatorEncoder
+from .operators.fusion import fuse_operators, replace_layers
 from .precision import precision_context
 from .reference import streamed
 
@@ -48,11 +47,11 @@ def prepare_for_cpu(
             return Prepared(NativeEncoder(model), f"native {INSTRUCTION_SETS[0]}")
         fallbacks.append(f"The native encoder was not used: {problem}.")
     # Once it has freed a block this large, glibc keeps such memory for reuse. Otherwise every
-    # batch faults its activations in afresh, which takes up to a fifth of the time.
+    # batch faults the activations of torch's own layers in afresh.
     torch.empty(31 * 2**20, dtype=torch.uint8, device=CPU)
     network = prepare_network(model, dtype)
     fallbacks += network.fallbacks
-    encode: Encode = partial(encode_with, network.run, model.input, CPU, dtype)
+    encode: Encode = OperatorEncoder(network.run, model.input, dtype)
     if not (isinstance(network.run, fx.GraphModule) or is_self_contained(model)):
         encode = _one_batch_at_a_time(encode)
         fallbacks.append("Batches run one at a time: the model's own code may keep its batch.")
@@ -60,14 +59,16 @@ def prepare_for_cpu(
 
 
 def prepare_network(
-    model: Encodable, dtype: torch.dtype, onednn: bool = True
+    model: Encodable, dtype: torch.dtype, operators: bool = True
 ) -> Prepared[nn.Module]:
     """Make a frozen CPU copy, in the fastest torch form that gives the model's results."""
-    onednn = onednn and dtype == torch.float32 and torch.backends.mkldnn.is_available()
+    operators = operators and dtype == torch.float32
     fallbacks: list[str] = []
     for form in _TORCH_FORMS:
         try:
-            return Prepared(network_in_form(model, form, CPU, dtype, onednn), form, (*fallbacks,))
+            return Prepared(
+                network_in_form(model, form, CPU, dtype, operators), form, (*fallbacks,)
+            )
         except Exception as error:  # a forward that does not suit the form may raise anything
             fallbacks.append(not_used(form, cause(error)))
     return Prepared(network_in_form(model, PLAIN, CPU, dtype), PLAIN, (*fallbacks,))
@@ -79,18 +80,17 @@ def not_used(encoder: str, reason: str) -> str:
 
 
 def network_in_form(
-    model: Encodable, form: str, device: torch.device, dtype: torch.dtype, onednn: bool = False
+    model: Encodable, form: str, device: torch.device, dtype: torch.dtype, operators: bool = False
 ) -> nn.Module:
     """Copy a CPU model to `device` in that form, or raise if it does not suit the form."""
     unused = model.decoder_layers() if is_self_contained(model) else []
-    network: nn.Module = private_copy(model, unused, share_weights=not onednn)
+    network: nn.Module = private_copy(model, unused, share_weights=not operators)
     if form != PLAIN:
         if any(map(is_hooked, model.modules())):
             raise ValueError("a layer has a forward hook or a replaced method")
         cast(Encodable, network).skip_unused_work()
         with precision_context(CPU):
-            network = _TORCH_FORMS[form](network, onednn)
-        lay_out_weights(network, torch.channels_last)
+            network = _TORCH_FORMS[form](cast(Encodable, network), operators)
         # A trace silently takes the wrong branch where a forward asks what type its input has.
         if not all(is_from_library(type(layer), tested=True) for layer in model.modules()):
             pair: list[Function] = [network, private_copy(model, unused, True)]
@@ -98,19 +98,25 @@ def network_in_form(
                 pair = [streamed(network, device), streamed(model, device)]
             if not agree_on_noise(pair[0], pair[1], model.input, device):
                 raise ValueError("its latents differ from the module's")
-    return network if onednn else converted(network, device, dtype)
+    return network if operators else converted(network, device, dtype)
 
 
-def _layer_by_layer(network: nn.Module, onednn: bool) -> nn.Module:
-    for layer in network.modules() if onednn else ():
-        if type(layer) is nn.GroupNorm:
-            vars(layer)["forward"] = CentredGroupNorm(layer).forward
-        elif is_fusable(layer):
-            vars(layer)["forward"] = FusedConvolution(layer).forward
+def _fused_graph(network: Encodable, operators: bool) -> nn.Module:
+    graph = folded_graph(network, network.opaque_layers())
+    lay_out_weights(graph, torch.channels_last)
+    if operators:
+        fuse_operators(graph)
+    return graph
+
+
+def _layer_by_layer(network: Encodable, operators: bool) -> nn.Module:
+    lay_out_weights(network, torch.channels_last)
+    if operators:
+        replace_layers(network)
     return network
 
 
-_TORCH_FORMS = {FUSED: fused_graph, "torch layer by layer": _layer_by_layer}
+_TORCH_FORMS = {FUSED: _fused_graph, "torch layer by layer": _layer_by_layer}
 
 
 def check_copies_stand_alone(model: Encodable) -> None:

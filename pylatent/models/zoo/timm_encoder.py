@@ -13,7 +13,7 @@ from ...common.accounting import some_of
 from ...errors import PylatentError, import_extra
 from ..base import LIBRARIES, InputSpec, Latents
 from ..checkpoints.read import Checkpoint, Name, split_member
-from ..inference.copies import in_eval_mode
+from ..inference.copies import in_eval_mode, shallow_copy
 from ..outputs import Fields
 from .hub_encoder import HubEncoder
 from .hub_files import Repository, local_folder_of
@@ -148,6 +148,15 @@ class TimmEncoder(HubEncoder):
         else:
             patches = last.flatten(2).transpose(1, 2)
         return {"features": self.network.forward_head(last), "patches": patches}
+
+    def skip_unused_work(self) -> None:
+        """Split timm's BatchNorms with an activation into torch's layers, which can be folded."""
+        for name, layer in list(self.named_modules()):
+            if type(layer).__name__ == "BatchNormAct2d":
+                norm = shallow_copy(layer)
+                del norm.drop, norm.act
+                norm.__class__ = torch.nn.BatchNorm2d
+                self.set_submodule(name, torch.nn.Sequential(norm, layer.drop, layer.act))
 
     def recipe(self) -> dict[str, Any]:
         """Add the network's name, its pooling and the arguments that it was built with."""

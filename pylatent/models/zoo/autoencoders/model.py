@@ -109,6 +109,18 @@ class DiffusersVAE(HubModel, Autoencoder):
         """Return `mu`, and `logvar` if there is a posterior, unscaled."""
         return self._adapter.encode(self.network, x)
 
+    def skip_unused_work(self) -> None:
+        """Drop the downsamplers' checks of shapes, which cannot be traced."""
+        for name, layer in list(self.named_modules()):
+            is_plain = type(layer).__name__ == "Downsample2D" and layer.norm is None
+            if is_plain and layer.use_conv:
+                padding = torch.nn.ZeroPad2d((0, 1, 0, 1) if layer.padding == 0 else 0)
+                self.set_submodule(name, torch.nn.Sequential(padding, layer.conv))
+
+    def opaque_layers(self) -> list[torch.nn.Module]:
+        """Return the attention layers."""
+        return [layer for layer in self.modules() if type(layer).__name__ == "Attention"]
+
     def field_names(self) -> list[str]:
         """Find them from a small image, since one of its own size takes many seconds."""
         side = 2 * self._adapter.stride(self.network.config)

@@ -1,0 +1,229 @@
+"""The native operators, and graphs that fuse them, against torch in float64."""
+
+import copy
+
+import numpy as np
+import pytest
+import timm
+import torch
+from helpers import random_images, relative_error
+from torch import nn
+
+from pylatent.models import FCN5, TaskonomyEncoder, wrap_module
+from pylatent.models.inference.native import INSTRUCTION_SETS
+from pylatent.models.inference.operators import memory
+from pylatent.models.inference.operators.convolution import Convolution, Linear
+from pylatent.models.inference.operators.fusion import takes_bytes
+from pylatent.models.inference.operators.group_norm import GroupNorm
+from pylatent.models.inference.operators.pooling import MaxPool
+from pylatent.models.inference.operators.values import Activation, Operator
+from pylatent.models.inference.prepare import FUSED, prepare_for_cpu, prepare_network
+
+pytestmark = pytest.mark.skipif(not INSTRUCTION_SETS, reason="needs AVX2, AVX-512 or NEON")
+FRAMES = random_images(3, 30, 44, 3)
+
+
+@pytest.fixture(params=range(len(INSTRUCTION_SETS)), ids=INSTRUCTION_SETS, autouse=True)
+def instruction_set(request, monkeypatch):
+    monkeypatch.setattr(Operator, "instruction_set", request.param)
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+def in_float64(layer, x):
+    return copy.deepcopy(layer).double().eval()(x.double().contiguous())
+
+
+def images(*shape):
+    return torch.randn(shape).contiguous(memory_format=torch.channels_last)
+
+
+@pytest.mark.parametrize("size", [(1, 1, 1), (5, 7, 7), (2, 13, 18), (1, 50, 47), (1, 3, 600)])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        (32, 48, 3, 1, 1),
+        (64, 17, 3, 2, 1),
+        (15, 32, 3, 1, 1),
+        (16, 16, 3, 1, 2, 2),
+        (3, 64, 7, 2, 3),
+        (1, 8, (1, 5), (3, 2), (0, 4)),
+        (600, 96, 1, 2),
+    ],
+)
+def test_a_convolution_of_any_size_equals_torchs(layer, size):
+    layer = nn.Conv2d(*layer)
+    x = torch.randn(size[0], layer.in_channels, *size[1:])
+    native, expected = Convolution(layer), in_float64(layer, x)
+    assert relative_error(native(x), expected) < 2e-6
+    native.relu, shortcut = True, torch.randn(expected.shape)
+    assert relative_error(native(x, shortcut), (expected + shortcut).relu()) < 2e-6
+
+
+def test_what_the_kernel_does_not_take_is_torchs_to_run_or_refuse():
+    layer = nn.Conv2d(16, 16, 3)
+    native, x = Convolution(layer), torch.randn(16, 5, 5)
+    assert native(x).equal(layer(x))
+    assert native(torch.empty(0, 16, 5, 5)).shape == (0, 16, 3, 3)
+    for wrong in images(1, 15, 5, 5), images(1, 16, 2, 5), images(1, 16, 5, 5).double():
+        with pytest.raises(RuntimeError):
+            native(wrong)
+
+
+@pytest.mark.parametrize("shape", [(40,), (7, 40), (2, 3, 197, 40)])
+@pytest.mark.parametrize("outputs", [1, 48])
+def test_a_linear_layer_equals_torchs(shape, outputs):
+    layer, x = nn.Linear(40, outputs, bias=outputs > 1), torch.randn(*shape, 2)[..., 0]
+    assert relative_error(Linear(layer)(x), in_float64(layer, x)) < 1e-6
+
+
+@pytest.mark.parametrize("ceil_mode", [False, True])
+@pytest.mark.parametrize(
+    "window", [(3, 2, 1), (3, 2, 0), (1, 2, 0), (2, 3, 1), ((2, 4), 1, (1, 0))]
+)
+def test_a_max_pool_equals_torchs_with_its_nans(window, ceil_mode):
+    layer = nn.MaxPool2d(*window, ceil_mode=ceil_mode)
+    for side in range(4, 10):
+        x = images(2, 16, side, side + 1)
+        x[0, 3, 2, 2], x[1, 5] = torch.nan, -torch.inf
+        torch.testing.assert_close(MaxPool(layer)(x), layer(x), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("channels", [12, 48])
+def test_group_norm_keeps_its_digits_on_a_flat_image_with_a_large_mean(channels):
+    layer = nn.GroupNorm(4, channels)
+    layer.weight.normal_(), layer.bias.normal_()
+    x = 100 + images(2, channels, 96, 65)
+    for shaped in x, x.flatten(2):
+        assert relative_error(GroupNorm(layer)(shaped), in_float64(layer, shaped)) < 2e-5
+
+
+def test_silu_is_right_to_a_few_bits_at_any_magnitude():
+    layer = nn.GroupNorm(1, 4096)
+    layer.weight.zero_()
+    layer.bias[:] = torch.cat(
+        [torch.linspace(-20, 20, 4090), torch.tensor([80, 200, 1e30]).repeat(2)]
+    )
+    layer.bias[-3:] *= -1
+    native = GroupNorm(layer)
+    native.activation = Activation.SILU
+    found, expected = native(images(1, 4096, 2, 2))[0, :, 0, 0], nn.SiLU()(layer.bias.double())
+    torch.testing.assert_close(found.double(), expected, rtol=2e-6, atol=2e-8)
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_nan_reaches_the_output_through_a_relu(size):
+    native, x = Convolution(nn.Conv2d(16, 16, size, padding=size // 2)), images(2, 16, 8, 8)
+    native.relu, x[0, 0, 4, 4] = True, torch.nan
+    y = native(x)
+    assert (y[0, :, 4, 4].isnan().all(), y[1].isfinite().all()) == (True, True)
+
+
+class Network(nn.Module):
+    def __init__(self, run):
+        super().__init__()
+        self.run, self.first = run, nn.Conv2d(3, 32, 3, padding=1)
+        self.a, self.b = (nn.Conv2d(32, 32, 3, padding=1) for _ in range(2))
+        self.half_, self.pad = nn.Conv2d(32, 16, 3, 2), nn.ZeroPad2d((0, 1, 0, 1))
+        self.norm, self.silu, self.drop = nn.GroupNorm(4, 32), nn.SiLU(), nn.Dropout()
+        self.norm.weight.normal_(), self.norm.bias.normal_()
+
+    def block(self, x):
+        y = self.a(self.silu(self.norm(x)))
+        return (x + self.b(self.drop(self.silu(self.norm(y))))) / 1.0
+
+    def forward(self, x):
+        return self.run(self, self.first(x))
+
+
+def changed_after_the_norm(net, x):
+    normalised = net.norm(x)
+    x.mul_(2)
+    return net.a(normalised), x
+
+
+def changed_before_the_norm(net, x):
+    x[:, :4].mul_(3)
+    return net.a(net.norm(x))
+
+
+def norm_read_after_the_sum(net, x):
+    normalised = net.norm(x)
+    return net.b(net.a(normalised)) + x, net.a(normalised)
+
+
+FORWARDS = {
+    "diffusion": lambda net, x: net.half_(net.pad(net.block(net.block(x)))),
+    "norm of the shortcut": lambda net, x: net.a(net.norm(x)) + x,
+    "norm as the shortcut": lambda net, x: net.a(y := net.norm(x)) + y,
+    "norm used twice": lambda net, x: (net.a(y := net.norm(x).relu()), y),
+    "sum with a factor": lambda net, x: torch.add(net.b(net.a(x)), x, alpha=2) / 2,
+    "sum with itself": lambda net, x: (y := net.a(x)) + y,
+    "sum with a number": lambda net, x: (net.a(x) + 1).relu(),
+    "padding used twice": lambda net, x: (net.half_(y := net.pad(x)), y),
+    "changed after the norm": changed_after_the_norm,
+    "changed before the norm": changed_before_the_norm,
+    "norm read after the sum": norm_read_after_the_sum,
+}
+
+
+def assert_fused_rightly(model, frames, tolerance=5e-6):
+    prepared, spec = prepare_for_cpu(model), model.input
+    assert prepared[1:] == (FUSED, ())
+    x = (torch.tensor(frames) / 255 - spec.mean) / spec.std
+    expected = in_float64(model, x.permute(0, 3, 1, 2))
+    for given, max_value in (frames, 255), (frames / np.float32(255), 1):
+        for name, values in prepared.run(given, max_value).items():
+            assert relative_error(values, expected[name]) < tolerance
+
+
+@pytest.mark.parametrize("forward", FORWARDS)
+def test_fusing_changes_no_result(forward):
+    assert_fused_rightly(
+        wrap_module(Network(FORWARDS[forward]), (30, 44), mean=0.4, std=0.3), FRAMES
+    )
+
+
+def test_a_diffusion_network_becomes_convolutions_that_do_all_the_rest():
+    model = wrap_module(Network(FORWARDS["diffusion"]), (30, 44))
+    network = prepare_network(model, torch.float32).run
+    layers = [network.get_submodule(x.target) for x in network.graph.nodes if x.op == "call_module"]
+    convolutions = [x for x in layers if isinstance(x, Convolution)]
+    assert takes_bytes(network)
+    assert [x.is_deferred for x in layers if x not in convolutions] == [True] * 4
+    assert [x.gives_moments for x in convolutions] == [True] * 4 + [False] * 2
+    assert [x.overwrites_shortcut for x in convolutions] == [False, False, True, False, True, False]
+
+
+MODELS = {
+    "FCN5": lambda: FCN5(residual=True).fitted((72, 100)),
+    "Taskonomy": lambda: TaskonomyEncoder().fitted(64),
+    "ResNet": lambda: wrap_module(timm.create_model("resnet10t", zero_init_last=False), 64),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_an_images_bits_depend_on_neither_its_batch_nor_the_threads(name, set_threads):
+    model = MODELS[name]()
+    frames, encode = random_images(3, *model.input.shape), prepare_for_cpu(model).run
+    set_threads(1)
+    together = encode(frames, 255)["features"]
+    x = (torch.tensor(frames) / 255 - model.input.mean) / model.input.std
+    assert relative_error(together, in_float64(model, x.permute(0, 3, 1, 2))["features"]) < 1e-5
+    for threads in 1, 3:
+        set_threads(threads)
+        assert encode(frames[2:], 255)["features"].equal(together[2:])
+
+
+def test_memory_is_used_again_only_when_its_last_view_has_gone(monkeypatch):
+    monkeypatch.setattr(memory._pool, "blocks", [])
+    first = memory.new_images(2, 16, 8, 8)
+    address, view = first.data_ptr(), first[1, 3]
+    del first
+    assert memory.new_images(2, 16, 8, 8).data_ptr() != address
+    del view
+    assert memory.new_rows(100).data_ptr() == address
+    for rows in range(3000, 3100):  # as buckets bring
+        memory.new_rows(rows)
+    assert len(memory._pool.blocks) == 2
