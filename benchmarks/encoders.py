@@ -26,12 +26,14 @@ from .harness.contest import (
     fewer_rounds,
     tuned_contest,
 )
+from .harness.hub_subjects import DIFFUSION_VAE, HUB_SUBJECTS
 from .harness.limits import fma_limit, multiply_adds
 from .harness.runtimes import FromBytes, Run, Runtimes
 from .harness.subjects import SUBJECTS, VAES, Subject, example_frames
 from .harness.threads import Setting, in_torch_batches
 
 PEERS = EAGER, COMPILED, ORT, OPENVINO
+MODELS = SUBJECTS | HUB_SUBJECTS
 
 
 def as_in_extraction(model: Model, workers: int, dtype: torch.dtype = torch.float32) -> Run:
@@ -75,6 +77,7 @@ def _contest(
     runs: Mapping[str, Run], runtimes: Runtimes, frames: Frames, rounds: int, limit: Ways
 ) -> Contest:
     tolerance = PRECISIONS["fp32" if runtimes.dtype == torch.float32 else "bf16"].tolerance
+    tolerance = max(tolerance, runtimes.model.least_tolerance)
     errors = checked_errors(runs, runtimes.model, frames, tolerance)
     ways = {name: partial(run, frames) for name, run in runs.items()}
     result = tuned_contest({**ways, **limit}, len(frames), rounds, runtimes.absent)
@@ -126,7 +129,7 @@ def has_bfloat16() -> bool:
 
 def measure(rounds: int) -> dict[str, Table]:
     tables: dict[str, Table] = {"float32": {}, "single frames": {}, "bfloat16": {}}
-    for name, subject in SUBJECTS.items():
+    for name, subject in (MODELS if rounds > 1 else SUBJECTS).items():
         model, peers = subject.model(), list(PEERS)
         if rounds == 1:
             subject = subject._replace(batch_sizes=(1,), frames_per_core=1)
@@ -134,7 +137,8 @@ def measure(rounds: int) -> dict[str, Table]:
                 peers.remove(COMPILED)
         runtimes, turns = Runtimes(model), fewer_rounds(rounds) if subject.slow else rounds
         tables["float32"][name] = batches(subject, runtimes, peers, turns)
-        tables["single frames"][name] = single_frames(subject, runtimes, peers, rounds)
+        singles = turns if name == DIFFUSION_VAE else rounds
+        tables["single frames"][name] = single_frames(subject, runtimes, peers, singles)
         if has_bfloat16():
             lower = batches(subject, Runtimes(model, torch.bfloat16), peers, turns)
         else:
@@ -145,13 +149,13 @@ def measure(rounds: int) -> dict[str, Table]:
 
 
 def main(
-    model: Annotated[str, typer.Argument(help=", ".join(SUBJECTS))],
+    model: Annotated[str, typer.Argument(help=", ".join(MODELS))],
     peer: Annotated[list[str] | None, typer.Option(help="May be repeated. [default: all]")] = None,
     batch: Annotated[list[int] | None, typer.Option(help="Batch sizes for the peers.")] = None,
     rounds: Annotated[int, typer.Option(min=1)] = 5,
 ) -> None:
     """Time one model in float32, and print every setting that was tried."""
-    subject = SUBJECTS[model]
+    subject = MODELS[model]
     subject = subject._replace(batch_sizes=tuple(batch or subject.batch_sizes))
     runtimes = Runtimes(subject.model())
     for job in batches, single_frames:

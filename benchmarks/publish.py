@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from .harness.contest import OURS, Contest
+from .harness.hub_subjects import DIFFUSION_VAE
 from .harness.record import Results, all_tables, load, save
 from .harness.standings import contenders, fastest, rate_of, speed_up
 from .harness.subjects import ROOT, SUBJECTS
@@ -34,6 +35,8 @@ _HEADLINES = (
     ("JPEGs to batches, resize 256 and centre crop 224", "photos", "Centre crop"),
     ("JPEGs to batches, random resized crop, flip and normalise", "photos", "Random resized crop"),
     *((f"{model} encoder", "float32", model) for model in SUBJECTS),
+    (f"{DIFFUSION_VAE}, 256 px", "float32", DIFFUSION_VAE),
+    ("ResNet-50", "float32", "ResNet-50"),
     ("`Loader`, augmenting CIFAR-shaped data", "loader", "CIFAR-shaped"),
     ("`preprocess`, 512 images of 32x32", "fresh", "512x32x32x3"),
 )

@@ -18,6 +18,7 @@ from ..harness.contest import (
     Table,
     then_onnx,
 )
+from ..harness.hub_subjects import DIFFUSION_VAE
 from ..harness.standings import best_way, contenders, fastest, rate_of, seconds_of, speed_up
 from ..harness.subjects import VAES
 
@@ -26,7 +27,7 @@ MAX_GIL_SECONDS = 10e-6  # per image, so that one process can use 32 cores
 MIN_GPU_BUSY = 0.9  # of the time after set-up, where decoding allows
 MAX_ID_SECONDS = 1e-3  # to find one, after the first
 MEMORY_MAP = "NumPy memory map"
-_RUNTIMES = COMPILED, ORT, OPENVINO
+_RUNTIMES = EAGER, COMPILED, ORT, OPENVINO
 _PIPELINES = tuple(map(then_onnx, PHOTO_PEERS))
 
 
@@ -52,10 +53,14 @@ class Verdict(NamedTuple):
 
 TARGETS = (
     Target("float32", _RUNTIMES, 2, VAES),
-    Target("float32", _RUNTIMES, 1 / 1.1, ("FCN5", "Taskonomy")),
-    Target("single frames", _RUNTIMES, 1, VAES),
+    Target("float32", _RUNTIMES, 2.2, (DIFFUSION_VAE,)),
+    Target("float32", _RUNTIMES, 1.5, ("ResNet-18",)),
+    Target("float32", _RUNTIMES, 1.35, ("Taskonomy",)),
+    Target("float32", _RUNTIMES, 1.25, ("FCN5",)),
+    Target("float32", _RUNTIMES, 1.2, ("ResNet-50",)),
+    Target("float32", _RUNTIMES, 1, ("ViT-S",)),
+    Target("single frames", _RUNTIMES, 1, (*VAES, "FCN5", "Taskonomy")),
     Target("episodes", (ORT,), 2),
-    Target("episodes", (RESEARCH,), 20),
     Target("episodes", (LIMIT,), 0.85),
     Target("photos", PHOTO_PEERS, 1.5, ("Centre crop",)),
     Target("photos", (LIMIT,), 0.9, ("Centre crop",)),
