@@ -227,3 +227,9 @@ def test_memory_is_used_again_only_when_its_last_view_has_gone(monkeypatch):
     for rows in range(3000, 3100):  # as buckets bring
         memory.new_rows(rows)
     assert len(memory._pool.blocks) == 2
+
+
+def test_a_window_may_be_given_by_one_number_of_any_type():
+    layers = nn.Conv2d(3, 16, 3, padding=(2,)), nn.MaxPool2d(np.int64(2))
+    layers[0].stride = layers[0].dilation = 2
+    assert_fused_rightly(wrap_module(nn.Sequential(*layers), (30, 44)), FRAMES)

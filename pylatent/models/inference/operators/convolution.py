@@ -9,7 +9,7 @@ from torch import nn
 from .... import _cpu
 from ..graph import is_ordinary
 from .memory import new_images, new_rows
-from .values import LINE, Operator, Scaled, channels_last, is_plain, nhwc
+from .values import LINE, Operator, Scaled, channels_last, is_plain, nhwc, pair
 
 Padding = tuple[int, int, int, int]  # left, right, top and bottom, as `pad` takes it
 _UNSCALED = 0, 0, 0
@@ -45,16 +45,13 @@ class Convolution(Operator):
         self.relu = self.overwrites_shortcut = self.gives_moments = False
         self._layer, self._padding = [layer], padding  # in a list, so that it is no submodule
         self._outputs, self._inputs, *size = layer.weight.shape
-        own: Any = layer.padding
+        self._stride, dilation, own = map(pair, (layer.stride, layer.dilation, layer.padding))
         before, after = (own[0] + padding[2], own[1] + padding[0]), (padding[3], padding[1])
-        self._stride = layer.stride
         self._margins = [
-            before[axis] + own[axis] + after[axis] - layer.dilation[axis] * (size[axis] - 1) - 1
+            before[axis] + own[axis] + after[axis] - dilation[axis] * (size[axis] - 1) - 1
             for axis in (0, 1)
         ]
-        self._kernel = _Kernel(
-            layer.weight, layer.bias, (size, layer.stride, layer.dilation, before)
-        )
+        self._kernel = _Kernel(layer.weight, layer.bias, (size, self._stride, dilation, before))
 
     def forward(self, input: Any, shortcut: Any = None) -> Any:
         """Run the kernel, and leave to torch whatever that does not take."""

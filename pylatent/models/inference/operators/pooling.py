@@ -7,11 +7,7 @@ from torch import nn
 
 from .... import _cpu
 from .memory import new_images
-from .values import LINE, Operator, channels_last, is_plain, nhwc
-
-
-def _pair(sides: Any) -> tuple[int, int]:
-    return (sides, sides) if isinstance(sides, int) else (sides[0], sides[-1])
+from .values import LINE, Operator, channels_last, is_plain, nhwc, pair
 
 
 def is_plain_pool(layer: object) -> bool:
@@ -20,8 +16,8 @@ def is_plain_pool(layer: object) -> bool:
         type(layer) is nn.MaxPool2d
         and not layer.return_indices
         and bool(layer.stride)
-        and _pair(layer.dilation) == (1, 1)
-        and all(0 <= 2 * _pair(layer.padding)[n] <= _pair(layer.kernel_size)[n] for n in (0, 1))
+        and pair(layer.dilation) == (1, 1)
+        and all(0 <= 2 * pair(layer.padding)[n] <= pair(layer.kernel_size)[n] for n in (0, 1))
     )
 
 
@@ -32,7 +28,7 @@ class MaxPool(Operator):
         super().__init__()
         self._layer = [layer]  # in a list, so that it is no submodule
         self._rounds_up = layer.ceil_mode
-        self._window = [_pair(x) for x in (layer.kernel_size, layer.stride, 1, layer.padding)]
+        self._window = [pair(x) for x in (layer.kernel_size, layer.stride, 1, layer.padding)]
 
     def forward(self, input: Any) -> Any:
         """Run the kernel, and leave to torch whatever that does not take."""

@@ -3,6 +3,7 @@
 from enum import IntEnum
 from typing import Any, NamedTuple, TypeGuard
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -66,6 +67,12 @@ def is_plain(x: Any) -> TypeGuard[torch.Tensor]:
         and not (x.is_nested or x.is_neg())
         and x.numel() > 0
     )
+
+
+def pair(sides: Any) -> tuple[int, int]:
+    """Return a layer's setting as (down, across). torch takes one number for both."""
+    values = np.ravel(sides).tolist()
+    return values[0], values[-1]
 
 
 def channels_last(x: torch.Tensor) -> torch.Tensor:
