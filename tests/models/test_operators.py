@@ -1,6 +1,8 @@
 """The native operators, and graphs that fuse them, against torch in float64."""
 
 import copy
+import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ from torch import nn
 from pylatent.models import FCN5, TaskonomyEncoder, wrap_module
 from pylatent.models.inference.native import INSTRUCTION_SETS
 from pylatent.models.inference.operators import memory
-from pylatent.models.inference.operators.convolution import Convolution, Linear
+from pylatent.models.inference.operators.convolution import Convolution, Linear, _Kernel
 from pylatent.models.inference.operators.fusion import takes_bytes
 from pylatent.models.inference.operators.group_norm import GroupNorm
 from pylatent.models.inference.operators.pooling import MaxPool
@@ -233,3 +235,31 @@ def test_a_window_may_be_given_by_one_number_of_any_type():
     layers = nn.Conv2d(3, 16, 3, padding=(2,)), nn.MaxPool2d(np.int64(2))
     layers[0].stride = layers[0].dilation = 2
     assert_fused_rightly(wrap_module(nn.Sequential(*layers), (30, 44)), FRAMES)
+
+
+def fitted_to_the_input(net, x):
+    if x.shape[-1] % 2:
+        net.a.padding = 0, 0
+    return net.a(x)
+
+
+def test_a_window_that_the_forward_changes_is_followed():
+    model, frames = wrap_module(Network(fitted_to_the_input), (30, 44)), random_images(1, 9, 9, 3)
+    expected = in_float64(model, torch.tensor(frames).permute(0, 3, 1, 2) / 255)["features"]
+    found = prepare_for_cpu(model).run(frames, 255)["features"]
+    assert found.shape == expected.shape
+    assert relative_error(found, expected) < 5e-6
+
+
+@pytest.mark.parametrize("forward", [FORWARDS["diffusion"], fitted_to_the_input])
+def test_packed_weights_go_with_their_encoder_without_a_collection(forward, monkeypatch):
+    kernels, build = weakref.WeakSet(), _Kernel.__init__
+    monkeypatch.setattr(_Kernel, "__init__", lambda *all: (kernels.add(all[0]), build(*all))[1])
+    gc.disable()
+    try:
+        prepared = prepare_for_cpu(wrap_module(Network(forward), (30, 44)))
+        assert kernels
+        del prepared
+        assert not kernels
+    finally:
+        gc.enable()

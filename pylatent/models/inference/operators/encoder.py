@@ -1,10 +1,11 @@
 """Running a network that may have operators on frames."""
 
+import weakref
 from functools import lru_cache
 
 import numpy as np
 import torch
-from torch import nn
+from torch import fx, nn
 
 from ....common.rows import Array
 from ....common.tensors import CPU, Images, as_tensor
@@ -23,6 +24,8 @@ class OperatorEncoder:
     def __init__(self, network: nn.Module, spec: InputSpec, dtype: torch.dtype) -> None:
         self._network, self._spec, self._dtype = network, spec, dtype
         self._takes_bytes = takes_bytes(network)
+        if isinstance(network, fx.GraphModule):  # its cycles would keep the weights for long
+            weakref.finalize(self, network._modules.clear).atexit = False
 
     def __call__(self, frames: Images, max_value: float) -> Latents:
         """Encode NHWC frames of the model's size."""

@@ -1,11 +1,14 @@
 """Replacing a network's layers with the operators, and in a graph fusing their neighbours in."""
 
 import operator
+import weakref
+from functools import partial
 from typing import Any
 
 import torch
 from torch import fx, nn
 
+from ..copies import shallow_copy
 from ..graph import absorb, layer_at, only_user, replace_layer
 from ..native import INSTRUCTION_SETS
 from .convolution import Convolution, Linear, Padding, has_native_form
@@ -19,6 +22,7 @@ _ACTIVATIONS: dict[object, Activation] = {
     **dict.fromkeys([nn.SiLU, nn.functional.silu], Activation.SILU),
 }
 _SUMS = operator.add, torch.add, "add"
+_REPLACED = nn.Conv2d, nn.Linear, nn.GroupNorm, nn.MaxPool2d
 
 
 def _operator_for(layer: Any) -> Operator | None:
@@ -34,8 +38,19 @@ def _operator_for(layer: Any) -> Operator | None:
 def replace_layers(network: nn.Module) -> None:
     """Make each layer of a private copy run its operator, if it has one."""
     for layer in network.modules():
-        if native := _operator_for(layer):
-            vars(layer)["forward"] = native.forward
+        # No cycle of references, or the packed weights would wait for the garbage collector.
+        if type(layer) in _REPLACED and (native := _operator_for(shallow_copy(layer))):
+            vars(layer)["forward"] = partial(_run, weakref.ref(layer), _window(layer), native)
+
+
+def _window(layer: nn.Module) -> list[object]:
+    return [*map(vars(layer).get, ("kernel_size", "stride", "padding", "dilation"))]
+
+
+def _run(reference: Any, window: list[object], native: Operator, input: Any) -> Any:
+    """Run a layer's operator, unless the model has fitted the layer's window to this input."""
+    layer = reference()
+    return native.forward(input) if _window(layer) == window else type(layer).forward(layer, input)
 
 
 def fuse_operators(network: fx.GraphModule) -> None:
