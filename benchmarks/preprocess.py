@@ -29,6 +29,7 @@ from .harness.contest import (
 )
 from .harness.limits import memory_limit
 from .harness.subjects import ROOT
+from .harness.timing import race
 from .preprocess_peers import GAIN, MEAN, OFFSET, STD, Contenders, peer_ways
 
 Shape = Sequence[int]
@@ -76,7 +77,12 @@ def _batch(shape: Shape, rounds: int) -> dict[str, Contest]:
     kept = {name: partial(_several_at_once, f) for name, f in shortlist(ways, rounds, 1)[0].items()}
     results = {
         "fresh": tuned_contest(ways, shape[0], rounds, absent),
-        "kept": tuned_contest(kept, KEPT * shape[0], min(rounds, 3), absent),
+        # On a virtual machine, the cost of new pages depends on who freed which ones just before.
+        "kept": Contest(
+            items=KEPT * shape[0],
+            times=race(kept, min(rounds, 5), always_twice=True),
+            absent=absent,
+        ),
         "out": tuned_contest({OURS: into, **memory_limit(out)}, shape[0], rounds, {}),
     }
     results["out"]["bytes"] = out.nbytes

@@ -22,7 +22,7 @@ class Timing(TypedDict):
 
 
 def race(
-    contenders: Mapping[Name, Callable[[], object]], rounds: int, warm_up: bool = True
+    contenders: Mapping[Name, Callable[[], object]], rounds: int, always_twice: bool = False
 ) -> dict[Name, Timing]:
     """Time the contenders in turns. With one round, only call each once, to see that it runs."""
     if rounds == 1:
@@ -33,7 +33,7 @@ def race(
             wait_until_idle()
             seconds = _turn(call, 0)
             # A short call first puts the cache and the allocator in this contender's steady state.
-            again = warm_up and seconds < _SECONDS_PER_TURN
+            again = always_twice or seconds < _SECONDS_PER_TURN
             samples[name].append(_turn(call, _SECONDS_PER_TURN) if again else seconds)
     return {name: summarise(seconds) for name, seconds in samples.items()}
 

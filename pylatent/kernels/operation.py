@@ -7,6 +7,7 @@ import torch
 
 from ..common.tensors import Images, PerChannel, as_tensor, is_traced
 from .backends import BACKENDS, resolve_backend, triton_problem
+from .backends.cpu import is_small_frame, run_on_frame
 from .call import Call, Geometry, PerImage, Scaling
 from .checks import check_disjoint, check_images, check_out, check_output_format, checked_call
 from .memory import new_result, result_layout, upload
@@ -47,6 +48,9 @@ def preprocess(
     scaling = mean, std, 255.0 if max_value is None else max_value, fill
     # An operator's dispatch costs more than a small frame does, so only tracers go through one.
     if not is_traced():
+        is_plain = boxes is None and shifts is None and flips is None and out is None
+        if is_plain and backend == "auto" and is_small_frame(images):
+            return run_on_frame(images, scaling, dtype, channels_last)
         check_images(images, allow_float=max_value is not None)
         return _run(checked_call(images, scaling, geometry, channels_last), dtype, backend, out)
     images = as_tensor(images).detach()

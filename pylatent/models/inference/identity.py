@@ -109,8 +109,12 @@ class Fingerprint:
         self._values = list(chain.from_iterable(self._views))
         self._aliases = [tensor.detach() for tensor in self._tensors]  # keep the memory alive
         self._addresses = [tensor.data_ptr() for tensor in self._tensors]
+        self._known_layouts = self._layouts()
         self._memory = [_memory_of(tensor) for tensor in self._tensors]
         self._digest = _cpu.digest(self._memory, torch.get_num_threads())
+
+    def _layouts(self) -> list[object]:
+        return [*map(torch.Tensor.size, self._tensors), *map(torch.Tensor.stride, self._tensors)]
 
     def matches(self, module: nn.Module) -> bool:
         """Tell whether the module is still as it was."""
@@ -120,7 +124,7 @@ class Fingerprint:
             and [type(module), *map(type, self._layers)] == self._classes
             # Before the memory is read, since it may have moved.
             and list(map(torch.Tensor.data_ptr, self._tensors)) == self._addresses
-            and all(map(torch.Tensor.is_set_to, self._tensors, self._aliases))
+            and self._layouts() == self._known_layouts
             and _cpu.digest(self._memory, torch.get_num_threads()) == self._digest
         )
 
