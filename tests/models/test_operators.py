@@ -11,6 +11,7 @@ import torch
 from helpers import random_images, relative_error
 from torch import nn
 
+from pylatent import load_model
 from pylatent.models import FCN5, TaskonomyEncoder, wrap_module
 from pylatent.models.inference.native import INSTRUCTION_SETS
 from pylatent.models.inference.operators import memory
@@ -216,6 +217,20 @@ def test_an_images_bits_depend_on_neither_its_batch_nor_the_threads(name, set_th
     for threads in 1, 3:
         set_threads(threads)
         assert encode(frames[2:], 255)["features"].equal(together[2:])
+
+
+@pytest.mark.parametrize("name", ["test_efficientnet", "test_efficientnet_gn"])
+def test_timms_norms_with_an_activation_are_split_and_fused(tmp_path, name):
+    network = timm.create_model(name)
+    for norm in (x for x in network.modules() if isinstance(x, nn.BatchNorm2d | nn.GroupNorm)):
+        norm.weight.uniform_(0.5, 2), norm.bias.normal_()
+    timm.models.save_for_hf(network, tmp_path, safe_serialization=True)
+    model = load_model(f"timm:{tmp_path}")
+    x = images(2, 3, 64, 64)
+    fused = prepare_network(model, torch.float32).run
+    assert "batch_norm" not in fused.code
+    assert "group_norm" not in fused.code
+    assert relative_error(fused(x)["features"], in_float64(model, x)["features"]) < 5e-6
 
 
 def test_memory_is_used_again_only_when_its_last_view_has_gone(monkeypatch):

@@ -24,6 +24,10 @@ LIBRARIES["timm"] = False
 _FITS = {"center": "resize-crop", "squash": "squash"}
 # The files of timm whose networks can interpolate their positions for each batch.
 _INTERPOLATING = ("deit", "eva", "vision_transformer", "vision_transformer_hybrid")
+_NORMS_WITH_ACTIVATION = {
+    "BatchNormAct2d": torch.nn.BatchNorm2d,
+    "GroupNormAct": torch.nn.GroupNorm,
+}
 _MAX_STRIDE = 64  # of a network's last layer, in pixels
 
 
@@ -150,12 +154,12 @@ class TimmEncoder(HubEncoder):
         return {"features": self.network.forward_head(last), "patches": patches}
 
     def skip_unused_work(self) -> None:
-        """Split timm's BatchNorms with an activation into torch's layers, which can be folded."""
+        """Split timm's norms with an activation into torch's layers, which can be fused."""
         for name, layer in list(self.named_modules()):
-            if type(layer).__name__ == "BatchNormAct2d":
+            if kind := _NORMS_WITH_ACTIVATION.get(type(layer).__name__):
                 norm = shallow_copy(layer)
                 del norm.drop, norm.act
-                norm.__class__ = torch.nn.BatchNorm2d
+                norm.__class__ = kind
                 self.set_submodule(name, torch.nn.Sequential(norm, layer.drop, layer.act))
 
     def recipe(self) -> dict[str, Any]:
