@@ -233,6 +233,17 @@ def test_timms_norms_with_an_activation_are_split_and_fused(tmp_path, name):
     assert relative_error(fused(x)["features"], in_float64(model, x)["features"]) < 5e-6
 
 
+@pytest.mark.parametrize("fields", ["features", "features,patches"])
+@pytest.mark.parametrize("name", ["test_vit", "test_vit2", "test_vit3"])
+def test_a_vit_gives_the_same_latents_with_any_pooling(tmp_path, name, fields):
+    timm.models.save_for_hf(timm.create_model(name), tmp_path, safe_serialization=True)
+    model = load_model(f"timm:{tmp_path}", fields=fields)
+    x = images(2, 3, *model.input.shape[:2])
+    expected = in_float64(model, x)
+    for field, values in prepare_network(model, torch.float32).run(x).items():
+        assert relative_error(values, expected[field]) < 5e-6
+
+
 def test_memory_is_used_again_only_when_its_last_view_has_gone(monkeypatch):
     monkeypatch.setattr(memory._pool, "blocks", [])
     first = memory.new_images(2, 16, 8, 8)

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+import torch
+
 from ..base import InputSpec
 from .hubs import HubModel
 
@@ -36,3 +38,13 @@ class HubEncoder(HubModel):
             return None
         near = max(round(side / step), 1) * step
         return f"each side must be a multiple of the patch size {step}, such as {near}"
+
+
+class _FirstToken(torch.nn.Module):
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        return tokens[:, :1]
+
+
+def on_first_token(layer: torch.nn.Module) -> torch.nn.Module:
+    """Return a layer that runs `layer` on the class token alone, for a sum to broadcast."""
+    return torch.nn.Sequential(_FirstToken(), layer)

@@ -15,7 +15,7 @@ from ..base import LIBRARIES, InputSpec, Latents
 from ..checkpoints.read import Checkpoint, Name, split_member
 from ..inference.copies import in_eval_mode, shallow_copy
 from ..outputs import Fields
-from .hub_encoder import HubEncoder
+from .hub_encoder import HubEncoder, on_first_token
 from .hub_files import Repository, local_folder_of
 from .hubs import Unsupported, split_revision
 from .timm_checkpoint import TimmCheckpoint
@@ -154,7 +154,15 @@ class TimmEncoder(HubEncoder):
         return {"features": self.network.forward_head(last), "patches": patches}
 
     def skip_unused_work(self) -> None:
-        """Split timm's norms with an activation into torch's layers, which can be fused."""
+        """Run a ViT's last MLP on the class token alone, if no other token is wanted.
+
+        Also split timm's norms with an activation into torch's layers, which can be fused.
+        """
+        network = self.network
+        if type(network).__name__ == "VisionTransformer" and not self.wants_patches:
+            last, pool = network.blocks[-1], network.attn_pool or network.global_pool
+            if pool == "token" and type(last).__name__ == "Block":
+                last.mlp = on_first_token(last.mlp)
         for name, layer in list(self.named_modules()):
             if kind := _NORMS_WITH_ACTIVATION.get(type(layer).__name__):
                 norm = shallow_copy(layer)

@@ -12,7 +12,7 @@ from ...errors import import_extra
 from ..base import LIBRARIES, Latents
 from ..inference.copies import map_weights
 from ..inference.identity import weights_hash
-from .hub_encoder import HubEncoder
+from .hub_encoder import HubEncoder, on_first_token
 from .hubs import CONFIG, Unsupported
 from .transformers_input import find_processor, input_spec
 
@@ -164,7 +164,7 @@ class TransformersEncoder(HubEncoder):
         """Run the last layer's MLP on the class token alone, if no other token is wanted."""
         if self.family.class_tokens and not self.wants_patches:
             for layer in [x for x in self.network.modules() if hasattr(x, "mlp")][-1:]:
-                layer.mlp = torch.nn.Sequential(_FirstToken(), layer.mlp)
+                layer.mlp = on_first_token(layer.mlp)
 
     def weights_hash(self) -> str:
         """Hash the weights without their names, which change between releases of transformers."""
@@ -173,11 +173,6 @@ class TransformersEncoder(HubEncoder):
     def recipe(self) -> dict[str, Any]:
         """Add the kind of network."""
         return super().recipe() | {"name": self.model_type}
-
-
-class _FirstToken(torch.nn.Module):
-    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        return tokens[:, :1]
 
 
 def _vision_config(library: Any, kind: Any, saved: dict[str, Any]) -> Any:
