@@ -7,6 +7,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from ..harness.contest import Table
+from ..harness.hub_subjects import DIFFUSION_VAE
 from ..harness.standings import best_way, contenders, rate_of
 from ..harness.subjects import SUBJECTS
 from .report import rate
@@ -14,6 +15,8 @@ from .report import rate
 # A title, a table and a row.
 _PANELS = (
     *((f"{model} encoder", "float32", model) for model in SUBJECTS),
+    (DIFFUSION_VAE, "float32", DIFFUSION_VAE),
+    ("ResNet-50", "float32", "ResNet-50"),
     ("Extracting episodes, World Models", "episodes", "World Models, long"),
     ("Extracting JPEGs, Burgess", "images", "Burgess"),
     ("Photos, resize and centre crop", "photos", "Centre crop"),
