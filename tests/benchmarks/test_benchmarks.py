@@ -109,14 +109,14 @@ def test_a_peer_that_is_not_installed_is_shown_as_absent(monkeypatch):
 
 
 def test_targets_and_losses_are_judged_against_the_best_way_of_the_best_peer():
-    seconds = {OURS: 1, "model.encode": 4, EAGER: 1.5, f"{ORT}: a": 9, f"{ORT}: b": 3, LIMIT: 0.1}
+    seconds = {OURS: 1, "model.encode": 4, EAGER: 3.5, f"{ORT}: a": 9, f"{ORT}: b": 3, LIMIT: 0.1}
     tables = {"float32": {"Burgess": timed(seconds | {"OpenVINO": 5})}}
     judged = [
         (verdict.ours, verdict.peer, verdict.ratio, verdict.goal)
         for verdict in targets.verdicts(tables)
     ]
     assert judged == [(OURS, ORT, 3, 2), ("model.encode", ORT, 0.75, 2)]
-    assert [loss[2:5] for loss in targets.losses(tables)] == [("model.encode", EAGER, 0.375)]
+    assert [loss[2:5] for loss in targets.losses(tables)] == [("model.encode", ORT, 0.75)]
 
 
 def test_telemetry_is_off_before_either_runtime_loads():

@@ -187,3 +187,14 @@ SHARED = torch.zeros(2, 3, 4, 6)
 def test_wrong_arguments_are_named(arguments, error, message):
     with pytest.raises(error, match=message):
         preprocess(**{"images": IMAGES} | arguments)
+
+
+@pytest.mark.parametrize("memory_format", MEMORY_FORMATS)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_one_small_frame_gives_the_references_bits_and_layout(dtype, memory_format):
+    frame = torch.as_tensor(random_images(40, 33, 3))[::2, 1:].transpose(0, 1)
+    options = {"dtype": dtype, "memory_format": memory_format}
+    found = preprocess(frame, MEAN, STD, **options)
+    expected = preprocess(frame, MEAN, STD, backend="reference", **options)
+    assert_same_bits(found, expected)
+    assert found.stride() == expected.stride()

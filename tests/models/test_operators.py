@@ -269,8 +269,15 @@ def fitted_to_the_input(net, x):
     return net.a(x)
 
 
-def test_a_window_that_the_forward_changes_is_followed():
-    model, frames = wrap_module(Network(fitted_to_the_input), (30, 44)), random_images(1, 9, 9, 3)
+def weighted_for_the_input(net, x):
+    if x.shape[-1] % 2:
+        net.a.weight.abs_()
+    return net.a(x)
+
+
+@pytest.mark.parametrize("forward", [fitted_to_the_input, weighted_for_the_input])
+def test_a_layer_that_the_forward_changes_is_followed(forward):
+    model, frames = wrap_module(Network(forward), (30, 44)), random_images(1, 9, 9, 3)
     expected = in_float64(model, torch.tensor(frames).permute(0, 3, 1, 2) / 255)["features"]
     found = prepare_for_cpu(model).run(frames, 255)["features"]
     assert found.shape == expected.shape

@@ -40,17 +40,21 @@ def replace_layers(network: nn.Module) -> None:
     for layer in network.modules():
         # No cycle of references, or the packed weights would wait for the garbage collector.
         if type(layer) in _REPLACED and (native := _operator_for(shallow_copy(layer))):
-            vars(layer)["forward"] = partial(_run, weakref.ref(layer), _window(layer), native)
+            vars(layer)["forward"] = partial(_run, weakref.ref(layer), _settings(layer), native)
 
 
-def _window(layer: nn.Module) -> list[object]:
-    return [*map(vars(layer).get, ("kernel_size", "stride", "padding", "dilation"))]
+def _settings(layer: nn.Module) -> list[object]:
+    """Return what shows a change to a layer's window or weights."""
+    window = map(vars(layer).get, ("kernel_size", "stride", "padding", "dilation"))
+    weights = (x for x in layer._parameters.values() if x is not None)
+    return [*window, *((x.data_ptr(), x.is_inference() or x._version) for x in weights)]
 
 
-def _run(reference: Any, window: list[object], native: Operator, input: Any) -> Any:
-    """Run a layer's operator, unless the model has fitted the layer's window to this input."""
+def _run(reference: Any, settings: list[object], native: Operator, input: Any) -> Any:
+    """Run a layer's operator, unless the model has fitted the layer to this input."""
     layer = reference()
-    return native.forward(input) if _window(layer) == window else type(layer).forward(layer, input)
+    is_same = _settings(layer) == settings
+    return native.forward(input) if is_same else type(layer).forward(layer, input)
 
 
 def fuse_operators(network: fx.GraphModule) -> None:
