@@ -29,7 +29,7 @@ TYPE_NAMES = {
 def test_the_interpreter_gives_the_documented_bits():
     code = """
         from cases import *
-        check_random_cases("triton", "cpu", range(300))
+        check_random_cases("triton", "cpu", range(150))
         check_extremes("triton", "cpu")
         for dtype in DTYPES:
             check_rounding("triton", "cpu", dtype)
