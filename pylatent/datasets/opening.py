@@ -133,20 +133,21 @@ def source_exists(name: Name) -> bool:
 
 
 def check_source(name: Name) -> None:
-    """Raise if nothing is at the path."""
+    """Raise if nothing is at the path, or if a store is."""
     _find_source(name)
 
 
 def _find_source(name: Name) -> tuple[AnyPath, str | None]:
     if (found := split_pattern(name)) is None:
         raise PylatentError(f"{locate(name)}: no such file or folder. Check the source's path.")
+    source = found[0]
+    if find_path(source / "manifest.json") and any((source / "shards").glob("*.safetensors")):
+        raise PylatentError(f"{source}: is a store of latents. Name a source of images.")
     return found
 
 
 def _open_path(name: Name, exclude: Globs, format: str | None, options: Options) -> Dataset:
     source, pattern = _find_source(name)
-    if find_path(source / "manifest.json") and any((source / "shards").glob("*.safetensors")):
-        raise PylatentError(f"{source}: is a store of latents. Name a source of images.")
     with strictly(source):
         listing = list_files(source, Exclusion(exclude), Pattern(pattern) if pattern else None)
         dataset = open_files(listing, format, options)
