@@ -87,7 +87,8 @@ def extract(
     """
     folder, own_share = locate(out), find_share(share)
     check_folder(folder)
-    if isinstance(source, str | os.PathLike) and not source_options.get("download"):
+    is_loaded = isinstance(model, Model)
+    if isinstance(source, str | os.PathLike) and not (is_loaded or source_options.get("download")):
         check_source(source)  # before a large model is loaded
     check_action_order(action_order)
     if ray and own_share.rank.world_size > 1:
