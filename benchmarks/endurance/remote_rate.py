@@ -6,6 +6,7 @@ import tarfile
 import tempfile
 import time
 from collections import defaultdict
+from contextlib import suppress
 from io import BytesIO
 from pathlib import Path
 from typing import Annotated
@@ -25,6 +26,7 @@ from .server import BUCKET, Weed, file_system, s3_server, use_endpoint
 _MODELS = {"resnet-50": resnet_50, "burgess": SUBJECTS["Burgess"].model}
 _LEAST_RATIO, _MOST_EXTRA_BYTES = 0.85, 0.05
 _PHOTOS = "A tree of JPEGs, which are repeated as needed. Without it, some are generated."
+_STORAGE_CORES = "Cores for the server and the proxy alone, as if they were on another machine."
 
 
 def remote_rate(
@@ -35,10 +37,13 @@ def remote_rate(
     samples: Annotated[int, typer.Option(min=1, help="In each shard.")] = 250,
     delay: Annotated[float, typer.Option(min=0, help="In seconds, for each request.")] = 0.05,
     rounds: Annotated[int, typer.Option(min=1)] = 3,
+    storage_cores: Annotated[int, typer.Option(min=0, help=_STORAGE_CORES)] = 0,
 ) -> None:
     """Compare extracting tar shards from S3 to S3 with doing so locally. Linux only."""
     if model not in _MODELS:
         raise typer.BadParameter(f"choose from {', '.join(_MODELS)}", param_hint="--model")
+    if storage_cores >= len(os.sched_getaffinity(0)):
+        raise typer.BadParameter("leave a core for pylatent", param_hint="--storage-cores")
     loaded = load_photos(photos, shards * samples)
     with (
         tempfile.TemporaryDirectory() as scratch,
@@ -58,6 +63,11 @@ def remote_rate(
             f"{scratch}/warm.tar", network, f"{scratch}/warm", devices="cpu", quiet=True
         )
         os.sync()
+        if storage_cores:
+            cores = sorted(os.sched_getaffinity(0))
+            _pin([server.pid, proxy.pid], cores[:storage_cores])
+            _pin([os.getpid()], cores[storage_cores:])
+            torch.set_num_threads(len(cores) - storage_cores)
         controls.delay = delay
         pids = {"pylatent": os.getpid(), server.name: server.pid, "proxy": proxy.pid}
         seconds = defaultdict[str, list[float]](list)
@@ -104,6 +114,12 @@ def _write_shard(file: Path, jpegs: list[bytes], numbers: range) -> None:
                 member = tarfile.TarInfo(f"{number:09}.{suffix}")
                 member.size = len(data)
                 shard.addfile(member, BytesIO(data))
+
+
+def _pin(pids: list[int], cores: list[int]) -> None:
+    for thread in (x for pid in pids for x in Path(f"/proc/{pid}/task").iterdir()):
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread.name), cores)
 
 
 def _cpu_seconds(pid: int) -> float:
