@@ -160,6 +160,8 @@ def _read_task(
     entry.check = None
     if opened.error or task.stop == task.input.rows:
         opened.close()
+        # The next download then reuses its pages, and most are never written to the disk.
+        task.input.file.discard_copy()
     if entry.is_tail and not entry.later:
         yield TaskChunk(unit, entry, None)
 

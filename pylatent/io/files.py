@@ -64,6 +64,11 @@ class File:
             if isinstance(path, RemotePath):
                 path.mark_spent()
 
+    def discard_copy(self) -> None:
+        """Delete a remote file's local copy. Companions stay, since other files may share them."""
+        if isinstance(self.path, RemotePath):
+            self.path.discard_copy()
+
     @contextmanager
     def pinned(self) -> Iterator[None]:
         """Read what will be kept, such as a header. The first use fixes the file's version."""

@@ -182,6 +182,10 @@ class RemotePath(Url):
         """Let its copy go before those that are still to be read."""
         SPOOL.mark_spent(self._spool_name)
 
+    def discard_copy(self) -> None:
+        """Delete its copy, unless another reader has it open."""
+        SPOOL.discard(self._spool_name)
+
     def peek(self) -> IO[bytes]:
         """Open it without downloading it, for reading a small part."""
         return self.open() if self._spool_name in SPOOL else io.BufferedReader(_Ranges(self), 1)

@@ -69,6 +69,12 @@ class Spool:
         if copy := self._copies.get(name):
             copy.is_spent = True
 
+    def discard(self, name: str) -> None:
+        """Delete a copy now, unless it is held."""
+        with self._lock:
+            if self._folder and not self._holds[name] and self._copies.pop(name, None):
+                (self._folder / name).unlink(missing_ok=True)
+
     def fetch(self, name: str, size: int, download: Callable[[Path], None]) -> Path:
         """Return the copy, which `download` makes if there is none. A full disk raises OSError."""
         with self.held(name):

@@ -138,12 +138,12 @@ def test_a_url_reads_as_the_same_tree_on_disk(tmp_path, bucket, name):
 def test_each_shard_is_downloaded_once_and_a_rerun_asks_for_few(
     tmp_path, bucket, traffic, monkeypatch
 ):
-    monkeypatch.setenv(spool.LIMIT_VARIABLE, "0")
     forget_downloads(monkeypatch, tmp_path / "spool")
     folder, model = write_shards(tmp_path / "in", 8), pixel_model()
     url = upload(folder, f"{bucket}/in")
     store = extract(url, model, tmp_path / "out")
     assert traffic.sent == {file.name: file.stat().st_size for file in folder.iterdir()}
+    assert list(tmp_path.glob("spool/pylatent-spool-*/*")) == []
     expected = extract(folder, model, tmp_path / "expected")
     assert stored_images(store) == stored_images(expected)
     assert_same_array(store["labels"][:], expected["labels"][:])

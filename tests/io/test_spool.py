@@ -47,6 +47,16 @@ def test_the_least_recently_used_goes_unless_it_is_held(fetch, tmp_path):
     assert (kept(tmp_path), fetch.downloads) == ("abd", list("abcd"))
 
 
+def test_a_copy_is_discarded_unless_it_is_held(fetch, tmp_path):
+    for name in "abc":
+        fetch(name)
+    with spool.SPOOL.held("a"):
+        for name in "abz":
+            spool.SPOOL.discard(name)
+    assert kept(tmp_path) == "ac"
+    assert (fetch("b").stat().st_size, fetch.downloads) == (100, list("abcb"))
+
+
 def test_files_that_wait_for_their_turn_may_pass_the_limit(fetch, tmp_path):
     for name in "abcd":
         fetch(name, 1000)
