@@ -1,4 +1,4 @@
-// The bytes of a store's shards on a local disk. No shard stays open between calls.
+// The bytes of a store's shards on a local disk. No descriptor stays open between calls.
 //
 // Whatever is missing or unusual only makes a function return false. Python then reads the same
 // rows in its slower way, and words any error.
@@ -62,7 +62,6 @@ class ShardFiles {
   ~ShardFiles() {
     for (const int64_t shard : mapped_) munmap(files_[shard].mapped, files_[shard].size);
     spare_maps() += mapped_.size();
-    if (first_folder_ >= 0) ::close(first_folder_);
   }
 
   int64_t count() const { return count_; }
@@ -78,8 +77,6 @@ class ShardFiles {
         return false;
       file.size = status.st_size;
       if (spare_maps() > 0) map(shard, opened.descriptor);
-      if (!file.mapped && first_folder_ < 0)
-        first_folder_ = ::open(folders_[0].c_str(), O_RDONLY | O_CLOEXEC | O_DIRECTORY);
     }
     // Reading costs less than the first fault in a new map.
     const auto part = [&](int64_t offset, int64_t bytes, void* to) {
@@ -142,14 +139,15 @@ class ShardFiles {
     opened.close();
     const int64_t start = offsets_[shard], stop = offsets_[shard + 1];
     if (start < 0 || stop < start || stop > int64_t(names_.size())) return false;
-    const auto name = std::string(names_.substr(start, stop - start)) + ".safetensors";
-    // Without O_NONBLOCK, opening a pipe would hang.
-    constexpr int flags = O_RDONLY | O_CLOEXEC | O_NONBLOCK;
-    if (first_folder_ >= 0) opened.descriptor = openat(first_folder_, name.c_str(), flags);
-    for (size_t at = 0; opened.descriptor < 0 && at < folders_.size(); ++at)
-      opened.descriptor = ::open((folders_[at] + "/" + name).c_str(), flags);
-    if (opened.descriptor >= 0) opened.shard = shard;
-    return opened.descriptor >= 0;
+    for (std::string path : folders_) {
+      path.append("/").append(names_.substr(start, stop - start)).append(".safetensors");
+      // Without O_NONBLOCK, opening a pipe would hang.
+      opened.descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+      if (opened.descriptor < 0) continue;
+      opened.shard = shard;
+      return true;
+    }
+    return false;
   }
 
   void map(int64_t shard, int descriptor) {
@@ -177,8 +175,6 @@ class ShardFiles {
   const int64_t count_;
   Zeroed<File> files_;
   std::vector<int64_t> mapped_;
-  // Opened once the maps run out. It saves each read the walk along the folder's path.
-  std::atomic<int> first_folder_{-1};
 };
 
 // The array of one name in every shard. Its entry in a header is found by its text, which is

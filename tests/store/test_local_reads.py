@@ -31,11 +31,6 @@ def spare_bytes(request):
     _cpu.set_spare_bytes(before)
 
 
-def open_below(folder):
-    opened = (link.resolve() for link in Path("/proc/self/fd").iterdir())
-    return [path for path in opened if folder in path.parents]
-
-
 @pytest.mark.parametrize("maps", [0, 2, 100])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_row_is_read_natively_with_any_number_of_maps(
@@ -54,9 +49,8 @@ def test_every_row_is_read_natively_with_any_number_of_maps(
     if (listing := Path("/proc/self/maps")).exists():
         shards = len(list((tmp_path / "shards").iterdir()))
         assert listing.read_text().count(f"{tmp_path}/shards") == min(maps, shards)
-        assert open_below(tmp_path) == ([tmp_path / "shards"] if maps < shards else [])
+        assert not any(tmp_path in x.resolve().parents for x in Path("/proc/self/fd").iterdir())
         del store
-        assert open_below(tmp_path) == []
         assert (f"{tmp_path}/shards" in listing.read_text(), spare_maps(0)) == (False, maps)
         assert _cpu.set_spare_bytes(0) == spare_bytes
 
