@@ -154,6 +154,18 @@ def apply_scalings(
     threads: int,
     /,
 ) -> None: ...
+def gelu(values: int, count: int, out: int, instruction_set: int, threads: int, /) -> None: ...
+def attend(
+    queries: Sequence[int],
+    keys: Sequence[int],
+    values: Sequence[int],
+    shape: Sequence[int],
+    scale: float,
+    out: int,
+    instruction_set: int,
+    threads: int,
+    /,
+) -> None: ...
 def max_pool(
     images: int,
     shape: Sequence[int],

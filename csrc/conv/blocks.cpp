@@ -5,9 +5,7 @@
 #include "common/threads.h"
 
 namespace pylatent::conv {
-namespace {
 
-// The calling thread keeps it for its next call, and lends parts of it to the other threads.
 float* scratch_memory(int64_t floats) {
   thread_local Buffer memory(nullptr, std::free);
   thread_local int64_t size = 0;
@@ -17,8 +15,6 @@ float* scratch_memory(int64_t floats) {
   if (floats > size) memory = zeros(floats), size = floats;
   return memory.get();
 }
-
-}  // namespace
 
 Blocks::Blocks(int images, int64_t image_rows, int most_rows, int unit, int threads, bool by_image)
     : runs(by_image ? images : 1),

@@ -45,6 +45,9 @@ struct Task {
   Moments* moments;  // null if they are not wanted
 };
 
+// The calling thread keeps it for its next call, and lends parts of it to the other threads.
+float* scratch_memory(int64_t floats);
+
 // Has `work` called for all blocks and columns, and then joins the moments.
 void run_blocks(const Layer& layer, const Call& call, const Blocks& blocks, int64_t scratch_floats,
                 const std::function<void(const Task&)>& work);

@@ -63,7 +63,7 @@ class Direct {
   int64_t row_floats() const { return width_ * input_.channels; }
 
   int most_rows() const {
-    const int cached = std::clamp(kCachedFloats / (layer_.inputs + layer_.outputs), 96, 384);
+    const int cached = std::clamp(kCachedFloats / (layer_.inputs + layer_.outputs), 108, 384);
     // Whole rows of pixels are staged, so a block should use most of them.
     const int whole = call_.out_size[1] * (extent(window_, 0) > 1 ? 4 : 1);
     return std::min(std::max(cached, is_staged_ ? whole : 0), kMostRows);

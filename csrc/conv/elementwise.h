@@ -1,41 +1,10 @@
-// What is done to single values and pixels: scaling, activations, moments and maxima.
+// What is done to single values and pixels: scaling, moments and maxima.
 #pragma once
 
-#include "common/vectors.h"
-#include "conv/plan.h"
+#include "conv/activations.h"
 
 namespace pylatent::conv {
 namespace {
-
-// x / (1 + e^-x), where e^-x is 2 to a whole number, times the Taylor series of 2 to the rest.
-// Each step waits for the last, so several vectors take it together.
-template <class V, int Count>
-PYLATENT_INLINE inline void silu(typename V::Floats* x) {
-  using Floats = typename V::Floats;
-  using Integers = decltype(*x < *x);
-  constexpr double ln2 = 0.693147180559945309;
-  constexpr float rounder = 0x1.8p23f + 127;  // leaves a float's exponent in the sum's lowest bits
-  const auto each = [](auto step) PYLATENT_INLINE { unroll<Count>(step); };
-  Floats rest[Count], whole[Count], series[Count];
-  each([&](int i) PYLATENT_INLINE {
-    rest[i] = V::max(V::min(x[i] * float(-1 / ln2), V::broadcast(126)), V::broadcast(-126));
-  });
-  each([&](int i) PYLATENT_INLINE { whole[i] = rest[i] + rounder; });
-  each([&](int i) PYLATENT_INLINE { rest[i] -= whole[i] - rounder; });
-  unroll<7>([&](auto step) PYLATENT_INLINE {
-    constexpr float factor = [](int n) {
-      double term = 1;
-      while (n) term *= ln2 / n--;
-      return term;
-    }(6 - step);
-    each([&](int i) PYLATENT_INLINE {
-      series[i] = step ? V::fma(series[i], rest[i], V::broadcast(factor)) : V::broadcast(factor);
-    });
-  });
-  each([&](int i) PYLATENT_INLINE {
-    x[i] /= V::fma(series[i], (Floats)(((Integers)whole[i] & 255) << 23), V::broadcast(1));
-  });
-}
 
 template <class V, int Count, class T>
 PYLATENT_INLINE inline void scale_vectors(const T* from, const Scaling& scaling, int64_t at,
@@ -57,11 +26,11 @@ PYLATENT_INLINE inline void scale_vectors(const T* from, const Scaling& scaling,
 // The scaling's arrays may be read up to the end of the line that `count` ends in.
 template <class V, class T>
 void scale(const T* from, const Scaling& given, int64_t count, float* to) {
-  constexpr int lanes = kLanes<V>, together = 4;
+  constexpr int lanes = kLanes<V>;
   const Scaling scaling = given;
   int64_t at = 0;
-  for (; at + together * lanes <= count; at += together * lanes)
-    scale_vectors<V, together>(from + at, scaling, at, to + at);
+  for (; at + kTogether * lanes <= count; at += kTogether * lanes)
+    scale_vectors<V, kTogether>(from + at, scaling, at, to + at);
   for (; at + lanes <= count; at += lanes) scale_vectors<V, 1>(from + at, scaling, at, to + at);
   if (at == count) return;
   T rest[lanes] = {};

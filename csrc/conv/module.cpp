@@ -14,6 +14,7 @@ namespace {
 using Shape = std::array<int, 4>;                              // images, height, width, channels
 using WindowArgument = std::array<Sides, 4>;                   // as `Window`
 using ScalingsArgument = std::tuple<uintptr_t, int64_t, int>;  // as `Scalings`
+using HeadsArgument = std::tuple<uintptr_t, int, int64_t, int64_t, int64_t>;  // as `Heads`
 
 template <class T = float>
 T* at(uintptr_t address) {
@@ -39,6 +40,11 @@ Window window_of(const WindowArgument& sides) { return {sides[0], sides[1], side
 Scalings scalings_of(const ScalingsArgument& given) {
   const auto [address, image_stride, activation] = given;
   return {at(address), image_stride, Activation(activation)};
+}
+
+Heads heads_of(const HeadsArgument& given) {
+  const auto [address, tokens, image_step, head_step, token_step] = given;
+  return {at(address), tokens, image_step, head_step, token_step};
 }
 
 }  // namespace
@@ -86,6 +92,22 @@ void bind(py::module_& module) {
          int instruction_set, int threads) {
         max_pool(kernel_of(instruction_set), images_at(input, shape), window_of(window), out_size,
                  at(out), threads);
+      },
+      without_gil);
+  module.def(
+      "gelu",
+      [](uintptr_t values, int64_t count, uintptr_t out, int instruction_set, int threads) {
+        gelu(kernel_of(instruction_set), at(values), count, at(out), threads);
+      },
+      without_gil);
+  module.def(
+      "attend",
+      [](HeadsArgument queries, HeadsArgument keys, HeadsArgument values, std::array<int, 3> shape,
+         double scale, uintptr_t out, int instruction_set, int threads) {
+        attend(kernel_of(instruction_set),
+               {heads_of(queries), heads_of(keys), heads_of(values), shape[0], shape[1], shape[2],
+                scale, at(out)},
+               threads);
       },
       without_gil);
 }

@@ -82,6 +82,12 @@ void apply_scalings(const Kernel& kernel, const Images& images, const Scalings& 
   });
 }
 
+void gelu(const Kernel& kernel, const float* values, int64_t count, float* out, int threads) {
+  share(count / kLine, threads, [&](int64_t first, int64_t last) {
+    kernel.gelu(values + first * kLine, (last - first) * kLine, out + first * kLine);
+  });
+}
+
 void max_pool(const Kernel& kernel, const Images& images, const Window& window, Sides out_size,
               float* out, int threads) {
   const int64_t channels = images.channels;

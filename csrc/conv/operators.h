@@ -90,4 +90,23 @@ void apply_scalings(const Kernel&, const Images&, const Scalings&, float* out, i
 // Every window must hold a pixel of the image.
 void max_pool(const Kernel&, const Images&, const Window&, Sides out_size, float* out, int threads);
 
+void gelu(const Kernel&, const float* values, int64_t count, float* out, int threads);
+
+// The vectors of each image, head and token. Steps are in floats.
+struct Heads {
+  const float* first;
+  int tokens;
+  int64_t image_step, head_step, token_step;
+};
+
+// out = softmax(queries x keys' * scale) x values, as [image][query][head][channel].
+struct Attention {
+  Heads queries, keys, values;
+  int images, heads, width;
+  double scale;
+  float* out;
+};
+
+void attend(const Kernel&, const Attention&, int threads);
+
 }  // namespace pylatent::conv

@@ -1,4 +1,4 @@
-// What the driver (convolution.cpp) hands to the kernel of each instruction set.
+// What the driver (operators.cpp) hands to the kernel of each instruction set.
 //
 // Images are dense and channels last. Every convolution ends in matrix products: either of its
 // pixels themselves, or of its tiles' values at each of Winograd's points.
@@ -81,6 +81,9 @@ struct Kernel {
   void (*scale_bytes)(const uint8_t* from, const Scaling&, int64_t count, float* to);
   void (*add_moments)(const float* const* pixels, int count, Range channels, Moments&);
   void (*maximum)(const float* const* pixels, int count, int channels, float* to);
+  // These two take whole lines. The second makes each score 2^(score - greatest), and adds them up.
+  void (*gelu)(const float* from, int64_t count, float* to);
+  float (*exponentiate)(float* scores, int count);
 };
 
 extern const Kernel avx2_kernel, avx512_kernel, neon_kernel;

@@ -176,6 +176,41 @@ bool scales_and_pools_rightly(const Kernel& kernel) {
          is_close(normalised, scaled(values, scalings, count, channels));
 }
 
+// With `is_long`, the keys take several slices of a matrix.
+bool attends_rightly(const Kernel& kernel, bool is_long) {
+  const int images = between(1, 2), heads = between(1, 3), width = 16 * between(1, 5);
+  const int queries = between(1, is_long ? 9 : 70), keys = is_long ? 530 : between(1, 40);
+  const auto q = random_floats(images * queries * heads * width),  // tokens before heads
+      k = random_floats(images * heads * keys * width), v = random_floats(k.size());
+  std::vector<double> expected(q.size()), weights(keys);
+  for (size_t at = 0; at < q.size(); at += width) {
+    const size_t first = (at / width / heads / queries * heads + at / width % heads) * keys * width;
+    double sum = 0;
+    for (int key = 0; key < keys; ++key)
+      sum += weights[key] =
+          std::exp(0.1 * std::inner_product(&q[at], &q[at] + width, &k[first + key * width], 0.));
+    for (int i = 0; i < keys * width; ++i)
+      expected[at + i % width] += weights[i / width] / sum * v[first + i];
+  }
+  const auto run = [&](int threads) {
+    std::vector<float> out(q.size(), NAN);
+    const auto by_head = [&](const float* first) {
+      return Heads{first, keys, heads * keys * width, keys * width, width};
+    };
+    const Heads by_token{q.data(), queries, queries * heads * width, width, heads * width};
+    attend(kernel,
+           {by_token, by_head(k.data()), by_head(v.data()), images, heads, width, 0.1, out.data()},
+           threads);
+    return out;
+  };
+  const auto out = run(1);
+  std::vector<float> activated(q.size());
+  std::vector<double> exact;
+  gelu(kernel, q.data(), q.size(), activated.data(), between(1, 3));
+  for (const double x : q) exact.push_back(x / 2 * std::erfc(-x / std::sqrt(2)));
+  return is_close(out, expected) && out == run(between(2, 5)) && is_close(activated, exact);
+}
+
 }  // namespace
 
 int main(int, char** arguments) {
@@ -189,7 +224,8 @@ int main(int, char** arguments) {
     for (int number = 0; number < cases; ++number) {
       generator.seed(number);
       if (!convolves_rightly(*kernel, number, tiled) ||
-          (number % 10 == 0 && !scales_and_pools_rightly(*kernel))) {
+          (number % 10 == 0 && !scales_and_pools_rightly(*kernel)) ||
+          (number % 5 == 0 && !attends_rightly(*kernel, number % 40 == 0))) {
         std::printf("case %d is wrong on %s\n", number, name.c_str());
         return 1;
       }

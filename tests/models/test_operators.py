@@ -11,10 +11,10 @@ import torch
 from helpers import random_images, relative_error
 from torch import nn
 
-from pylatent import load_model
+from pylatent import _cpu, load_model
 from pylatent.models import FCN5, TaskonomyEncoder, wrap_module
 from pylatent.models.inference.native import INSTRUCTION_SETS
-from pylatent.models.inference.operators import memory
+from pylatent.models.inference.operators import functions, memory
 from pylatent.models.inference.operators.convolution import Convolution, Linear, _Kernel
 from pylatent.models.inference.operators.fusion import takes_bytes
 from pylatent.models.inference.operators.group_norm import GroupNorm
@@ -242,6 +242,58 @@ def test_a_vit_gives_the_same_latents_with_any_pooling(tmp_path, name, fields):
     expected = in_float64(model, x)
     for field, values in prepare_network(model, torch.float32).run(x).items():
         assert relative_error(values, expected[field]) < 5e-6
+
+
+@pytest.mark.parametrize(("queries", "keys", "width"), [(1, 1, 16), (197, 197, 64), (5, 600, 80)])
+@pytest.mark.parametrize("scale", [None, -0.3, 2])
+def test_attention_equals_torchs(queries, keys, width, scale):
+    query = torch.randn(2, queries, 3, width).transpose(1, 2)
+    key, value = torch.randn(2, 2, 1, keys, width).expand(-1, -1, 3, -1, -1)
+    exact = (x.double() for x in (query, key, value))
+    expected = nn.functional.scaled_dot_product_attention(*exact, scale=scale)
+    assert relative_error(functions.attention(query, key, value, scale=scale), expected) < 5e-6
+    for row in 0, -1:
+        (broken := key.clone())[0, 1, row, 3] = torch.nan
+        is_nan = functions.attention(query, broken, value, scale=scale).isnan()
+        assert (is_nan[0, 1].all(), is_nan.sum()) == (True, queries * width)
+
+
+def test_gelu_is_within_a_rounding_at_any_magnitude():
+    x = torch.cat([torch.linspace(-9, 9, 16_000), 10.0 ** torch.arange(-20, 12)])
+    x = torch.cat([x, -x])
+    torch.testing.assert_close(
+        functions.gelu(x).double(), nn.GELU()(x.double()), rtol=2e-7, atol=2e-7
+    )
+    assert functions.gelu(torch.full((16,), torch.nan)).isnan().all()
+
+
+def test_other_forms_of_attention_and_gelu_stay_with_torch():
+    attend, gelu = nn.functional.scaled_dot_product_attention, nn.functional.gelu
+    x, mask = torch.randn(2, 4, 5, 16), torch.randn(5, 5)
+
+    def results():
+        return [
+            *(attend(x, x, x, mask), attend(x, x, x, is_causal=True), attend(x[0], x[0], x[0])),
+            *(attend(x, x[:, :2], x[:, :2], enable_gqa=True), attend(x, x[:1], x[:1])),
+            *(attend(x, x, x[..., :8]), attend(*[x[..., :8]] * 3), attend(*[x.double()] * 3)),
+            *(gelu(x, approximate="tanh"), gelu(x.mT), gelu(x[..., :3]), gelu(x[0, 0, 0, 0])),
+        ]
+
+    with functions.NativeFunctions():
+        found = results()
+    torch.testing.assert_close(found, results(), rtol=0, atol=0)
+
+
+def test_a_transformer_gets_native_attention_and_gelu(tmp_path, monkeypatch):
+    timm.models.save_for_hf(timm.create_model("test_vit"), tmp_path, safe_serialization=True)
+    model, calls = load_model(f"timm:{tmp_path}"), []
+    frames, encode = random_images(2, *model.input.shape), prepare_for_cpu(model).run
+    for name in "attend", "gelu":
+        real = getattr(_cpu, name)
+        monkeypatch.setattr(_cpu, name, lambda *all, n=name, f=real: (calls.append(n), f(*all)))
+    x = (torch.tensor(frames).permute(0, 3, 1, 2) / 255 - 0.5) / 0.5
+    assert relative_error(encode(frames, 255)["features"], in_float64(model, x)["features"]) < 5e-6
+    assert calls == ["attend", "gelu"] * 6
 
 
 def test_memory_is_used_again_only_when_its_last_view_has_gone(monkeypatch):

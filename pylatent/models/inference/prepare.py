@@ -51,7 +51,12 @@ def prepare_for_cpu(
     torch.empty(31 * 2**20, dtype=torch.uint8, device=CPU)
     network = prepare_network(model, dtype)
     fallbacks += network.fallbacks
-    encode: Encode = OperatorEncoder(network.run, model.input, dtype)
+    # Catching attention and GELU slows every other call a little, so only transformers get it.
+    is_transformer = any(isinstance(x, nn.LayerNorm | nn.RMSNorm) for x in model.modules())
+    has_operators = bool(INSTRUCTION_SETS) and network.name != PLAIN
+    encode: Encode = OperatorEncoder(
+        network.run, model.input, dtype, is_transformer and has_operators
+    )
     if not (isinstance(network.run, fx.GraphModule) or is_self_contained(model)):
         encode = _one_batch_at_a_time(encode)
         fallbacks.append("Batches run one at a time: the model's own code may keep its batch.")

@@ -1,7 +1,9 @@
 """Running a network that may have operators on frames."""
 
 import weakref
+from collections.abc import Callable
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +15,7 @@ from ....kernels.constants import channel_constants
 from ...inputs import InputSpec
 from ..encodable import Latents, encode_with
 from ..precision import precision_context
+from .functions import with_native_functions
 from .fusion import takes_bytes
 from .memory import trim
 from .values import Scaled, channels_last
@@ -21,8 +24,13 @@ from .values import Scaled, channels_last
 class OperatorEncoder:
     """An `Encode` for the CPU. First layers that are operators read the bytes themselves."""
 
-    def __init__(self, network: nn.Module, spec: InputSpec, dtype: torch.dtype) -> None:
-        self._network, self._spec, self._dtype = network, spec, dtype
+    def __init__(
+        self, network: nn.Module, spec: InputSpec, dtype: torch.dtype, native_functions: bool
+    ) -> None:
+        self._network: Callable[[Any], Latents] = (
+            with_native_functions(network) if native_functions else network
+        )
+        self._spec, self._dtype = spec, dtype
         self._takes_bytes = takes_bytes(network)
         if isinstance(network, fx.GraphModule):  # its cycles would keep the weights for long
             weakref.finalize(self, network._modules.clear).atexit = False

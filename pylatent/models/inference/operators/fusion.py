@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import fx, nn
+from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from ..copies import shallow_copy
 from ..graph import absorb, layer_at, only_user, replace_layer
@@ -52,6 +53,9 @@ def _settings(layer: nn.Module) -> list[object]:
 
 def _run(reference: Any, settings: list[object], native: Operator, input: Any) -> Any:
     """Run a layer's operator, unless the model has fitted the layer to this input."""
+    if type(input) is torch.Tensor and has_torch_function_unary(input):
+        # `NativeFunctions` then sees this one call, and not each of those below.
+        return handle_torch_function(_run, (input,), reference, settings, native, input)
     layer = reference()
     is_same = _settings(layer) == settings
     return native.forward(input) if is_same else type(layer).forward(layer, input)

@@ -1,0 +1,83 @@
+"""Attention and GELU, which transformers call as functions rather than as layers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from .... import _cpu
+from ..encodable import Function, Latents
+from .memory import new_rows
+from .values import LINE, Operator, is_plain
+
+
+def attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> torch.Tensor | None:
+    """Return `scaled_dot_product_attention`, or None if the kernel does not take the arguments."""
+    given = query, key, value
+    if attn_mask is not None or dropout_p or is_causal:
+        return None
+    if not all(is_plain(x) and x.ndim == 4 and x.stride(3) == 1 for x in given):
+        return None
+    count, heads, queries, width = query.shape
+    if width % LINE or not key.shape == value.shape == (count, heads, key.shape[2], width):
+        return None
+    y = new_rows(count, queries, heads, width)
+    q, k, v = ((x.data_ptr(), x.shape[2], *x.stride()[:3]) for x in given)
+    _cpu.attend(
+        q,
+        k,
+        v,
+        (count, heads, width),
+        width**-0.5 if scale is None else scale,
+        y.data_ptr(),
+        Operator.instruction_set,
+        torch.get_num_threads(),
+    )
+    return y.transpose(1, 2)
+
+
+def gelu(input: Any, approximate: str = "none") -> torch.Tensor | None:
+    """Return `gelu`, or None if the kernel does not take the arguments."""
+    is_dense = is_plain(input) and input.is_contiguous()
+    if approximate != "none" or not is_dense or not input.ndim or input.shape[-1] % LINE:
+        return None
+    y, options = new_rows(*input.shape), (Operator.instruction_set, torch.get_num_threads())
+    _cpu.gelu(input.data_ptr(), input.numel(), y.data_ptr(), *options)
+    return y
+
+
+_NATIVE: dict[object, Callable[..., torch.Tensor | None]] = {
+    nn.functional.scaled_dot_product_attention: attention,
+    nn.functional.gelu: gelu,
+}
+
+
+class NativeFunctions(TorchFunctionMode):
+    """A context in which this thread's calls of those functions go to the kernels."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        native = None if "out" in kwargs else _NATIVE.get(func)
+        result = native(*args, **kwargs) if native else None
+        return func(*args, **kwargs) if result is None else result
+
+
+def with_native_functions(network: Function) -> Function:
+    """Return a function that runs the network in that context."""
+
+    def run(images: torch.Tensor) -> Latents:
+        with NativeFunctions():
+            return network(images)
+
+    return run
