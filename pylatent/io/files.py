@@ -19,6 +19,8 @@ from .urls import URL_PATTERN
 class File:
     """A file of a source. Its version covers its `companions` too, such as a file of labels."""
 
+    is_shared = False  # whether other inputs are in it too
+
     def __init__(self, path: AnyPath, *companions: AnyPath) -> None:
         self.path, self.companions = path, companions
         self._pinned: Stamp | None = None
@@ -65,8 +67,8 @@ class File:
                 path.mark_spent()
 
     def discard_copy(self) -> None:
-        """Delete a remote file's local copy. Companions stay, since other files may share them."""
-        if isinstance(self.path, RemotePath):
+        """Delete a remote file's local copy, but none that other inputs may need."""
+        if isinstance(self.path, RemotePath) and not self.is_shared:
             self.path.discard_copy()
 
     @contextmanager

@@ -154,6 +154,16 @@ def test_each_shard_is_downloaded_once_and_a_rerun_asks_for_few(
     assert {x for x in traffic.requests if x.endswith(".tar")} == {"shard-000.tar", "shard-007.tar"}
 
 
+def test_an_archive_of_several_inputs_outlasts_the_first(tmp_path, bucket, traffic, monkeypatch):
+    write, part = SOURCES["cifar10"]
+    write(folder := tmp_path / "in")
+    url = upload(folder, f"{bucket}/in") + part
+    forget_downloads(monkeypatch, tmp_path / "spool")
+    extract(url, pixel_model(), tmp_path / "out")
+    assert traffic.sent == {file.name: file.stat().st_size for file in folder.iterdir()}
+    assert len(list(tmp_path.glob("spool/pylatent-spool-*/*"))) == 1
+
+
 def test_opening_and_describing_shards_downloads_only_the_first_and_last(tmp_path, bucket, traffic):
     url = upload(write_shards(tmp_path, 5), f"{bucket}/in")
     inputs = pickle.loads(pickle.dumps(open_dataset(url).inputs))

@@ -164,6 +164,7 @@ class _Batch(ArrayInput):
         self, family: _Family, file: AnyPath, path: str, member: str = "", offset: int = 0
     ):
         super().__init__(File(file), path, Options())
+        self.file.is_shared = bool(member)
         self._family, self._member, self._offset = family, member, offset
         self.label_columns = family.columns
 
