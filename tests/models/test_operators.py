@@ -269,14 +269,20 @@ def test_gelu_is_within_a_rounding_at_any_magnitude():
 
 def test_other_forms_of_attention_and_gelu_stay_with_torch():
     attend, gelu = nn.functional.scaled_dot_product_attention, nn.functional.gelu
-    x, mask = torch.randn(2, 4, 5, 16), torch.randn(5, 5)
+    x, mask = torch.randn(2, 5, 4, 16).transpose(1, 2), torch.randn(5, 5)
 
     def results():
+        with torch.autocast("cpu"):
+            lower = attend(x, x, x)
+        with torch.enable_grad():
+            leaf = x.contiguous().requires_grad_()
+            (gradient,) = torch.autograd.grad((leaf + gelu(leaf)).sum(), leaf)
         return [
+            *(lower, gradient, attend(x.contiguous(), x, x).view(2, 20, 16)),
             *(attend(x, x, x, mask), attend(x, x, x, is_causal=True), attend(x[0], x[0], x[0])),
             *(attend(x, x[:, :2], x[:, :2], enable_gqa=True), attend(x, x[:1], x[:1])),
             *(attend(x, x, x[..., :8]), attend(*[x[..., :8]] * 3), attend(*[x.double()] * 3)),
-            *(gelu(x, approximate="tanh"), gelu(x.mT), gelu(x[..., :3]), gelu(x[0, 0, 0, 0])),
+            *(gelu(x.contiguous(), approximate="tanh"), gelu(x), gelu(mask), gelu(x[0, 0, 0, 0])),
         ]
 
     with functions.NativeFunctions():
@@ -294,6 +300,12 @@ def test_a_transformer_gets_native_attention_and_gelu(tmp_path, monkeypatch):
     x = (torch.tensor(frames).permute(0, 3, 1, 2) / 255 - 0.5) / 0.5
     assert relative_error(encode(frames, 255)["features"], in_float64(model, x)["features"]) < 5e-6
     assert calls == ["attend", "gelu"] * 6
+
+
+def test_torchs_own_attention_layers_keep_their_path():
+    layer = nn.TransformerEncoderLayer(16, 1, 16, batch_first=True)
+    assert functions.suits_native_functions(nn.Sequential(nn.LayerNorm(16)))
+    assert not functions.suits_native_functions(nn.Sequential(layer))
 
 
 def test_memory_is_used_again_only_when_its_last_view_has_gone(monkeypatch):

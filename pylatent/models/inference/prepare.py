@@ -15,6 +15,7 @@ from .graph import folded_graph
 from .identity import is_from_library, is_hooked, is_self_contained
 from .native import INSTRUCTION_SETS, NativeEncoder, has_native_layers, native_problem
 from .operators.encoder import OperatorEncoder
+from .operators.functions import suits_native_functions
 from .operators.fusion import fuse_operators, replace_layers
 from .precision import precision_context
 from .reference import streamed
@@ -51,12 +52,9 @@ def prepare_for_cpu(
     torch.empty(31 * 2**20, dtype=torch.uint8, device=CPU)
     network = prepare_network(model, dtype)
     fallbacks += network.fallbacks
-    # Catching attention and GELU slows every other call a little, so only transformers get it.
-    is_transformer = any(isinstance(x, nn.LayerNorm | nn.RMSNorm) for x in model.modules())
     has_operators = bool(INSTRUCTION_SETS) and network.name != PLAIN
-    encode: Encode = OperatorEncoder(
-        network.run, model.input, dtype, is_transformer and has_operators
-    )
+    native_functions = has_operators and suits_native_functions(model)
+    encode: Encode = OperatorEncoder(network.run, model.input, dtype, native_functions)
     if not (isinstance(network.run, fx.GraphModule) or is_self_contained(model)):
         encode = _one_batch_at_a_time(encode)
         fallbacks.append("Batches run one at a time: the model's own code may keep its batch.")

@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from .... import _cpu
 from ..encodable import Function, Latents
+from ..identity import is_self_contained
 from .memory import new_rows
 from .values import LINE, Operator, is_plain
 
@@ -25,12 +26,14 @@ def attention(
 ) -> torch.Tensor | None:
     """Return `scaled_dot_product_attention`, or None if the kernel does not take the arguments."""
     given = query, key, value
-    if attn_mask is not None or dropout_p or is_causal:
+    if attn_mask is not None or dropout_p or is_causal or torch.is_autocast_enabled("cpu"):
         return None
-    if not all(is_plain(x) and x.ndim == 4 and x.stride(3) == 1 for x in given):
+    if not all(_is_readable(x) and x.ndim == 4 and x.stride(3) == 1 for x in given):
         return None
     count, heads, queries, width = query.shape
     if width % LINE or not key.shape == value.shape == (count, heads, key.shape[2], width):
+        return None
+    if not query.stride(0) >= query.stride(2) >= query.stride(1):  # torch gives the query's layout
         return None
     y = new_rows(count, queries, heads, width)
     q, k, v = ((x.data_ptr(), x.shape[2], *x.stride()[:3]) for x in given)
@@ -49,12 +52,30 @@ def attention(
 
 def gelu(input: Any, approximate: str = "none") -> torch.Tensor | None:
     """Return `gelu`, or None if the kernel does not take the arguments."""
-    is_dense = is_plain(input) and input.is_contiguous()
+    is_dense = _is_readable(input) and input.is_contiguous()
     if approximate != "none" or not is_dense or not input.ndim or input.shape[-1] % LINE:
         return None
     y, options = new_rows(*input.shape), (Operator.instruction_set, torch.get_num_threads())
     _cpu.gelu(input.data_ptr(), input.numel(), y.data_ptr(), *options)
     return y
+
+
+def _is_readable(x: Any) -> bool:
+    return is_plain(x) and not (x.requires_grad and torch.is_grad_enabled())
+
+
+def suits_native_functions(model: nn.Module) -> bool:
+    """Tell whether a model is a library's transformer. Catching calls slows all others a little.
+
+    Inside any such context torch's own attention layers change their path, and with it the values
+    of padded tokens. A user's code may notice one too.
+    """
+    layers = list(model.modules())
+    return (
+        is_self_contained(model)
+        and any(isinstance(layer, nn.LayerNorm | nn.RMSNorm) for layer in layers)
+        and not any(isinstance(layer, nn.MultiheadAttention) for layer in layers)
+    )
 
 
 _NATIVE: dict[object, Callable[..., torch.Tensor | None]] = {
