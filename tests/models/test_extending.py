@@ -42,9 +42,10 @@ class ToyVAE(VAE):
     decoder_names = ("up",)
     sizes = (32,)
 
-    def __init__(self, latent_size=2, channels=3, size=32):
+    def __init__(self, latent_size=2, channels=3, size=32, width=32):
         super().__init__(latent_size, channels, size)
-        self.first, self.second = nn.Conv2d(channels, 16, 4, 2, 1), nn.Conv2d(16, 32, 4, 2, 1)
+        self.first = nn.Conv2d(channels, width, 4, 2, 1)
+        self.second = nn.Conv2d(width, 32, 4, 2, 1)
         self.mean, self.spread = nn.Linear(2048, latent_size), nn.Linear(2048, latent_size)
         self.up = nn.Linear(latent_size, channels * size * size)
 
@@ -128,6 +129,7 @@ def test_a_vae_trains_draws_and_runs_natively(tmp_path):
 
 
 def test_layers_that_the_kernel_would_misread_are_left_to_torch(monkeypatch):
+    assert native_encoder(ToyVAE(width=16)) is None
     described = ToyVAE.native_layers
     monkeypatch.setattr(
         ToyVAE, "native_layers", lambda self: described(self)._replace(hidden=[self.first])

@@ -55,7 +55,7 @@ def _fits_kernel(layers: Any, side: int, width: int, channels: int) -> bool:
             side = side // 2 + padding[0] - 1
         else:
             fits, side = inputs == [channels * side**2], 1
-        if not fits or (channels := outputs) % 16:
+        if not fits or (channels := outputs) % 32:  # the width of AVX-512's panels
             return False
     head = len(layers.mu[1]), channels * side**2
     return head[0] > 0 and layers.mu[0].shape == layers.logvar[0].shape == head
