@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TypedDict
 
 METADATA = "used as metadata"  # the one reason in a tally for which a file is read
-LINKED = "named by a table"  # such a file is a row, so no tally has it
+LINKED = "named by a table"  # such a file is in the rows, so no tally has it
 
 ANOTHER_FORMAT = "in another format"
 BROKEN_LINK = "broken link"
@@ -20,7 +20,9 @@ OTHER_ARRAY = "array beside the images"
 OTHER_BYTES = "column of bytes"
 OTHER_IMAGE = "image not named by the key"
 OTHER_SPLIT = "outside the chosen split"
+OTHER_STREAM = "another video stream"
 PICKLED = "pickled array"
+UNLISTED = "not listed in the metadata"
 UNPACKED = "archive that is already unpacked"
 # These surprise nobody, so only summaries give them, and no warning.
 EXPECTED = (EXCLUDED, HIDDEN, NOT_IMAGE, OTHER_SPLIT)

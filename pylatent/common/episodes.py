@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..errors import PylatentError
 
@@ -13,7 +13,7 @@ FRAME_FIRST, ACTION_FIRST = ACTION_ORDERS = "frame-first", "action-first"
 class Layout(NamedTuple):
     """One project's convention for saving an episode. Most are named after its author."""
 
-    frames: str  # the name of the array that holds them
+    frames: str  # the name of the array that holds them, in an .npz file
     # From the names that export writes to this layout's own.
     side_arrays: dict[str, str]
     action_order: str | None  # None where the files do not show it
@@ -21,6 +21,8 @@ class Layout(NamedTuple):
 
 _USUAL = {"actions": "actions", "rewards": "rewards", "dones": "terminals"}
 _DREAMER = {"actions": "action", "rewards": "reward", "dones": "is_last"}
+_LEROBOT = {"actions": "action", "rewards": "next.reward", "dones": "next.done"}
+_ROBOMIMIC = {"actions": "actions", "rewards": "rewards", "dones": "dones"}
 
 LAYOUTS = {
     "zhoubin": Layout("sx", {"actions": "ax", "rewards": "rx", "dones": "dx"}, FRAME_FIRST),
@@ -30,8 +32,13 @@ LAYOUTS = {
     "gymnasium": Layout("observations", _USUAL, FRAME_FIRST),
     "dreamer": Layout("image", _DREAMER, ACTION_FIRST),
     "dreamer-like": Layout("image", _DREAMER, None),
+    "video": Layout("", {}, FRAME_FIRST),
+    "lerobot": Layout("", _LEROBOT, FRAME_FIRST),
+    "robomimic": Layout("", _ROBOMIMIC, FRAME_FIRST),
+    "libero": Layout("", _ROBOMIMIC, ACTION_FIRST),
+    "minari": Layout("", _ROBOMIMIC | {"dones": "terminations"}, FRAME_FIRST),
 }
-FRAME_NAMES = tuple(dict.fromkeys(layout.frames for layout in LAYOUTS.values()))
+FRAME_NAMES = tuple(dict.fromkeys(layout.frames for layout in LAYOUTS.values() if layout.frames))
 
 _CTALLEC_FILE = re.compile(r"(^|/)thread_\d+/rollout_\d+\.npz$")
 
@@ -62,11 +69,24 @@ def action_order_of(layout: str, stated: Mapping[str, str]) -> str | None:
 
 
 def describe_action_order(layouts: Mapping[str, int], stated: Mapping[str, str]) -> str:
-    """Return a summary's line, from the number of episodes in each layout."""
+    """Return a summary's line, from the number of episodes in each layout. Videos get none."""
     parts = []
     for name, count in layouts.items():
+        if not LAYOUTS[name].side_arrays:
+            continue
         order, usual = action_order_of(name, stated), LAYOUTS[name].action_order
         order = order or f"unknown: extract with `action_order` {' or '.join(ACTION_ORDERS)}"
         remark = ", as stated" * (name in stated) + f", not {usual}" * (usual not in (None, order))
         parts.append(f"{order} ({count:,} in the {name} layout{remark})")
     return "; ".join(parts)
+
+
+def cameras_in(reading: Mapping[str, Any]) -> list[str]:
+    """Return the cameras that a recipe's `reading` names, if each has fields of its own."""
+    cameras = list(reading.get("cameras", ()))
+    return cameras if len(cameras) > 1 and "rows" not in reading else []
+
+
+def camera_field(camera: str, output: str) -> str:
+    """Return the field that holds one of the model's outputs, for one of several cameras or ""."""
+    return f"{camera.replace('/', '.')}.{output}" if camera else output

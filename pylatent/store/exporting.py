@@ -61,9 +61,7 @@ def _is_inside(path: Location, source: str) -> bool:
 
 
 def _warn_of_actions(store: Store, to: str, path: Location) -> None:
-    if store.has_episodes and to != "npz":
-        log.warning("%s: has no actions or other side arrays. Export to npz for those.", path)
-    elif store.has_episodes:
+    if store.has_episodes and to == "npz":
         layouts, given = store.layouts(), store.manifest.get("action_orders", {})
         if {action_order_of(name, given) for name in layouts} != {FRAME_FIRST}:
             order = describe_action_order(layouts, given)
@@ -150,7 +148,8 @@ def _write_episodes(store: Store, folder: Path) -> None:
             while name in arrays:
                 name = f"side_{name}"
             arrays[name] = episode.side_arrays[own]
-        _save(folder / "episodes" / relative, arrays)
+        is_named = relative.suffix.lower() == ".npz"
+        _save(folder / "episodes" / (relative if is_named else f"{relative}.npz"), arrays)
     firsts, arrays = starts[:-1][np.diff(starts) > 0], {}
     for field in store.fields:
         name, values = f"{field}s", store[field].take(firsts)

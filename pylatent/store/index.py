@@ -11,7 +11,7 @@ from ..io.locations import Location
 from ..io.urls import Url
 from .files import damaged
 from .remote.ranges import PinnedFile
-from .shard import Shard
+from .shard import NOT_COUNTED, Shard
 from .tensors import MappedFile, TextColumn, text_arrays
 
 _COVERAGE = ("start", "stop", "input_rows", "content_hash")
@@ -125,8 +125,10 @@ def _check_input(
     input_rows: Sequence[int],
     content_hashes: Sequence[int],
 ) -> None:
-    for stop, start in zip([0, *stops], [*starts, input_rows[0]], strict=True):
-        if start < stop or (len(starts) > 1 and not input_rows[0]):
+    if (total := max(input_rows)) == NOT_COUNTED:
+        raise NotExactlyOnce(f"the end of {path} is not stored")
+    for stop, start in zip([0, *stops], [*starts, total], strict=True):
+        if start < stop or (len(starts) > 1 and not total):
             raise NotExactlyOnce(f"row {start} of {path} is stored twice")
         for row in range(stop, start):
             if row_id(path, row) not in failures:

@@ -9,13 +9,19 @@ from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
-from ..common.episodes import LAYOUTS, check_action_order, layout_of_usual_names
-from ..common.rows import Array, Arrays, Int64s, Kind, LazyIds, row_id, row_numbers
+from ..common.episodes import (
+    LAYOUTS,
+    camera_field,
+    cameras_in,
+    check_action_order,
+    layout_of_usual_names,
+)
+from ..common.rows import Array, Arrays, Int64s, Kind, LazyIds, Rows, row_id, row_numbers
 from ..errors import PylatentError
 from ..io.locations import Location, absolute, locate, wrap_outages
 from ..io.urls import Url
 from .access import Access, Column
-from .episodes import Episode, find_windows
+from .episodes import Episode, Steps, by_row, read_steps, window_starts
 from .fields import Field, RaggedField, open_field
 from .index import Index
 from .manifest import Manifest
@@ -112,6 +118,11 @@ class Store:
         views = self.manifest["recipe"].get("views")
         return len(views["names"]) if views else None
 
+    @property
+    def cameras(self) -> list[str]:
+        """The cameras' names if there are several. Each then has fields such as `NAME.mu`."""
+        return cameras_in(self.manifest["recipe"].get("reading", {}))
+
     @functools.cached_property
     def ids(self) -> LazyIds:
         """Each row's id: its file's relative path, and its place in a file of several rows."""
@@ -165,7 +176,8 @@ class Store:
         from .torch_dataset import Contents, StoreRows
         from .views import ViewPicker
 
-        if (sample or scaled) and "mu" not in self.fields:
+        cameras = self.cameras or [""]
+        if (sample or scaled) and camera_field(cameras[0], "mu") not in self.fields:
             raise PylatentError(
                 f"{self.path}: holds {', '.join(self.fields)}, but z is made from an "
                 f"autoencoder's mu. Leave out {'sample' if sample else 'scaled'}=True."
@@ -180,7 +192,7 @@ class Store:
         labels = {name: self[name].take for name in self.label_fields}
         scaling = scaling_of(self.path, self.manifest) if scaled else None
         picker = None if view is None else ViewPicker(self.path, self.manifest, self.ids, view)
-        return StoreRows(len(self), Contents(latents, labels, sample, scaling, picker))
+        return StoreRows(len(self), Contents(latents, labels, sample, scaling, picker, cameras))
 
     def scale(self, z: Floats) -> Floats:
         """Scale the model's latents, an array or tensor, as `rows(scaled=True)` does."""
@@ -224,11 +236,22 @@ class Store:
         return StoreBatchSampler(groups, int(batch_size), shuffle, drop_last, seed, given)
 
     def windows(
-        self, length: int, stride: int = 1, sample: bool = False, action_order: str | None = None
+        self,
+        length: int,
+        stride: int = 1,
+        sample: bool = False,
+        action_order: str | None = None,
+        *,
+        frame_skip: int = 1,
+        episodes: Rows | None = None,
     ) -> "StoreWindows":
         """Return the runs of `length` frames of an episode as a torch Dataset.
 
-        `action_order` overrides what the store says.
+        Args:
+            stride: the rows from one window's start to the next one's.
+            action_order: overrides what the store says.
+            frame_skip: take every nth frame. Actions, rewards and dones keep all n steps.
+            episodes: the numbers of those to use, as for a split. By default, all.
         """
         from .torch_dataset import StoreWindows
 
@@ -239,11 +262,27 @@ class Store:
                 f"windows: length and stride must be whole numbers from 1, got {length!r} and "
                 f"{stride!r}"
             )
-        bounds, stated = self.episode_starts, self.manifest.get("action_orders", {})
+        if not (isinstance(frame_skip, int | np.integer) and frame_skip > 0):
+            raise ValueError(
+                f"windows: frame_skip must be a whole number from 1, got {frame_skip!r}"
+            )
+        if not (steps := self.steps(episodes, action_order)):
+            raise ValueError("windows: episodes must name at least one")
+        starts, steps = window_starts(self.path, steps, length, stride, frame_skip)
+        arrays = by_row(self.path, steps, len(self), [*self.fields, *self.label_fields, "z"])
+        return StoreWindows(rows, length, frame_skip, starts, arrays)
+
+    def steps(self, episodes: Rows | None = None, action_order: str | None = None) -> list[Steps]:
+        """Return episodes' per-frame arrays, lined up with their rows as `windows` has them."""
+        bounds, stated = self.episode_starts.tolist(), self.manifest.get("action_orders", {})
         orders = dict.fromkeys(LAYOUTS, action_order) if action_order else stated
-        episodes = self.read_episodes(latents=False)
-        starts, steps = find_windows(self.path, episodes, bounds, orders, length, stride)
-        return StoreWindows(rows, length, starts, steps)
+        numbers = row_numbers(
+            slice(None) if episodes is None else episodes, len(bounds) - 1
+        ).ravel()
+        return [
+            read_steps(self.path, episode, bounds[number], bounds[number + 1], orders)
+            for number, episode in zip(numbers, self._in_groups(numbers, False), strict=True)
+        ]
 
     def layouts(self) -> dict[str, int]:
         """Return the number of episodes in each layout."""
@@ -261,7 +300,9 @@ class Store:
 
     def read_episodes(self, latents: bool = True) -> Iterator[Episode]:
         """Yield every episode, in fewer requests than `episode` would make."""
-        numbers = np.arange(self._episode_count())
+        return self._in_groups(np.arange(self._episode_count()), latents)
+
+    def _in_groups(self, numbers: Int64s, latents: bool) -> Iterator[Episode]:
         for start in range(0, len(numbers), _EPISODES_AT_ONCE):
             yield from self._episodes(numbers[start : start + _EPISODES_AT_ONCE], latents)
 

@@ -24,6 +24,8 @@ _SAFETENSORS_DTYPES = {np.dtype(f"<{code}") for code in "?bBhHiIqQefd"}
 _DESCRIBING = "pieces/", "rows/"
 _DESCRIPTION_CHECKSUM = "description_checksum"
 _BLANK = "0" * 32
+# The `input_rows` of a piece that was written before its video had been read to the end.
+NOT_COUNTED = -1
 
 
 class Piece(NamedTuple):

@@ -171,7 +171,7 @@ def _findings(store: Store) -> list[str]:
     lines = describe_labels(manifest.get("splits", []), manifest["classes"])
     if manifest["complete"] and store.has_episodes:
         order = describe_action_order(store.layouts(), manifest.get("action_orders", {}))
-        lines.append(f"Action order: {order}")
+        lines += _titled({"Action order": order})
     lines += accounting.describe(manifest.get("ignored", {}), manifest.get("metadata"))
     if manifest["format_version"] == 1:
         lines.append("Note: Format version 1 does not list the files that were ignored.")

@@ -1,5 +1,6 @@
 """A store's rows as .npy files or a Parquet file, a block at a time."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import IO, Any
@@ -8,8 +9,9 @@ import numpy as np
 import numpy.typing as npt
 
 from ..common.messages import log
-from ..common.rows import Int64s, LazyIds
+from ..common.rows import Array, Arrays, Int64s, LazyIds
 from ..errors import PylatentError, import_extra
+from .episodes import STEP_ARRAYS, by_row
 from .fields import Field, RaggedField
 from .manifest import usual_values
 from .reader import Store
@@ -44,8 +46,32 @@ def _names(store: Store) -> list[str]:
     return names
 
 
+def _episode_columns(store: Store) -> Arrays:
+    """Return the episodes' per-frame arrays by row. "has_step" marks the rows that have actions."""
+    if not store.has_episodes:
+        return {}
+    try:
+        steps = [own for own in store.steps() if own.arrays]
+        taken = {*_names(store), "id", "ids", "episode_starts", "has_step"}
+        columns = by_row(store.path, steps, len(store), taken)
+    except PylatentError as error:
+        log.warning("%s The export has no side arrays. Export to npz for those.", error)
+        return {}
+    if not columns.keys().isdisjoint(STEP_ARRAYS):
+        columns["has_step"] = has_step = np.zeros(len(store), bool)
+        for own in steps:
+            has_step[own.first : own.first + own.usable] = True
+    flat: Arrays = {}
+    for name, values in columns.items():
+        name = name.replace("/", ".")  # it becomes a file's name
+        while name in flat or (name in taken and name != "has_step"):
+            name = f"side_{name}"
+        flat[name] = values
+    return flat
+
+
 def write_npy(store: Store, create: Create) -> None:
-    """Write each field and column, the ids and any episode starts as .npy files."""
+    """Write each field and column, the ids, and any episodes' starts and arrays as .npy files."""
     for name in _names(store):
         column, blocks = store[name], _blocks(store, _row_bytes(store, name))
         if isinstance(column, RaggedField):
@@ -59,6 +85,9 @@ def write_npy(store: Store, create: Create) -> None:
     if store.has_episodes:
         with create("episode_starts.npy") as file:
             np.save(file, store.episode_starts)
+    for name, values in _episode_columns(store).items():
+        with create(f"{name}.npy") as file:
+            np.save(file, values.astype(str) if values.dtype.hasobject else values)
 
 
 def _write_array(
@@ -156,11 +185,19 @@ def write_parquet(store: Store, file: IO[bytes]) -> None:
                 column = arrow.FixedSizeListArray.from_arrays(column, length)
         return column
 
+    def side_column(values: Array) -> Any:
+        column = as_text(values.ravel()) if values.dtype.hasobject else arrow.array(values.ravel())
+        for axis in range(values.ndim - 1, 0, -1):
+            offsets = np.arange(math.prod(values.shape[:axis]) + 1) * values.shape[axis]
+            column = arrow.ListArray.from_arrays(arrow.array(offsets, arrow.int32()), column)
+        return column
+
     def table(rows: slice) -> Any:
         columns = {name: as_arrow(store[name], rows) for name in names}
+        columns |= {name: side_column(values[rows]) for name, values in side.items()}
         return arrow.table({"id": as_text(store.ids[rows])} | columns)
 
-    names = _names(store)
+    names, side = _names(store), _episode_columns(store)
     most = _TEXT_ROWS if any(store[name].is_text for name in names) else None
     blocks = _blocks(store, sum(_row_bytes(store, name) for name in names), most)
     with parquet.ParquetWriter(file, table(slice(0)).schema, use_dictionary=False) as writer:

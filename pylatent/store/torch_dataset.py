@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from torch.utils.data._utils.collate import default_collate_fn_map
 
+from ..common.episodes import camera_field
 from ..common.rows import Array, Arrays, Int64s, Rows, row_numbers
 from ..errors import PylatentError
+from .episodes import STEP_ARRAYS
 from .scaling import Scaling
 from .views import ViewPicker
 
@@ -26,6 +28,7 @@ class Contents:
     sample: bool
     scaling: Scaling | None
     pick_view: ViewPicker | None
+    cameras: Sequence[str]  # [""] unless there are several
 
 
 class StoreRows(torch.utils.data.Dataset[Item]):
@@ -72,13 +75,15 @@ class StoreRows(torch.utils.data.Dataset[Item]):
             if (values := columns[name]).dtype.hasobject:
                 values = np.array(values.tolist())
             item[name] = torch.from_numpy(values).float()
-        if self.sample and "logvar" in item:
-            # torch's generator, unlike NumPy's, differs by worker and by epoch.
-            item["z"] = item["mu"] + torch.randn_like(item["mu"]) * (item["logvar"] / 2).exp()
-        elif self.sample:
-            item["z"] = item["mu"].clone()
-        if scaling := self._contents.scaling:
-            item["z"] = scaling.apply(item["z" if self.sample else "mu"])
+        for camera in self._contents.cameras if self.sample or self._contents.scaling else ():
+            z, logvar = item[camera_field(camera, "mu")], item.get(camera_field(camera, "logvar"))
+            if self.sample and logvar is not None:
+                # torch's generator, unlike NumPy's, differs by worker and by epoch.
+                z = z + torch.randn_like(z) * (logvar / 2).exp()
+            elif self.sample:
+                z = z.clone()
+            scaling = self._contents.scaling
+            item[camera_field(camera, "z")] = scaling.apply(z) if scaling else z
         for name, values in columns.items():
             if name not in self._contents.latents:
                 item[name] = values.tolist() if values.dtype.hasobject else torch.from_numpy(values)
@@ -89,16 +94,24 @@ class StoreWindows(StoreRows):
     """A Dataset whose item is `length` frames of one episode, and the step taken from each.
 
     In every layout, `actions[t]` leads from frame t to t + 1, earns `rewards[t]`, and ends the
-    episode if `dones[t]`. `starts` has each window's first row in the store.
+    episode if `dones[t]`. With a `frame_skip` over 1, each of those has a further axis, for the
+    steps between two frames. `starts` has each window's first row in the store.
     """
 
-    def __init__(self, rows: StoreRows, length: int, starts: Int64s, steps: Arrays) -> None:
+    def __init__(
+        self, rows: StoreRows, length: int, frame_skip: int, starts: Int64s, arrays: Arrays
+    ) -> None:
         super().__init__(len(starts), rows._contents)
-        self.length, self.starts, self._steps = length, starts, steps
+        self.length, self.frame_skip, self.starts, self._arrays = length, frame_skip, starts, arrays
 
     def _read(self, windows: Rows, /) -> Arrays:
-        rows = np.add.outer(self.starts[row_numbers(windows, len(self))], np.arange(self.length))
-        return super()._read(rows) | {name: values[rows] for name, values in self._steps.items()}
+        starts, skip = self.starts[row_numbers(windows, len(self))], self.frame_skip
+        rows = np.add.outer(starts, np.arange(self.length) * skip)
+        steps = np.add.outer(rows, np.arange(skip)) if skip > 1 else rows
+        return super()._read(rows) | {
+            name: values[steps if name in STEP_ARRAYS else rows]
+            for name, values in self._arrays.items()
+        }
 
 
 class _UnevenItem(Item):

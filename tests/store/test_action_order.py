@@ -73,7 +73,7 @@ def test_dreamers_rewards_and_flags_follow_its_actions(tmp_path, caplog):
     assert np.load(tmp_path / "npz/episodes/a.npz")["rewards"].tolist() == [0, 10, 20, 30, 40]
     assert "Their order is action-first" in caplog.text
     export(store, "npy", tmp_path / "npy")
-    assert "has no actions" in caplog.text
+    assert np.load(tmp_path / "npy/rewards.npy").tolist() == [10, 20, 30, 40, 0]
     assert open_dataset(tmp_path / "in", key="image").format == "npz"
 
 

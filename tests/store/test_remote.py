@@ -293,11 +293,11 @@ def test_an_export_to_a_url_says_that_it_is_unfinished_until_it_is_whole(
 ):
     make_store(store := tmp_path / "store", [2, 3], lambda n: n, kind=Kind.EPISODE)
     out = locate(bucket) / "out"
-    traffic.fails = lambda method, name, query: name == "1.bin"
+    traffic.fails = lambda method, name, query: name == "1.bin.npz"
     with pytest.raises(PylatentError, match="storage could not be reached"):
         export(store, "npz", out)
     names = set(list_files(out))
-    assert names == {"episodes/0/0.bin", "pylatent-unfinished-export"}
+    assert names == {"episodes/0/0.bin.npz", "pylatent-unfinished-export"}
     traffic.fails = lambda *_: False
     export_command(str(store), "npy", str(out))
     assert f"to {bucket}/out" in capsys.readouterr().out
