@@ -26,7 +26,7 @@ def extract(
     source: Annotated[
         str,
         typer.Argument(
-            metavar="SOURCE", help="A folder, file, URL or pattern of images or rollouts."
+            metavar="SOURCE", help="A folder, file, URL or pattern of images, videos or episodes."
         ),
     ],
     model: Annotated[str, option("NAME", MODEL_HELP)],

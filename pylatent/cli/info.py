@@ -55,20 +55,25 @@ def _is_tar(name: str) -> bool:
 
 def _describe_source(path: str, options: dict[str, Any]) -> None:
     from ..datasets import open_dataset
+    from ..datasets.cameras import by_step
     from ..store.summary import describe_labels
 
     data = open_dataset(path, **options)
     images = counted(len(data), "image")
-    inputs = counted(sum(len(source.paths) for source in data.inputs), "file")
+    episodes, noun = by_step(data).inputs, "episode" if data.has_episodes else "file"
+    inputs = counted(sum(len(source.paths) for source in episodes), noun)
     lines = [
         f"Source: {data.format}, {images} in {inputs}",
         f"First image: {data.dtype} {data[0].shape}, from 0 to {data.max_value:g}",
         f"Labels: {', '.join(data.label_columns) or 'none'}",
         *describe_labels(data.splits, data.classes),
     ]
-    if layouts := Counter(source.layout for source in data.inputs if source.layout):
-        lines.append(f"Action order: {describe_action_order(layouts, {})}")
-    unread = data.all_unread()
+    if cameras := data.recipe.get("cameras"):
+        lines.append(f"Cameras: {', '.join(cameras)}")
+    layouts = Counter(source.layout for source in episodes if source.layout)
+    if order := describe_action_order(layouts, {}):
+        lines.append(f"Action order: {order}")
+    unread = by_step(data).all_unread()
     lines += accounting.describe(accounting.ignored_in(unread), unread.get(accounting.METADATA))
     say(*lines, *(f"Note: {note}" for note in data.notes))
 

@@ -22,7 +22,9 @@ def show(
     ] = None,
     kind: Annotated[
         str | None,
-        option("NAME", "A store's picture: decoded, neighbours, statistics.", "by its model"),
+        option(
+            "NAME", "A store's picture: decoded, episodes, neighbours, statistics.", "by its model"
+        ),
     ] = None,
     source: Annotated[
         str | None, option("PATH", "A store's images, if they have moved.", "the manifest's")

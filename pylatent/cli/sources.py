@@ -54,7 +54,12 @@ SOURCE_OPTIONS = {
         "NAME", "A subset of dSprites: shape, position, scale, orientation, restricted."
     ),
     "format": _source("NAME", "The format to read, if the folder holds several.", "detected"),
-    "key": _source("NAME", "The array, column or archive member that holds the images."),
+    "key": _source(
+        "NAME",
+        "The array, column or archive member that holds the images; or cameras, with commas.",
+        kind=list[str],
+    ),
+    "fps": _source("X", "Take this many of a video's frames each second.", "all", float),
     "label_key": _source("NAME", "The array, column or archive member that holds the labels."),
     "layout": _source("AXES", "The order of an array's axes, such as NHWC, NCHW or NHW."),
     "pixel_range": _source("LOW,HIGH", "The values of black and white, such as 0,1 or -1,1."),
@@ -101,6 +106,7 @@ def with_source_options(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def wrapped(**arguments: Any) -> None:
         options = {name: arguments.pop(name) for name in SOURCE_OPTIONS}
+        options["key"] = ",".join(options["key"]) if options["key"] else None
         command(**arguments, source_options={k: v for k, v in options.items() if v is not None})
 
     keyword = inspect.Parameter.KEYWORD_ONLY

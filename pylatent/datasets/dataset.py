@@ -42,6 +42,7 @@ class Dataset:
     attribute_names: Sequence[str] = ()  # likewise for the column "attributes"
     splits: Sequence[str] = ()  # all that the source has
     split: str | None = None  # those chosen
+    cameras: Sequence[str] = ()  # if each row has a frame from several, as after `by_step`
     notes: Sequence[str] = ()  # for a summary: what was decided about the source
     unread: Tally = field(default_factory=dict)  # the files that are not inputs
     fitting: Fitting = field(default_factory=Fitting)  # applied as frames are read

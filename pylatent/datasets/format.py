@@ -23,6 +23,7 @@ class Options:
     layout: str | None = None
     pixel_range: Range | None = None
     folders: tuple[str, ...] | None = None
+    fps: float | None = None
 
     def given(self) -> dict[str, Any]:
         """Return those that are set."""

@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from itertools import chain
@@ -66,6 +66,13 @@ class Chunk(NamedTuple):
                 yield Chunk(self.rows[part], images[part], self.max_value)
 
 
+def in_runs(rows: Int64s, stacks: Iterable[Frames]) -> Iterator[Chunk]:
+    """Yield the chunks of those rows, whose frames come in several arrays."""
+    start = 0
+    for stack in stacks:
+        yield Chunk(rows[start : (start := start + len(stack))], stack)
+
+
 # Takes increasing row numbers, and whether then to read on to a checksum at the file's end.
 Read = Callable[[Int64s, bool], Iterator[Chunk]]
 
@@ -81,6 +88,7 @@ class Input(ABC):
     pixel_range: Range | None = None  # the values of black and white, where they are known
     # Whether `content_hash` leaves its columns to `labels_hash`, so editing those encodes nothing.
     hashes_images_only = False
+    can_stream = False  # whether it has `stream`
 
     def __init__(self, file: File, path: str) -> None:
         self.file = file
@@ -107,6 +115,15 @@ class Input(ABC):
 
         An input that is slow to read in part may keep itself in `cache` for the next time.
         """
+
+    def stream(self) -> Generator[tuple[Chunk, dict[str, float]], None, None]:
+        """Yield each row as a chunk of pixels, with its columns, without counting them first."""
+        raise NotImplementedError
+
+    @property
+    def cameras(self) -> Sequence["Input"]:
+        """The inputs that each give one frame of each row. Nearly always that is itself alone."""
+        return [self]
 
     def columns(self, rows: Int64s) -> Arrays:
         """Return those rows of each of the dataset's `label_columns`. Text has the dtype object.

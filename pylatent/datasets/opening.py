@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from numbers import Real
 from typing import Any, Protocol
 
 import numpy.typing as npt
@@ -44,7 +45,8 @@ def open_dataset(
     split: str | None = None,
     subset: str | None = None,
     format: str | None = None,
-    key: str | None = None,
+    key: str | Sequence[str] | None = None,
+    fps: float | None = None,
     label_key: str | None = None,
     labels: npt.ArrayLike | torch.Tensor | None = None,
     layout: str | None = None,
@@ -72,7 +74,9 @@ def open_dataset(
 
     split: such as "test" or "train+test". Without it, every split is read.
     subset: one of dSprites' factor subsets.
-    format, key, label_key, layout, pixel_range, folders: say what the files do not show.
+    format, key, label_key, layout, pixel_range, folders: say what the files do not show. Of
+        robot episodes, `key` picks one or more cameras.
+    fps: of a video, take only this many frames each second.
     exclude: globs on relative paths, for files to leave out.
     background: the colour under transparent pixels, white by default; "none" drops alpha.
     labels: for an array or a list.
@@ -84,7 +88,8 @@ def open_dataset(
     options = Options(
         split=None if split is None else "+".join(split_parts(split)),
         subset=subset,
-        key=key,
+        key=key if key is None or isinstance(key, str) else ",".join(key),
+        fps=None if fps is None else _parse_fps(fps),
         label_key=label_key,
         layout=None if layout is None else _parse_layout(layout),
         pixel_range=None if pixel_range is None else _parse_range(pixel_range),
@@ -153,6 +158,12 @@ def _open_path(name: Name, exclude: Globs, format: str | None, options: Options)
         dataset = open_files(listing, format, options)
     place = Url(str(source)) if isinstance(source, RemotePath) else source
     return replace(dataset, source=place, pattern=pattern)
+
+
+def _parse_fps(fps: float) -> float:
+    if not (isinstance(fps, Real) and 0 < float(fps) < math.inf):
+        raise PylatentError(f"`fps` is {fps!r}. Give a positive number of frames each second.")
+    return float(fps)
 
 
 def _parse_layout(layout: str) -> str:

@@ -140,6 +140,11 @@ def extract(
                 "Leave out `action_order`."
             )
         augmented = find_views(views, cutout, seed, network.input)
+        if dataset.cameras and (augmented or dataset.fitting.buckets):
+            raise PylatentError(
+                f"{dataset.source}: has several cameras, which take neither `views` nor buckets. "
+                f"Choose one of {', '.join(dataset.cameras)} with `key`."
+            )
         wanted = new_manifest(dataset, network, settings, augmented, reopening, origin)
         session = Session(folder, dataset, network, augmented, settings, wanted)
         blocking = session.run(quiet)

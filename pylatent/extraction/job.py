@@ -4,13 +4,14 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import repeat
+from itertools import product, repeat
 from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
 from ..common.accounting import Tally
+from ..common.episodes import camera_field
 from ..common.rows import Arrays, Int64s, Kind, row_id
 from ..datasets import Dataset, Input
 from ..errors import PylatentError, is_from_system
@@ -52,8 +53,10 @@ class Job:
     fitting: Fitting
     max_value: float
     views: Views | None
+    cameras: Sequence[str]  # if there are several
     hash_labels: LabelHasher
     is_remote: bool  # whether opening an input waits for a download
+    is_streamed: bool  # whether inputs are decoded before they are counted
     sample: Frames  # for the self-check
     expected: Arrays  # the reference latents of `sample`
     varying_axes: Mapping[str, Sequence[int]]  # of each output's rows: those that buckets change
@@ -67,8 +70,8 @@ class Job:
 
     @property
     def frames_per_row(self) -> int:
-        """How many frames are encoded for each row: one for each view."""
-        return len(self.views.names) if self.views else 1
+        """How many frames are encoded for each row: one for each view or camera."""
+        return len(self.views.names) if self.views else len(self.cameras) or 1
 
     @cached_property
     def fields(self) -> Columns:
@@ -79,7 +82,16 @@ class Job:
             shape = [None if axis in varying else side for axis, side in enumerate(full)]
             fields[name] = {"dtype": self.settings.store_dtype, "shape": [*views, *shape]}
             fields[name] |= {"usual_shape": [*views, *full]} if varying else {}
-        return fields
+        return {
+            camera_field(x, name): fields[name] for x in self.cameras for name in fields
+        } or fields
+
+    def as_stored(self, latents: Arrays) -> Arrays:
+        """Give each camera fields of its own, in place of its index on the second axis."""
+        pairs = product(enumerate(self.cameras), latents.items())
+        return {
+            camera_field(x, name): values[:, at] for (at, x), (name, values) in pairs
+        } or latents
 
     def empty_latents(self, rows: int) -> Arrays:
         """Return a column for each output, with room for the frames of that many rows."""

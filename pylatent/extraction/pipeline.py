@@ -80,14 +80,15 @@ def store_units(
     with ExitStack() as encoders, Stages() as stages, ExitStack() as on_exit:
         on_exit.callback(units.put, None)  # or the first stage would wait for ever
 
-        sent, count = sent_tasks(iter(units.get, None)), partial(count_task, listener.counted)
-        if job.is_remote:  # counting an input downloads it
-            download = clock.timed("read", count, _DOWNLOADS)
-            counted = stages.ordered_map(download, sent, _DOWNLOADS, depth=_DOWNLOADS)
+        sent, count = sent_tasks(iter(units.get, None)), partial(count_task, job, listener.counted)
+        if job.is_remote or job.is_streamed:  # counting an input downloads or decodes it
+            ahead = _DOWNLOADS if job.is_remote else readers
+            counted = stages.ordered_map(clock.timed("read", count, ahead), sent, ahead, ahead)
         else:
             counted = map(clock.timed("read", count, 1), sent)
 
-        tasks = task_readers(counted, job, most_rows)
+        parts = chain.from_iterable(clock.timed_items("read", some) for some in counted)
+        tasks = task_readers(parts, job, most_rows)
         read = clock.timed("read", TaskReader.read_ahead, readers)
         started = stages.ordered_map(read, tasks, readers, depth=readers)
         chunks = chain.from_iterable(clock.timed_items("read", chunks) for chunks in started)
@@ -139,6 +140,7 @@ def _decode_part(job: Job, item: TaskChunk, chunk: Chunk) -> UnitFrames:
     numbers = rows + shift
     if job.views and len(rows):
         frames = job.views.apply(frames, task.input.ids(rows))
+    if job.frames_per_row > 1:
         numbers = np.add.outer(numbers * job.frames_per_row, np.arange(job.frames_per_row)).ravel()
     return UnitFrames(unit, numbers, frames)
 

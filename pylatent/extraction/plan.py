@@ -12,7 +12,7 @@ from ..datasets import Dataset, Input
 from ..errors import PylatentError
 from ..io.files import Stamp
 from ..store.manifest import Columns, usual_values
-from ..store.shard import Piece
+from ..store.shard import NOT_COUNTED, Piece
 from ..store.writing.revising import Size
 from .job import Failure, Job
 from .resume.valid import ValidPieces
@@ -25,7 +25,6 @@ UNIT_EPISODES = 1024
 # With fewer inputs than this for each rank, inputs are split into blocks of rows.
 _INPUTS_PER_RANK = 4
 _BLOCK_ROWS = 8192
-_UNCOUNTED = -1
 
 
 class Task(NamedTuple):
@@ -40,7 +39,7 @@ class Task(NamedTuple):
     @property
     def is_counted(self) -> bool:
         """Whether `stop` is known."""
-        return self.stop != _UNCOUNTED
+        return self.stop != NOT_COUNTED
 
     @property
     def rows(self) -> int:
@@ -60,7 +59,7 @@ class Task(NamedTuple):
             with self.input.file.wrap_errors():
                 rows = self.input.rows
         except PylatentError as error:
-            return self._replace(start=0, stop=_UNCOUNTED), error
+            return self._replace(start=0, stop=NOT_COUNTED), error
         return self if self.is_counted else self._replace(stop=rows), None
 
 
@@ -104,7 +103,8 @@ def plan_work(dataset: Dataset, valid: ValidPieces, share: Rank) -> Plan:
     has_rows, starts = valid.paths_with_rows(), valid.inputs.starts
     for position, source in enumerate(dataset.inputs):
         pieces = [] if source.kind == Kind.FILES else by_path.get(source.path, [])
-        if pieces and sum(piece.rows for piece in pieces) == pieces[0].input_rows:
+        total = max((piece.input_rows for piece in pieces), default=NOT_COUNTED)
+        if sum(piece.rows for piece in pieces) == total:
             continue
         if not (turn := _own_turn(share, position, len(dataset.inputs), source)):
             continue
@@ -116,11 +116,12 @@ def plan_work(dataset: Dataset, valid: ValidPieces, share: Rank) -> Plan:
                 whole = Task(source, 0, source.rows)
             elif pieces:
                 done, first = sorted([piece.start, piece.stop] for piece in pieces), pieces[0]
-                whole = Task(source, 0, first.input_rows, first.stamp, first.content_hash)
+                total = source.rows if total == NOT_COUNTED else total
+                whole = Task(source, 0, total, first.stamp, first.content_hash)
             else:
                 with source.file.wrap_errors():
                     can_wait = turn.world_size == 1 and _is_deferred(source)
-                    stop = _UNCOUNTED if can_wait else source.rows
+                    stop = NOT_COUNTED if can_wait else source.rows
                     done, whole = [], Task(source, 0, stop, source.stamp())
         except PylatentError as error:
             plan.failures.append(Failure.of(source, error))

@@ -31,7 +31,7 @@ def new_manifest(
     if dataset.is_encoded:
         preprocessing["background"] = dataset.fitting.background
     label_fields = {name: column._asdict() for name, column in dataset.label_columns.items()}
-    if model.records_crops or dataset.fitting.buckets:
+    if (model.records_crops and not dataset.cameras) or dataset.fitting.buckets:
         preprocessing["records_crops"] = True
         label_fields |= CROP_COLUMNS
     recipe = {

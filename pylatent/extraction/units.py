@@ -74,7 +74,7 @@ class OpenUnit:
 
     number: int
     capacity: int  # in rows
-    views: int | None  # the frames of each row, if rows have an axis for them
+    views: int | None  # the frames of each row, if rows have an axis of views or cameras
     tasks: list[OpenTask] = field(default_factory=list)
     rows: int = 0
     encoded: int = 0  # each row before this one has its latents or has failed

@@ -8,6 +8,7 @@ from itertools import chain
 import numpy as np
 
 from ..common import accounting
+from ..common.episodes import camera_field
 from ..common.messages import counted
 from ..common.progress import status
 from ..common.rows import Array, Int64s, by_owner, row_id
@@ -168,12 +169,13 @@ def _sample_error(store: Store, dataset: Dataset, reference: Reference, count: i
     inputs, worst = dataset.by_path, 0.0
     for path, rows, in_input in _sampled_rows(store, count):
         source = inputs[path]
-        frames = chain.from_iterable(read_frames(source, in_input, fitting))
+        reads = (chain.from_iterable(read_frames(x, in_input, fitting)) for x in source.cameras)
         ids, columns = source.ids(in_input), source.columns(in_input)
-        for at, (row, frame) in enumerate(zip(rows.tolist(), frames, strict=True)):
-            image = views.apply(frame[None], [ids[at]]) if views else frame[None]
+        for at, (row, *frames) in enumerate(zip(rows.tolist(), *reads, strict=True)):
+            images = [views.apply(x[None], [ids[at]]) if views else x[None] for x in frames]
             error = max(
-                stored_error(store[name][row].reshape(values.shape), values)
+                stored_error(store[camera_field(camera, name)][row].reshape(values.shape), values)
+                for camera, image in zip(store.cameras or [""], images, strict=True)
                 for name, values in reference.latents(image, dataset.max_value).items()
             )
             is_same = store.ids[row] == ids[at] and all(

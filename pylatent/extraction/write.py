@@ -15,7 +15,16 @@ from ..errors import PylatentError
 from ..images.fit import Fitting
 from ..io.files import Stamp
 from ..store.manifest import CROP_COLUMNS
-from ..store.shard import Part, Piece, Pieces, as_columns, count_rows, slice_columns, write_shard
+from ..store.shard import (
+    Part,
+    Piece,
+    Pieces,
+    as_columns,
+    count_rows,
+    join_columns,
+    slice_columns,
+    write_shard,
+)
 from .job import Failure, Job, UnitResult, unread_text
 from .plan import Task
 from .units import EncodedUnit, TaskData
@@ -47,8 +56,28 @@ def write_unit(job: Job, unit: EncodedUnit) -> UnitResult:
     if not parts:
         return UnitResult({}, failures, 0)
     overflows = len(unit.overflowed - errors.keys())
-    shard, pieces = write_shard(job.destination, parts)
+    shard, pieces = write_shard(
+        job.destination, _with_episodes_joined(parts) if job.is_streamed else parts
+    )
     return UnitResult({shard: pieces}, failures, count_rows(pieces), overflows)
+
+
+def _with_episodes_joined(parts: list[Part]) -> list[Part]:
+    """Make one piece of the blocks of a video that follow each other."""
+    runs: list[list[Part]] = []
+    for part in parts:
+        last, own = runs[-1][-1].pieces if runs else {}, part.pieces
+        if not (last and (last["path"][0], last["stop"][0]) == (own["path"][0], own["start"][0])):
+            runs.append([])
+        runs[-1].append(part)
+    return [
+        run[0]._replace(
+            pieces=run[0].pieces | {key: run[-1].pieces[key] for key in ("stop", "input_rows")},
+            latents=join_columns([part.latents for part in run]),
+            labels=join_columns([part.labels for part in run]),
+        )
+        for run in runs
+    ]
 
 
 def _between(rows: list[int], start: int, stop: int) -> list[int]:
@@ -78,7 +107,7 @@ def _good_part(
     """Return a task without its bad rows. Those and the animated ones are rows of its input."""
     task, (piece, labels, names, side_arrays, hashes) = unit.tasks[position], data
     rows = slice(*unit.starts[position : position + 2])
-    latents = slice_columns(unit.latents, rows)
+    latents = job.as_stored(slice_columns(unit.latents, rows))
     good = np.delete(np.arange(task.rows), np.array(bad) - task.start) if bad else slice(None)
     if piece:
         if animated:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +64,7 @@ class File:
     def mark_spent(self) -> None:
         """Note that it has been read to its end, so a local copy need not be kept."""
         for path in self.path, *self.companions:
-            if isinstance(path, RemotePath):
+            if isinstance(path, RemotePath) and not self.is_shared:
                 path.mark_spent()
 
     def discard_copy(self) -> None:
@@ -128,6 +129,47 @@ class File:
             raise
         except Exception as error:  # zipfile, zlib, libdeflate and NumPy each raise their own
             raise self.unreadable(error) from error
+
+
+class SharedFile(File):
+    """The files of an episode, which hold other episodes too. Messages call it by `name`."""
+
+    is_shared = True
+
+    def __init__(self, name: str, path: AnyPath, *companions: AnyPath) -> None:
+        super().__init__(path, *companions)
+        self._name, self._paths = name, (path, *companions)
+
+    def __str__(self) -> str:
+        return self._name
+
+    @property
+    def is_missing(self) -> bool:
+        return any(File(path).is_missing for path in self._paths)
+
+    def content_hash(self) -> int:
+        hashes = []
+        for file in map(File, self._paths):
+            file.check_regular()
+            hashes.append(remembered_hash(file.path))
+        return xxhash.xxh3_64_intdigest(repr(hashes).encode()) >> 1
+
+    def unreadable(self, error: Exception) -> PylatentError:
+        if not (missing := [path for path in self._paths if File(path).is_missing]):
+            return super().unreadable(error)
+        named = self.error(f"{missing[0]} is missing. Restore it, or leave it out with `exclude`.")
+        named.__cause__ = error
+        return named
+
+
+def remembered_hash(file: AnyPath) -> int:
+    """Return a file's `content_hash`, which is read again only if its stamp has changed."""
+    return _hash_at(file, Stamp.of([file.stat()]))
+
+
+@lru_cache(256)
+def _hash_at(file: AnyPath, _: Stamp) -> int:
+    return content_hash(file)
 
 
 def content_hash(*files: AnyPath) -> int:

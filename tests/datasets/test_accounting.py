@@ -114,7 +114,7 @@ def test_a_file_of_unknown_suffix_is_an_image_if_its_first_bytes_say_so(tmp_path
 @pytest.mark.parametrize(
     "rival",
     [
-        {"clip.MOV": b""},
+        {"clip.WMV": b""},
         {"more.rar": b""},
         {"download": tar({"a.png": b""})},
         {"more.tar.gz.001": b""},

@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+from episode_sources import frame_number, stored_numbers, write_lerobot, write_video
 from helpers import EXAMPLES, ROOT, assert_store_holds, find_tool, run, write_episodes
 from PIL import Image
 
@@ -23,6 +24,8 @@ def test_a_job_on_two_nodes_with_no_shared_folder_survives_the_loss_of_one(tmp_p
     for name, size in ("tall", (96, 160)), ("wide", (160, 96)):
         Image.new("RGB", size, (size[0], 0, 0)).save(tmp_path / f"photos/{name}.png")
         (tmp_path / f"photos/{name}.txt").write_text(f"A {name} one.")
+    write_video(tmp_path / "videos/a.mp4", range(30))
+    write_lerobot(tmp_path / "robot", "v3.0", lengths=[12])
     result = run(
         *(*isolated, "-", sys.executable, ROOT / "tests/support/ray_job.py", tmp_path),
         env=os.environ | {"RAY_USAGE_STATS_ENABLED": "0"},
@@ -37,6 +40,9 @@ def test_a_job_on_two_nodes_with_no_shared_folder_survives_the_loss_of_one(tmp_p
     assert store["caption"][:].tolist() == ["A tall one.", "A wide one."]
     for row, (shape, red) in enumerate([((10, 6), 96), ((6, 10), 160)]):
         np.testing.assert_allclose(store["features"][row][0], np.full(shape, red / 255), 1e-5)
+    assert stored_numbers(open_store(tmp_path / "videos-out")["features"][:]) == list(range(30))
+    wrist = open_store(tmp_path / "robot-out")["observation.images.wrist.features"][:]
+    assert stored_numbers(wrist) == [frame_number(1, 0, step) for step in range(12)]
 
 
 def test_each_gpu_gets_an_actor_with_its_share_of_the_nodes_cores(monkeypatch, tmp_path):

@@ -122,4 +122,4 @@ def test_info_describes_a_store_a_model_and_a_source(store, tmp_path):
     assert "unfinished" in command("info", store.path)
     count = sum(weight.numel() for weight in load_model(tmp_path / "vae").parameters())
     assert f"{count:,}" in command("info", tmp_path / "vae")
-    assert "29 images in 4 files" in command("info", tmp_path / "in")
+    assert "29 images in 4 episodes" in command("info", tmp_path / "in")

@@ -1,7 +1,7 @@
 """An extraction on a two-node Ray cluster that loses a node. test_ray.py isolates and runs it.
 
-The nodes share only an S3 server. A second job has buckets and captions. The stores are copied from
-there at the end, to be checked.
+The nodes share only an S3 server. Later jobs have buckets and captions, videos, and a LeRobot
+dataset. The stores are copied from there at the end, to be checked.
 """
 
 import json
@@ -18,6 +18,7 @@ from unittest.mock import patch
 import fsspec
 import ray
 import torch
+from episode_sources import number_model
 from helpers import EXAMPLES, wait_for
 from object_storage import moto_server, new_bucket, s3_environment
 from ray.cluster_utils import Cluster
@@ -75,4 +76,8 @@ with moto_server() as endpoint, ExitStack() as stack:
     model = pylatent.wrap_module(torch.nn.AvgPool2d(8), 64)
     pylatent.extract(photos, model, out, ray=cluster.address, fit="buckets", bucket_step=16)
     fsspec.filesystem("s3").get(out, str(folder / "buckets"), recursive=True)
+    for name in "videos", "robot":
+        source, out = upload(folder / name, f"{bucket}/{name}"), f"{bucket}/{name}-out"
+        pylatent.extract(source, number_model(), out, ray=cluster.address)
+        fsspec.filesystem("s3").get(out, str(folder / f"{name}-out"), recursive=True)
     print(json.dumps([at_the_loss, batches_on(head), batches_on(second)]))

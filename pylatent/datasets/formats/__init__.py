@@ -1,12 +1,14 @@
 """The formats, one file each. docs/architecture.md says how to add one."""
 
 from . import cifar, dsprites, hdf5, mnist, npy, npz, pt, rollouts, svhn, tfrecords
+from .episodes import hdf5_episodes, lerobot, videos
 from .images import collection
 from .tables import format as tables
 
 # Each is offered the files that those above it left. Images come early, as they may be
 # millions, but after tables, which may name them.
 FORMATS = [
+    lerobot.LEROBOT,
     tables.PARQUET,
     tables.ARROW,
     collection.IMAGES,
@@ -20,7 +22,9 @@ FORMATS = [
     rollouts.ROLLOUTS,
     npz.NPZ,
     npy.NPY,
+    hdf5_episodes.HDF5_EPISODES,
     hdf5.HDF5,
+    videos.VIDEO,
     pt.PT,
     collection.WEBDATASET,
 ]

@@ -19,7 +19,8 @@ _MAX_CHUNK_ROW_BYTES = 256 << 20
 _MAX_RATIO = 100_000
 
 
-def _opened(file: AnyPath) -> Any:
+def open_hdf5(file: AnyPath) -> Any:
+    """Open a file for reading."""
     return import_extra("h5py", "hdf5").File(file, "r", locking=False)
 
 
@@ -30,14 +31,16 @@ class _Hdf5File(Container):
 
         def visit(name: str, node: Any) -> None:
             if getattr(node, "shape", None):
-                arrays[name] = _Hdf5Array(self.file.path, node)
+                arrays[name] = Hdf5Array(self.file.path, node)
 
-        with _opened(self.file.path) as opened:
+        with open_hdf5(self.file.path) as opened:
             opened.visititems(visit)
         return arrays
 
 
-class _Hdf5Array(StoredArray):
+class Hdf5Array(StoredArray):
+    """An array in an HDF5 file."""
+
     def __init__(self, file: AnyPath, node: Any) -> None:
         super().__init__(node.shape, node.dtype)
         self._file, self._name, self._chunks = file, node.name, node.chunks
@@ -53,7 +56,7 @@ class _Hdf5Array(StoredArray):
 
     def _load(self) -> Array:
         self.check()
-        with _opened(self._file) as opened:
+        with open_hdf5(self._file) as opened:
             node = opened[self._name]
             is_text = import_extra("h5py", "hdf5").check_string_dtype(node.dtype)
             return np.array(node.asstr("utf-8")[()], str) if is_text else np.asarray(node[()])
@@ -69,7 +72,7 @@ class _Hdf5Array(StoredArray):
     @contextmanager
     def _reader(self, axis: int, step: int) -> Iterator[ReadRange]:
         before = (slice(None),) * axis
-        with _opened(self._file) as opened:
+        with open_hdf5(self._file) as opened:
             node = opened[self._name]
             first, held = 0, node[(*before, slice(0, 0))]
 
@@ -89,5 +92,5 @@ class _Hdf5Array(StoredArray):
         return FileArray(self._file, self._offset, self.shape, self.dtype)
 
 
-_SUFFIXES = ".h5", ".hdf5", ".hdf", ".he5"
-HDF5 = Format("hdf5", ".h5", by_suffix(*_SUFFIXES), _Hdf5File.open_all, CONTAINER_OPTIONS)
+SUFFIXES = ".h5", ".hdf5", ".hdf", ".he5"
+HDF5 = Format("hdf5", ".h5", by_suffix(*SUFFIXES), _Hdf5File.open_all, CONTAINER_OPTIONS)

@@ -7,6 +7,7 @@ import torch
 
 from ...common.tensors import CPU
 from ...datasets import Dataset, open_dataset
+from ...datasets.cameras import by_step
 from ...datasets.listing.exclusion import Exclusion
 from ...datasets.listing.patterns import split_pattern
 from ...datasets.opening import Indexable
@@ -34,13 +35,13 @@ def as_dataset(source: Source, options: dict[str, Any]) -> tuple[Dataset, dict[s
         if options:
             raise TypeError(f"{min(options)} is for open_dataset, and this source is already open")
         # That makes a source in memory hash its images again, since they may have changed.
-        return source if source.source else source.fitted_to(source.fitting), None
+        return by_step(source) if source.source else source.fitted_to(source.fitting), None
     # A manifest holds a pattern apart from its folder, so that a wider one is the same source.
     pattern = options.pop("pattern", None)
     if pattern and isinstance(source, str | os.PathLike | Url):
         found = split_pattern(source)
         source = locate(source) / pattern if found and not found[1] else source
-    dataset = open_dataset(source, **options)
+    dataset = by_step(open_dataset(source, **options))
     again = {name: value for name, value in options.items() if not name.startswith("download")}
     again |= {"pattern": dataset.pattern} if dataset.pattern else {}
     return dataset, again if dataset.source else None

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ...common.episodes import camera_field, cameras_in
 from ...common.rows import Array, Arrays, Int64s, Kind
 from ...common.tensors import CPU
 from ...datasets import Dataset
@@ -57,6 +58,9 @@ def _difference(
 ) -> str | None:
     if recipe["views"]:
         stored = {name: values[:, 0] for name, values in stored.items()}
+    if cameras := cameras_in(recipe["reading"]):  # the frames are the first one's
+        fields = {camera_field(cameras[0], name): name for name in now}
+        stored = {fields[name]: values for name, values in stored.items() if name in fields}
     if _shapes(stored) != _shapes(now):
         return f"it gave {_shapes(stored)}, and now gives {_shapes(now)}"
     for name, values in now.items():

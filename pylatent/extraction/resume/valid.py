@@ -181,7 +181,7 @@ def _unchanged(
     # A stamp is trusted only for an input that was read to its end, where its own checksum is.
     is_trusted = (
         trust_stamps
-        and sum(piece.rows for *_, piece in stored) == first.input_rows
+        and sum(piece.rows for *_, piece in stored) == max(piece.input_rows for *_, piece in stored)
         and (len(stored) == 1 or len(_without_overlaps(stored)) == len(stored))
         and all((p.stamp, p.content_hash) == (stamp, first.content_hash) for *_, p in stored)
     )
@@ -233,6 +233,8 @@ def _without_overlaps(stored: list[StoredPiece]) -> list[StoredPiece]:
 def _has_same_rows(source: Input, entry: StoredPiece, opened: OpenShard) -> bool:
     """Options and the rest of the source decide which of an archive's members are its rows."""
     shard, number, piece = entry
+    if source.can_stream:  # its hash and the recipe decide its rows, and counting is slow
+        return piece.kind == source.kind
     if (piece.input_rows, piece.kind) != (source.rows, source.kind):
         return False
     rows = np.arange(piece.start, piece.stop)

@@ -1,0 +1,1 @@
+"""The formats whose inputs are videos or robot episodes."""
