@@ -9,6 +9,7 @@ from ..store import Store
 from .captions import path_caption
 from .cards import Card, card_figure, row_card
 from .samples import as_image
+from .stores import first_field
 
 
 def decoded_figure(store: Store, model: Autoencoder, rows: int, columns: int, seed: int) -> Figure:
@@ -21,7 +22,8 @@ def decoded_figure(store: Store, model: Autoencoder, rows: int, columns: int, se
     is_bgr = recipe["preprocessing"]["channel_order"] == "bgr"
 
     def card(row: int, view: int) -> Card:
-        mu = store["mu"][row, view] if store.views else store["mu"][row]
+        field = store[first_field(store, "mu")]
+        mu = field[row, view] if store.views else field[row]
         image = model.decode(mu).detach().float().cpu()
         prefix = f"{views[view]}: " if view else ""
         return row_card(store, row, as_image(image.flip(0) if is_bgr else image), prefix)

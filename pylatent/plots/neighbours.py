@@ -12,14 +12,12 @@ from ..common.progress import status
 from ..common.rows import Array, Int64s
 from ..datasets import Dataset
 from ..datasets.gather import read_frames
-from ..errors import PylatentError
 from ..images.fit import Fitting
 from ..store import Store
-from ..store.index import Index
-from ..store.shard import Shard
 from .captions import path_caption
 from .cards import card_figure, row_card
 from .samples import as_image
+from .stores import unchanged_input
 
 _BLOCK_VALUES, _BLOCK_ROWS = 1 << 22, 1 << 15
 
@@ -54,37 +52,23 @@ def neighbour_figure(
     store: Store, field: str, data: Dataset, rows: int, columns: int, seed: int
 ) -> Figure:
     """Draw a line for each of some random rows: its image, and then its nearest neighbours."""
-    random, index = np.random.default_rng(seed), Index(store.version.index.file)
+    random = np.random.default_rng(seed)
     queries = np.sort(random.choice(len(store), min(len(store), rows), replace=False))
     with status("Finding neighbours"):
         lines = [
-            [row_card(store, row, _source_image(store, index, data, row))]
-            for row in queries.tolist()
+            [row_card(store, row, _source_image(store, data, row))] for row in queries.tolist()
         ]
         nearest, cosines = (x.tolist() for x in nearest_rows(store, field, queries, columns - 1))
         for line, *found in zip(lines, nearest, cosines, strict=True):
             for row, cosine in zip(*found, strict=True):
-                image = _source_image(store, index, data, row)
+                image = _source_image(store, data, row)
                 line.append(row_card(store, row, image, f"{cosine:.2f}  "))
     title = f"{path_caption(store.path)}: images and their nearest of {len(store):,}, by cosine"
     return card_figure(lines, title)
 
 
-def _source_image(store: Store, index: Index, data: Dataset, row: int) -> Image.Image:
-    """Read a row's whole image. Raise unless its file is still the one that was encoded."""
-    (piece,), offsets = index.pieces_of(np.array([row]))
-    shard = Shard(store.path, index.shard_name[index["piece_shard"][piece]])
-    stored = {name: x[index["piece_number_in_shard"][piece]] for name, x in shard.pieces().items()}
-    source = data.by_path.get(stored["path"])
-    if source is None or not (
-        all(stored[name] == value for name, value in source.stamp()._asdict().items())
-        or source.content_hash() == stored["content_hash"]
-    ):
-        raise PylatentError(
-            f"{stored['path']}: has {'gone' if source is None else 'changed'} since it was "
-            f"encoded into {store.path}. Name the images that were encoded with `source`, or "
-            "run the extraction again."
-        )
+def _source_image(store: Store, data: Dataset, row: int) -> Image.Image:
+    source, rows = unchanged_input(store, data, row)
     whole = Fitting(background=store.manifest["recipe"]["preprocessing"].get("background", "none"))
-    with closing(read_frames(source, stored["start"] + offsets, whole)) as frames:
+    with closing(read_frames(source, rows, whole)) as frames:
         return as_image(torch.tensor(next(frames)[0]).permute(2, 0, 1) / data.max_value)

@@ -18,7 +18,7 @@ from ..models import Model, load_model
 from ..models.base import Autoencoder
 from ..store import Store, open_store
 from ..store.files import MANIFEST, SHARDS
-from .stores import KINDS, store_model, store_source, usual_kind
+from .stores import KINDS, first_field, store_model, store_source, usual_kind
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -47,8 +47,8 @@ def show(
     """Draw a source's samples, their reconstructions by `model`, or a store; save it if asked.
 
     `transform`'s augmentation is shown and its scaling undone. `source_options` go to
-    `open_dataset`. A store's `kind` of picture is "decoded", "neighbours" or "statistics". Its
-    `model` and its `source` are by default those that its manifest names.
+    `open_dataset`. A store's `kind` of picture is "decoded", "episodes", "neighbours" or
+    "statistics". Its `model` and its `source` are by default those that its manifest names.
     """
     # Late, since Matplotlib takes a while to import.
     from matplotlib import style
@@ -110,6 +110,7 @@ def _store_figure(
     seed: int,
 ) -> "Figure":
     from .decoded import decoded_figure
+    from .episodes import episode_figure
     from .latents import store_figure
     from .neighbours import embedding_field, neighbour_figure
 
@@ -118,15 +119,18 @@ def _store_figure(
     kind = kind or usual_kind(store, model is not None, source is not None)
     if kind not in KINDS:
         raise PylatentError(f"`kind={kind!r}`: is not known. Use one of {', '.join(KINDS)}.")
-    if source is not None and kind != "neighbours":
+    if source is not None and kind not in ("episodes", "neighbours"):
         raise PylatentError(f"`source`: does nothing with `kind={kind!r}`. Leave it out.")
-    if kind == "decoded":
-        if "mu" not in store.fields:
+    if kind in ("decoded", "episodes"):
+        if first_field(store, "mu") not in store.fields:
             raise PylatentError(
                 f"{store.path}: holds {', '.join(store.fields)}, but only an autoencoder's mu "
                 "can be decoded. Draw `kind='neighbours'`."
             )
         decoder = _as_autoencoder(store_model(store, model))
+        if kind == "episodes":
+            data = store_source(store, source)
+            return episode_figure(store, data, decoder, rows or 2, columns or 8, seed)
         return decoded_figure(store, decoder, rows or 2, columns or 4, seed)
     if model is not None:
         store_model(store, model)

@@ -1,6 +1,7 @@
 """A source: a grid of samples, or of inputs over their reconstructions."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from ..datasets.loader.loader import bind_transform
 from ..images.fit import Frames
 from ..kernels import Preprocess
 from ..models.base import Autoencoder
-from .captions import class_caption, inches, path_caption
+from .captions import caption, class_caption, inches, path_caption
 
 DPI = 100
 _SMALLEST_CELL, _LARGEST_CELL, _GAP = 56, 160, 4
@@ -22,7 +23,7 @@ _SMALLEST_CELL, _LARGEST_CELL, _GAP = 56, 160, 4
 def sample_figure(
     data: Dataset, rows: int | None, transform: Preprocess, columns: int, seed: int
 ) -> Figure:
-    """Draw a grid of samples, with a line for each class where there are several."""
+    """Draw a grid of samples, with a line for each episode, or each class if there are several."""
     rng = np.random.default_rng(seed)
     classes = _classes(data, rng)
     title = f"{path_caption(data.source)}: {len(data):,} images"
@@ -32,6 +33,8 @@ def sample_figure(
         lines = [members[:columns] for _, members in shown]
         names = [class_caption(label, data.classes) for label, _ in shown]
         title += f", {f'{rows} of ' * (rows < len(classes))}{len(classes):,} classes"
+    elif _has_strips(data):
+        names, lines = _strips(data, rows, columns, rng)
     else:
         picks = np.sort(rng.choice(len(data), min(len(data), rows * columns), replace=False))
         lines, names = np.split(picks, range(columns, len(picks), columns)), []
@@ -43,16 +46,22 @@ def sample_figure(
 def reconstruction_figure(
     data: Dataset, model: Autoencoder, rows: int, transform: Preprocess, columns: int, seed: int
 ) -> Figure:
-    """Draw inputs over their reconstructions, taking from the classes in turn."""
+    """Draw inputs over their reconstructions, from the classes in turn or an episode a line."""
     data = data.fitted_to(model.input.fitting)
     rng = np.random.default_rng(seed)
-    count = min(len(data), rows * columns)
-    turns = [
-        (turn, row)
-        for members in _classes(data, rng).values()
-        for turn, row in enumerate(members[:count])
-    ]
-    picks = np.array([row for _, row in sorted(turns, key=lambda entry: entry[0])[:count]])
+    if _has_strips(data):
+        names, strips = _strips(data, rows, columns, rng)
+    else:
+        count = min(len(data), rows * columns)
+        turns = [
+            (turn, row)
+            for members in _classes(data, rng).values()
+            for turn, row in enumerate(members[:count])
+        ]
+        picks = np.array([row for _, row in sorted(turns, key=lambda entry: entry[0])[:count]])
+        strips = np.split(picks, range(columns, count, columns))
+        names = ["input"] * len(strips)
+    picks = np.concatenate(strips)
     frames = list(_read(data, picks))
     inputs = list(_unscaled(data, picks, frames, transform, seed))
     outputs = _reconstructed(model, inputs)
@@ -61,13 +70,46 @@ def reconstruction_figure(
     psnr = -10 * errors.square().mean().log10()
     if data.fitting.channel_order == "bgr":  # back to the source's colours
         inputs, outputs = [x.flip(0) for x in inputs], [x.flip(0) for x in outputs]
+    title = f"{path_caption(data.source)} through {model.architecture}: PSNR {psnr:.1f} dB"
+    return paired_figure(inputs, outputs, list(map(len, strips)), names, title)
+
+
+def paired_figure(
+    inputs: Sequence[torch.Tensor],
+    outputs: Sequence[torch.Tensor],
+    lengths: Sequence[int],
+    names: Sequence[str],
+    title: str,
+) -> Figure:
+    """Draw named lines of those lengths, each of inputs above their outputs."""
     lines = [
-        list(map(_cell, images[start : start + columns]))
-        for start in range(0, count, columns)
+        list(map(_cell, images[start:stop]))
+        for start, stop in pairwise(accumulate(lengths, initial=0))
         for images in (inputs, outputs)
     ]
-    title = f"{path_caption(data.source)} through {model.architecture}: PSNR {psnr:.1f} dB"
-    return _grid(lines, ["input", "decoded"] * (len(lines) // 2), title)
+    return _grid(lines, [text for name in names for text in (name, "decoded")], title)
+
+
+def strips_of(
+    starts: Int64s, rows: int, columns: int, rng: np.random.Generator
+) -> dict[int, Int64s]:
+    """Return rows from the start to the end of some random episodes, by the episode's number."""
+    filled = np.flatnonzero(np.diff(starts))
+    return {
+        number: np.unique(np.linspace(starts[number], starts[number + 1] - 1, columns).astype(int))
+        for number in sorted(rng.permutation(filled)[:rows].tolist())
+    }
+
+
+def _has_strips(data: Dataset) -> bool:
+    return data.has_episodes and data.selection is None
+
+
+def _strips(
+    data: Dataset, rows: int, columns: int, rng: np.random.Generator
+) -> tuple[list[str], list[Int64s]]:
+    strips = strips_of(data.table.starts, rows, columns, rng)
+    return [caption(data.inputs[number].path) for number in strips], list(strips.values())
 
 
 def _reconstructed(model: Autoencoder, images: Sequence[torch.Tensor]) -> list[torch.Tensor]:
