@@ -1,6 +1,7 @@
 PYTHON ?= python3
 RESULTS ?= benchmarks/results/gpu.json
 PHOTOS ?= $(wildcard $(or $(PYLATENT_TEST_DATA),../shared/data)/photos)
+DATA ?= $(wildcard $(or $(PYLATENT_TEST_DATA),../shared/data))
 BIN := .venv/bin
 CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
@@ -28,9 +29,10 @@ format: .venv/built-dev
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(CXX_FILES)
 
-# PHOTOS is a tree of JPEGs. Without one, the benchmarks generate some.
+# PHOTOS is a tree of JPEGs. DATA has real videos. Without them, the benchmarks generate some.
 bench: .venv/built-dev
-	$(BIN)/python -m benchmarks --out build/benchmarks.json $(if $(PHOTOS),--photos '$(PHOTOS)')
+	$(BIN)/python -m benchmarks --out build/benchmarks.json $(if $(PHOTOS),--photos '$(PHOTOS)') \
+		$(if $(DATA),--data '$(DATA)')
 
 # Uses $(PYTHON) as it is, and no network. WHEELS is a folder of whatever packages that lacks.
 # ONLY runs just the steps whose names contain it.

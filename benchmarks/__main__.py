@@ -11,7 +11,7 @@ import typer
 
 from pylatent.kernels.backends.cuda import gpu_problem
 
-from . import encoders, extraction, loader, preprocess, reading, scaling
+from . import encoders, extraction, loader, preprocess, reading, scaling, video
 from .gpu import arrays
 from .harness.contest import Table
 from .harness.record import load, new_section, save
@@ -22,6 +22,7 @@ from .reporting import report
 _ONLY = "Run this section, and keep the others that --out holds. May be repeated."
 _ROLLOUTS = "Episodes to extract: a flat folder of .npz files, each with 64x64 frames in `sx`."
 _PHOTOS = "A tree of JPEGs, which are repeated as needed. Without it, some are generated."
+_DATA = "The tests' folder of real data, for its videos. Without it, some are generated."
 
 
 def main(
@@ -31,13 +32,14 @@ def main(
         Path | None, typer.Option(exists=True, file_okay=False, help=_ROLLOUTS)
     ] = None,
     photos: Annotated[Path | None, typer.Option(exists=True, file_okay=False, help=_PHOTOS)] = None,
+    data: Annotated[Path | None, typer.Option(exists=True, file_okay=False, help=_DATA)] = None,
     rounds: Annotated[int, typer.Option(min=2, help="Slow contests take about half.")] = 9,
     quick: Annotated[bool, typer.Option("--quick", help="Only check that outputs agree.")] = False,
 ) -> None:
     """Run the benchmarks and print their tables. Run nothing else meanwhile.
 
-    The sections are kernel, loader, encoders, extraction, photos, images, hub, gil, reading,
-    scaling and gpu. The section hub downloads three models.
+    The sections are kernel, loader, encoders, extraction, video, photos, images, hub, gil,
+    reading, scaling and gpu. The section hub downloads three models.
     """
     rounds = 1 if quick else rounds
     sections: dict[str, Callable[[int], dict[str, Table]]] = {
@@ -45,6 +47,7 @@ def main(
         "loader": lambda rounds: {"loader": {"CIFAR-shaped": loader.epoch(rounds, quick)}},
         "encoders": encoders.measure,
         "extraction": lambda rounds: extraction.measure(rounds, rollouts),
+        "video": lambda rounds: video.measure(rounds, data),
         "photos": lambda rounds: loading.measure(rounds, photos),
         "images": lambda rounds: stores.measure(rounds, photos),
         "hub": lambda rounds: jobs.measure(rounds, photos),

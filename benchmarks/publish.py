@@ -21,6 +21,7 @@ SECTIONS = (
     "loader",
     "encoders",
     "extraction",
+    "video",
     "photos",
     "images",
     "hub",
@@ -31,6 +32,7 @@ SECTIONS = (
 # A label, a table and a row.
 _HEADLINES = (
     ("Many episodes to a store, World Models", "episodes", "World Models, long"),
+    ("H.264 videos of 480x270 to a store, Burgess", "videos", "H.264, 480x270"),
     ("JPEGs to a store, Burgess", "images", "Burgess"),
     ("JPEGs to batches, resize 256 and centre crop 224", "photos", "Centre crop"),
     ("JPEGs to batches, random resized crop, flip and normalise", "photos", "Random resized crop"),
@@ -40,7 +42,7 @@ _HEADLINES = (
     ("`Loader`, augmenting CIFAR-shaped data", "loader", "CIFAR-shaped"),
     ("`preprocess`, 512 images of 32x32", "fresh", "512x32x32x3"),
 )
-_SIZED = [job for job in _HEADLINES if job[1] in ("episodes", "images", "float32")]
+_SIZED = [job for job in _HEADLINES if job[1] in ("episodes", "videos", "images", "float32")]
 # What a row of each table measures, in words. Other tables go by their titles.
 _JOBS = {
     "float32": "Encoding batches with {}",

@@ -15,6 +15,7 @@ import pylatent
 
 from ..harness.timing import race
 from ..photos.sources import as_jpeg, write_files
+from ..video import write_video
 from .episodes import EXAMPLES, write_episode
 
 _PEAK_MEMORY = """
@@ -70,6 +71,17 @@ def memory(frames: int = 50_000) -> None:
                 command = sys.executable, "-c", _PEAK_MEMORY, source, EXAMPLES / "vae", out
                 peaks.append(int(subprocess.check_output(command)) / 1024)
         _print_growth(name, *peaks)
+
+
+def video(minutes: int = 1) -> None:
+    """Print the peak resident memory for MINUTES of video and for ten times as many. Linux only."""
+    peaks = []
+    for total in minutes, 10 * minutes:
+        with tempfile.TemporaryDirectory() as scratch:
+            write_video(file := Path(scratch, "video.mp4"), total * 60 * 30)
+            command = sys.executable, "-c", _PEAK_MEMORY, file, EXAMPLES / "vae", f"{scratch}/out"
+            peaks.append(int(subprocess.check_output(command)) / 1024)
+    _print_growth("one video of 480x270", *peaks)
 
 
 def buckets(count: int = 10_000) -> None:

@@ -36,6 +36,8 @@ FORMATS = {
     "episodes": TableFormat(
         "Extracting episodes", "Model, source", "frames/s", "our encoder alone"
     ),
+    "videos": TableFormat("Extracting videos with Burgess", "Video", "frames/s", "decoding alone"),
+    "windows": TableFormat("Shuffled windows of 16 frames", "Video", "windows/s"),
     "photos": TableFormat("Photos to batches of 224x224", "Job", "images/s", "decoding alone"),
     "images": TableFormat("Extracting a folder of JPEGs", "Model", "images/s"),
     "tars": TableFormat("Extracting tar shards of JPEGs", "Model", "images/s"),

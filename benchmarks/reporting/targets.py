@@ -27,6 +27,7 @@ MAX_GIL_SECONDS = 10e-6  # per image, so that one process can use 32 cores
 MIN_GPU_BUSY = 0.9  # of the time after set-up, where decoding allows
 MAX_ID_SECONDS = 1e-3  # to find one, after the first
 MEMORY_MAP = "NumPy memory map"
+VIDEO_SCRIPT, DECODING = "PyAV script", "decoding and encoding"
 _RUNTIMES = EAGER, COMPILED, ORT, OPENVINO
 _PIPELINES = tuple(map(then_onnx, PHOTO_PEERS))
 
@@ -62,6 +63,8 @@ TARGETS = (
     Target("single frames", _RUNTIMES, 1, (*VAES, "FCN5", "Taskonomy")),
     Target("episodes", (ORT,), 2),
     Target("episodes", (LIMIT,), 0.85),
+    Target("videos", (VIDEO_SCRIPT,), 1.8, ("H.264",)),
+    Target("videos", (VIDEO_SCRIPT,), 1.3, ("AV1",)),
     Target("photos", PHOTO_PEERS, 1.5, ("Centre crop",)),
     Target("photos", (LIMIT,), 0.9, ("Centre crop",)),
     Target("photos", PHOTO_PEERS, 1.6, ("Random resized crop",)),
