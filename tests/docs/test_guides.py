@@ -12,6 +12,7 @@ import pytest
 import timm
 import torch
 import transformers
+from episode_sources import write_lerobot
 from helpers import EXAMPLES, REFERENCE, ROOT, assert_same_array, example_latents, relative_error
 from pages import run_page
 from PIL import Image
@@ -305,3 +306,16 @@ def test_training_loader():
     steps = transforms.Resize(256), transforms.CenterCrop(224), transforms.ToTensor(), normalise
     ((x, _),) = page["evaluation"]
     assert relative_error(x, read_folder("photos/val", transforms.Compose(steps))[0]) < 1e-6
+
+
+def test_the_robot_guide(monkeypatch):
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    write_lerobot("my-robot-dataset", "v3.0", (40, 40, 30), {"observation.images.top": "video"})
+    result = run_page("docs/guides/robot-dynamics.md")
+    found = result.variables
+    assert result.statuses == [0, 0]
+    assert (len(found["training"]), len(found["validation"])) == (42, 11)
+    assert found["loss_of"](found["training"][:]) < 0.9
+    saved = np.load("my-rollouts/0.npz")
+    assert_same_array(found["window"]["state"].numpy(), saved["state"][:4])
+    assert_same_array(found["window"]["actions"].numpy(), saved["actions"][:4])
