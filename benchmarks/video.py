@@ -25,7 +25,7 @@ from .harness.threads import pool
 from .reporting.targets import DECODING, VIDEO_SCRIPT
 
 MODEL, WINDOW = "Burgess", 16
-# A path in the folder of real data, the encoder for a stand-in, and the copies for each core.
+# A path in the folder of real data, the encoder of a stand-in, and the copies for each core.
 _CLIPS = {
     "H.264": ("videos/nasa_13013.mp4", "libx264", 8),
     "AV1": (
