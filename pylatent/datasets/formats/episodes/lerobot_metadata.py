@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from ....errors import Ambiguous, import_extra
+from ....errors import Ambiguous, PylatentError, cause, import_extra
 from ....io.files import File
 from ....io.remote import AnyPath
 from ....io.text import decoded
@@ -59,11 +59,11 @@ class Metadata:
         """Return each task's text, by its number."""
         name = "meta/tasks.parquet" if self._is_version_3 else "meta/tasks.jsonl"
         with _reading(self._root / name) as file:
+            rows = _records(file)
             # pandas saves the text as the table's index, which may have no name.
-            return {
-                int(row["task_index"]): str(row["task" if "task" in row else "__index_level_0__"])
-                for row in _records(file)
-            }
+            is_named = not self._is_version_3 or all("task" in row for row in rows)
+            key = "task" if is_named else "__index_level_0__"
+            return {int(row["task_index"]): str(row[key] or "") for row in rows}
 
     def episodes(self) -> list[Entry]:
         """Return the episodes that it lists, in order."""
@@ -129,8 +129,11 @@ def _reading(path: AnyPath) -> Iterator[AnyPath]:
             raise file.error("is over the limit of 1 GiB for metadata. Split the dataset.")
         try:
             yield path
-        except KeyError as error:
-            raise ValueError(f"it lacks {error}") from None
+        except PylatentError:
+            raise
+        except (KeyError, OverflowError, TypeError, ValueError) as error:
+            problem = f"it lacks {error}" if isinstance(error, KeyError) else cause(error)
+            raise file.error(f"is damaged ({problem}). Correct it, or restore it.") from None
 
 
 def _records(file: AnyPath) -> list[dict[str, Any]]:
