@@ -17,6 +17,7 @@ class Layout(NamedTuple):
     # From the names that export writes to this layout's own.
     side_arrays: dict[str, str]
     action_order: str | None  # None where the files do not show it
+    before_action: tuple[str, ...] = ()  # arrays that go with the action, not with the frame
 
 
 _USUAL = {"actions": "actions", "rewards": "rewards", "dones": "terminals"}
@@ -35,7 +36,7 @@ LAYOUTS = {
     "video": Layout("", {}, FRAME_FIRST),
     "lerobot": Layout("", _LEROBOT, FRAME_FIRST),
     "robomimic": Layout("", _ROBOMIMIC, FRAME_FIRST),
-    "libero": Layout("", _ROBOMIMIC, ACTION_FIRST),
+    "libero": Layout("", _ROBOMIMIC, ACTION_FIRST, ("states",)),
     "minari": Layout("", _ROBOMIMIC | {"dones": "terminations"}, FRAME_FIRST),
 }
 FRAME_NAMES = tuple(dict.fromkeys(layout.frames for layout in LAYOUTS.values() if layout.frames))

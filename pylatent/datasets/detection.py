@@ -40,7 +40,7 @@ def open_files(listing: Listing, format: str | None, options: Options) -> Datase
     for other, paths in found.items():
         listing.mark_ignored(ANOTHER_FORMAT, paths if other != name else ())
     paths = found[name]
-    if listing.source is listing.root:
+    if listing.source is listing.root and not known[name].lists_its_files:
         paths = _with_missing_parts(listing, name, paths)
     dataset = known[name].open(listing, paths, options)
     if listing.packed_data and not format:
@@ -105,7 +105,8 @@ def _nothing_found(
 ) -> PylatentError:
     for kind, paths in unreadable.items():
         is_packed = kind in _TO_UNPACK or archives.is_archive(paths[0])
-        remedy = f"Unpack {paths[0]} first" if is_packed else f"Save {paths[0]} as images first"
+        form = "mp4" if kind == kinds.VIDEO else "images"
+        remedy = f"Unpack {paths[0]} first" if is_packed else f"Save {paths[0]} as {form} first"
         return PylatentError(
             f"{listing.source}: holds nothing that pylatent reads ({kind}). {remedy}."
         )
@@ -157,10 +158,14 @@ def _several_formats(
     listing: Listing, found: dict[str, list[str]], unreadable: dict[str, list[str]]
 ) -> PylatentError:
     named = {collection_format(x) if name == "images" else name: x for name, x in found.items()}
-    each = (f"{name} ({len(x):,}, such as {x[0]})" for name, x in (named | unreadable).items())
+    others = {f"unreadable {kind}" if kind in named else kind: x for kind, x in unreadable.items()}
+    each = (f"{name} ({len(x):,}, such as {x[0]})" for name, x in (named | others).items())
     unpack = " To read such an archive, unpack it first." * any(k in unreadable for k in _TO_UNPACK)
+    convert = " To read such a video, save it as mp4, outside any archive." * (
+        kinds.VIDEO in unreadable
+    )
     return PylatentError(
         f"{listing.source}: holds files of several formats: {' and '.join(each)}. Choose with "
         f"{' or '.join(f'`format={name!r}`' for name in named)}, "
-        f"or leave files out with `exclude`.{unpack}"
+        f"or leave files out with `exclude`.{unpack}{convert}"
     )

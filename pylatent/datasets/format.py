@@ -50,6 +50,7 @@ class Format(NamedTuple):
     options: tuple[str, ...] = ()  # the members of `Options` that it takes, besides `split`
     # Its files are known by more than their suffix, so a few others beside them are just ignored.
     is_distinct: bool = False
+    lists_its_files: bool = False  # so a gap in their numbering means nothing
 
 
 def by_suffix(*suffixes: str) -> Find:

@@ -21,6 +21,7 @@ class File:
     """A file of a source. Its version covers its `companions` too, such as a file of labels."""
 
     is_shared = False  # whether other inputs are in it too
+    remedy = "Restore it"  # if it cannot be read
 
     def __init__(self, path: AnyPath, *companions: AnyPath) -> None:
         self.path, self.companions = path, companions
@@ -111,7 +112,7 @@ class File:
         """Return the error for a read that raised `error`."""
         problem = "is missing" if self.is_missing else "is damaged or unreadable"
         named = self.error(
-            f"{problem} ({cause(error)}). Restore it, or leave it out with `exclude`."
+            f"{problem} ({cause(error)}). {self.remedy}, or leave it out with `exclude`."
         )
         named.__cause__ = error
         return named

@@ -51,6 +51,11 @@ class Steps(NamedTuple):
     arrays: Arrays
 
 
+def is_of_steps(name: str) -> bool:
+    """Tell whether an array describes steps and not frames. Actions may come in parts."""
+    return name in (*STEP_ARRAYS, "truncations") or name.startswith(("actions/", "action."))
+
+
 def read_steps(
     folder: Location, episode: Episode, first: int, stop: int, orders: Mapping[str, str]
 ) -> Steps:
@@ -58,10 +63,13 @@ def read_steps(
 
     Actions, rewards and dones get those names, and each is at the frame that its step starts from.
     """
-    frames, own_names = stop - first, LAYOUTS[episode.layout].side_arrays
-    count, arrays = _steps(folder, episode, frames, action_order_of(episode.layout, orders))
+    frames, layout = stop - first, LAYOUTS[episode.layout]
+    own_names, order = layout.side_arrays, action_order_of(episode.layout, orders)
+    count, arrays = _steps(folder, episode, frames, order)
     taken = {own_names[x] if own_names.get(x) in episode.side_arrays else x for x in arrays}
     for name, values in episode.side_arrays.items():
+        is_shifted = order == ACTION_FIRST and (is_of_steps(name) or name in layout.before_action)
+        values = values[1:] if is_shifted and values.ndim else values
         is_per_frame = values.ndim and len(values) in (frames, frames - 1) and len(values) >= count
         is_plain = values.dtype.kind == "U" or (
             values.dtype.kind in "biuf" and values.itemsize <= 8
@@ -102,7 +110,7 @@ def window_starts(
 
     def span(own: Steps) -> int:
         """The last frame's steps are kept too, if there are any."""
-        has_steps = not own.arrays.keys().isdisjoint(STEP_ARRAYS)
+        has_steps = any(map(is_of_steps, own.arrays))
         return length * frame_skip if has_steps else (length - 1) * frame_skip + 1
 
     if not (used := [own for own in steps if own.usable >= span(own)]):

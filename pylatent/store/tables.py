@@ -11,7 +11,7 @@ import numpy.typing as npt
 from ..common.messages import log
 from ..common.rows import Array, Arrays, Int64s, LazyIds
 from ..errors import PylatentError, import_extra
-from .episodes import STEP_ARRAYS, by_row
+from .episodes import by_row, is_of_steps
 from .fields import Field, RaggedField
 from .manifest import usual_values
 from .reader import Store
@@ -57,7 +57,7 @@ def _episode_columns(store: Store) -> Arrays:
     except PylatentError as error:
         log.warning("%s The export has no side arrays. Export to npz for those.", error)
         return {}
-    if not columns.keys().isdisjoint(STEP_ARRAYS):
+    if any(map(is_of_steps, columns)):
         columns["has_step"] = has_step = np.zeros(len(store), bool)
         for own in steps:
             has_step[own.first : own.first + own.usable] = True

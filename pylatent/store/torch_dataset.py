@@ -11,7 +11,7 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 from ..common.episodes import camera_field
 from ..common.rows import Array, Arrays, Int64s, Rows, row_numbers
 from ..errors import PylatentError
-from .episodes import STEP_ARRAYS
+from .episodes import is_of_steps
 from .scaling import Scaling
 from .views import ViewPicker
 
@@ -109,7 +109,7 @@ class StoreWindows(StoreRows):
         rows = np.add.outer(starts, np.arange(self.length) * skip)
         steps = np.add.outer(rows, np.arange(skip)) if skip > 1 else rows
         return super()._read(rows) | {
-            name: values[steps if name in STEP_ARRAYS else rows]
+            name: values[steps if is_of_steps(name) else rows]
             for name, values in self._arrays.items()
         }
 

@@ -44,11 +44,11 @@ class Timeline(NamedTuple):
 
 
 class Video(ExitStack):
-    """The main video stream of an open file, for one of `frames`, `frames_at` and `timeline`."""
+    """The main video stream of an open file, for one of `frames`, `frame_at` and `timeline`."""
 
-    def __init__(self, file: IO[bytes], threads: int) -> None:
+    def __init__(self, file: IO[bytes], threads: int, checks_all: bool) -> None:
         super().__init__()
-        av, self._demuxer = import_extra("av", "video"), demuxer_of(file)
+        av, self._demuxer = import_extra("av", "video"), demuxer_of(file, checks_all)
         options = {"buffer_size": _BUFFER_BYTES, "metadata_errors": "replace"}
         self._container = self.enter_context(
             av.open(file, "r", self._demuxer, _CONTAINER_OPTIONS, **options)
@@ -71,6 +71,8 @@ class Video(ExitStack):
         self.to_rgb = ToRgb(av.video.reformatter.VideoReformatter(), stream.sample_aspect_ratio)
         self._cursor: Iterator[Timed] | None = None
         self._current = _NOTHING
+        # That cycle would keep the decoder's threads, for which a forked process then waits.
+        self.callback(setattr, self, "_cursor", None)
 
     def frames(self) -> Iterator[Timed]:
         """Yield every frame. Their times are put in order, since some muxers get that wrong."""
@@ -89,22 +91,23 @@ class Video(ExitStack):
         ticks += (tick for _, tick in packets if tick is not None)
         in_file = np.array(ticks, np.int64)
         ordered = np.sort(in_file[in_file >= first])
-        lacks_order = self._stream.codec_context.has_b_frames and (np.diff(in_file) >= 0).all()
-        return Timeline(ordered, bool(np.diff(ordered).all() and not lacks_order))
+        codec = self._stream.codec_context
+        lacks_order = codec.has_b_frames and (np.diff(in_file) >= 0).all()
+        has_palette = codec.pix_fmt == "pal8"  # which may come only with the first frame
+        return Timeline(ordered, bool(np.diff(ordered).all() and not (lacks_order or has_palette)))
 
-    def frames_at(self, ticks: Iterable[float], tolerance: float) -> Iterator[Any]:
-        """Yield the frames at increasing times. It jumps to a key frame where that saves work."""
-        for tick in ticks:
-            earliest = tick - tolerance
-            if self._cursor is None or self._has_key_frame_by(int(earliest)):
-                self._cursor = self._seek(int(earliest), tick + tolerance)
-                self._current = next(self._cursor, _NOTHING)
-            if self._current.tick < earliest:
-                later = (found for found in self._cursor if found.tick >= earliest)
-                self._current = next(later, self._current)
-            if abs(self._current.tick - tick) > tolerance:
-                raise ValueError(f"it has no frame at {self._seconds(tick)}")
-            yield self._current.frame
+    def frame_at(self, tick: float, tolerance: float) -> Any:
+        """Return the frame at a later time than the last. It jumps where that saves work."""
+        earliest = tick - tolerance
+        if self._cursor is None or self._has_key_frame_by(int(earliest)):
+            self._cursor = self._seek(int(earliest), tick + tolerance)
+            self._current = next(self._cursor, _NOTHING)
+        if self._current.tick < earliest:
+            later = (found for found in self._cursor if found.tick >= earliest)
+            self._current = next(later, self._current)
+        if abs(self._current.tick - tick) > tolerance:
+            raise ValueError(f"it has no frame at {self._seconds(tick)}")
+        return self._current.frame
 
     def _has_key_frame_by(self, tick: int) -> bool:
         """Tell whether the index has one before that time, and well after the last frame read."""

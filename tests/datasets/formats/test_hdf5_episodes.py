@@ -33,6 +33,7 @@ def write_demos(file, is_libero=False):
             group["obs/hand"], group["next_obs/front"] = numbered(seen + 2000), numbered(seen + 1)
             group["obs/depth"], group["obs/joints"] = np.ones((length, 48, 64, 1)), seen[:, None]
             group["actions"], group["rewards"] = numbers[:, None], np.ones(length)
+            group["states"] = numbers
         opened["mask/train"], opened["mask/valid"] = [b"demo_0", b"demo_10"], [b"demo_2"]
         if is_libero:
             about = {"language_instruction": "put the bowl on the plate"}
@@ -50,6 +51,7 @@ def test_action_t_leads_from_frame_t(tmp_path, is_libero):
     frames = stored_numbers(batch["front.features"])
     assert len(frames) == sum(length - 1 - is_libero for length in DEMOS.values())
     assert frames == batch["actions"][..., 0].tolist() == batch["obs/joints"][..., 0].tolist()
+    assert frames == batch["states"].tolist()
     assert stored_numbers(batch["hand.features"]) == (np.array(frames) + 2000).tolist()
     assert counts(store.manifest["ignored"]) == {"array beside the images": 6}
     if is_libero:
@@ -70,6 +72,12 @@ def test_masks_are_splits_and_a_whole_path_is_still_a_plain_array(tmp_path, buck
         assert numbers_in(open_dataset(source, key="hand", split="val")[:]) == [2200, 2201, 2202]
     plain = open_dataset(file, key="data/demo_2/obs/front")
     assert (plain.format, numbers_in(plain[:])) == ("hdf5", [200, 201, 202])
+
+
+def test_a_demo_without_observations_is_a_plain_array(tmp_path):
+    with h5py.File(file := tmp_path / "a.h5", "w") as opened:
+        opened["data/demo_0/images"] = numbered([4, 5])
+    assert numbers_in(open_dataset(file)[:]) == [4, 5]
 
 
 def test_a_damaged_file_fails_by_name_and_keeps_its_rows(tmp_path):

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -57,7 +58,7 @@ def test_each_camera_gets_fields_and_action_t_leaves_frame_t(root, tmp_path):
     assert window["observation.state"].tolist() == [[-3], [-5], [-7]]
     assert (window["task"], window["dones"].shape) == ([TASKS[0], TASKS[1], TASKS[1]], (3, 2))
     np.testing.assert_allclose(window["timestamp"], [0.15, 0.25, 0.35], 1e-6)
-    assert store.manifest["ignored"] == {}
+    assert (store.manifest["ignored"], store.manifest.get("notes", [])) == ({}, [])
     assert "encoded again" in pylatent.verify(store, model=model)[-1]
     assert frames_encoded(extract(root, model, tmp_path / "out")) == 0
 
@@ -132,6 +133,35 @@ def test_metadata_as_editors_save_it_encodes_nothing_again(tmp_path):
     (file := root / "meta/episodes.jsonl").write_text(file.read_text().replace(": 7", ": 8"))
     with pytest.raises(PylatentError, match=r"episode 1 of .*has 7 rows .* metadata says 8"):
         extract(root, model, tmp_path / "out")
+
+
+def test_an_episode_never_gets_the_next_ones_frames(tmp_path):
+    file = write_lerobot(tmp_path, "v3.0") / "meta/episodes/chunk-000/file-000.parquet"
+    rows = pq.read_table(file).to_pylist()
+    rows[1][f"videos/{TOP}/from_timestamp"] -= 0.1
+    pq.write_table(pa.Table.from_pylist(rows), file)
+    with pytest.raises(PylatentError, match=r"episode 0 of .*: has more rows than it has frames"):
+        open_dataset(tmp_path, key="top")[0]
+
+
+@pytest.mark.parametrize("factor", [0.9, 0, -1, np.nan])
+def test_no_frame_stands_for_two_rows(tmp_path, factor):
+    file = write_lerobot(tmp_path, "v2.1") / "data/chunk-000/episode_000000.parquet"
+    table = pq.read_table(file).drop_columns("timestamp")
+    pq.write_table(table.append_column("timestamp", [np.arange(12) / 20 * factor]), file)
+    with pytest.raises(PylatentError, match=r"do not advance.*episode_000000\.parquet"):
+        open_dataset(tmp_path, key="top")[0]
+
+
+def test_frame_skip_keeps_actions_that_come_in_parts(tmp_path):
+    root = write_lerobot(tmp_path / "in", "v2.1", [7])
+    table = pq.read_table(file := root / "data/chunk-000/episode_000000.parquet")
+    pq.write_table(table.rename_columns({"action": "action.left"}).drop_columns("next.done"), file)
+    windows = extract(root, number_model(), tmp_path / "out", key="top").windows(2, frame_skip=3)
+    assert windows[:]["action.left"][..., 1].tolist() == [
+        [[0, 1, 2], [3, 4, 5]],
+        [[1, 2, 3], [4, 5, 6]],
+    ]
 
 
 def test_from_a_url_each_file_is_downloaded_once(root, tmp_path, bucket, monkeypatch):

@@ -1,5 +1,6 @@
 """Video files, against the ffmpeg command and against frames that show their own numbers."""
 
+import gc
 import os
 import struct
 from pathlib import Path
@@ -18,6 +19,7 @@ from helpers import counts, frames_encoded, random_images
 from PIL import Image
 
 from pylatent import Loader, PylatentError, extract, open_dataset
+from pylatent.images.video.decoding import Video
 
 DATA = Path(os.environ.get("PYLATENT_TEST_DATA", "nowhere"), "videos")
 needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="PYLATENT_TEST_DATA is not set")
@@ -169,6 +171,49 @@ def test_a_cut_file_fails_by_name_and_the_others_are_stored(tmp_path, name, opti
     store = extract(file.parent, number_model(), tmp_path / "out", allow_skips=True)
     assert stored_numbers(store["features"][:]) == list(range(60))
     assert f"{name}: is damaged or unreadable (it is cut short" in store.manifest["failures"][name]
+
+
+@pytest.mark.parametrize("name", ["b.mkv", "c.webm", "e.avi"])
+@pytest.mark.parametrize("length", [300, None])
+def test_zeros_from_an_unfinished_download_fail_the_video(tmp_path, name, length):
+    data = bytearray(write_video(file := tmp_path / name, range(200), CODECS[name]).read_bytes())
+    hole = slice(len(data) // 2, length and len(data) // 2 + length)
+    data[hole] = bytes(len(data[hole]))
+    file.write_bytes(data)
+    for read in streamed, lambda file: len(open_dataset(file)):
+        with pytest.raises(PylatentError, match=rf"{name}: .* has a hole"):
+            read(file)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ("-x264-params", "intra-refresh=1:keyint=24:bframes=0", "-f", "mp4"),
+        ("-c:v", "rawvideo", "-pix_fmt", "pal8", "-f", "avi"),
+    ],
+)
+def test_where_a_key_frame_is_not_enough_decoding_starts_from_the_first(tmp_path, options):
+    ffmpeg("-i", write_video(tmp_path / "x.mp4", range(90)), *options, file := tmp_path / "a.mp4")
+    data = open_dataset(file)
+    assert [numbers_in(data[[x, x + 30]]) for x in range(0, 60, 7)] == [
+        [x, x + 30] for x in range(0, 60, 7)
+    ]
+
+
+def test_a_read_leaves_no_decoder_for_a_forked_worker_to_wait_for(tmp_path, request):
+    data = open_dataset(write_video(tmp_path / "a.mp4", range(20)))
+    gc.collect()
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    assert numbers_in(data[[3]]) == [3]
+    assert not any(type(x) is Video for x in gc.get_objects())
+
+
+def test_other_kinds_of_video_are_named_beside_those_that_are_read(tmp_path):
+    write_video(tmp_path / "a.mp4", range(2))
+    (tmp_path / "b.wmv").touch()
+    with pytest.raises(PylatentError, match=r"a\.mp4\) and unreadable video .*b\.wmv.* as mp4"):
+        open_dataset(tmp_path)
 
 
 def test_a_damaged_frame_fails_the_whole_video(tmp_path):

@@ -16,11 +16,17 @@ from ...arrays.input import CHUNK_BYTES
 _MOST_THREADS = 4
 
 
+class Recording(File):
+    """A video file. Players pass over faults that are errors here."""
+
+    remedy = "Restore it, encode it again if it plays"
+
+
 @contextmanager
-def open_video(file: File, in_order: bool) -> Iterator[Video]:
+def open_video(file: File, in_order: bool, checks_all: bool = False) -> Iterator[Video]:
     """Open a video. Whatever the block raises names the file."""
     threads = min(torch.get_num_threads() if in_order else usable_threads(), _MOST_THREADS)
-    with file.pinned(), file.path.open("rb") as opened, Video(opened, threads) as video:
+    with file.pinned(), file.path.open("rb") as opened, Video(opened, threads, checks_all) as video:
         yield video
 
 

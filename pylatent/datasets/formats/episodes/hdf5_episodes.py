@@ -160,7 +160,7 @@ class _Unreadable(Input):
 
 
 def _find(listing: Listing, options: Options) -> list[str]:
-    """Take all HDF5 files if one of a few has episodes, unless `key` names one plain array."""
+    """Take all HDF5 files if one of a few has episodes of images, unless `key` names an array."""
     paths = listing.with_suffix(*SUFFIXES)
     for path in paths[:: len(paths) // _FILES_SAMPLED + 1]:
         with suppress(Exception):  # a damaged one fails when it is read
@@ -169,7 +169,8 @@ def _find(listing: Listing, options: Options) -> list[str]:
             with peek(file) as stream, import_extra("h5py", "hdf5").File(stream) as opened:
                 if options.key and groups.member(opened, options.key) is not None:
                     return []
-                if groups.find_episodes(opened)[1]:
+                episodes = groups.find_episodes(opened)[1]
+                if episodes and groups.cameras_of(groups.member(opened, episodes[0])):
                     return paths
     return []
 
@@ -213,7 +214,7 @@ def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
     for path in paths:
         file = listing.root / path
         if path in found and (lacking := set(cameras) - found[path].cameras.keys()):
-            problem = f"has no camera {min(lacking)}. Name those that all files have with `key`."
+            problem = f"has no camera {min(lacking)}. Leave it out with `exclude`, or set `key`."
             errors[path] = File(file).error(problem)
         if path in errors:
             inputs += camera_inputs(path, cameras, partial(_Unreadable, file, errors[path]))

@@ -26,8 +26,8 @@ from ...input import Chunk, Column, Input, Read, in_runs
 from ...listing import kinds
 from ...listing.files import Listing
 from ...listing.splits import select_splits, split_parts
-from .frames import open_video, stacked
-from .lerobot_metadata import INFO, MAX_METADATA_BYTES, Entry, Metadata
+from .frames import Recording, open_video, stacked
+from .lerobot_metadata import INFO, MAX_METADATA_BYTES, Clip, Entry, Metadata
 from .videos import TIMESTAMP
 
 _COLUMNS = TIMESTAMP | {"task": Column("str")}
@@ -76,16 +76,16 @@ class _Episode(Input):
 
         def read_video(rows: Int64s, to_end: bool) -> Iterator[Chunk]:
             unit = float(video.tick_seconds)
-            ticks = video.start + (start + _seconds(steps.arrays)[rows]) / unit
+            ticks = video.start + times[rows] / unit
             # Times in float32 drift late in a long file, so the nearest frame counts.
-            frames = video.frames_at(ticks.tolist(), 0.5 / self._shared.fps / unit)
+            frames = (video.frame_at(x, 0.5 / self._shared.fps / unit) for x in ticks.tolist())
             with video_file.wrap_errors():
                 yield from in_runs(rows, stacked(map(video.to_rgb, frames)))
 
         with self.file.held(), ExitStack() as stack:
             steps = self._steps()
             if clip := self._entry.clips.get(self._camera):
-                video_file, start = File(self._videos[clip.path]), clip.start
+                video_file, times = Recording(self._videos[clip.path]), self._times(steps, clip)
                 video = stack.enter_context(open_video(video_file, in_order=cache is None))
             yield read_video if clip else read_images
 
@@ -115,6 +115,19 @@ class _Episode(Input):
 
     def _named(self, columns: Sequence[str]) -> list[str]:
         return [f"{self._name}/{column}" for column in columns]
+
+    def _times(self, steps: Any, clip: Clip) -> Array:
+        """Return where its rows are in the video. Each must have a frame of its own."""
+        seconds, fps = _seconds(steps.arrays), self._shared.fps
+        if not (np.isfinite(seconds).all() and (np.diff(np.round(seconds * fps)) > 0).all()):
+            problem = f"timestamps that do not advance by a frame at {fps:g} fps"
+        elif (clip.start + seconds > clip.end - 0.5 / fps).any():
+            problem = f"more rows than it has frames in {clip.path}"
+        else:
+            return clip.start + seconds
+        raise self.file.error(
+            f"has {problem}. Correct {self._entry.table}, or `exclude='{self._name}'`."
+        )
 
     def _steps(self) -> Any:
         with self.file.pinned(), File(self.file.path).wrap_errors():
@@ -214,4 +227,6 @@ def _episodes(
     listing.mark_ignored(accounting.LINKED, read)
 
 
-LEROBOT = Format("lerobot", "a LeRobot dataset", _find, _open, ("key",), is_distinct=True)
+LEROBOT = Format(
+    "lerobot", "a LeRobot dataset", _find, _open, ("key",), is_distinct=True, lists_its_files=True
+)

@@ -3,7 +3,8 @@
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ class Clip(NamedTuple):
 
     path: str
     start: float  # in seconds
+    end: float  # where another episode's frames start
 
 
 class Entry(NamedTuple):
@@ -50,10 +52,7 @@ class Metadata:
             features = info["features"].items()
             self.images = {name: x for name, x in features if x["dtype"] in ("image", "video")}
             self.cameras = [name for name, x in self.images.items() if not _is_depth(x)]
-            self.splits = {
-                name: range(*map(int, span.split(":")))
-                for name, span in (info.get("splits") or {}).items()
-            }
+            self.splits = {name: _span(x) for name, x in (info.get("splits") or {}).items()}
 
     def tasks(self) -> dict[int, str]:
         """Return each task's text, by its number."""
@@ -81,6 +80,7 @@ class Metadata:
                 f"counts {total:,} episodes, but the metadata lists {len(entries):,}. Restore the "
                 "rest of the list, or correct total_episodes."
             )
+        _extend_clips(entries.values())
         return sorted(entries.values(), key=lambda entry: entry.number)
 
     def _entry(self, row: Mapping[str, Any]) -> Entry:
@@ -97,7 +97,7 @@ class Metadata:
         for name in (name for name, x in self.images.items() if x["dtype"] == "video"):
             path = self._path("video_path", fields(f"videos/{name}") | {"video_key": name})
             start = row[f"videos/{name}/from_timestamp"] if self._is_version_3 else 0
-            clips[name] = Clip(path, float(start))
+            clips[name] = Clip(path, float(start), float(row.get(f"videos/{name}/to_timestamp", 0)))
         if (length := int(row["length"])) not in range(1 << 31):
             raise ValueError(f"episode {number} has the length {length}")
         return Entry(number, length, self._path("data_path", fields("data")), clips)
@@ -115,6 +115,21 @@ class Metadata:
                 f"only fields are {', '.join(fields)}."
             )
         return path
+
+
+def _extend_clips(entries: Iterable[Entry]) -> None:
+    """Let each clip reach to the next in its file. lerobot ignores its end, which may be early."""
+    clips = [(clip, camera, x.clips) for x in entries for camera, clip in x.clips.items()]
+    later: dict[str, float] = {}
+    for clip, camera, own in sorted(clips, key=lambda item: -item[0].start):
+        end = later.get(clip.path, math.inf)
+        own[camera] = clip._replace(end=max(clip.end, end))
+        later[clip.path] = clip.start
+
+
+def _span(text: str) -> range:
+    start, stop = text.split(":")
+    return range(int(start or 0), int(stop or sys.maxsize))
 
 
 def _is_depth(feature: Mapping[str, Any]) -> bool:

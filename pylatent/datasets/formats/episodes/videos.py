@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ import numpy as np
 from ....common.accounting import OTHER_STREAM, Tally, tally_of
 from ....common.rows import Array, Arrays, Int64s, Kind
 from ....errors import import_extra
-from ....images.video.decoding import Video
+from ....images.video.decoding import Timed, Video
 from ....io.files import File, remembered_hash
 from ...cache import Cache, cached_property
 from ...dataset import Dataset
@@ -20,7 +20,7 @@ from ...format import Format, Options, by_suffix, choose_files
 from ...gather import InputTable
 from ...input import Chunk, Column, Input, Read, in_runs
 from ...listing.files import Listing
-from .frames import open_video, stacked
+from .frames import Recording, open_video, stacked
 
 TIMESTAMP = {"timestamp": Column("float64")}
 # Matroska rounds times to this, so a frame that is due on the second may come just before it.
@@ -57,7 +57,7 @@ class VideoFile(Input):
         return "video"
 
     def stream(self) -> Generator[tuple[Chunk, dict[str, float]], None, None]:
-        with self._opened(in_order=True) as video:
+        with self._opened(in_order=True, checks_all=True) as video:
             first, row, last_slot, unit = None, 0, -1, float(video.tick_seconds)
             for tick, frame in video.frames():
                 first = tick if first is None else first
@@ -70,26 +70,27 @@ class VideoFile(Input):
     @contextmanager
     def open(self, cache: Cache | None = None) -> Iterator[Read]:
         positions, ticks, _ = self._rows
+        every: Iterator[Timed] | None = None
         taken = 0
 
-        def counted_frames(rows: Int64s, to_end: bool) -> Iterator[Any]:
-            nonlocal taken
-            for position in positions[rows].tolist():
-                yield next(islice(every, position - taken, None)).frame
-                taken = position + 1
-            if to_end and rows[-1] == self.rows - 1:  # only the end shows that none was dropped
-                deque(every, 0)
+        def frame(row: int) -> Any:
+            nonlocal every, taken
+            if every is None and ticks is not None:
+                # Not all that is marked as a key frame is one, as where two videos were joined.
+                with suppress(Exception):  # a damaged video fails again below
+                    return video.frame_at(ticks[row], 0)
+            every = every or stack.enter_context(self._opened(in_order)).frames()
+            skipped, taken = positions[row] - taken, positions[row] + 1
+            return next(islice(every, skipped, None)).frame
 
         def read(rows: Int64s, to_end: bool) -> Iterator[Chunk]:
-            if ticks is None:
-                frames = counted_frames(rows, to_end)
-            else:
-                frames = video.frames_at(ticks[rows].tolist(), 0)
             with self.file.wrap_errors():
-                yield from in_runs(rows, stacked(map(video.to_rgb, frames)))
+                yield from in_runs(rows, stacked(video.to_rgb(frame(x)) for x in rows.tolist()))
+                if every and to_end and rows[-1] == self.rows - 1:
+                    deque(every, 0)  # only the end shows that no frame was dropped
 
-        with self._opened(in_order=cache is None) as video:
-            every = video.frames()
+        with ExitStack() as stack:
+            video = stack.enter_context(self._opened(in_order := cache is None))
             yield read
 
     def columns(self, rows: Int64s) -> Arrays:
@@ -109,7 +110,7 @@ class VideoFile(Input):
 
     @cached_property
     def _rows(self) -> _Rows:
-        with self._opened(in_order=False) as video:
+        with self._opened(in_order=False, checks_all=True) as video:
             ticks, is_seekable = video.timeline()
             seconds = (ticks - ticks[0]) * float(video.tick_seconds)
         chosen = np.arange(len(ticks))
@@ -119,8 +120,8 @@ class VideoFile(Input):
         return _Rows(chosen, ticks[chosen] if is_seekable else None, seconds[chosen])
 
     @contextmanager
-    def _opened(self, in_order: bool) -> Iterator[Video]:
-        with open_video(self.file, in_order) as video:
+    def _opened(self, in_order: bool, checks_all: bool = False) -> Iterator[Video]:
+        with open_video(self.file, in_order, checks_all) as video:
             self._other_streams = video.other_streams
             yield video
 
@@ -128,7 +129,7 @@ class VideoFile(Input):
 def _open(listing: Listing, paths: list[str], options: Options) -> Dataset:
     import_extra("av", "video")
     chosen, splits = choose_files(listing, paths, options)
-    inputs = [VideoFile(File(listing.root / path), path, options.fps) for path in chosen]
+    inputs = [VideoFile(Recording(listing.root / path), path, options.fps) for path in chosen]
     return Dataset(listing.source, InputTable(inputs), label_columns=TIMESTAMP, splits=splits)
 
 
