@@ -116,8 +116,11 @@ class Input(ABC):
         An input that is slow to read in part may keep itself in `cache` for the next time.
         """
 
-    def stream(self) -> Generator[tuple[Chunk, dict[str, float]], None, None]:
-        """Yield each row as a chunk of pixels, with its columns, without counting them first."""
+    def stream(self, short: int = 0) -> Generator[tuple[Chunk, dict[str, float]], None, None]:
+        """Yield each row as a chunk of pixels, with its columns, without counting them first.
+
+        An input of at most `short` frames should take one core, since others keep the rest busy.
+        """
         raise NotImplementedError
 
     @property

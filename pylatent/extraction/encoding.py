@@ -85,7 +85,7 @@ def make_job(
         cameras=dataset.cameras,
         hash_labels=LabelHasher(dataset),
         is_remote=any(source.file.is_remote for source in dataset.inputs),
-        is_streamed=any(source.can_stream for source in dataset.inputs),
+        streamed_inputs=sum(source.can_stream for source in dataset.inputs),
         sample=sample,
         expected=expected,
         varying_axes=_varying_axes(model, reference, expected),

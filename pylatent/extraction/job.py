@@ -56,7 +56,7 @@ class Job:
     cameras: Sequence[str]  # if there are several
     hash_labels: LabelHasher
     is_remote: bool  # whether opening an input waits for a download
-    is_streamed: bool  # whether inputs are decoded before they are counted
+    streamed_inputs: int  # how many inputs are decoded before they are counted
     sample: Frames  # for the self-check
     expected: Arrays  # the reference latents of `sample`
     varying_axes: Mapping[str, Sequence[int]]  # of each output's rows: those that buckets change

@@ -81,7 +81,7 @@ def store_units(
         on_exit.callback(units.put, None)  # or the first stage would wait for ever
 
         sent, count = sent_tasks(iter(units.get, None)), partial(count_task, job, listener.counted)
-        if job.is_remote or job.is_streamed:  # counting an input downloads or decodes it
+        if job.is_remote or job.streamed_inputs:  # counting an input downloads or decodes it
             ahead = _DOWNLOADS if job.is_remote else readers
             counted = stages.ordered_map(clock.timed("read", count, ahead), sent, ahead, ahead)
         else:

@@ -25,6 +25,7 @@ T = TypeVar("T")
 
 # How much of an input is read before it is needed. The rest of a longer one is streamed.
 _BYTES_AHEAD = 32 << 20
+_BLOCKS_AHEAD = _BYTES_AHEAD // FITTED_BYTES
 _ENCODED_WEIGHT = 4  # less is needed of image files, which take far longer to decode than to read
 _ROWS_SAMPLED = 128  # of each input, until one has a frame for the self-check
 
@@ -64,7 +65,7 @@ def count_task(
     """
 
     def streamed() -> Iterator[SentTask]:
-        for block in stream_blocks(sent.task, job):
+        for block in stream_blocks(sent.task, job, _BLOCKS_AHEAD):
             if isinstance(block, PylatentError):
                 yield sent._replace(error=block)
                 return
@@ -74,7 +75,7 @@ def count_task(
 
     if sent.task.input.can_stream and not (sent.task.is_counted or sent.task.start):
         tasks = streamed()
-        return _ahead_of(list(islice(tasks, _BYTES_AHEAD // FITTED_BYTES)), tasks)
+        return _ahead_of(list(islice(tasks, _BLOCKS_AHEAD)), tasks)
     task, error = sent.task.counted()
     if task.is_counted and not sent.task.is_counted:
         report(sent.unit, sent.later, task.rows)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import closing
 
 import numpy as np
+import torch
 
 from ..common.rows import Arrays, Int64s
 from ..datasets.gather import decode_chunk
@@ -60,11 +61,15 @@ class Block(OpenInput):
         return {name: np.array([x[name] for x in self._values])[own] for name in self._values[0]}
 
 
-def stream_blocks(task: Task, job: Job) -> Iterator[Block | PylatentError]:
-    """Yield all of an input as blocks. If it fails, the last item is the error."""
+def stream_blocks(task: Task, job: Job, ahead: int) -> Iterator[Block | PylatentError]:
+    """Yield all of an input as blocks. If it fails, the last item is the error.
+
+    The first `ahead` blocks are read at the same time as other inputs'.
+    """
     source, block, most = task.input, None, rows_in_a_part(job)
+    short = ahead * most if job.streamed_inputs >= torch.get_num_threads() else 0
     try:
-        with source.file.held(), closing(source.stream()) as chunks:
+        with source.file.held(), closing(source.stream(short)) as chunks:
             (whole := OpenInput(source)).take_version(task)
             for row, (chunk, values) in enumerate(chunks):
                 # Each is fitted by itself, while it is still in the core's cache.

@@ -57,7 +57,7 @@ def write_unit(job: Job, unit: EncodedUnit) -> UnitResult:
         return UnitResult({}, failures, 0)
     overflows = len(unit.overflowed - errors.keys())
     shard, pieces = write_shard(
-        job.destination, _with_episodes_joined(parts) if job.is_streamed else parts
+        job.destination, _with_episodes_joined(parts) if job.streamed_inputs else parts
     )
     return UnitResult({shard: pieces}, failures, count_rows(pieces), overflows)
 

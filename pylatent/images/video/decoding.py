@@ -74,6 +74,12 @@ class Video(ExitStack):
         # That cycle would keep the decoder's threads, for which a forked process then waits.
         self.callback(setattr, self, "_cursor", None)
 
+    def use_one_thread_up_to(self, frames: int) -> None:
+        """Decode without threads if the header, which may be wrong, promises no more frames."""
+        microseconds, rate = self._container.duration, self._stream.guessed_rate
+        if microseconds and rate and 0 < microseconds * rate / 1_000_000 <= frames:
+            self._stream.codec_context.thread_count = 1
+
     def frames(self) -> Iterator[Timed]:
         """Yield every frame. Their times are put in order, since some muxers get that wrong."""
         return self._decode(self._packets(), trusts_times=False)

@@ -250,6 +250,27 @@ def test_videos_become_episodes_with_timestamps(tmp_path):
         extract(tmp_path / "in", model, tmp_path / "out", fps=5)
 
 
+@pytest.mark.parametrize(
+    ("lengths", "threads"),
+    [([9], {9: 2}), ([9, 10], {9: 1, 10: 1}), ([9, 30], {9: 1, 30: 2})],
+)
+def test_only_short_clips_among_others_get_one_thread(tmp_path, monkeypatch, lengths, threads):
+    found, frames = {}, Video.frames
+
+    def noted(video):
+        found[video._stream.frames] = video._stream.codec_context.thread_count
+        return frames(video)
+
+    monkeypatch.setattr(Video, "frames", noted)
+    monkeypatch.setattr("torch.get_num_threads", lambda: 2)
+    monkeypatch.setattr("pylatent.extraction.streaming.rows_in_a_part", lambda job: 5)
+    for length in lengths:
+        write_video(tmp_path / f"in/{length}.mp4", range(length))
+    store = extract(tmp_path / "in", number_model(), tmp_path / "out")
+    assert stored_numbers(store["features"][:]) == [x for n in lengths for x in range(n)]
+    assert found == threads
+
+
 @pytest.mark.parametrize("in_memory", [True, False])
 def test_the_loader_gives_each_frame_once(tmp_path, in_memory):
     data = open_dataset(write_video(tmp_path / "a.mp4", range(40)))
