@@ -116,10 +116,12 @@ class Input(ABC):
         An input that is slow to read in part may keep itself in `cache` for the next time.
         """
 
-    def stream(self, short: int = 0) -> Generator[tuple[Chunk, dict[str, float]], None, None]:
+    def stream(
+        self, one_thread_up_to: int = 0
+    ) -> Generator[tuple[Chunk, dict[str, float]], None, None]:
         """Yield each row as a chunk of pixels, with its columns, without counting them first.
 
-        An input of at most `short` frames should take one core, since others keep the rest busy.
+        An input of at most `one_thread_up_to` frames is decoded on one thread.
         """
         raise NotImplementedError
 

@@ -67,9 +67,10 @@ def stream_blocks(task: Task, job: Job, ahead: int) -> Iterator[Block | Pylatent
     The first `ahead` blocks are read at the same time as other inputs'.
     """
     source, block, most = task.input, None, rows_in_a_part(job)
-    short = ahead * most if job.streamed_inputs >= torch.get_num_threads() else 0
+    # With a clip for each core, a decoder's own threads only add work.
+    one_thread_up_to = ahead * most if job.streamed_inputs >= torch.get_num_threads() else 0
     try:
-        with source.file.held(), closing(source.stream(short)) as chunks:
+        with source.file.held(), closing(source.stream(one_thread_up_to)) as chunks:
             (whole := OpenInput(source)).take_version(task)
             for row, (chunk, values) in enumerate(chunks):
                 # Each is fitted by itself, while it is still in the core's cache.

@@ -75,7 +75,7 @@ class Video(ExitStack):
         self.callback(setattr, self, "_cursor", None)
 
     def use_one_thread_up_to(self, frames: int) -> None:
-        """Decode without threads if the header, which may be wrong, promises no more frames."""
+        """Use one thread if the header gives at most `frames`. A wrong header costs only speed."""
         microseconds, rate = self._container.duration, self._stream.guessed_rate
         if microseconds and rate and 0 < microseconds * rate / 1_000_000 <= frames:
             self._stream.codec_context.thread_count = 1

@@ -56,9 +56,11 @@ class VideoFile(Input):
     def layout(self) -> str:
         return "video"
 
-    def stream(self, short: int = 0) -> Generator[tuple[Chunk, dict[str, float]], None, None]:
+    def stream(
+        self, one_thread_up_to: int = 0
+    ) -> Generator[tuple[Chunk, dict[str, float]], None, None]:
         with self._opened(in_order=True, checks_all=True) as video:
-            video.use_one_thread_up_to(short)
+            video.use_one_thread_up_to(one_thread_up_to)
             first, row, last_slot, unit = None, 0, -1, float(video.tick_seconds)
             for tick, frame in video.frames():
                 first = tick if first is None else first
