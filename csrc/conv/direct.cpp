@@ -42,8 +42,7 @@ class Direct {
         matrix_(matrix_of(layer, width_)) {}
 
   void run() const {
-    const Blocks blocks(input_.count, pixels_, most_rows(), layer_.kernel.rows, call_.threads,
-                        call_.moments);
+    const Blocks blocks(input_.count, pixels_, most_rows(), 1, call_.threads, call_.moments);
     const int64_t lines = (blocks.rows - 1) / call_.out_size[1] + 2,
                   images = std::min<int64_t>((blocks.rows - 1) / pixels_ + 2, input_.count);
     const int64_t staged = (lines * window_.stride[0] + images * extent(window_, 0)) * row_floats();
