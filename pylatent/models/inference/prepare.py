@@ -16,7 +16,8 @@ from .identity import is_from_library, is_hooked, is_self_contained
 from .native import INSTRUCTION_SETS, NativeEncoder, has_native_layers, native_problem
 from .operators.encoder import OperatorEncoder
 from .operators.functions import suits_native_functions
-from .operators.fusion import fuse_operators, replace_layers
+from .operators.fusion import fuse_operators
+from .operators.layers import replace_layers
 from .precision import precision_context
 from .reference import streamed
 

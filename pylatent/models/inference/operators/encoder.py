@@ -15,9 +15,9 @@ from ....kernels.constants import channel_constants
 from ...inputs import InputSpec
 from ..encodable import Latents, encode_with
 from ..precision import precision_context
-from .functions import with_native_functions
 from .fusion import takes_bytes
 from .memory import trim
+from .replay import Replaying
 from .values import Scaled, channels_last
 
 
@@ -28,7 +28,7 @@ class OperatorEncoder:
         self, network: nn.Module, spec: InputSpec, dtype: torch.dtype, native_functions: bool
     ) -> None:
         self._network: Callable[[Any], Latents] = (
-            with_native_functions(network) if native_functions else network
+            Replaying(network) if native_functions else network
         )
         self._spec, self._dtype = spec, dtype
         self._takes_bytes = takes_bytes(network)

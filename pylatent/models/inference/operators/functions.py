@@ -8,8 +8,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from .... import _cpu
-from ..encodable import Function, Latents
 from ..identity import is_self_contained
+from .layers import NativeForward
 from .memory import new_rows
 from .values import LINE, Operator, is_plain
 
@@ -84,21 +84,18 @@ _NATIVE: dict[object, Callable[..., torch.Tensor | None]] = {
 }
 
 
+def dispatch(function: Any, arguments: Any, keywords: dict[str, Any]) -> tuple[Any, Any]:
+    """Make a call, natively if possible. Return the function that was used, and its result."""
+    if isinstance(function, NativeForward) and function.is_current():
+        function = function.native.forward
+    native = None if "out" in keywords else _NATIVE.get(function)
+    if native and (result := native(*arguments, **keywords)) is not None:
+        return native, result
+    return function, function(*arguments, **keywords)
+
+
 class NativeFunctions(TorchFunctionMode):
     """A context in which this thread's calls of those functions go to the kernels."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        native = None if "out" in kwargs else _NATIVE.get(func)
-        result = native(*args, **kwargs) if native else None
-        return func(*args, **kwargs) if result is None else result
-
-
-def with_native_functions(network: Function) -> Function:
-    """Return a function that runs the network in that context."""
-
-    def run(images: torch.Tensor) -> Latents:
-        with NativeFunctions():
-            return network(images)
-
-    return run
+        return dispatch(func, args, kwargs or {})[1]

@@ -1,20 +1,15 @@
-"""Replacing a network's layers with the operators, and in a graph fusing their neighbours in."""
+"""Putting the operators into a graph, and fusing their neighbours in."""
 
 import operator
-import weakref
-from functools import partial
 from typing import Any
 
 import torch
 from torch import fx, nn
-from torch.overrides import handle_torch_function, has_torch_function_unary
 
-from ..copies import shallow_copy
 from ..graph import absorb, layer_at, only_user, replace_layer
-from ..native import INSTRUCTION_SETS
-from .convolution import Convolution, Linear, Padding, has_native_form
+from .convolution import Convolution, Padding
 from .group_norm import GroupNorm
-from .pooling import MaxPool, is_plain_pool
+from .layers import operator_for, replace_layers
 from .values import Activation, Operator
 
 _ACTIVATIONS: dict[object, Activation] = {
@@ -23,42 +18,6 @@ _ACTIVATIONS: dict[object, Activation] = {
     **dict.fromkeys([nn.SiLU, nn.functional.silu], Activation.SILU),
 }
 _SUMS = operator.add, torch.add, "add"
-_REPLACED = nn.Conv2d, nn.Linear, nn.GroupNorm, nn.MaxPool2d
-
-
-def _operator_for(layer: Any) -> Operator | None:
-    if type(layer) is nn.GroupNorm:
-        return GroupNorm(layer)
-    if not INSTRUCTION_SETS:
-        return None
-    if has_native_form(layer):
-        return Linear(layer) if type(layer) is nn.Linear else Convolution(layer)
-    return MaxPool(layer) if is_plain_pool(layer) else None
-
-
-def replace_layers(network: nn.Module) -> None:
-    """Make each layer of a private copy run its operator, if it has one."""
-    for layer in network.modules():
-        # No cycle of references, or the packed weights would wait for the garbage collector.
-        if type(layer) in _REPLACED and (native := _operator_for(shallow_copy(layer))):
-            vars(layer)["forward"] = partial(_run, weakref.ref(layer), _settings(layer), native)
-
-
-def _settings(layer: nn.Module) -> list[object]:
-    """Return what shows a change to a layer's window or weights."""
-    window = map(vars(layer).get, ("kernel_size", "stride", "padding", "dilation"))
-    weights = (x for x in layer._parameters.values() if x is not None)
-    return [*window, *((x.data_ptr(), x.is_inference() or x._version) for x in weights)]
-
-
-def _run(reference: Any, settings: list[object], native: Operator, input: Any) -> Any:
-    """Run a layer's operator, unless the model has fitted the layer to this input."""
-    if type(input) is torch.Tensor and has_torch_function_unary(input):
-        # `NativeFunctions` then sees this one call, and not each of those below.
-        return handle_torch_function(_run, (input,), reference, settings, native, input)
-    layer = reference()
-    is_same = _settings(layer) == settings
-    return native.forward(input) if is_same else type(layer).forward(layer, input)
 
 
 def fuse_operators(network: fx.GraphModule) -> None:
@@ -67,7 +26,7 @@ def fuse_operators(network: fx.GraphModule) -> None:
         layer = layer_at(network, node)
         if type(layer) is nn.Dropout:  # in eval mode it returns its input itself
             absorb(node.all_input_nodes[0], node)
-        elif len(node.args) == 1 and not node.kwargs and (native := _operator_for(layer)):
+        elif len(node.args) == 1 and not node.kwargs and (native := operator_for(layer)):
             if isinstance(native, Convolution) and (padding := _take_padding(network, node)):
                 assert isinstance(layer, nn.Conv2d)
                 native = Convolution(layer, padding)
