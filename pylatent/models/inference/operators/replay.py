@@ -68,11 +68,9 @@ class Replaying:
 
     def __call__(self, images: torch.Tensor) -> Latents:
         """Give the same bits whether or not there is a record."""
-        latents: Latents
         if not self._can_replay:
             with NativeFunctions():
-                latents = self._network(images)
-            return latents
+                return dict(self._network(images))
         if records := self._records_for(images.shape, images.stride(), images.dtype):
             return records[0](images)
         with _Recorder(self._network, images) as recorder:
@@ -81,7 +79,7 @@ class Replaying:
             records[:] = [record]
         else:  # for all shapes, since this run may have written to another record's constants
             self._can_replay = False
-        return latents
+        return dict(latents)
 
 
 class _Recorder(NativeFunctions):
