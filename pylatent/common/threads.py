@@ -160,6 +160,18 @@ def use_one_core() -> None:
 
 
 @contextmanager
+def one_core() -> Iterator[None]:
+    """Keep torch on one core for brief work, after which its other threads would spin on."""
+    if (threads := torch.get_num_threads()) > 1:
+        use_one_core()
+    try:
+        yield
+    finally:
+        if threads > 1:
+            torch.set_num_threads(threads)
+
+
+@contextmanager
 def serial_if_forked() -> Iterator[None]:
     """Keep torch on one thread in a forked child, where its parent's pool would hang it."""
     threads = torch.get_num_threads() if _cpu.forked() else 1

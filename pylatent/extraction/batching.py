@@ -35,15 +35,23 @@ class Batch(NamedTuple):
 class _Group:
     """The frames of one shape that wait for their batch to fill."""
 
-    def __init__(self, first: int) -> None:
-        self.first, self.since, self.count = first, time.monotonic(), 0
+    def __init__(self, first: int, size: int) -> None:
+        self.first, self.size, self.since, self.count = first, size, time.monotonic(), 0
         self.numbers, self.parts = list[Int64s](), list[Frames]()
 
 
-def regroup(decoded: Iterable[UnitFrames], size: int) -> Iterator[Batch]:
-    """Yield full batches, which run across inputs but not across units. No pixel is copied."""
+def regroup(decoded: Iterable[UnitFrames], size: int, cores: int = 1) -> Iterator[Batch]:
+    """Yield full batches, which run across inputs but not across units. No pixel is copied.
+
+    If several `cores` take a batch each, a unit's last ones are smaller, so that all end together.
+    """
     groups: dict[tuple[int, ...], _Group] = {}  # the oldest first
     taken = 0
+
+    def size_at(unit: OpenUnit, first: int) -> int:
+        if cores == 1 or (left := unit.frames_from(first)) is None or left >= cores * size:
+            return size
+        return max(size // (2 if 2 * left >= cores * size else 4), 1)
 
     def batch_of(unit: OpenUnit, shape: tuple[int, ...]) -> Batch:
         group = groups.pop(shape)
@@ -58,13 +66,14 @@ def regroup(decoded: Iterable[UnitFrames], size: int) -> Iterator[Batch]:
             continue
         while len(frames):
             if (group := groups.get(shape := frames.shape[1:])) is None:
-                group = groups[shape] = _Group(int(numbers[0]))
-            count = min(size - group.count, len(frames))
+                first = int(numbers[0])
+                group = groups[shape] = _Group(first, size_at(unit, first))
+            count = min(group.size - group.count, len(frames))
             group.numbers.append(numbers[:count])
             group.parts.append(frames[:count])
             group.count += count
             taken, numbers, frames = int(numbers[count - 1]) + 1, numbers[count:], frames[count:]
-            if group.count == size:
+            if group.count == group.size:
                 yield batch_of(unit, shape)
         for shape, group in list(groups.items()):
             is_passed = group.numbers[-1][-1] + 1 < taken

@@ -103,7 +103,8 @@ def store_units(
             listener.stopped()
             return
         workers = encoder.workers
-        batches = checking_sizes(job, regroup(chain.from_iterable(decoded), encoder.batch_size))
+        frames = chain.from_iterable(decoded)
+        batches = checking_sizes(job, regroup(frames, encoder.batch_size, encoder.batch_cores))
         encode = clock.timed("encode", partial(_encode, encoder), workers)
         depth = workers * (4 if device.name == "cpu" else 2)  # a GPU's batches are large
         encoded = stages.ordered_map(encode, batches, workers, depth, use_one_core)

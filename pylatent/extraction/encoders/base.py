@@ -42,6 +42,7 @@ class Encoder(ExitStack):
 
     workers: int
     batch_size: int
+    batch_cores = 1  # that take a batch each, and are quicker with a smaller one
     checked: Checked  # replaced if the encoder has to change
 
     def __init__(self, job: Job, device: DeviceSpec, max_batch: int) -> None:

@@ -2,15 +2,18 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import numpy as np
 import torch
 
 from ...common.rows import Arrays
 from ...common.tensors import CPU, Images, as_tensor
+from ...common.threads import one_core
 from ...errors import PylatentError, cause
 from ...images.fit import Frames
 from ...models.inference.encodable import Encode, Latents
+from ...models.inference.native import has_native_layers
 from ...models.inference.precision import precision_context
 from ...models.inference.prepare import Prepared, not_used, prepare_for_cpu, prepare_network
 from ...models.inference.scaling import from_frames
@@ -32,6 +35,7 @@ class CpuEncoder(Encoder):
                 return self._check(self._compiled())
             except Exception as error:  # torch.compile raises many kinds
                 fallbacks.append(not_used("torch.compile", cause(error)))
+        self.batch_cores = self.workers
         prepared = prepare_for_cpu(job.model, job.precision.dtype, job.sample.itemsize == 1)
         try:
             return self._check(prepared._replace(fallbacks=(*fallbacks, *prepared.fallbacks)))
@@ -49,7 +53,8 @@ class CpuEncoder(Encoder):
 
     def _check(self, prepared: Prepared[Encode]) -> Checked:
         self._encode, size = prepared.run, min(self.batch_size, len(self.job.sample))
-        error = check_encoder(self.job, lambda frames: self.encode([frames]), size)
+        with one_core() if has_native_layers(self.job.model) else nullcontext():
+            error = check_encoder(self.job, lambda frames: self.encode([frames]), size)
         return Checked(prepared.name, prepared.fallbacks, self.batch_size, error or 0.0)
 
     def _compiled(self) -> Prepared[Encode]:

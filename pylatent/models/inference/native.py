@@ -9,6 +9,7 @@ from torch import nn
 
 from ... import _cpu
 from ...common.tensors import Images
+from ...common.threads import one_core
 from ...kernels.checks import check_images
 from ...kernels.constants import channel_constants
 from .encodable import Encodable, Latents
@@ -64,6 +65,7 @@ def _fits_kernel(layers: Any, side: int, width: int, channels: int) -> bool:
 class NativeEncoder:
     """The kernel, with its own copy of a model's weights. Threads may share it."""
 
+    @one_core()
     def __init__(self, model: Encodable, instruction_set: int = 0) -> None:
         spec, described = model.input, model.native_layers()
         hidden: Any = described.hidden

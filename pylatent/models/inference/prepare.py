@@ -41,6 +41,9 @@ def prepare_for_cpu(
 
     With `bytes_only`, it is never given float frames.
     """
+    # Once it has freed a block this large, glibc keeps such memory for reuse. Otherwise every
+    # episode that is inflated, and the activations of torch's own layers, are faulted in afresh.
+    torch.empty(31 * 2**20, dtype=torch.uint8, device=CPU)
     fallbacks = []
     if has_native_layers(model):
         if dtype != torch.float32 or not bytes_only:
@@ -48,9 +51,6 @@ def prepare_for_cpu(
         elif not (problem := native_problem(model)):
             return Prepared(NativeEncoder(model), f"native {INSTRUCTION_SETS[0]}")
         fallbacks.append(f"The native encoder was not used: {problem}.")
-    # Once it has freed a block this large, glibc keeps such memory for reuse. Otherwise every
-    # batch faults the activations of torch's own layers in afresh.
-    torch.empty(31 * 2**20, dtype=torch.uint8, device=CPU)
     network = prepare_network(model, dtype)
     fallbacks += network.fallbacks
     has_operators = bool(INSTRUCTION_SETS) and network.name != PLAIN
