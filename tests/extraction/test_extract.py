@@ -13,6 +13,7 @@ from helpers import (
     assert_store_holds,
     example_latents,
     flip_byte,
+    random_images,
     run_python,
     snapshot,
     write_episode,
@@ -67,6 +68,27 @@ def test_batches_run_across_episode_ends(tmp_path):
         write_episode(tmp_path / f"in/{number}.npz", 5, number)
     extract(tmp_path / "in", model, tmp_path / "out", devices="cpu", batch_size=16)
     assert sorted(size for size in sizes[-3:]) == [3, 16, 16]
+
+
+@pytest.mark.parametrize(
+    ("batch_size", "expected"),
+    [(None, [192] * 4 + [96, 48, 48, 40]), (192, [192] * 5 + [40])],
+)
+def test_the_last_batches_are_smaller_unless_the_size_is_given(
+    tmp_path, monkeypatch, batch_size, expected
+):
+    frames, sizes, encode = random_images(1000, 64, 64, 3), {}, pipeline._encode
+
+    def noting(encoder, batch):
+        sizes.update({number: len(batch.numbers) for number in batch.numbers[:1]})
+        return encode(encoder, batch)
+
+    monkeypatch.setattr(pipeline, "_encode", noting)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    model = load_model(EXAMPLES / "vae")
+    store = extract(frames, model, tmp_path, devices="cpu", batch_size=batch_size)
+    assert [sizes[first] for first in sorted(sizes)] == expected
+    np.testing.assert_allclose(store["mu"][:], model.encode(frames)["mu"], atol=1e-5)
 
 
 def test_reading_encoding_and_writing_run_at_the_same_time(tmp_path, monkeypatch):

@@ -42,7 +42,7 @@ class Encoder(ExitStack):
 
     workers: int
     batch_size: int
-    batch_cores = 1  # that take a batch each, and are quicker with a smaller one
+    batch_cores = 1  # with more than one, `regroup` may make batches smaller
     checked: Checked  # replaced if the encoder has to change
 
     def __init__(self, job: Job, device: DeviceSpec, max_batch: int) -> None:

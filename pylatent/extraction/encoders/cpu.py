@@ -13,7 +13,8 @@ from ...common.threads import one_core
 from ...errors import PylatentError, cause
 from ...images.fit import Frames
 from ...models.inference.encodable import Encode, Latents
-from ...models.inference.native import has_native_layers
+from ...models.inference.identity import is_self_contained
+from ...models.inference.native import NativeEncoder
 from ...models.inference.precision import precision_context
 from ...models.inference.prepare import Prepared, not_used, prepare_for_cpu, prepare_network
 from ...models.inference.scaling import from_frames
@@ -35,7 +36,8 @@ class CpuEncoder(Encoder):
                 return self._check(self._compiled())
             except Exception as error:  # torch.compile raises many kinds
                 fallbacks.append(not_used("torch.compile", cause(error)))
-        self.batch_cores = self.workers
+        if is_self_contained(job.model) and not job.settings.batch_size:
+            self.batch_cores = self.workers
         prepared = prepare_for_cpu(job.model, job.precision.dtype, job.sample.itemsize == 1)
         try:
             return self._check(prepared._replace(fallbacks=(*fallbacks, *prepared.fallbacks)))
@@ -46,6 +48,10 @@ class CpuEncoder(Encoder):
             ) from None
 
     def encode(self, parts: Sequence[Frames]) -> Arrays:
+        # For the native encoder, a second call costs less than copying the frames together.
+        if len(parts) == 2 and isinstance(self._encode, NativeEncoder):
+            each = [self.encode([part]) for part in parts]
+            return {name: np.concatenate([x[name] for x in each]) for name in each[0]}
         frames = parts[0] if len(parts) == 1 else np.concatenate(parts)
         with torch.no_grad():
             latents = self._encode(frames, self.job.max_value)
@@ -53,7 +59,7 @@ class CpuEncoder(Encoder):
 
     def _check(self, prepared: Prepared[Encode]) -> Checked:
         self._encode, size = prepared.run, min(self.batch_size, len(self.job.sample))
-        with one_core() if has_native_layers(self.job.model) else nullcontext():
+        with one_core() if isinstance(self._encode, NativeEncoder) else nullcontext():
             error = check_encoder(self.job, lambda frames: self.encode([frames]), size)
         return Checked(prepared.name, prepared.fallbacks, self.batch_size, error or 0.0)
 
