@@ -212,7 +212,8 @@ class Autoencoder(Model):
         self, images: Item | Iterable[Item], *, max_value: float = 255.0
     ) -> torch.Tensor:
         """Decode the images' `mu`. Nothing is sampled."""
-        return self.decode(self.encode(images, max_value=max_value)["mu"])
+        model = self if "mu" in (self.outputs.fields or ["mu"]) else self.with_outputs("mu")
+        return self.decode(model.encode(images, max_value=max_value)["mu"])
 
     def export_functions(self) -> tuple[Function, Decoding | None]:
         """Return `forward`, and a decoder from `mu` to `images`."""

@@ -89,3 +89,10 @@ def test_class_tokens_never_pass_for_patches(tmp_path):
     timm.models.save_for_hf(network, tmp_path, model_args=sizes, safe_serialization=True)
     with pytest.raises(PylatentError, match="not one grid of patches"):
         load_model(f"timm:{tmp_path}", fields="patches")
+
+
+def test_a_model_that_gives_no_mu_still_reconstructs():
+    model, frames = load_model(EXAMPLES / "vae"), random_images(2, 64, 64, 3)
+    expected = model.decode(model(torch.tensor(frames).permute(0, 3, 1, 2) / 255)["mu"])
+    found = model.with_outputs("logvar").reconstruct(frames)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
