@@ -76,6 +76,18 @@ def constant_changed_after_use(net, x):
     return y + step.mul_(2)
 
 
+def list_changed_after_use(net, x):
+    y = x.roll(shifts := [1, 1], (0, 1))
+    shifts[0] = -1
+    return y + x.roll(shifts, (0, 1))
+
+
+def constant_changed_through_numpy(net, x):
+    y = x + (step := torch.ones(16))
+    step.numpy()[0] = 2
+    return y + step
+
+
 def buffer_changed_for_one_shape(net, x):
     if len(x) == 5:
         net.scale += 1
@@ -96,6 +108,7 @@ RECORDED = {
     "lists and keywords": lambda net, x: torch.cat(tensors=[*x.chunk(2), net.offset[None], x]),
     "calls that do nothing": lambda net, x: nn.functional.dropout(x.float(), 0.5, False) * 2,
     "a result that is used again": lambda net, x: [y := net.linear(x), net.linear(y + 1)][0],
+    "a list that changes": list_changed_after_use,
     "the input itself": lambda net, x: x,
 }
 NOT_RECORDED = {
@@ -111,6 +124,7 @@ NOT_RECORDED = {
     "a sum into a constant": lambda net, x: torch.ones(x.shape).add_(x),
     "a write into a constant": written_into_a_constant,
     "a constant that changes": constant_changed_after_use,
+    "a constant that NumPy changes": constant_changed_through_numpy,
     "autocast": in_lower_precision,
 }
 
@@ -132,7 +146,9 @@ def test_a_write_while_one_shape_runs_ends_the_records_of_the_others():
 def test_large_constants_are_not_kept(monkeypatch):
     monkeypatch.setattr(replay, "_MOST_CONSTANT_BYTES", 3 * 16 * 4 - 1)
     assert runs_on_changing_input(lambda net, x: x + torch.ones(x.shape)) == 5
-    assert runs_on_changing_input(lambda net, x: x + torch.ones(16)) == 2
+    assert runs_on_changing_input(lambda net, x: x + torch.ones(48)[:16]) == 5
+    assert runs_on_changing_input(lambda net, x: x + torch.ones(16).expand(x.shape)) == 2
+    assert runs_on_changing_input(lambda net, x: x + net.linear.weight[0]) == 2
 
 
 def test_activations_are_freed_as_the_record_runs():

@@ -5,15 +5,18 @@ cannot remove it, since it branches on shapes. So the first batch of each shape 
 runs. What does not depend on the images, such as interpolated positions, is computed only then.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from operator import itemgetter
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import fx, nn
+from torch.utils._pytree import tree_map
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ....common.messages import log
 from ..encodable import Latents
 from ..identity import contents
 from .functions import NativeFunctions, dispatch
@@ -77,8 +80,10 @@ class Replaying:
             latents = self._network(images)
         if record := recorder.finish(latents):
             records[:] = [record]
-        else:  # for all shapes, since this run may have written to another record's constants
+        else:  # for all shapes, since such a run can write to another record's constants
+            log.debug("encode: The network runs its own code, since no record can stand for it.")
             self._can_replay = False
+            self._records_for.cache_clear()
         return dict(latents)
 
 
@@ -92,7 +97,7 @@ class _Recorder(NativeFunctions):
         self._weights = {id(x): x for x in contents(network) if isinstance(x, torch.Tensor)}
         # For each tensor that a call has made, its number among the values, or None for a constant.
         self._made = WeakIdKeyDictionary({images: 0})
-        self._constant_bytes: dict[int, int] = {}
+        self._constants: list[torch.Tensor] = []
         self._random_state, self._is_exact = torch.get_rng_state(), True
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -112,8 +117,9 @@ class _Recorder(NativeFunctions):
         for number, step in enumerate(self._last_step):
             if step is not None:
                 self._steps[step].expiring.append(number)
-        is_small = sum(self._constant_bytes.values()) <= _MOST_CONSTANT_BYTES
-        return _Record(self._steps, outputs) if is_small else None
+        kept, weights = _storage_sizes(self._constants), _storage_sizes(self._weights.values())
+        size = sum(kept[address] for address in kept.keys() - weights.keys())
+        return _Record(self._steps, outputs) if size <= _MOST_CONSTANT_BYTES else None
 
     def _note(self, function: Any, arguments: Any, keywords: Any, result: Any) -> bool:
         """Take in a call, and tell whether the record is still exact."""
@@ -122,7 +128,8 @@ class _Recorder(NativeFunctions):
         if (name := _name_of(function)) in _QUERIES:
             return True
         inputs, outputs = _tensors_in((arguments, keywords)), _as_tuple(result)
-        if (inputs and result is None) or not all(map(self._is_known, inputs)):
+        may_write = (inputs and result is None) or isinstance(result, np.ndarray)
+        if may_write or not all(map(self._is_known, inputs)):
             return False
         if any(x is y for x in inputs for y in outputs):
             return name in _NO_OPS
@@ -151,8 +158,9 @@ class _Recorder(NativeFunctions):
     def _getter(self, x: Any, step: int | None) -> _Getter:
         """Return a function that gives `x`, with the tensors of another run in it."""
         if not self._varies(tensors := _tensors_in(x)):
-            self._constant_bytes |= {id(y): y.nbytes for y in tensors if y in self._made}
-            return lambda _: x
+            self._constants += tensors
+            kept = tree_map(lambda leaf: leaf, x)  # a copy, since the forward may change its list
+            return lambda _: kept
         if isinstance(x, torch.Tensor):
             self._last_step[number := self._made[x]] = step
             return itemgetter(number)
@@ -161,6 +169,12 @@ class _Recorder(NativeFunctions):
             return lambda values: {key: get(values) for key, get in named}
         getters, kind = [self._getter(y, step) for y in x], list if isinstance(x, list) else tuple
         return lambda values: kind([get(values) for get in getters])
+
+
+def _storage_sizes(tensors: Iterable[torch.Tensor]) -> dict[int, int]:
+    """Return the bytes that the tensors keep alive, by address."""
+    storages = [x.untyped_storage() for x in tensors if x.layout == torch.strided]
+    return {storage.data_ptr(): storage.nbytes() for storage in storages}
 
 
 def _name_of(function: Any) -> str:
