@@ -159,16 +159,10 @@ def use_one_core() -> None:
         restorer.join()
 
 
-@contextmanager
-def one_core() -> Iterator[None]:
-    """Keep torch on one core for brief work, after which its other threads would spin on."""
-    if (threads := torch.get_num_threads()) > 1:
-        use_one_core()
-    try:
-        yield
-    finally:
-        if threads > 1:
-            torch.set_num_threads(threads)
+def call_on_one_core(function: Callable[[], R]) -> R:
+    """Run brief torch work on a new thread. Split over the cores, it would leave them spinning."""
+    with ThreadPoolExecutor(1, "pylatent-one-core", use_one_core) as thread:
+        return thread.submit(function).result()
 
 
 @contextmanager

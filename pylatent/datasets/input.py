@@ -116,10 +116,6 @@ class Input(ABC):
         An input that is slow to read in part may keep itself in `cache` for the next time.
         """
 
-    def peek(self) -> AbstractContextManager[Read]:
-        """Open it like `open`, when only its first rows are wanted."""
-        return self.open()
-
     def stream(
         self, one_thread_up_to: int = 0
     ) -> Generator[tuple[Chunk, dict[str, float]], None, None]:

@@ -49,7 +49,7 @@ def regroup(decoded: Iterable[UnitFrames], size: int, cores: int = 1) -> Iterato
     taken = 0
 
     def size_at(unit: OpenUnit, first: int) -> int:
-        if cores == 1 or (left := unit.frames_from(first)) is None or left >= cores * size:
+        if cores == 1 or (left := unit.count_frames_from(first)) is None or left >= cores * size:
             return size
         return max(size // (2 if 2 * left >= cores * size else 4), 1)
 

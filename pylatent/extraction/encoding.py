@@ -2,7 +2,8 @@
 
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
+from functools import partial
 
 import numpy as np
 
@@ -12,12 +13,12 @@ from ..common.progress import progress_bar, status
 from ..common.ranks import Rank
 from ..common.rows import Arrays
 from ..common.tensors import CPU
-from ..common.threads import one_core
+from ..common.threads import call_on_one_core
 from ..datasets import Dataset
 from ..errors import PylatentError, failed
 from ..images.fit import Frames
 from ..models import Model
-from ..models.inference.native import has_native_layers
+from ..models.inference.native import is_small_vae
 from ..models.inference.reference import Reference
 from ..store.shard import Destination, Pieces
 from .distributed import launch
@@ -67,8 +68,8 @@ def make_job(
     records_crops: bool,
 ) -> Job:
     """Encode the sample with the plain model, and return all that workers need."""
-    with one_core() if has_native_layers(model) else nullcontext():
-        expected = reference.latents(sample, dataset.max_value)
+    encode = partial(reference.latents, sample, dataset.max_value)
+    expected = call_on_one_core(encode) if is_small_vae(model) else encode()
     if not finite_rows(expected).any():  # then nothing would be checked
         noise = np.random.default_rng(0).uniform(0, dataset.max_value, sample.shape)
         sample = noise.round().astype(sample.dtype)

@@ -98,17 +98,17 @@ def store_units(
 
         # Made only now, so that the first frames are read meanwhile.
         encoder = encoders.enter_context(new_encoder(job, device, most_rows * job.frames_per_row))
-        checked, workers = encoder.checked, encoder.workers
-        frames = chain.from_iterable(decoded)
-        batches = checking_sizes(job, regroup(frames, encoder.batch_size, encoder.batch_cores))
+        listener.ready(device, checked := encoder.checked)
+        if stop.is_set():  # during the set-up, whose end the run may not have waited for
+            listener.stopped()
+            return
+        workers = encoder.workers
+        frames, cores = chain.from_iterable(decoded), workers if encoder.shrinks_batches else 1
+        batches = checking_sizes(job, regroup(frames, encoder.batch_size, cores))
         encode = clock.timed("encode", partial(_encode, encoder), workers)
         depth = workers * (4 if device.name == "cpu" else 2)  # a GPU's batches are large
         encoded = stages.ordered_map(encode, batches, workers, depth, use_one_core)
 
-        listener.ready(device, checked)  # which writes to the store, while encoding starts
-        if stop.is_set():  # during the set-up, whose end the run may not have waited for
-            listener.stopped()
-            return
         write = clock.timed("write", partial(write_unit, job), 1)
         under_way = deque[OpenUnit]()
         finished = stages.poll(_collect(encoded, under_way, job, listener), POLL_SECONDS)

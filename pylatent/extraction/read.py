@@ -215,5 +215,5 @@ def _sampled_chunks(source: Input, most: int) -> Generator[Chunk, None, None]:
     step = max(len(rows) // most, 1)
     # Spread out, since episodes often start with dark frames; then all the others.
     for some in filter(len, (rows[::step], rows[rows % step > 0])):
-        with source.peek() as read:
+        with source.open() as read:
             yield from read(some, False)

@@ -89,10 +89,10 @@ class OpenUnit:
         self.original_sizes = np.zeros((self.capacity, 2), np.int64)
         self._tasks_cut = self._rows_cut = 0
 
-    def frames_from(self, frame: int) -> int | None:
+    def count_frames_from(self, frame: int) -> int | None:
         """Count the frames from this one on, if it is in the unit's last task.
 
-        Earlier, the answer would depend on how far the read stage is ahead.
+        In an earlier task, the answer would depend on how far the read stage is ahead.
         """
         last, each = self.tasks[-1], self.views or 1
         is_known = last.is_tail and not last.later and frame >= last.first * each

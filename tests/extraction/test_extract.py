@@ -3,6 +3,7 @@ import os
 import platform
 import threading
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -70,25 +71,40 @@ def test_batches_run_across_episode_ends(tmp_path):
     assert sorted(size for size in sizes[-3:]) == [3, 16, 16]
 
 
+@pytest.fixture
+def two_threads():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.mark.usefixtures("two_threads")
 @pytest.mark.parametrize(
-    ("batch_size", "expected"),
-    [(None, [192] * 4 + [96, 48, 48, 40]), (192, [192] * 5 + [40])],
+    ("rows", "options", "expected"),
+    [
+        (1000, {}, [192] * 4 + [96, 48, 48, 40]),
+        (500, {"views": "mirror"}, [192] * 4 + [96, 48, 48, 40]),
+        (1000, {"batch_size": 192}, [192] * 5 + [40]),
+    ],
 )
 def test_the_last_batches_are_smaller_unless_the_size_is_given(
-    tmp_path, monkeypatch, batch_size, expected
+    tmp_path, monkeypatch, rows, options, expected
 ):
-    frames, sizes, encode = random_images(1000, 64, 64, 3), {}, pipeline._encode
+    frames, sizes, encode = random_images(rows, 64, 64, 3), {}, pipeline._encode
 
     def noting(encoder, batch):
         sizes.update({number: len(batch.numbers) for number in batch.numbers[:1]})
         return encode(encoder, batch)
 
     monkeypatch.setattr(pipeline, "_encode", noting)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     model = load_model(EXAMPLES / "vae")
-    store = extract(frames, model, tmp_path, devices="cpu", batch_size=batch_size)
+    store = extract(frames, model, tmp_path, devices="cpu", **options)
     assert [sizes[first] for first in sorted(sizes)] == expected
-    np.testing.assert_allclose(store["mu"][:], model.encode(frames)["mu"], atol=1e-5)
+    first_views = store["mu"][:].reshape(rows, 1000 // rows, -1)[:, 0]
+    np.testing.assert_allclose(first_views, model.encode(frames)["mu"], atol=1e-5)
+    with ThreadPoolExecutor(1) as new:
+        assert torch.get_num_threads() == new.submit(torch.get_num_threads).result() == 2
 
 
 def test_reading_encoding_and_writing_run_at_the_same_time(tmp_path, monkeypatch):

@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -55,11 +55,8 @@ class ArrayInput(FileInput):
     def is_slow_to_count(self) -> bool:
         return self.file.is_remote and "header" not in vars(self)
 
-    def peek(self) -> AbstractContextManager[Read]:
-        return self.open(peek=True)
-
     @contextmanager
-    def open(self, cache: Cache | None = None, peek: bool = False) -> Iterator[Read]:
+    def open(self, cache: Cache | None = None) -> Iterator[Read]:
         pixels = self.header.pixels
 
         def read(rows: Int64s, to_end: bool) -> Iterator[Chunk]:
@@ -85,7 +82,7 @@ class ArrayInput(FileInput):
                 if cache is None or self not in cache:
                     self.file.check_unchanged()
                 if (whole := None if cache is None else self._random_access(cache)) is None:
-                    read_range = stack.enter_context(self._range_reader(peek))
+                    read_range = stack.enter_context(self._range_reader())
             yield read
 
     def _random_access(self, cache: Cache) -> Frames | None:

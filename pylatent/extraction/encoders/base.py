@@ -42,7 +42,7 @@ class Encoder(ExitStack):
 
     workers: int
     batch_size: int
-    batch_cores = 1  # with more than one, `regroup` may make batches smaller
+    shrinks_batches = False  # at a unit's end, so that the workers end together
     checked: Checked  # replaced if the encoder has to change
 
     def __init__(self, job: Job, device: DeviceSpec, max_batch: int) -> None:

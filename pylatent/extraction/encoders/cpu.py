@@ -2,19 +2,18 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 
 import numpy as np
 import torch
 
 from ...common.rows import Arrays
 from ...common.tensors import CPU, Images, as_tensor
-from ...common.threads import one_core
+from ...common.threads import call_on_one_core
 from ...errors import PylatentError, cause
 from ...images.fit import Frames
 from ...models.inference.encodable import Encode, Latents
 from ...models.inference.identity import is_self_contained
-from ...models.inference.native import NativeEncoder
+from ...models.inference.native import NativeEncoder, is_small_vae
 from ...models.inference.precision import precision_context
 from ...models.inference.prepare import Prepared, not_used, prepare_for_cpu, prepare_network
 from ...models.inference.scaling import from_frames
@@ -36,11 +35,14 @@ class CpuEncoder(Encoder):
                 return self._check(self._compiled())
             except Exception as error:  # torch.compile raises many kinds
                 fallbacks.append(not_used("torch.compile", cause(error)))
-        if is_self_contained(job.model) and not job.settings.batch_size:
-            self.batch_cores = self.workers
-        prepared = prepare_for_cpu(job.model, job.precision.dtype, job.sample.itemsize == 1)
-        try:
+        self.shrinks_batches = is_self_contained(job.model) and not job.settings.batch_size
+
+        def prepare() -> Checked:
+            prepared = prepare_for_cpu(job.model, job.precision.dtype, job.sample.itemsize == 1)
             return self._check(prepared._replace(fallbacks=(*fallbacks, *prepared.fallbacks)))
+
+        try:
+            return call_on_one_core(prepare) if is_small_vae(job.model) else prepare()
         except Mismatch as error:
             raise PylatentError(
                 f"cpu: {error}, so nothing was stored. "
@@ -59,8 +61,7 @@ class CpuEncoder(Encoder):
 
     def _check(self, prepared: Prepared[Encode]) -> Checked:
         self._encode, size = prepared.run, min(self.batch_size, len(self.job.sample))
-        with one_core() if isinstance(self._encode, NativeEncoder) else nullcontext():
-            error = check_encoder(self.job, lambda frames: self.encode([frames]), size)
+        error = check_encoder(self.job, lambda frames: self.encode([frames]), size)
         return Checked(prepared.name, prepared.fallbacks, self.batch_size, error or 0.0)
 
     def _compiled(self) -> Prepared[Encode]:

@@ -9,11 +9,10 @@ from torch import nn
 
 from ... import _cpu
 from ...common.tensors import Images
-from ...common.threads import one_core
 from ...kernels.checks import check_images
 from ...kernels.constants import channel_constants
 from .encodable import Encodable, Latents
-from .identity import has_global_hooks, is_stock
+from .identity import has_global_hooks, is_self_contained, is_stock
 
 INSTRUCTION_SETS = tuple(_cpu.encoder_sets())  # fastest first; none on an old CPU
 
@@ -26,6 +25,11 @@ def native_encoder(model: Encodable) -> "NativeEncoder | None":
 def has_native_layers(model: Encodable) -> bool:
     """Tell whether the model's class describes itself to the native encoder."""
     return type(model).native_layers is not Encodable.native_layers
+
+
+def is_small_vae(model: Encodable) -> bool:
+    """Tell whether a model has native layers and no user's code, so that a few frames are quick."""
+    return has_native_layers(model) and is_self_contained(model)
 
 
 def native_problem(model: Encodable) -> str | None:
@@ -65,7 +69,6 @@ def _fits_kernel(layers: Any, side: int, width: int, channels: int) -> bool:
 class NativeEncoder:
     """The kernel, with its own copy of a model's weights. Threads may share it."""
 
-    @one_core()
     def __init__(self, model: Encodable, instruction_set: int = 0) -> None:
         spec, described = model.input, model.native_layers()
         hidden: Any = described.hidden

@@ -132,7 +132,7 @@ class _JpegEpisode(_Episode):
             return len(self._frames_in(episode))
 
     @contextmanager
-    def open(self, cache: Cache | None = None, peek: bool = False) -> Iterator[Read]:
+    def open(self, cache: Cache | None = None) -> Iterator[Read]:
         def read(rows: Int64s, to_end: bool) -> Iterator[Chunk]:
             with self.file.wrap_errors():
                 yield from in_chunks(rows, (array[row].tobytes() for row in rows.tolist()), None)
