@@ -84,12 +84,13 @@ class InputSpec:
         return replace(self, **rule)
 
     @cached_property
-    def _untouched_shape(self) -> tuple[int, int, int] | None:
+    def untouched_shape(self) -> tuple[int, int, int] | None:
+        """The shape of images that the rule leaves as they are, if there is one."""
         return None if self.fitting.changes(self.shape) else self.shape
 
     def fit_images(self, images: Images, max_value: float) -> Images:
         """Fit (N, H, W, C) images. Those that the rule would not change stay on their device."""
-        if images.shape[1:] == self._untouched_shape:
+        if images.shape[1:] == self.untouched_shape:
             return images
         return self.fitting.apply(
             images.numpy(force=True) if torch.is_tensor(images) else images, max_value

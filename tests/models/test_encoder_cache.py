@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 import torch
-from helpers import random_images, relative_error
+from helpers import EXAMPLES, random_images, relative_error
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from pylatent import _cpu
+from pylatent import _cpu, load_model
 from pylatent.models import FCN5, BurgessVAE
 from pylatent.models.inference import cache
 
@@ -84,3 +84,24 @@ def test_members_are_compared_by_identity_order_and_count():
     assert _cpu.yield_same([[a], {0: b}.values()], [a, b])
     for other in [b, a], [a], [a, b, b], [a, []]:
         assert not _cpu.yield_same([[a], {0: b}.values()], other)
+
+
+@pytest.mark.parametrize("rows", [0, slice(1)])
+def test_one_frame_follows_edits_hooks_and_options_as_a_batch_does(rows):
+    model, frames = load_model(EXAMPLES / "vae"), random_images(2, 64, 64, 3)
+
+    def check(model, max_value=255):
+        x = torch.tensor(model.input.fitting.apply(frames)).permute(0, 3, 1, 2) / max_value
+        for _ in range(2):  # the second call finds an encoder
+            found = model.encode(frames[rows], max_value=max_value)["mu"]
+            torch.testing.assert_close(found, model(x)["mu"][rows], atol=1e-4, rtol=1e-4)
+
+    check(model)
+    check(model, max_value=510)
+    check(model.fitted(channel_order="bgr"))
+    next(model.parameters()).data.mul_(2)
+    check(model)
+    with nn.modules.module.register_module_forward_hook(
+        lambda layer, _, y: y * 2 if type(layer) is nn.Conv2d else y
+    ):
+        check(model)

@@ -43,6 +43,8 @@ def encode_images(
     model: Encodable, images: Images, max_value: float, batch_size: int | None, optimise: bool
 ) -> Latents:
     """Check, fit and encode images. Leave `optimise` off for a model that is used once."""
+    if batch_size is None and (latents := _one_native_frame(model, images, max_value)):
+        return latents
     check_images(images, "encode", max_value)
     fitting, is_bytes = model.input.fitting, images.itemsize == 1
     if images.shape[-3:] != model.input.shape:
@@ -78,6 +80,26 @@ def encode_items(
             encoder = _current_encoder(model, frames.itemsize == 1, optimise=True)
             parts.append(_in_batches(encoder, model, frames, max_value, batch_size, is_fitted=True))
     return _joined(parts)
+
+
+def _one_native_frame(model: Encodable, images: Images, max_value: float) -> Latents | None:
+    """Encode an agent's next frame, if it needs no fitting and the native encoder is up to date.
+
+    For so little work, the general path would add a fifth to the time.
+    """
+    shape = model.input.untouched_shape
+    if type(images) is not np.ndarray or images.dtype.char != "B" or max_value != 255:
+        return None
+    if images.shape != shape and (images.shape[1:] != shape or len(images) != 1):
+        return None
+    known = _encoders.get(model, {}).get(True)
+    if not (known and isinstance(known.encode, NativeEncoder)) or is_traced() or has_global_hooks():
+        return None
+    if not (known.fingerprint and known.fingerprint.matches(model)):
+        return None
+    if images.ndim == 4:
+        return known.encode(images, max_value)
+    return {name: values[0] for name, values in known.encode(images[None], max_value).items()}
 
 
 def _current_encoder(model: Encodable, is_bytes: bool, optimise: bool) -> _Encoder:
