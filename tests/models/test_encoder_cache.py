@@ -91,10 +91,11 @@ def test_one_frame_follows_edits_hooks_and_options_as_a_batch_does(rows):
     model, frames = load_model(EXAMPLES / "vae"), random_images(2, 64, 64, 3)
 
     def check(model, max_value=255):
-        x = torch.tensor(model.input.fitting.apply(frames)).permute(0, 3, 1, 2) / max_value
+        x = torch.tensor(model.input.fitting.apply(frames).copy())
+        expected = model(x.permute(0, 3, 1, 2) / max_value)["mu"][rows]
         for _ in range(2):  # the second call finds an encoder
             found = model.encode(frames[rows], max_value=max_value)["mu"]
-            torch.testing.assert_close(found, model(x)["mu"][rows], atol=1e-4, rtol=1e-4)
+            torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
     check(model)
     check(model, max_value=510)
