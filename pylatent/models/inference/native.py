@@ -97,8 +97,7 @@ class NativeEncoder:
 
     def __call__(self, frames: Images, max_value: float = 255.0) -> Latents:
         """Encode uint8 NHWC frames of the model's size."""
-        if type(frames) is not np.ndarray or frames.dtype.char != "B":  # else the shape says all
-            check_images(frames, "encode")
+        check_images(frames, "encode")
         if frames.shape[1:] != self._shape:
             raise ValueError(f"encode: expected frames of {self._shape}, got {tuple(frames.shape)}")
         if isinstance(frames, torch.Tensor):
