@@ -85,7 +85,7 @@ def encode_items(
 def _one_native_frame(model: Encodable, images: Images, max_value: float) -> Latents | None:
     """Encode an agent's next frame, if it needs no fitting and the native encoder is up to date.
 
-    For so little work, the general path would add a fifth to the time.
+    For so little work, the general path would add about a seventh to the time.
     """
     shape = model.input.untouched_shape
     if type(images) is not np.ndarray or images.dtype.char != "B" or max_value != 255:

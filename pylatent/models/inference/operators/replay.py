@@ -1,8 +1,8 @@
 """Running a transformer from a record of its calls, without its own Python code.
 
-That code takes a seventh of a small ViT's time for one image, and holds the GIL. Symbolic tracing
-cannot remove it, since it branches on shapes. So the first batch of each shape is recorded as it
-runs. What does not depend on the images, such as interpolated positions, is computed only then.
+That code slows a small batch and holds the GIL. It branches on shapes, so it cannot be traced
+symbolically. Instead the first batch of each shape is recorded as it runs. What does not depend on
+the images, such as interpolated positions, is computed only then.
 """
 
 from collections.abc import Callable, Iterable
@@ -34,7 +34,6 @@ _QUERIES = {
 _NO_OPS = {"contiguous", "dropout", "flatten", "float", "to", "type", "type_as"}
 # The only functions of floats whose results are floats of a shape that the values decide.
 _VALUE_SHAPED = {"unique", "unique_consecutive"}
-
 
 # The tensors that depend on the images, in the order in which they were made.
 _Values = list[torch.Tensor | None]
