@@ -1,5 +1,6 @@
 """Running work on threads, and steering how many threads torch uses."""
 
+import operator
 import os
 import threading
 from collections import deque
@@ -84,14 +85,22 @@ class Stages:
         threads: int,
         depth: int,
         initializer: Callable[[], None] | None = None,
+        is_quick: Callable[[T], bool] | None = None,
     ) -> Iterator[R]:
         """Like `map`, on `threads` threads, with `depth` items under way or ready.
 
-        Results are not held up while `items` waits for its next one.
+        Results are not held up while `items` waits for its next one. An item that `is_quick` is
+        not worth waking a thread for, so the thread that iterates over `items` maps it.
         """
         pool = self._new_pool(threads, initializer)
-        pending = self.prefetch((pool.submit(function, item) for item in items), depth)
-        return map(Future.result, pending)
+
+        def start(item: T) -> Callable[[], R]:
+            if is_quick and is_quick(item):
+                result = function(item)
+                return lambda: result
+            return pool.submit(function, item).result
+
+        return map(operator.call, self.prefetch(map(start, items), depth))
 
     def _new_pool(
         self, threads: int, initializer: Callable[[], None] | None = None

@@ -12,6 +12,7 @@ from .units import OpenUnit
 
 # A frame of a rare shape holds back the storing of all later rows, so it waits no longer than this.
 _MAX_WAIT_SECONDS = 15.0
+_MAX_DIVISOR = 8  # the last batches shrink to an eighth of a full one
 
 
 class UnitFrames(NamedTuple):
@@ -40,18 +41,25 @@ class _Group:
         self.numbers, self.parts = list[Int64s](), list[Frames]()
 
 
-def regroup(decoded: Iterable[UnitFrames], size: int, cores: int = 1) -> Iterator[Batch]:
+def regroup(
+    decoded: Iterable[UnitFrames], size: int, cores: int = 1, last_unit: int | None = None
+) -> Iterator[Batch]:
     """Yield full batches, which run across inputs but not across units. No pixel is copied.
 
-    If several `cores` take a batch each, a unit's last ones are smaller, so that all end together.
+    If several `cores` take a batch each, those that end `last_unit` are smaller, so that all
+    cores end together.
     """
     groups: dict[tuple[int, ...], _Group] = {}  # the oldest first
     taken = 0
 
     def size_at(unit: OpenUnit, first: int) -> int:
-        if cores == 1 or (left := unit.count_frames_from(first)) is None or left >= cores * size:
+        is_ending = cores > 1 and unit.number == last_unit
+        if not is_ending or (left := unit.count_frames_from(first)) is None:
             return size
-        return max(size // (2 if 2 * left >= cores * size else 4), 1)
+        divisor = 1
+        while divisor < _MAX_DIVISOR and left * divisor < cores * size:
+            divisor *= 2
+        return max(size // divisor, 1)
 
     def batch_of(unit: OpenUnit, shape: tuple[int, ...]) -> Batch:
         group = groups.pop(shape)

@@ -72,8 +72,12 @@ def store_units(
     units: UnitQueue,
     listener: Listener,
     stop: threading.Event,
+    last_unit: int | None = None,
 ) -> None:
-    """Encode units on one device, into shards of at most `most_rows`, until told to stop."""
+    """Encode units on one device, into shards of at most `most_rows`, until told to stop.
+
+    `last_unit` is the number of the last that it will be sent, if that is known.
+    """
     clock = _StageClock()
     threads = max(device.threads, 1 if device.name == "cpu" else 2)
     readers = min(threads, _MAX_READERS)
@@ -94,7 +98,8 @@ def store_units(
         chunks = chain.from_iterable(clock.timed_items("read", chunks) for chunks in started)
 
         decode = clock.timed("decode", partial(_decode, job), threads)
-        decoded = stages.ordered_map(decode, chunks, threads, 2 * threads, use_one_core)
+        is_quick = None if job.views else _has_nothing_to_decode
+        decoded = stages.ordered_map(decode, chunks, threads, 2 * threads, use_one_core, is_quick)
 
         # Made only now, so that the first frames are read meanwhile.
         encoder = encoders.enter_context(new_encoder(job, device, most_rows * job.frames_per_row))
@@ -104,9 +109,9 @@ def store_units(
             return
         workers = encoder.workers
         frames, cores = chain.from_iterable(decoded), workers if encoder.shrinks_batches else 1
-        batches = checking_sizes(job, regroup(frames, encoder.batch_size, cores))
+        batches = checking_sizes(job, regroup(frames, encoder.batch_size, cores, last_unit))
         encode = clock.timed("encode", partial(_encode, encoder), workers)
-        depth = workers * (4 if device.name == "cpu" else 2)  # a GPU's batches are large
+        depth = workers * encoder.batches_ahead
         encoded = stages.ordered_map(encode, batches, workers, depth, use_one_core)
 
         write = clock.timed("write", partial(write_unit, job), 1)
@@ -119,6 +124,10 @@ def store_units(
             listener.done(unit.rest, result, clock.lap() | {"gpu": encoder.take_busy_seconds()})
         if stop.is_set():
             listener.stopped()  # before the wait for the batches that have begun
+
+
+def _has_nothing_to_decode(item: TaskChunk) -> bool:
+    return item.chunk is None or not isinstance(item.chunk.images, Encoded)
 
 
 def _decode(job: Job, item: TaskChunk) -> list[UnitFrames]:

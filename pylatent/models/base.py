@@ -244,7 +244,7 @@ class VAE(Autoencoder):
         return self.logits(z).sigmoid()
 
     def batch_size_on(self, device: torch.device) -> int:
-        """Return a size that suits the native encoder, which works in groups of 24.
+        """Return a size that suits torch, and the native encoder's groups of 24.
 
         Smaller batches are as fast, but passing them between threads holds the GIL for longer.
         """

@@ -11,6 +11,7 @@ from helpers import (
     relative_error,
     snapshot,
     torch_settings,
+    write_episodes,
 )
 from torch._subclasses import FakeTensorMode
 
@@ -31,6 +32,17 @@ def test_bf16_is_recorded_with_its_error_and_never_mixed_with_fp32(tmp_path, vae
     assert (store["mu"].dtype, store.manifest["recipe"]["precision"]) == (np.float32, "bf16")
     with pytest.raises(PylatentError, match="made with precision bf16, not fp32"):
         extract(ROLLOUTS, vae, tmp_path)
+
+
+@pytest.mark.parametrize("lengths", [[9], [5, 1, 3], [2, 1, 3, 1, 2]])
+def test_a_native_batch_may_span_episodes(tmp_path, vae, lengths):
+    episodes = write_episodes(tmp_path / "in", lengths, "zhoubin")
+    options = {"fields": "logvar", "channel_order": "bgr"}
+    store = extract(tmp_path / "in", vae, tmp_path / "out", devices="cpu", **options)
+    frames = np.concatenate([episode["sx"] for episode in episodes.values()])
+    expected = example_latents(frames[..., ::-1])["logvar"]
+    assert list(store.manifest["fields"]) == ["logvar"]
+    assert relative_error(store["logvar"][:], expected) < 1e-5
 
 
 def test_a_model_that_is_not_float32_is_refused(tmp_path):

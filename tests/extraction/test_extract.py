@@ -83,8 +83,8 @@ def two_threads():
 @pytest.mark.parametrize(
     ("rows", "options", "expected"),
     [
-        (1000, {}, [192] * 4 + [96, 48, 48, 40]),
-        (500, {"views": "mirror"}, [192] * 4 + [96, 48, 48, 40]),
+        (1000, {}, [384, 192, 192, 96, 48, 48, 40]),
+        (500, {"views": "mirror"}, [384, 192, 192, 96, 48, 48, 40]),
         (1000, {"batch_size": 192}, [192] * 5 + [40]),
     ],
 )
@@ -105,6 +105,20 @@ def test_the_last_batches_are_smaller_unless_the_size_is_given(
     np.testing.assert_allclose(first_views, model.encode(frames)["mu"], atol=1e-5)
     with ThreadPoolExecutor(1) as new:
         assert torch.get_num_threads() == new.submit(torch.get_num_threads).result() == 2
+
+
+@pytest.mark.usefixtures("two_threads")
+def test_only_the_last_unit_ends_in_smaller_batches(tmp_path, monkeypatch):
+    monkeypatch.setattr(plan, "UNIT_ROWS", 500)
+    sizes, encode = {}, pipeline._encode
+
+    def noting(encoder, batch):
+        sizes.update({(batch.unit.number, x): len(batch.numbers) for x in batch.numbers[:1]})
+        return encode(encoder, batch)
+
+    monkeypatch.setattr(pipeline, "_encode", noting)
+    extract(random_images(1000, 64, 64, 3), EXAMPLES / "vae", tmp_path, devices="cpu")
+    assert [sizes[first] for first in sorted(sizes)] == [384, 116, 192, 96, 96, 48, 48, 20]
 
 
 def test_reading_encoding_and_writing_run_at_the_same_time(tmp_path, monkeypatch):

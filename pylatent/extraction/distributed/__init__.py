@@ -34,7 +34,7 @@ def launch(job: Job, tasks: list[Task], listener: Listener, stop: threading.Even
         queue, device = UnitQueue(), DeviceSpec(settings.devices[0], settings.threads)
         for item in (*enumerate(units), None):
             queue.put(item)
-        store_units(job, device, most, queue, listener, stop)
+        store_units(job, device, most, queue, listener, stop, last_unit=len(units) - 1)
 
 
 def gpu_caller(settings: Settings, folder: Location) -> GpuCaller | None:

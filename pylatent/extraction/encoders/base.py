@@ -42,7 +42,8 @@ class Encoder(ExitStack):
 
     workers: int
     batch_size: int
-    shrinks_batches = False  # at a unit's end, so that the workers end together
+    batches_ahead = 2  # under way or ready, for each worker
+    shrinks_batches = False  # at the run's end, so that the workers end together
     checked: Checked  # replaced if the encoder has to change
 
     def __init__(self, job: Job, device: DeviceSpec, max_batch: int) -> None:

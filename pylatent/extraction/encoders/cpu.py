@@ -20,9 +20,15 @@ from ...models.inference.scaling import from_frames
 from .base import MANY_SHAPES, Checked, Encoder
 from .self_check import Mismatch, check_encoder
 
+# The native encoder keeps no activations for a batch, and fewer batches hold the GIL for less time.
+_NATIVE_BATCH = 384
+_NATIVE_PARTS = 3  # for up to this many, a call for each costs less than copying them together
+
 
 class CpuEncoder(Encoder):
     """Encodes one batch per core, since a batch split over all cores stalls if one is busy."""
+
+    batches_ahead = 4
 
     def set_up(self) -> Checked:
         job, fallbacks = self.job, []
@@ -39,6 +45,8 @@ class CpuEncoder(Encoder):
 
         def prepare() -> Checked:
             prepared = prepare_for_cpu(job.model, job.precision.dtype, job.sample.itemsize == 1)
+            if isinstance(prepared.run, NativeEncoder) and not job.settings.batch_size:
+                self.batch_size, self.batches_ahead = min(_NATIVE_BATCH, self.max_batch), 2
             return self._check(prepared._replace(fallbacks=(*fallbacks, *prepared.fallbacks)))
 
         try:
@@ -50,10 +58,9 @@ class CpuEncoder(Encoder):
             ) from None
 
     def encode(self, parts: Sequence[Frames]) -> Arrays:
-        # For the native encoder, a second call costs less than copying the frames together.
-        if len(parts) == 2 and isinstance(self._encode, NativeEncoder):
-            each = [self.encode([part]) for part in parts]
-            return {name: np.concatenate([x[name] for x in each]) for name in each[0]}
+        if isinstance(self._encode, NativeEncoder):
+            few = parts if len(parts) <= _NATIVE_PARTS else [np.concatenate(parts)]
+            return self._encode.encode_parts(few, self.job.max_value)
         frames = parts[0] if len(parts) == 1 else np.concatenate(parts)
         with torch.no_grad():
             latents = self._encode(frames, self.job.max_value)

@@ -1,5 +1,6 @@
 """The small VAEs' encoders in C++, from bytes to latents. docs/encoder.md says how."""
 
+from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -8,7 +9,9 @@ import torch
 from torch import nn
 
 from ... import _cpu
+from ...common.rows import Arrays
 from ...common.tensors import Images
+from ...images.fit import Frames
 from ...kernels.checks import check_images
 from ...kernels.constants import channel_constants
 from .encodable import Encodable, Latents
@@ -112,3 +115,21 @@ class NativeEncoder:
         constants, threads = self._constants(max_value), torch.get_num_threads()
         self._kernel.encode(address, len(frames), strides, constants, mu.data_ptr(), threads)
         return self._outputs.apply({"mu": mu, "logvar": logvar})
+
+    def encode_parts(self, parts: Sequence[Frames], max_value: float) -> Arrays:
+        """Encode arrays of frames as one batch, on this thread, without copying them together.
+
+        It keeps clear of torch, whose calls hand over the GIL and are slow in a cold cache.
+        """
+        outs, constants = [], self._constants(max_value)
+        for part in parts:
+            if part.dtype.char != "B" or part.shape[1:] != self._shape:
+                raise ValueError(
+                    f"encode: expected uint8 frames of {self._shape}, got {part.dtype} {part.shape}"
+                )
+            outs.append(out := np.empty((2, len(part), self._latent_size), np.float32))
+            source, target = _cpu.address_of(part), _cpu.address_of(out)
+            self._kernel.encode(source, len(part), part.strides, constants, target, 1)
+        latents = dict(zip(("mu", "logvar"), np.concatenate(outs, 1), strict=True))
+        # A VAE refuses `normalize`, so choosing the fields is all that is left.
+        return {name: latents[name] for name in self._outputs.fields or latents}
