@@ -151,7 +151,7 @@ def extract(
     if blocking:
         rest = "The rest of this share" if own_share.rank.world_size > 1 else "All else"
         outcome = f" {rest} is stored; `allow_skips=True` finishes without it."
-        if allow_skips:
+        if not session.can_skip:
             outcome = (
                 " Skipping it would leave no rows or lose stored ones, so the store is unfinished."
             )

@@ -61,6 +61,7 @@ class Session:
         self._checks = Checks(folder)
         self._has_begun = False
         self.entry: dict[str, Any] = {}  # this run, as the manifest has it
+        self.can_skip = True  # whether `allow_skips` would let the store be finished
 
     def run(self, quiet: bool) -> list[Failure]:
         """Do the whole run, and return the failures that this process must report as an error."""
@@ -176,7 +177,9 @@ class Session:
         record_unread(manifest, dataset, self._valid.described())
         if order := self._settings.action_order:
             manifest["action_orders"] = {piece.layout: order for piece in self._valid.described()}
-        if blocking := self._blocking(failures):
+        unskippable = self._unskippable(failures)
+        self.can_skip = not unskippable
+        if blocking := unskippable if self._settings.allow_skips else failures:
             self._add_entry(finished=False)
             self._writer.begin(self._manifest)
             self._has_begun = True
@@ -195,11 +198,11 @@ class Session:
         self.entry = {"id": self._id, "finished": finished} | self._record.to_json()
         self._manifest = with_last_run(self._manifest, self.entry)
 
-    def _blocking(self, failures: list[Failure]) -> list[Failure]:
-        """Return the failures that may not be skipped."""
+    def _unskippable(self, failures: list[Failure]) -> list[Failure]:
+        """Return the failures that even `allow_skips` does not skip."""
         source, inputs = self._dataset.source, self._dataset.by_path
         if (
-            not (failures and self._settings.allow_skips)
+            not failures
             or (source is not None and not source_exists(str(source)))
             or not np.delete(self._valid.paths_with_rows(), self._failed_whole(failures)).any()
         ):

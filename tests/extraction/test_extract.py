@@ -233,6 +233,18 @@ def test_the_manifest_records_the_recipe_and_each_run(tmp_path):
     ]
 
 
+@pytest.mark.parametrize("allow_skips", [False, True])
+def test_skipping_is_not_offered_when_no_rows_would_be_left(
+    tmp_path, monkeypatch, vae, allow_skips
+):
+    monkeypatch.setattr(npz, "MAX_WHOLE_BYTES", 0)  # so the self-check's sample misses the damage
+    write_episode(bad := tmp_path / "in/0.npz", 40, layout="ctallec")
+    flip_byte(bad, 5000)
+    with pytest.raises(PylatentError, match=rf"\A{bad}: .*would leave no rows") as raised:
+        extract(tmp_path / "in", vae, tmp_path / "out", allow_skips=allow_skips)
+    assert "is stored" not in str(raised.value)
+
+
 @pytest.mark.parametrize("damage", ["cut short", "bad checksum at the end of a stream", "channels"])
 def test_a_bad_file_is_named_and_the_others_are_kept(tmp_path, monkeypatch, vae, damage):
     monkeypatch.setattr(plan, "UNIT_ROWS", 16)
