@@ -7,8 +7,10 @@ from typing import Annotated
 import torch
 import typer
 
+from pylatent.extraction.encoders.cpu import NATIVE_BATCH
 from pylatent.images.fit import Frames
 from pylatent.models import Model
+from pylatent.models.inference.native import NativeEncoder
 from pylatent.models.inference.precision import PRECISIONS
 from pylatent.models.inference.prepare import prepare_for_cpu
 from pylatent.models.native import native_encoder
@@ -30,7 +32,7 @@ from .harness.hub_subjects import DIFFUSION_VAE, HUB_SUBJECTS
 from .harness.limits import fma_limit, multiply_adds
 from .harness.runtimes import FromBytes, Run, Runtimes
 from .harness.subjects import SUBJECTS, VAES, Subject, example_frames
-from .harness.threads import Setting, in_torch_batches
+from .harness.threads import Setting, in_batches, in_torch_batches
 
 PEERS = EAGER, COMPILED, ORT, OPENVINO
 MODELS = SUBJECTS | HUB_SUBJECTS
@@ -38,6 +40,9 @@ MODELS = SUBJECTS | HUB_SUBJECTS
 
 def as_in_extraction(model: Model, workers: int, dtype: torch.dtype = torch.float32) -> Run:
     encode = prepare_for_cpu(model, dtype).run
+    if isinstance(encode, NativeEncoder):
+        setting = Setting(NATIVE_BATCH, workers)
+        return in_batches(lambda frames: [*encode.encode_parts([frames], 255.0).values()], setting)
     setting = Setting(model.batch_size_on(model.device), workers)
     return in_torch_batches(lambda frames: [*encode(frames, 255.0).values()], setting)
 

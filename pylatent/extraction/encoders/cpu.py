@@ -21,7 +21,7 @@ from .base import MANY_SHAPES, Checked, Encoder
 from .self_check import Mismatch, check_encoder
 
 # The native encoder keeps no activations for a batch, and fewer batches hold the GIL for less time.
-_NATIVE_BATCH = 384
+NATIVE_BATCH = 384
 _NATIVE_PARTS = 3  # for up to this many, a call for each costs less than copying them together
 
 
@@ -46,7 +46,7 @@ class CpuEncoder(Encoder):
         def prepare() -> Checked:
             prepared = prepare_for_cpu(job.model, job.precision.dtype, job.sample.itemsize == 1)
             if isinstance(prepared.run, NativeEncoder) and not job.settings.batch_size:
-                self.batch_size, self.batches_ahead = min(_NATIVE_BATCH, self.max_batch), 2
+                self.batch_size, self.batches_ahead = min(NATIVE_BATCH, self.max_batch), 2
             return self._check(prepared._replace(fallbacks=(*fallbacks, *prepared.fallbacks)))
 
         try:
