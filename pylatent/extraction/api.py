@@ -33,7 +33,7 @@ from .options.devices import Devices, announce, find_share, local_devices
 from .options.model import as_model, stored_origins
 from .options.settings import Settings
 from .record import new_manifest
-from .session import Session
+from .session import Session, Unskippable
 
 
 @wrap_outages()
@@ -149,12 +149,7 @@ def extract(
         session = Session(folder, dataset, network, augmented, settings, wanted)
         blocking = session.run(quiet)
     if blocking:
-        rest = "The rest of this share" if own_share.rank.world_size > 1 else "All else"
-        outcome = f" {rest} is stored; `allow_skips=True` finishes without it."
-        if not session.can_skip:
-            outcome = (
-                " Skipping it would leave no rows or lose stored ones, so the store is unfinished."
-            )
+        outcome = _about_skipping(session.unskippable, own_share.rank.world_size > 1)
         if newest_number(folder) >= 0:
             outcome += " Until then, readers see its last finished version."
         raise failed(failure_messages(blocking), outcome)
@@ -165,3 +160,16 @@ def extract(
     for line in () if quiet else accounting.describe(unasked, None):
         notes_log.warning("%s", line)
     return store
+
+
+def _about_skipping(unskippable: Unskippable | None, is_rank: bool) -> str:
+    """Say what a run's failures have left undone, and whether `allow_skips` would finish it."""
+    stored = f" {'The rest of this share' if is_rank else 'All else'} is stored;"
+    if unskippable is None:
+        return (
+            f"{stored} `allow_skips=True` skips it, unless that loses stored rows or leaves none."
+        )
+    if not (paths := sorted({failure.path for failure in unskippable.failures})):
+        return f"{stored} `allow_skips=True` finishes without it."
+    more = f" and {len(paths) - 1:,} more" if len(paths) > 1 else ""
+    return f" Skipping {paths[0]}{more} would {unskippable.effect}, so the store is unfinished."

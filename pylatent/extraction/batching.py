@@ -42,23 +42,21 @@ class _Group:
 
 
 def regroup(
-    decoded: Iterable[UnitFrames], size: int, cores: int = 1, last_unit: int | None = None
+    decoded: Iterable[UnitFrames], size: int, cores: int = 1, total: int | None = None
 ) -> Iterator[Batch]:
     """Yield full batches, which run across inputs but not across units. No pixel is copied.
 
-    If several `cores` take a batch each, those that end `last_unit` are smaller, so that all
-    cores end together.
+    If several `cores` take a batch each and the `total` of frames is known, the last batches are
+    smaller, so that the cores end together.
     """
     groups: dict[tuple[int, ...], _Group] = {}  # the oldest first
-    taken = 0
+    taken = seen = 0
 
-    def size_at(unit: OpenUnit, first: int) -> int:
-        is_ending = cores > 1 and unit.number == last_unit
-        if not is_ending or (left := unit.count_frames_from(first)) is None:
-            return size
+    def next_size() -> int:
         divisor = 1
-        while divisor < _MAX_DIVISOR and left * divisor < cores * size:
-            divisor *= 2
+        if cores > 1 and total is not None:
+            while divisor < _MAX_DIVISOR and (total - seen) * divisor < cores * size:
+                divisor *= 2
         return max(size // divisor, 1)
 
     def batch_of(unit: OpenUnit, shape: tuple[int, ...]) -> Batch:
@@ -74,12 +72,12 @@ def regroup(
             continue
         while len(frames):
             if (group := groups.get(shape := frames.shape[1:])) is None:
-                first = int(numbers[0])
-                group = groups[shape] = _Group(first, size_at(unit, first))
+                group = groups[shape] = _Group(int(numbers[0]), next_size())
             count = min(group.size - group.count, len(frames))
             group.numbers.append(numbers[:count])
             group.parts.append(frames[:count])
             group.count += count
+            seen += count
             taken, numbers, frames = int(numbers[count - 1]) + 1, numbers[count:], frames[count:]
             if group.count == group.size:
                 yield batch_of(unit, shape)

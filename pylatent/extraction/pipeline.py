@@ -72,11 +72,11 @@ def store_units(
     units: UnitQueue,
     listener: Listener,
     stop: threading.Event,
-    last_unit: int | None = None,
+    total_rows: int | None = None,
 ) -> None:
     """Encode units on one device, into shards of at most `most_rows`, until told to stop.
 
-    `last_unit` is the number of the last that it will be sent, if that is known.
+    `total_rows` is the number of rows in all its units, if that is known.
     """
     clock = _StageClock()
     threads = max(device.threads, 1 if device.name == "cpu" else 2)
@@ -98,7 +98,7 @@ def store_units(
         chunks = chain.from_iterable(clock.timed_items("read", chunks) for chunks in started)
 
         decode = clock.timed("decode", partial(_decode, job), threads)
-        is_quick = None if job.views else _has_nothing_to_decode
+        is_quick = None if job.views else _has_nothing_to_decode  # views are made in this stage
         decoded = stages.ordered_map(decode, chunks, threads, 2 * threads, use_one_core, is_quick)
 
         # Made only now, so that the first frames are read meanwhile.
@@ -109,7 +109,8 @@ def store_units(
             return
         workers = encoder.workers
         frames, cores = chain.from_iterable(decoded), workers if encoder.shrinks_batches else 1
-        batches = checking_sizes(job, regroup(frames, encoder.batch_size, cores, last_unit))
+        total = total_rows and total_rows * job.frames_per_row
+        batches = checking_sizes(job, regroup(frames, encoder.batch_size, cores, total))
         encode = clock.timed("encode", partial(_encode, encoder), workers)
         depth = workers * encoder.batches_ahead
         encoded = stages.ordered_map(encode, batches, workers, depth, use_one_core)

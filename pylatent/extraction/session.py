@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import chain
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -41,6 +41,13 @@ from .resume.start import find_start
 from .run_record import RunRecord
 
 
+class Unskippable(NamedTuple):
+    """The failures that even `allow_skips` does not skip, and what skipping them would do."""
+
+    failures: list[Failure]
+    effect: str
+
+
 class Session:
     """Brings a store up to date with its source. Readers see no change until it commits."""
 
@@ -61,7 +68,7 @@ class Session:
         self._checks = Checks(folder)
         self._has_begun = False
         self.entry: dict[str, Any] = {}  # this run, as the manifest has it
-        self.can_skip = True  # whether `allow_skips` would let the store be finished
+        self.unskippable: Unskippable | None = None  # unknown to a rank that does not end last
 
     def run(self, quiet: bool) -> list[Failure]:
         """Do the whole run, and return the failures that this process must report as an error."""
@@ -177,9 +184,8 @@ class Session:
         record_unread(manifest, dataset, self._valid.described())
         if order := self._settings.action_order:
             manifest["action_orders"] = {piece.layout: order for piece in self._valid.described()}
-        unskippable = self._unskippable(failures)
-        self.can_skip = not unskippable
-        if blocking := unskippable if self._settings.allow_skips else failures:
+        self.unskippable = self._find_unskippable(failures)
+        if blocking := self.unskippable.failures if self._settings.allow_skips else failures:
             self._add_entry(finished=False)
             self._writer.begin(self._manifest)
             self._has_begun = True
@@ -198,15 +204,12 @@ class Session:
         self.entry = {"id": self._id, "finished": finished} | self._record.to_json()
         self._manifest = with_last_run(self._manifest, self.entry)
 
-    def _unskippable(self, failures: list[Failure]) -> list[Failure]:
-        """Return the failures that even `allow_skips` does not skip."""
+    def _find_unskippable(self, failures: list[Failure]) -> Unskippable:
         source, inputs = self._dataset.source, self._dataset.by_path
-        if (
-            not failures
-            or (source is not None and not source_exists(str(source)))
-            or not np.delete(self._valid.paths_with_rows(), self._failed_whole(failures)).any()
-        ):
-            return failures
+        if not failures or (source is not None and not source_exists(str(source))):
+            return Unskippable(failures, "leave out a source that has gone")
+        if not np.delete(self._valid.paths_with_rows(), self._failed_whole(failures)).any():
+            return Unskippable(failures, "leave no rows")
         # A transient failure must not cost stored rows, unless they are to be pruned.
         transient = [failure for failure in failures if failure.is_transient]
         stored, failing = set(), {failure.path for failure in transient}
@@ -215,12 +218,13 @@ class Session:
             # A broken link to a folder is listed in the place of that folder's files.
             folders = (str(folder) for path in paths for folder in PurePosixPath(path).parents)
             stored |= failing.intersection(chain(paths, folders))
-        return [
+        costly = [
             failure
             for failure in transient
             if failure.path in stored
             and not (self._settings.prune and inputs[failure.path].file.is_missing)
         ]
+        return Unskippable(costly, "lose stored rows")
 
     def _drop_stale_rows(self, failures: list[Failure]) -> None:
         valid, inputs = self._valid, self._dataset.by_path

@@ -89,15 +89,6 @@ class OpenUnit:
         self.original_sizes = np.zeros((self.capacity, 2), np.int64)
         self._tasks_cut = self._rows_cut = 0
 
-    def count_frames_from(self, frame: int) -> int | None:
-        """Count the frames from this one on, if it is in the unit's last task.
-
-        In an earlier task, the answer would depend on how far the read stage is ahead.
-        """
-        last, each = self.tasks[-1], self.views or 1
-        is_known = last.is_tail and not last.later and frame >= last.first * each
-        return (last.first + last.task.rows) * each - frame if is_known else None
-
     def cut(self) -> EncodedUnit | None:
         """Take what has been encoded since the last cut, while the stages go on with the rest."""
         encoded, first = self.encoded, self._rows_cut

@@ -244,10 +244,7 @@ class VAE(Autoencoder):
         return self.logits(z).sigmoid()
 
     def batch_size_on(self, device: torch.device) -> int:
-        """Return a size that suits torch, and the native encoder's groups of 24.
-
-        Smaller batches are as fast, but passing them between threads holds the GIL for longer.
-        """
+        """Return a size at which torch runs these small networks fastest."""
         return 192 if device.type == "cpu" else 1024
 
     def size_problem(self, spec: InputSpec) -> str | None:

@@ -18,10 +18,12 @@ from helpers import (
     run_python,
     snapshot,
     write_episode,
+    write_episodes,
 )
 from PIL import Image
 
 from pylatent import PylatentError, extract, load_model, open_store
+from pylatent.common.threads import call_on_one_core
 from pylatent.datasets.arrays import input as arrays
 from pylatent.datasets.formats import npz
 from pylatent.datasets.formats.rollouts import Rollout
@@ -108,7 +110,16 @@ def test_the_last_batches_are_smaller_unless_the_size_is_given(
 
 
 @pytest.mark.usefixtures("two_threads")
-def test_only_the_last_unit_ends_in_smaller_batches(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("lengths", "expected"),
+    [
+        ([500] * 3, [384, 116, 384, 116, 192, 96, 96, 48, 48, 20]),
+        ([60] * 6, [180, 90, 45, 45]),
+    ],
+)
+def test_batches_shrink_at_the_end_of_the_run_not_of_a_unit_or_an_input(
+    tmp_path, monkeypatch, vae, lengths, expected
+):
     monkeypatch.setattr(plan, "UNIT_ROWS", 500)
     sizes, encode = {}, pipeline._encode
 
@@ -117,8 +128,36 @@ def test_only_the_last_unit_ends_in_smaller_batches(tmp_path, monkeypatch):
         return encode(encoder, batch)
 
     monkeypatch.setattr(pipeline, "_encode", noting)
-    extract(random_images(1000, 64, 64, 3), EXAMPLES / "vae", tmp_path, devices="cpu")
-    assert [sizes[first] for first in sorted(sizes)] == [384, 116, 192, 96, 96, 48, 48, 20]
+    write_episodes(tmp_path / "in", lengths, "ctallec")
+    extract(tmp_path / "in", vae, tmp_path / "out", devices="cpu")
+    assert [sizes[first] for first in sorted(sizes)] == expected
+
+
+@pytest.mark.usefixtures("two_threads")
+@pytest.mark.parametrize(
+    ("name", "views", "uses_pool"),
+    [("a.npy", None, False), ("a.npy", "mirror", True), ("a.png", None, True)],
+)
+def test_only_work_goes_to_the_decode_threads(tmp_path, monkeypatch, vae, name, views, uses_pool):
+    (source := tmp_path / "in").mkdir()
+    frames, threads, decode = random_images(5, 64, 64, 3), [], pipeline._decode_part
+    if name == "a.npy":
+        np.save(source / name, frames)
+    else:
+        Image.fromarray(frames[0]).save(source / name)
+
+    def noting(*call):
+        threads.append(threading.current_thread().name)
+        return decode(*call)
+
+    monkeypatch.setattr(pipeline, "_decode_part", noting)
+    extract(source, vae, tmp_path / "out", devices="cpu", views=views)
+    assert [thread.startswith("pylatent-map") for thread in threads] == [uses_pool]
+
+
+@pytest.mark.usefixtures("two_threads")
+def test_a_call_on_one_core_leaves_the_callers_threads_alone():
+    assert (call_on_one_core(torch.get_num_threads), torch.get_num_threads()) == (1, 2)
 
 
 def test_reading_encoding_and_writing_run_at_the_same_time(tmp_path, monkeypatch):
@@ -240,9 +279,27 @@ def test_skipping_is_not_offered_when_no_rows_would_be_left(
     monkeypatch.setattr(npz, "MAX_WHOLE_BYTES", 0)  # so the self-check's sample misses the damage
     write_episode(bad := tmp_path / "in/0.npz", 40, layout="ctallec")
     flip_byte(bad, 5000)
-    with pytest.raises(PylatentError, match=rf"\A{bad}: .*would leave no rows") as raised:
+    with pytest.raises(
+        PylatentError, match=rf"\A{bad}: .*Skipping 0.npz would leave no rows"
+    ) as raised:
         extract(tmp_path / "in", vae, tmp_path / "out", allow_skips=allow_skips)
     assert "is stored" not in str(raised.value)
+
+
+@pytest.mark.parametrize("shares", [["0/1"], ["0/2", "1/2"]])
+def test_the_error_names_the_file_that_cannot_be_skipped(tmp_path, vae, shares):
+    source, out, messages = tmp_path / "in", tmp_path / "out", []
+    write_episodes(source, [3] * 9, "ctallec")
+    extract(source, vae, out)
+    (source / "0.npz").unlink()
+    (source / "0.npz").symlink_to("gone")
+    (source / "9.npz").write_bytes(b"damaged")
+    for share in shares:
+        with pytest.raises(PylatentError) as raised:
+            extract(source, vae, out, share=share)
+        messages.append(str(raised.value))
+    assert "Skipping 0.npz would lose stored rows" in messages[-1]
+    assert not any("finishes without" in message for message in messages)
 
 
 @pytest.mark.parametrize("damage", ["cut short", "bad checksum at the end of a stream", "channels"])

@@ -124,7 +124,7 @@ def test_a_linked_folder_that_is_out_of_reach_is_named_and_keeps_its_rows(job, t
     assert job.run() == 2
     (tmp_path / "mounted").rename(tmp_path / "unmounted")
     job.write("4.npz", 2, seed=9)
-    with pytest.raises(PylatentError, match=r"in/disk: .*No such file.*lose stored ones"):
+    with pytest.raises(PylatentError, match=r"in/disk: .*No such file.*lose stored rows"):
         job.run(allow_skips=True)
     (tmp_path / "unmounted").rename(tmp_path / "mounted")
     assert job.run() == 0

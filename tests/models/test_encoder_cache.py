@@ -106,3 +106,11 @@ def test_one_frame_follows_edits_hooks_and_options_as_a_batch_does(rows):
         lambda layer, _, y: y * 2 if type(layer) is nn.Conv2d else y
     ):
         check(model)
+
+
+@pytest.mark.skipif(not _cpu.encoder_sets(), reason="this CPU has no native encoder")
+def test_one_frame_skips_the_general_path_once_there_is_an_encoder(monkeypatch):
+    model = load_model(EXAMPLES / "vae")
+    expected = model.encode(FRAMES)["mu"][1]
+    monkeypatch.delattr(cache, "_in_batches")
+    assert torch.equal(model.encode(FRAMES[1])["mu"], expected)

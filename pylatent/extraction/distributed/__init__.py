@@ -26,15 +26,17 @@ def launch(job: Job, tasks: list[Task], listener: Listener, stop: threading.Even
     slots = _slots(settings, job.destination.folder)
     units = assign_units(tasks, most, max(len(slots), 1))
     listener.planned(tasks := [task for unit in units for task in unit])
-    if all(task.is_counted for task in tasks):  # a small job needs small batches
-        most = min(most, max(1, *(sum(task.rows for task in unit) for unit in units)))
+    total_rows = None
+    if all(task.is_counted for task in tasks):
+        rows = [sum(task.rows for task in unit) for unit in units]
+        most, total_rows = min(most, max(1, *rows)), sum(rows)  # a small job needs small batches
     if slots:
         run_on_workers(job, units, most, slots, listener, stop)
     else:
         queue, device = UnitQueue(), DeviceSpec(settings.devices[0], settings.threads)
         for item in (*enumerate(units), None):
             queue.put(item)
-        store_units(job, device, most, queue, listener, stop, last_unit=len(units) - 1)
+        store_units(job, device, most, queue, listener, stop, total_rows)
 
 
 def gpu_caller(settings: Settings, folder: Location) -> GpuCaller | None:

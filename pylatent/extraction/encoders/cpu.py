@@ -22,7 +22,7 @@ from .self_check import Mismatch, check_encoder
 
 # The native encoder keeps no activations for a batch, and fewer batches hold the GIL for less time.
 NATIVE_BATCH = 384
-_NATIVE_PARTS = 3  # for up to this many, a call for each costs less than copying them together
+_MAX_NATIVE_PARTS = 3  # a call for each of so few costs less than copying them together
 
 
 class CpuEncoder(Encoder):
@@ -46,7 +46,8 @@ class CpuEncoder(Encoder):
         def prepare() -> Checked:
             prepared = prepare_for_cpu(job.model, job.precision.dtype, job.sample.itemsize == 1)
             if isinstance(prepared.run, NativeEncoder) and not job.settings.batch_size:
-                self.batch_size, self.batches_ahead = min(NATIVE_BATCH, self.max_batch), 2
+                self.batch_size = min(NATIVE_BATCH, self.max_batch)
+                self.batches_ahead //= 2  # they are twice the usual size
             return self._check(prepared._replace(fallbacks=(*fallbacks, *prepared.fallbacks)))
 
         try:
@@ -59,7 +60,7 @@ class CpuEncoder(Encoder):
 
     def encode(self, parts: Sequence[Frames]) -> Arrays:
         if isinstance(self._encode, NativeEncoder):
-            few = parts if len(parts) <= _NATIVE_PARTS else [np.concatenate(parts)]
+            few = parts if len(parts) <= _MAX_NATIVE_PARTS else [np.concatenate(parts)]
             return self._encode.encode_parts(few, self.job.max_value)
         frames = parts[0] if len(parts) == 1 else np.concatenate(parts)
         with torch.no_grad():
