@@ -44,10 +44,10 @@ class _Group:
 def regroup(
     decoded: Iterable[UnitFrames], size: int, cores: int = 1, total: int | None = None
 ) -> Iterator[Batch]:
-    """Yield full batches, which run across inputs but not across units. No pixel is copied.
+    """Yield full batches, which run across inputs but not across units.
 
-    If several `cores` take a batch each and the `total` of frames is known, the last batches are
-    smaller, so that the cores end together.
+    If several `cores` take a batch each, the last batches are smaller, so that all end together.
+    Without the `total` of frames, what is left at the end of each unit is shared out instead.
     """
     groups: dict[tuple[int, ...], _Group] = {}  # the oldest first
     taken = seen = 0
@@ -67,6 +67,8 @@ def regroup(
     for unit, numbers, frames in decoded:
         if frames is None:
             batches = [batch_of(unit, shape) for shape in list(groups)]
+            if total is None:
+                batches = [part for batch in batches for part in _split(batch, size, cores)]
             *others, last = batches or [Batch(unit, numbers, [], taken)]
             yield from (*others, last._replace(is_last=True))
             continue
@@ -85,3 +87,14 @@ def regroup(
             is_passed = group.numbers[-1][-1] + 1 < taken
             if is_passed and time.monotonic() - group.since > _MAX_WAIT_SECONDS:
                 yield batch_of(unit, shape)
+
+
+def _split(batch: Batch, size: int, cores: int) -> list[Batch]:
+    if (count := min(cores, len(batch.numbers), len(batch.numbers) * _MAX_DIVISOR // size)) < 2:
+        return [batch]
+    numbers = np.array_split(batch.numbers, count)
+    frames = np.array_split(np.concatenate(batch.frames), count)
+    return [
+        Batch(batch.unit, own, [part], min(batch.settled, int(own[-1]) + 1))
+        for own, part in zip(numbers, frames, strict=True)
+    ]

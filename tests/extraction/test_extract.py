@@ -111,26 +111,31 @@ def test_the_last_batches_are_smaller_unless_the_size_is_given(
 
 @pytest.mark.usefixtures("two_threads")
 @pytest.mark.parametrize(
-    ("lengths", "expected"),
+    ("lengths", "is_counted", "expected"),
     [
-        ([500] * 3, [384, 116, 384, 116, 192, 96, 96, 48, 48, 20]),
-        ([60] * 6, [180, 90, 45, 45]),
+        ([500] * 3, True, [384, 116, 384, 116, 192, 96, 96, 48, 48, 20]),
+        ([60] * 6, True, [180, 90, 45, 45]),
+        ([60] * 6, False, [180, 180]),
+        ([499, 95], False, [384, 58, 57, 95]),
     ],
 )
-def test_batches_shrink_at_the_end_of_the_run_not_of_a_unit_or_an_input(
-    tmp_path, monkeypatch, vae, lengths, expected
+def test_the_cores_share_the_last_frames_of_many_inputs(
+    tmp_path, monkeypatch, vae, lengths, is_counted, expected
 ):
+    monkeypatch.setattr(Rollout, "is_slow_to_count", not is_counted)
     monkeypatch.setattr(plan, "UNIT_ROWS", 500)
     sizes, encode = {}, pipeline._encode
 
     def noting(encoder, batch):
-        sizes.update({(batch.unit.number, x): len(batch.numbers) for x in batch.numbers[:1]})
+        first_input = batch.unit.tasks[0].task.input.path
+        sizes.update({(first_input, x): len(batch.numbers) for x in batch.numbers[:1]})
         return encode(encoder, batch)
 
     monkeypatch.setattr(pipeline, "_encode", noting)
-    write_episodes(tmp_path / "in", lengths, "ctallec")
-    extract(tmp_path / "in", vae, tmp_path / "out", devices="cpu")
+    episodes = write_episodes(tmp_path / "in", lengths, "ctallec")
+    store = extract(tmp_path / "in", vae, tmp_path / "out", devices="cpu")
     assert [sizes[first] for first in sorted(sizes)] == expected
+    assert_store_holds(store, episodes)
 
 
 @pytest.mark.usefixtures("two_threads")
