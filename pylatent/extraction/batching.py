@@ -47,15 +47,16 @@ def regroup(
     """Yield full batches, which run across inputs but not across units.
 
     If several `cores` take a batch each, the last batches are smaller, so that all end together.
-    Without the `total` of frames, what is left at the end of each unit is shared out instead.
+    That needs the `total` of frames. Without it, each unit's last batch is split between the cores.
     """
     groups: dict[tuple[int, ...], _Group] = {}  # the oldest first
-    taken = seen = 0
+    taken = 0  # the number, in its unit, that follows the latest frame's
+    grouped = 0  # frames, in all units
 
     def next_size() -> int:
         divisor = 1
         if cores > 1 and total is not None:
-            while divisor < _MAX_DIVISOR and (total - seen) * divisor < cores * size:
+            while divisor < _MAX_DIVISOR and (total - grouped) * divisor < cores * size:
                 divisor *= 2
         return max(size // divisor, 1)
 
@@ -68,7 +69,7 @@ def regroup(
         if frames is None:
             batches = [batch_of(unit, shape) for shape in list(groups)]
             if total is None:
-                batches = [part for batch in batches for part in _split(batch, size, cores)]
+                batches = [x for batch in batches for x in _share_between_cores(batch, size, cores)]
             *others, last = batches or [Batch(unit, numbers, [], taken)]
             yield from (*others, last._replace(is_last=True))
             continue
@@ -79,7 +80,7 @@ def regroup(
             group.numbers.append(numbers[:count])
             group.parts.append(frames[:count])
             group.count += count
-            seen += count
+            grouped += count
             taken, numbers, frames = int(numbers[count - 1]) + 1, numbers[count:], frames[count:]
             if group.count == group.size:
                 yield batch_of(unit, shape)
@@ -89,7 +90,8 @@ def regroup(
                 yield batch_of(unit, shape)
 
 
-def _split(batch: Batch, size: int, cores: int) -> list[Batch]:
+def _share_between_cores(batch: Batch, size: int, cores: int) -> list[Batch]:
+    """Split a batch evenly, into parts of no less than an eighth of the full `size`."""
     if (count := min(cores, len(batch.numbers), len(batch.numbers) * _MAX_DIVISOR // size)) < 2:
         return [batch]
     numbers = np.array_split(batch.numbers, count)

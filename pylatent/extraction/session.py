@@ -205,8 +205,10 @@ class Session:
         self._manifest = with_last_run(self._manifest, self.entry)
 
     def _find_unskippable(self, failures: list[Failure]) -> Unskippable:
+        if not failures:
+            return Unskippable([], "")
         source, inputs = self._dataset.source, self._dataset.by_path
-        if not failures or (source is not None and not source_exists(str(source))):
+        if source is not None and not source_exists(str(source)):
             return Unskippable(failures, "leave out a source that has gone")
         if not np.delete(self._valid.paths_with_rows(), self._failed_whole(failures)).any():
             return Unskippable(failures, "leave no rows")

@@ -244,7 +244,7 @@ class VAE(Autoencoder):
         return self.logits(z).sigmoid()
 
     def batch_size_on(self, device: torch.device) -> int:
-        """Return a size at which torch runs these small networks fastest."""
+        """Return the default batch size. On a CPU, `extract` doubles it for the native encoder."""
         return 192 if device.type == "cpu" else 1024
 
     def size_problem(self, spec: InputSpec) -> str | None:

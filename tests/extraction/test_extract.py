@@ -81,6 +81,20 @@ def two_threads():
     torch.set_num_threads(threads)
 
 
+@pytest.fixture
+def sizes(monkeypatch):
+    """The size of each encoded batch, by its unit's first input and its own first frame."""
+    found, encode = {}, pipeline._encode
+
+    def noting(encoder, batch):
+        first_input = batch.unit.tasks[0].task.input.path
+        found.update({(first_input, x): len(batch.numbers) for x in batch.numbers[:1]})
+        return encode(encoder, batch)
+
+    monkeypatch.setattr(pipeline, "_encode", noting)
+    return found
+
+
 @pytest.mark.usefixtures("two_threads")
 @pytest.mark.parametrize(
     ("rows", "options", "expected"),
@@ -91,15 +105,9 @@ def two_threads():
     ],
 )
 def test_the_last_batches_are_smaller_unless_the_size_is_given(
-    tmp_path, monkeypatch, rows, options, expected
+    tmp_path, sizes, rows, options, expected
 ):
-    frames, sizes, encode = random_images(rows, 64, 64, 3), {}, pipeline._encode
-
-    def noting(encoder, batch):
-        sizes.update({number: len(batch.numbers) for number in batch.numbers[:1]})
-        return encode(encoder, batch)
-
-    monkeypatch.setattr(pipeline, "_encode", noting)
+    frames = random_images(rows, 64, 64, 3)
     model = load_model(EXAMPLES / "vae")
     store = extract(frames, model, tmp_path, devices="cpu", **options)
     assert [sizes[first] for first in sorted(sizes)] == expected
@@ -120,18 +128,10 @@ def test_the_last_batches_are_smaller_unless_the_size_is_given(
     ],
 )
 def test_the_cores_share_the_last_frames_of_many_inputs(
-    tmp_path, monkeypatch, vae, lengths, is_counted, expected
+    tmp_path, monkeypatch, vae, sizes, lengths, is_counted, expected
 ):
     monkeypatch.setattr(Rollout, "is_slow_to_count", not is_counted)
     monkeypatch.setattr(plan, "UNIT_ROWS", 500)
-    sizes, encode = {}, pipeline._encode
-
-    def noting(encoder, batch):
-        first_input = batch.unit.tasks[0].task.input.path
-        sizes.update({(first_input, x): len(batch.numbers) for x in batch.numbers[:1]})
-        return encode(encoder, batch)
-
-    monkeypatch.setattr(pipeline, "_encode", noting)
     episodes = write_episodes(tmp_path / "in", lengths, "ctallec")
     store = extract(tmp_path / "in", vae, tmp_path / "out", devices="cpu")
     assert [sizes[first] for first in sorted(sizes)] == expected
@@ -143,7 +143,9 @@ def test_the_cores_share_the_last_frames_of_many_inputs(
     ("name", "views", "uses_pool"),
     [("a.npy", None, False), ("a.npy", "mirror", True), ("a.png", None, True)],
 )
-def test_only_work_goes_to_the_decode_threads(tmp_path, monkeypatch, vae, name, views, uses_pool):
+def test_pixels_skip_the_decode_threads_unless_views_are_made(
+    tmp_path, monkeypatch, vae, name, views, uses_pool
+):
     (source := tmp_path / "in").mkdir()
     frames, threads, decode = random_images(5, 64, 64, 3), [], pipeline._decode_part
     if name == "a.npy":

@@ -93,23 +93,34 @@ def _one_native_frame(model: Encodable, images: Images, max_value: float) -> Lat
     if images.shape != shape and (images.shape[1:] != shape or len(images) != 1):
         return None
     known = _encoders.get(model, {}).get(True)
-    if not (known and isinstance(known.encode, NativeEncoder)) or is_traced() or has_global_hooks():
+    if not (known and isinstance(known.encode, NativeEncoder)):
         return None
-    if not (known.fingerprint and known.fingerprint.matches(model)):
+    if _layers_are_watched() or not _keep_if_current(known, model):
         return None
     if images.ndim == 4:
         return known.encode(images, max_value)
     return {name: values[0] for name, values in known.encode(images[None], max_value).items()}
 
 
+def _layers_are_watched() -> bool:
+    """Tell whether a trace or a global hook must see the model's own layers run."""
+    return is_traced() or has_global_hooks()
+
+
+def _keep_if_current(encoder: _Encoder, model: Encodable) -> bool:
+    """Tell whether a cached encoder still matches its model. If not, drop all of that model's."""
+    if encoder.fingerprint and encoder.fingerprint.matches(model):
+        return True
+    _encoders.pop(model, None)
+    return False
+
+
 def _current_encoder(model: Encodable, is_bytes: bool, optimise: bool) -> _Encoder:
     wants_native = is_bytes and has_native_layers(model)
-    if is_traced() or has_global_hooks():  # both must see the model's own layers run
+    if _layers_are_watched():
         optimise = False
-    elif known := _encoders.get(model, {}).get(wants_native):
-        if known.fingerprint and known.fingerprint.matches(model):
-            return known
-        _encoders.pop(model, None)
+    elif (known := _encoders.get(model, {}).get(wants_native)) and _keep_if_current(known, model):
+        return known
     device, dtype = model.device, model.dtype
     batch_size = model.batch_size_on(device)
     if optimise and device == CPU and dtype == torch.float32:
